@@ -1,0 +1,280 @@
+"""Checks a page written by `ctl report` in headless Chromium, and exits 0 if it is right.
+
+Needs Debian's chromium, chromium-driver and python3-selenium, so run it with /usr/bin/python3.
+
+Without --expect-plots, the page must be the report of this job, run on a simulated GPU of node `a`:
+
+    name: <b>demo</b>
+    sweep: label in HOSTILE and PIPED, times batch in BATCHES; repeat: 2
+    tokens_per_s = 100 * batch + 10 * round (1 or 2), plus 1000 for PIPED
+    latency_ms = 5 * batch for PIPED, else 7 * batch
+"""
+
+import argparse
+import json
+import re
+import shutil
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from xml.etree import ElementTree
+
+from selenium import webdriver
+from selenium.common.exceptions import TimeoutException
+from selenium.webdriver.chrome.service import Service
+from selenium.webdriver.common.actions.action_builder import ActionBuilder
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.ui import Select, WebDriverWait
+
+JOB_NAME = "<b>demo</b>"
+HOSTILE = "</script><img src=x onerror=alert(1)>"
+PIPED = "a|b"
+BATCHES = [1, 2, 4, 8, 16]
+THROUGHPUT = '#plots figure[data-title="tokens_per_s"]'
+WIDTH = 1280
+TIMEOUT_S = 60
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def expect(condition, message):
+    if not condition:
+        raise CheckFailed(message)
+
+
+def expect_equal(what, actual, expected):
+    expect(actual == expected, f"{what}: expected {expected!r}, got {actual!r}")
+
+
+def find_program(name):
+    path = shutil.which(name)
+    expect(path, f"{name} not found: apt-get install chromium chromium-driver python3-selenium")
+    return path
+
+
+class Page:
+    def __init__(self, driver, url, downloads):
+        self.driver = driver
+        self.url = url
+        self.downloads = downloads
+
+    def wait_for(self, what, condition):
+        try:
+            return WebDriverWait(self.driver, TIMEOUT_S, poll_frequency=0.05).until(lambda _: condition())
+        except TimeoutException:
+            raise CheckFailed(f"timed out waiting for {what}") from None
+
+    def find_all(self, selector):
+        return self.driver.find_elements(By.CSS_SELECTOR, selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
+        return self.driver.execute_script(script, selector)
+
+    def chooser(self, control):
+        return Select(self.driver.find_element(By.ID, control))
+
+    def chosen(self, control):
+        return self.chooser(control).first_selected_option.text
+
+    def choose(self, control, label):
+        self.chooser(control).select_by_visible_text(label)
+
+    def column(self, section, name):
+        headers = self.texts(f"{section} th")
+        expect(name in headers, f"{section} has no column {name!r}, only {headers!r}")
+        return self.texts(f"{section} td:nth-child({headers.index(name) + 1})")
+
+    def sort_results(self, name):
+        self.find_all("#results th button")[self.texts("#results th").index(name)].click()
+
+    def resize(self, height):
+        size = {"width": WIDTH, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+    def hover(self, figure, point):
+        """Moves the mouse to a point given in the figure's own coordinates, and returns the tooltip's entries."""
+        script = """
+            const [svg, x, y] = arguments;
+            const point = new DOMPoint(x, y).matrixTransform(svg.getScreenCTM());
+            return [Math.round(point.x), Math.round(point.y)];
+        """
+        actions = ActionBuilder(self.driver, duration=0)
+        actions.pointer_action.move_to_location(*self.driver.execute_script(script, *self.find_all(figure), *point))
+        actions.perform()
+        self.wait_for("the tooltip", self.find_all("#tooltip")[0].is_displayed)
+        return dict(zip(self.texts("#tooltip dt"), self.texts("#tooltip dd"), strict=True))
+
+
+@contextmanager
+def open_page(path):
+    options = webdriver.ChromeOptions()
+    options.binary_location = find_program("chromium")
+    # Chromium's sandbox refuses to start as root, and /dev/shm is small in containers.
+    for flag in ("--headless=new", "--no-sandbox", "--disable-dev-shm-usage", "--disable-gpu", "--hide-scrollbars"):
+        options.add_argument(flag)
+    # A request is still logged, but can't leave the machine.
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    service = Service(find_program("chromedriver"))
+    with tempfile.TemporaryDirectory() as downloads, webdriver.Chrome(service=service, options=options) as driver:
+        page = Page(driver, path.resolve().as_uri(), Path(downloads))
+        driver.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": downloads})
+        page.resize(1000)
+        driver.get(page.url)
+        # The page is drawn before its load event, so a script that failed has said so by now.
+        check_console(page)
+        page.wait_for("the page to be drawn", lambda: page.find_all("body[data-ready]"))
+        yield page
+
+
+def marker_positions(series):
+    path = series.find_element(By.CLASS_NAME, "markers").get_attribute("d")
+    return [(float(x), float(y)) for x, y in re.findall(r"M(-?[\d.]+) (-?[\d.]+)", path)]
+
+
+def evenly_spaced(positions):
+    gaps = [positions[i + 1][0] - positions[i][0] for i in range(len(positions) - 1)]
+    return max(gaps) - min(gaps) < 0.5
+
+
+def check_console(page):
+    errors = [entry["message"] for entry in page.driver.get_log("browser") if entry["level"] in ("SEVERE", "WARNING")]
+    expect_equal("console errors", errors, [])
+
+
+def check_network(page):
+    events = [json.loads(entry["message"])["message"] for entry in page.driver.get_log("performance")]
+    requests = [event["params"] for event in events if event["method"] == "Network.requestWillBeSent"]
+    urls = [request["request"]["url"] for request in requests if request["documentURL"] == page.url]
+    expect_equal("requests", urls, [page.url])
+    policies = [meta.get_attribute("content") for meta in page.find_all('meta[http-equiv="Content-Security-Policy"]')]
+    expect(any("default-src 'none'" in policy for policy in policies), "no Content-Security-Policy forbids the network")
+
+
+def check_nothing_injected(page):
+    expect_equal("injected elements", len(page.find_all("img, b, iframe, [onerror], [src]")), 0)
+    expect_equal("script elements", len(page.find_all("script")), 2)
+
+
+def check_plots_have_points(page, metrics):
+    figures = {figure.get_attribute("data-title"): figure for figure in page.find_all("#plots figure")}
+    for metric in metrics:
+        expect(metric in figures, f"no plot of {metric}, only of {list(figures)}")
+        series = figures[metric].find_elements(By.CLASS_NAME, "series")
+        expect(any(marker_positions(one) for one in series), f"the plot of {metric} has no points")
+
+
+def check_default_view(page):
+    expect_equal("title", page.texts("h1"), [JOB_NAME])
+    plotted = [figure.get_attribute("data-title") for figure in page.find_all("#plots figure")]
+    expect_equal("plotted metrics", sorted(plotted), ["duration_s", "latency_ms", "tokens_per_s"])
+    expect_equal("x axis", (page.chosen("choose-x"), page.chosen("choose-x-scale")), ("batch", "log"))
+    expect_equal("x ticks", page.texts(f"{THROUGHPUT} .x-axis .tick"), [str(batch) for batch in BATCHES])
+    expect_equal("legend", page.texts(f"{THROUGHPUT} .legend .entry"), [HOSTILE, PIPED])
+    lines = [marker_positions(series) for series in page.find_all(f"{THROUGHPUT} .series")]
+    expect_equal("points in each series", [len(line) for line in lines], [5, 5])
+    expect(all(evenly_spaced(line) for line in lines), "doubling batches are not evenly spaced on the log scale")
+
+
+def check_repeats(page):
+    bars = [path.get_attribute("d").count("M") for path in page.find_all(f"{THROUGHPUT} .error-bars")]
+    expect_equal("error bars in each series", bars, [5, 5])
+    expect_equal("error bars on equal repeats", page.find_all('figure[data-title="latency_ms"] .error-bars'), [])
+    tooltip = page.hover(f"{THROUGHPUT} svg", marker_positions(page.find_all(f"{THROUGHPUT} .series")[0])[2])
+    shown = [tooltip.get(name) for name in ("label", "batch", "tokens_per_s")]
+    expect_equal("tooltip", shown, [HOSTILE, "4", "415 ± 7.07 (n = 2)"])
+
+
+def check_saving(page):
+    page.find_all(f"{THROUGHPUT} .save")[0].click()
+    saved = page.downloads / "tokens_per_s.svg"
+    page.wait_for("the saved plot", lambda: saved.exists() and saved.read_bytes().endswith(b"</svg>"))
+    texts = [node.text for node in ElementTree.parse(saved).iter("{http://www.w3.org/2000/svg}text")]
+    expect({"tokens_per_s", HOSTILE, PIPED} <= set(texts), f"the saved plot lacks its title or legend: {texts!r}")
+
+
+def check_changing_axes(page):
+    page.choose("choose-x-scale", "linear")
+    expect(not evenly_spaced(marker_positions(page.find_all(f"{THROUGHPUT} .series")[0])), "the scale is still log")
+    page.choose("choose-panels", "label")
+    expect_equal("panels", len(page.find_all(f"{THROUGHPUT} .panel")), 2)
+    page.choose("choose-x", "label")
+    expect_equal("x axis", page.texts(f"{THROUGHPUT} .x-axis .title"), ["label"])
+    expect_equal("legend", page.texts(f"{THROUGHPUT} .legend .entry"), [str(batch) for batch in BATCHES])
+
+
+def check_pareto_front(page):
+    def front():
+        return list(zip(page.column("#pareto", "label"), map(int, page.column("#pareto", "batch")), strict=True))
+
+    objectives = [page.chosen(f"pareto-{control}") for control in ("x", "x-direction", "y", "y-direction")]
+    expect_equal("objectives", objectives, ["latency_ms", "lower", "tokens_per_s", "higher"])
+    expect_equal("front", front(), [(PIPED, batch) for batch in BATCHES])
+    drawn = [len(marker_positions(series)) for series in page.find_all("#pareto .series")]
+    expect_equal("points off and on the front", drawn, [5, 5])
+    page.choose("pareto-x-direction", "higher")
+    expect_equal("front for the highest latency", front(), [(HOSTILE, 16), (PIPED, 16)])
+
+
+def check_sorting(page):
+    values = sorted(100 * batch + extra for batch in BATCHES for extra in (10, 20, 1010, 1020))
+    for order, expected in (("ascending", values), ("descending", values[::-1])):
+        page.sort_results("tokens_per_s")
+        expect_equal(f"tokens_per_s, {order}", list(map(float, page.column("#results", "tokens_per_s"))), expected)
+    page.sort_results("batch")
+    expect_equal("batch, ascending", list(map(int, page.column("#results", "batch"))), sorted(BATCHES * 4))
+    expect_equal("labels", set(page.column("#results", "label")), {HOSTILE, PIPED})
+
+
+def check_job_file_and_hardware(page):
+    files = [block.text for block in page.find_all("#jobs pre")]
+    expect(len(files) == 1 and HOSTILE in files[0], f"the job file is not shown: {files!r}")
+    facts = dict(zip(page.texts("#hardware dt"), (fact.text for fact in page.find_all("#hardware dd")), strict=True))
+    expect_equal("hardware", (facts.get("Nodes"), facts.get("GPU models")), ("a", "Simulated GPU"))
+
+
+def save_screenshot(page, path):
+    """Pictures the page down to the end of its second row of plots."""
+    script = "return [...document.querySelectorAll('#plots figure')].map((f) => f.getBoundingClientRect().bottom)"
+    row_ends = sorted({round(bottom) for bottom in page.driver.execute_script(script)})[:2]
+    page.resize(row_ends[-1] + 15 if row_ends else 600)
+    path.write_bytes(page.driver.get_screenshot_as_png())
+    page.resize(1000)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("report", type=Path, metavar="FILE.html")
+    parser.add_argument("--expect-plots", metavar="A,B", help="accept any report that plots these metrics")
+    parser.add_argument("--screenshot", type=Path, metavar="F.png", help="save a picture of the top of the page")
+    args = parser.parse_args()
+    if not args.report.is_file():
+        parser.error(f"{args.report} is not a file")
+
+    with open_page(args.report) as page:
+        if args.screenshot:
+            save_screenshot(page, args.screenshot)
+        if args.expect_plots is not None:
+            check_plots_have_points(page, args.expect_plots.split(","))
+        else:
+            check_default_view(page)
+            check_repeats(page)
+            check_saving(page)
+            check_changing_axes(page)
+            check_pareto_front(page)
+            check_sorting(page)
+            check_job_file_and_hardware(page)
+        check_nothing_injected(page)
+        check_console(page)
+        check_network(page)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CheckFailed as failure:
+        sys.exit(f"check_report: {failure}")
