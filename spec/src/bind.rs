@@ -1,0 +1,200 @@
+//! Folds the submitter's files and variables into a job, so that it means the same on every machine.
+
+use crate::diagnostic::{Diagnostic, Result, Span, suggest};
+use crate::draft::Submitter;
+use crate::fields::{Field, JOB_FIELDS, REQUEST_FIELDS, RUN_FIELDS};
+use crate::node::{Kind, Node};
+use crate::params::Params;
+use crate::plan::{MAX_POINTS, too_many_points};
+use crate::spec::{entries, is_url};
+use crate::sweep::{Sweep, file_source, holds_cases, is_range};
+use crate::template::{Part, Template};
+use crate::variables::is_set_by_berth;
+use std::cell::Cell;
+
+/// Bounds the work on `env` entries that name each other many times over.
+const MAX_BOUND_PARTS: usize = 100_000;
+
+/// When a field's value is needed, which decides what it may name.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Submit,
+    Placement,
+    Run,
+}
+
+struct Binder<'a, S> {
+    submitter: &'a S,
+    params: Vec<String>,
+    constants: Params,
+    env: Vec<Field>,
+    secrets: Vec<String>,
+    parts: Cell<usize>,
+}
+
+pub(crate) fn bind(root: &mut Node, submitter: &impl Submitter) -> Result<()> {
+    let env = entries(root, "env")?.iter().filter_map(|entry| Field::new(&entry.key, &entry.value).ok()).collect();
+    let secrets = root.get("secrets").map_or(&[][..], Node::items).iter().filter_map(|item| item.text("").ok());
+    let secrets = secrets.flat_map(|names| names.split(',')).map(|name| name.trim().to_owned()).collect();
+    let mut binder =
+        Binder { submitter, params: Vec::new(), constants: Params::default(), env, secrets, parts: Cell::new(0) };
+
+    if let Some(sweep) = root.get_mut("sweep") {
+        binder.sweep(sweep)?;
+    }
+    let (sweep, names) = Sweep::parse(root.get("sweep"))?;
+    binder.constants = sweep.constants();
+    binder.params = names.keys().map(|name| name.to_string()).collect();
+    binder.params.extend(entries(root, "derive")?.iter().map(|entry| entry.key.clone()));
+
+    binder.fields(Some(root), &JOB_FIELDS, Stage::Submit)?;
+    binder.fields(Some(root), &[&REQUEST_FIELDS[..], &RUN_FIELDS].concat(), Stage::Placement)?;
+    binder.fields(root.get_mut("warmup"), &["timeout", "stop_signal"], Stage::Placement)?;
+    binder.fields(root.get_mut("server"), &["ready_timeout"], Stage::Placement)?;
+    if root.get("server").and_then(|server| server.get("ready")?.text("").ok()).is_some_and(is_url) {
+        binder.fields(root.get_mut("server"), &["ready"], Stage::Run)?;
+    }
+    if let Some(Node { kind: Kind::Map(metrics), .. }) = root.get_mut("metrics") {
+        metrics
+            .iter_mut()
+            .try_for_each(|metric| binder.fields(Some(&mut metric.value), &["file", "key"], Stage::Run))?;
+    }
+    Ok(())
+}
+
+impl<S: Submitter> Binder<'_, S> {
+    fn fields(&self, parent: Option<&mut Node>, names: &[&str], stage: Stage) -> Result<()> {
+        let Some(Node { kind: Kind::Map(entries), .. }) = parent else { return Ok(()) };
+        let mut chosen = entries.iter_mut().filter(|entry| names.contains(&entry.key.as_str()));
+        chosen.try_for_each(|entry| self.node(&entry.key, &mut entry.value, stage))
+    }
+
+    fn node(&self, field: &str, node: &mut Node, stage: Stage) -> Result<()> {
+        match &mut node.kind {
+            Kind::Empty => Ok(()),
+            Kind::List(items) => items.iter_mut().try_for_each(|item| self.node(field, item, stage)),
+            Kind::Map(entries) => entries.iter_mut().try_for_each(|entry| self.node(field, &mut entry.value, stage)),
+            Kind::Text(_) => {
+                let field = Field::new(field, node)?;
+                node.kind = Kind::Text(self.template(&field, &field.template, stage, None)?.to_string());
+                Ok(())
+            }
+        }
+    }
+
+    /// `within_env` is the position of the `env` entry that `template` comes from, if it does.
+    fn template(
+        &self,
+        field: &Field,
+        template: &Template,
+        stage: Stage,
+        within_env: Option<usize>,
+    ) -> Result<Template> {
+        let mut bound = Vec::new();
+        for part in &template.0 {
+            if self.parts.replace(self.parts.get() + 1) > MAX_BOUND_PARTS {
+                return Err(Diagnostic::new(field.span, "this expands to too much text").hint("name fewer variables"));
+            }
+            let Part::Name { name, default } = part else {
+                bound.push(part.clone());
+                continue;
+            };
+            let error = |message: String| Diagnostic::new(field.span, message).focus(name);
+            let default =
+                || default.as_ref().map(|default| self.template(field, default, stage, within_env)).transpose();
+            let earlier = &self.env[..within_env.unwrap_or(self.env.len())];
+            let entry = earlier.iter().position(|entry| entry.name == *name);
+            let is_param = self.params.contains(name);
+            if self.secrets.contains(name) {
+                return Err(
+                    error(format!("`{}` would show the secret `{name}`", field.name)).hint("use it in `run` or `env`")
+                );
+            } else if (is_param && stage != Stage::Submit)
+                || (stage == Stage::Run && (entry.is_some() || is_set_by_berth(name)))
+            {
+                bound.push(Part::Name { name: name.clone(), default: default()? });
+            } else if is_param {
+                let varies = || error(format!("`{}` is one for the whole job, but `{name}` can vary", field.name));
+                let value = self.constants.get(name).ok_or_else(|| varies().hint("name only constants here"))?;
+                bound.push(Part::Text(value.to_owned()));
+            } else if is_set_by_berth(name) {
+                return Err(error(format!("`${name}` isn't known until the job runs")).hint("use it in `run` or `env`"));
+            } else if let Some(position) = entry {
+                bound.extend(self.template(field, &self.env[position].template, stage, Some(position))?.0);
+            } else {
+                match (self.submitter.variable(name).filter(|value| !value.is_empty()), default()) {
+                    (Some(value), _) => bound.push(Part::Text(value)),
+                    (None, Ok(None)) if within_env.is_none() && self.submitter.variable(name).is_none() => {
+                        return Err(self.unknown(error(format!("unknown name `${name}` in `{}`", field.name)), name));
+                    }
+                    (None, default) => bound.extend(default?.unwrap_or_default().0),
+                }
+            }
+        }
+        Ok(Template(bound))
+    }
+
+    fn unknown(&self, error: Diagnostic, name: &str) -> Diagnostic {
+        let known = self.params.iter().map(String::as_str).chain(self.env.iter().map(|entry| entry.name.as_str()));
+        match suggest(name, known.chain(["BERTH_PORT", "BERTH_OUTPUT_DIR"])) {
+            Some(near) => error.hint(format!("did you mean `${near}`?")),
+            None => error.hint(format!("add `{name}` to `sweep`, export it, or give a default: `${{{name}:-value}}`")),
+        }
+    }
+
+    fn constant(&self, name: &str, node: &Node) -> Result<String> {
+        let mut field = Field::new(name, node)?;
+        field.template = self.template(&field, &field.template, Stage::Submit, None)?;
+        field.expand(&Params::default())
+    }
+
+    fn sweep(&self, sweep: &mut Node) -> Result<()> {
+        match &mut sweep.kind {
+            Kind::List(cases) => cases.iter_mut().try_for_each(|case| self.sweep(case)),
+            Kind::Map(entries) => entries.iter_mut().try_for_each(|entry| match holds_cases(&entry.value) {
+                true => self.sweep(&mut entry.value),
+                false => self.axis(&mut entry.value),
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Values stay as written, `$` and all. Only the ends of ranges and the names of files are expanded.
+    fn axis(&self, axis: &mut Node) -> Result<()> {
+        if !axis.items().iter().any(|item| is_range(item) || file_source(item).is_some()) {
+            return Ok(());
+        }
+        let mut values = Vec::new();
+        for item in axis.items() {
+            if let Some(source) = file_source(item) {
+                let found = self.read(&source.key, &self.constant(&source.key, &source.value)?, source.value.span)?;
+                values.extend(found.into_iter().map(|value| Node::text_at(item.span, value)));
+            } else {
+                let mut value = item.clone();
+                if let (true, Kind::Map(ends)) = (is_range(item), &mut value.kind) {
+                    ends.iter_mut().try_for_each(|end| self.node(&end.key, &mut end.value, Stage::Submit))?;
+                }
+                values.push(value);
+            }
+            if values.len() > MAX_POINTS as usize {
+                return Err(too_many_points(item.span));
+            }
+        }
+        axis.kind = Kind::List(values);
+        Ok(())
+    }
+
+    fn read(&self, kind: &str, path: &str, span: Span) -> Result<Vec<String>> {
+        let lines = |text: String| {
+            let lines = text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty());
+            lines.take(MAX_POINTS as usize + 1).map(str::to_owned).collect()
+        };
+        let hint = "the path counts from the directory that you submit from";
+        let found = if kind == "glob" { self.submitter.glob(path) } else { self.submitter.read(path).map(lines) };
+        match found {
+            Ok(values) if !values.is_empty() => Ok(values),
+            Ok(_) => Err(Diagnostic::new(span, format!("the axis is empty: `{path}` gives no values")).hint(hint)),
+            Err(cause) => Err(Diagnostic::new(span, format!("can't read `{path}`: {cause}")).hint(hint)),
+        }
+    }
+}

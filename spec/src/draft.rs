@@ -1,0 +1,146 @@
+//! A job on its way from a file and flags to a submit.
+
+use crate::bind;
+use crate::diagnostic::{Diagnostic, Result, Sources, Span};
+use crate::node::{Entry, Kind, Node};
+use crate::plan::Plan;
+use crate::spec::{Spec, check_keys};
+use crate::sweep::holds_cases;
+use crate::template::Template;
+use crate::yaml;
+
+/// What a job file can read on the submitter's machine.
+pub trait Submitter {
+    fn variable(&self, name: &str) -> Option<String>;
+    /// The matching paths, sorted.
+    fn glob(&self, pattern: &str) -> std::result::Result<Vec<String>, String>;
+    fn read(&self, path: &str) -> std::result::Result<String, String>;
+}
+
+pub struct Submission {
+    /// The job with nothing left to read on the submitter's machine. [`Plan::from_json`] reads it.
+    pub json: String,
+    pub plan: Plan,
+    pub warnings: Vec<Diagnostic>,
+}
+
+pub struct Draft {
+    pub sources: Sources,
+    root: Node,
+}
+
+impl Default for Draft {
+    fn default() -> Self {
+        Self { sources: Sources::default(), root: empty_map(Span::default()) }
+    }
+}
+
+fn empty_map(span: Span) -> Node {
+    Node { span, kind: Kind::Map(Vec::new()) }
+}
+
+impl Draft {
+    pub fn load(&mut self, file_name: &str, text: &str) -> Result<()> {
+        let whole = self.sources.add(file_name, text);
+        self.root = match yaml::parse(text, whole)? {
+            Node { kind: Kind::Empty, .. } => empty_map(whole),
+            root => root,
+        };
+        check_keys(&self.root)
+    }
+
+    /// Names the job, unless it has a name.
+    pub fn default_name(&mut self, name: &str) {
+        if self.root.get("name").is_none() {
+            let name = Node::text_at(Span::default(), Template::literal(name).to_string());
+            self.root.set("name", Span::default(), name);
+        }
+    }
+
+    /// Records a flag as a source, and gives the place of its value.
+    fn flag(&mut self, flag: &str, value: &str) -> Span {
+        let text = format!("--{} {value}", flag.replace('_', "-"));
+        self.sources.add("command line", &text).part(text.len() - value.len(), text.len())
+    }
+
+    pub fn set(&mut self, field: &str, value: &str) {
+        let span = self.flag(field, value);
+        self.root.set(field, span, Node::text_at(span, value));
+    }
+
+    pub fn set_list(&mut self, field: &str, values: &[String]) {
+        let span = self.flag(field, &values.join(" "));
+        let items = values.iter().map(|value| Node::text_at(span, value)).collect();
+        self.root.set(field, span, Node { span, kind: Kind::List(items) });
+    }
+
+    fn assignment<'a>(&mut self, flag: &str, text: &'a str) -> Result<(&'a str, Span, &'a str, Span)> {
+        let span = self.flag(flag, text);
+        let (key, value) = text.split_once('=').ok_or_else(|| {
+            Diagnostic::new(span, format!("`--{flag}` needs a name and a value"))
+                .hint(format!("write `--{flag} NAME=VALUE`"))
+        })?;
+        Ok((key, span.part(0, key.len()), value, span.part(key.len() + 1, text.len())))
+    }
+
+    /// Sets one entry of a mapping such as `env`, from a flag's `KEY=VALUE`.
+    pub fn set_entry(&mut self, field: &str, flag: &str, assignment: &str) -> Result<()> {
+        let (key, key_span, value, value_span) = self.assignment(flag, assignment)?;
+        if self.root.get(field).is_none() {
+            self.root.set(field, key_span, empty_map(key_span));
+        }
+        self.root.get_mut(field).into_iter().for_each(|map| map.set(key, key_span, Node::text_at(value_span, value)));
+        Ok(())
+    }
+
+    /// `rate=1,2,4`, or YAML after the `=` if that starts with a bracket: `rate={from: 1, to: 9}`.
+    pub fn set_axis(&mut self, assignment: &str) -> Result<()> {
+        let (name, name_span, text, span) = self.assignment("sweep", assignment)?;
+        let values = match text {
+            "" => Node { span: name_span, kind: Kind::Empty },
+            _ if text.starts_with(['{', '[']) => yaml::parse(text, span)?,
+            _ => Node { span, kind: Kind::List(text.split(',').map(|value| Node::text_at(span, value)).collect()) },
+        };
+        let mut sweep = self.root.get_mut("sweep").map_or_else(|| empty_map(name_span), std::mem::take);
+        if !replace_axis(&mut sweep, name, &values) {
+            if let Kind::List(_) = sweep.kind {
+                let cases = Entry { key: "(cases)".to_owned(), key_span: sweep.span, value: sweep };
+                sweep = Node { span: cases.key_span, kind: Kind::Map(vec![cases]) };
+            }
+            sweep.set(name, name_span, values);
+        }
+        self.root.set("sweep", name_span, sweep);
+        Ok(())
+    }
+
+    pub fn finish(&self, submitter: &impl Submitter) -> Result<Submission> {
+        check_keys(&self.root)?;
+        let mut root = self.root.clone();
+        bind::bind(&mut root, submitter)?;
+        let spec = Spec::parse(&root)?;
+        // A wrong name is the better explanation of whatever planning would trip over.
+        spec.check_names()?;
+        let plan = Plan::new(spec)?;
+        let warnings = plan.check()?;
+        Ok(Submission { json: root.to_json().to_string(), plan, warnings })
+    }
+}
+
+fn replace_axis(sweep: &mut Node, name: &str, values: &Node) -> bool {
+    let mut replaced = false;
+    match &mut sweep.kind {
+        Kind::List(cases) => cases.iter_mut().for_each(|case| replaced |= replace_axis(case, name, values)),
+        Kind::Map(entries) => {
+            for entry in entries {
+                if holds_cases(&entry.value) {
+                    replaced |= replace_axis(&mut entry.value, name, values);
+                } else if entry.key == name {
+                    entry.value = values.clone();
+                    replaced = true;
+                }
+            }
+        }
+        _ => {}
+    }
+    replaced
+}

@@ -1,0 +1,125 @@
+//! Expressions: `where`, `derive`, `check`, `cutoff.when` and computed metrics.
+
+mod parse;
+mod value;
+
+use crate::diagnostic::{Diagnostic, Result, Span};
+use std::cmp::Ordering;
+pub use value::Value;
+use value::{Arithmetic, Number};
+
+#[derive(Clone, Debug)]
+pub struct Expr {
+    pub text: String,
+    pub(crate) span: Span,
+    root: Term,
+}
+
+#[derive(Clone, Debug)]
+enum Term {
+    Constant(Value),
+    Name(String),
+    Not(Box<Term>),
+    Binary(Operator, Box<Term>, Box<Term>),
+    Call(Function, Vec<Term>),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Operator {
+    Or,
+    And,
+    Equal(bool),
+    Order(fn(Ordering) -> bool),
+    Arithmetic(Arithmetic),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Function {
+    Min,
+    Max,
+    Abs,
+    Round,
+    Floor,
+    Ceil,
+}
+
+type Evaluated = std::result::Result<Value, String>;
+
+impl Expr {
+    pub fn parse(text: &str, span: Span) -> Result<Expr> {
+        Ok(Expr { root: parse::parse(text, span)?, text: text.trim().to_owned(), span })
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        let mut names = Vec::new();
+        let mut terms = vec![&self.root];
+        while let Some(term) = terms.pop() {
+            match term {
+                Term::Constant(_) => {}
+                Term::Name(name) if names.contains(&name.as_str()) => {}
+                Term::Name(name) => names.push(name.as_str()),
+                Term::Not(inner) => terms.push(inner),
+                Term::Binary(_, left, right) => terms.extend([&**right, &**left]),
+                Term::Call(_, arguments) => terms.extend(arguments.iter().rev()),
+            }
+        }
+        names
+    }
+
+    /// Refuses a name that isn't among `known`.
+    pub fn check_names(&self, known: &[&str]) -> Result<()> {
+        let Some(name) = self.names().into_iter().find(|name| !known.contains(name)) else { return Ok(()) };
+        Err(Diagnostic::new(self.span, format!("`{name}` is no parameter or metric that is known here"))
+            .focus(name)
+            .hint("put text in quotes")
+            .suggesting(name, known.iter().copied()))
+    }
+
+    /// Fails only where text is used as a number.
+    pub fn eval(&self, lookup: &impl Fn(&str) -> Value) -> Evaluated {
+        self.root.eval(lookup)
+    }
+}
+
+impl Term {
+    fn eval(&self, lookup: &impl Fn(&str) -> Value) -> Evaluated {
+        match self {
+            Term::Constant(value) => Ok(value.clone()),
+            Term::Name(name) => Ok(lookup(name)),
+            Term::Not(inner) => Ok(Value::from(!inner.eval(lookup)?.holds())),
+            Term::Binary(operator, left, right) => {
+                let (left, right) = (left.eval(lookup)?, || right.eval(lookup));
+                Ok(match operator {
+                    Operator::Or => Value::from(left.holds() || right()?.holds()),
+                    Operator::And => Value::from(left.holds() && right()?.holds()),
+                    Operator::Equal(wanted) => Value::from(left.equals(&right()?) == Some(*wanted)),
+                    Operator::Order(accepts) => Value::from(left.order(&right()?)?.is_some_and(accepts)),
+                    Operator::Arithmetic(arithmetic) => {
+                        let operands = left.operand()?.zip(right()?.operand()?);
+                        Value::computed(operands.and_then(|(left, right)| left.apply(*arithmetic, right)))
+                    }
+                })
+            }
+            Term::Call(function, arguments) => {
+                let mut numbers = Vec::new();
+                for argument in arguments {
+                    let Some(number) = argument.eval(lookup)?.operand()? else { return Ok(Value::NULL) };
+                    numbers.push(number);
+                }
+                Ok(Value::computed(call(*function, &numbers)))
+            }
+        }
+    }
+}
+
+fn call(function: Function, numbers: &[Number]) -> Option<Number> {
+    let first = *numbers.first()?;
+    match function {
+        Function::Min => numbers.iter().copied().min_by(|a, b| a.compare(*b)),
+        Function::Max => numbers.iter().copied().max_by(|a, b| a.compare(*b)),
+        Function::Abs => Some(first.map(|exact| exact.abs(), f64::abs)),
+        Function::Floor => Some(first.map(|exact| exact.floor(), f64::floor)),
+        Function::Ceil => Some(first.map(|exact| exact.ceil(), f64::ceil)),
+        Function::Round => Some(first.round(numbers.get(1).map_or(0, |digits| digits.float().clamp(0.0, 15.0) as u32))),
+    }
+}

@@ -1,0 +1,84 @@
+//! The job file's field names, and fields whose value may differ from point to point.
+
+use crate::diagnostic::{Diagnostic, Result, Span};
+use crate::node::Node;
+use crate::params::Params;
+use crate::template::Template;
+
+/// One value for the whole job.
+pub(crate) const JOB_FIELDS: [&str; 11] = [
+    "name",
+    "inherit_env",
+    "secrets",
+    "after",
+    "after_any",
+    "priority",
+    "repeat",
+    "max_parallel",
+    "on_failure",
+    "mix_gpu_models",
+    "pin",
+];
+
+/// What a point asks of a node.
+pub(crate) const REQUEST_FIELDS: [&str; 13] = [
+    "gpus",
+    "gpu_model",
+    "gpu_memory",
+    "labels",
+    "node",
+    "gpu_ids",
+    "interconnect",
+    "cpus",
+    "memory",
+    "ports",
+    "exclusive",
+    "power_limit",
+    "gpu_clock",
+];
+
+/// How a point runs once it is placed.
+pub(crate) const RUN_FIELDS: [&str; 5] = ["workdir", "timeout", "stop_signal", "stop_grace", "retries"];
+
+/// These have a syntax of their own.
+pub(crate) const OTHER_FIELDS: [&str; 10] =
+    ["run", "env", "sweep", "derive", "where", "cutoff", "warmup", "server", "metrics", "check"];
+
+/// Reserved by the interface, and refused rather than ignored.
+pub(crate) const UNBUILT_FIELDS: [&str; 5] = ["image", "mounts", "sync", "requeue_after", "preemptible"];
+
+#[derive(Clone, Debug)]
+pub(crate) struct Field {
+    pub name: String,
+    pub span: Span,
+    pub template: Template,
+}
+
+impl Field {
+    pub fn new(name: &str, node: &Node) -> Result<Field> {
+        let template = Template::parse(node.text(&format!("`{name}`"))?)
+            .map_err(|message| Diagnostic::new(node.span, message).focus("${").hint("write `$$` for a dollar sign"))?;
+        Ok(Field { name: name.to_owned(), span: node.span, template })
+    }
+
+    pub fn optional(parent: &Node, name: &str) -> Result<Option<Field>> {
+        parent.get(name).map(|node| Field::new(name, node)).transpose()
+    }
+
+    pub fn expand(&self, params: &Params) -> Result<String> {
+        self.template.expand(&|name| params.get(name)).map_err(|message| {
+            Diagnostic::new(self.span, format!("in `{}`, {message}{}", self.name, params.clause()))
+                .hint("set it in every case, or give it a default: `${name:-default}`")
+        })
+    }
+
+    /// `parse` fails with a description of what it accepts.
+    pub fn value<T>(&self, params: &Params, parse: impl Fn(&str) -> std::result::Result<T, String>) -> Result<T> {
+        let text = self.expand(params)?;
+        parse(&text).map_err(|wanted| {
+            let clause = if self.template.names().is_empty() { String::new() } else { params.clause() };
+            Diagnostic::new(self.span, format!("`{}` can't be `{text}`{clause}", self.name))
+                .hint(format!("use {wanted}"))
+        })
+    }
+}

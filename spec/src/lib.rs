@@ -1,0 +1,37 @@
+//! Job files: parsing, validation, sweeps and expressions. No I/O.
+//!
+//! A job file becomes a [`Draft`] on the submitter's machine, where flags, files and variables are folded in. The
+//! result travels and is stored as JSON, from which the controller builds the same [`Plan`].
+
+mod bind;
+mod check;
+mod diagnostic;
+mod draft;
+mod expr;
+mod fields;
+mod metric;
+mod node;
+mod params;
+mod plan;
+mod point;
+mod range;
+mod scan;
+mod spec;
+mod sweep;
+mod template;
+pub mod units;
+mod variables;
+mod yaml;
+
+pub use diagnostic::{Diagnostic, Sources, Span, suggest};
+pub use draft::{Draft, Submission, Submitter};
+pub use expr::{Expr, Value};
+pub use metric::{BUILT_IN_METRICS, MAX_METRICS, Metric, MetricSource, Metrics, Verdict, compile_metric_regex};
+pub use params::Params;
+pub use plan::{Lane, MAX_POINTS, Plan, WARMUP_POINT};
+pub use point::{Limits, Point, Request};
+pub use scan::{MetricScanner, parse_number, plain_text};
+pub use spec::{Command, OnFailure, Ready, Server, Spec};
+pub use template::Template;
+pub use variables::VISIBILITY_VARIABLES;
+pub use yaml::MAX_FILE_BYTES;

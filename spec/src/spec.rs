@@ -1,0 +1,329 @@
+//! A parsed job file. Parsing accepts all that was ever stored; what a new submit may not do is in `check`.
+
+use crate::diagnostic::{Diagnostic, Result, Span};
+use crate::expr::Expr;
+use crate::fields::{Field, JOB_FIELDS, OTHER_FIELDS, REQUEST_FIELDS, RUN_FIELDS, UNBUILT_FIELDS};
+use crate::metric::{Metric, compile_regex};
+use crate::node::{Entry, Kind, Node};
+use crate::params::Params;
+use crate::plan::MAX_POINTS;
+use crate::sweep::{Names, Sweep};
+use crate::template::{Template, name_length};
+use crate::units;
+
+#[derive(Debug)]
+pub struct Spec {
+    pub name: String,
+    /// A service has none.
+    pub run: Option<Command>,
+    pub server: Option<Server>,
+    pub inherit_env: bool,
+    pub secrets: Vec<String>,
+    pub after: Vec<u64>,
+    pub after_any: Vec<u64>,
+    pub priority: i32,
+    pub repeat: u32,
+    pub max_parallel: Option<u32>,
+    pub on_failure: OnFailure,
+    pub mix_gpu_models: bool,
+    pub pin: bool,
+    pub metrics: Vec<Metric>,
+    pub check: Option<Expr>,
+    /// Whether the job has `sweep` or `repeat`. Its points then have ids of their own, even if there is just one.
+    pub is_sweep: bool,
+    pub(crate) env: Vec<(Span, Field)>,
+    pub(crate) sweep: Sweep,
+    pub(crate) swept: Names,
+    pub(crate) derive: Vec<(String, Span, Expr)>,
+    pub(crate) filter: Option<Expr>,
+    pub(crate) cutoff: Option<Cutoff>,
+    pub(crate) warmup: Option<Warmup>,
+    /// The request's and the run's fields. One that is a list or a mapping has an element for each item.
+    pub(crate) fields: Vec<(&'static str, Field)>,
+    pub(crate) spans: Vec<(String, Span)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    Shell(String),
+    Exec(Vec<String>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnFailure {
+    Continue,
+    Stop,
+}
+
+#[derive(Debug)]
+pub struct Server {
+    pub run: Command,
+    pub reset: Option<Command>,
+    pub ready: Option<Ready>,
+    pub(crate) ready_timeout: Option<Field>,
+    /// Without it, each point gets a fresh server.
+    pub(crate) per: Option<(Vec<String>, Span)>,
+}
+
+#[derive(Debug)]
+pub enum Ready {
+    Url(Template),
+    Regex(String),
+}
+
+#[derive(Debug)]
+pub(crate) struct Cutoff {
+    pub axis: String,
+    pub axis_span: Span,
+    pub when: Expr,
+}
+
+#[derive(Debug)]
+pub(crate) struct Warmup {
+    pub with: Vec<(String, Span, String)>,
+    pub timeout: Option<Field>,
+    pub stop_signal: Option<Field>,
+}
+
+impl Spec {
+    pub(crate) fn parse(root: &Node) -> Result<Spec> {
+        check_keys(root)?;
+        let run = root.get("run").map(|node| Command::parse("`run`", node)).transpose()?;
+        let server = root.get("server").map(Server::parse).transpose()?;
+        let Some(command) = run.as_ref().or(server.as_ref().map(|server| &server.run)) else {
+            return Err(Diagnostic::new(root.span, "the job has nothing to run")
+                .hint("add `run:` to the file, pass `--run 'COMMAND'`, or put the command after `--`"));
+        };
+        let (sweep, swept) = Sweep::parse(root.get("sweep"))?;
+        let repeat = constant(root, "repeat", |text| units::whole(text, 1, MAX_POINTS))?.unwrap_or(1);
+        let on_failure = |text: &str| match text {
+            "continue" => Ok(OnFailure::Continue),
+            "stop" => Ok(OnFailure::Stop),
+            _ => Err("`continue` or `stop`".to_owned()),
+        };
+        let job_id = |text: &str| text.parse().map_err(|_| "the id of a whole job, such as `12`".to_owned());
+        let derived = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, expression(&entry.key, &entry.value)?));
+        let variable = |entry: &Entry| match entry.value.kind {
+            Kind::Empty => Ok((entry.key_span, Field::new(&entry.key, &Node::text_at(entry.key_span, ""))?)),
+            _ => Ok((entry.key_span, Field::new(&entry.key, &entry.value)?)),
+        };
+        Ok(Spec {
+            name: constant(root, "name", |text| Ok(text.to_owned()))?.unwrap_or_else(|| command.name()),
+            inherit_env: constant(root, "inherit_env", units::boolean)?.unwrap_or(true),
+            secrets: constants(root, "secrets", |text| Ok(text.to_owned()))?,
+            after: constants(root, "after", job_id)?,
+            after_any: constants(root, "after_any", job_id)?,
+            priority: constant(root, "priority", |text| text.parse().map_err(|_| "a whole number".into()))?
+                .unwrap_or(0),
+            max_parallel: constant(root, "max_parallel", |text| units::whole(text, 1, MAX_POINTS))?,
+            on_failure: constant(root, "on_failure", on_failure)?.unwrap_or(OnFailure::Continue),
+            mix_gpu_models: constant(root, "mix_gpu_models", units::boolean)?.unwrap_or(false),
+            pin: constant(root, "pin", units::boolean)?.unwrap_or(false),
+            metrics: Metric::parse_all(entries(root, "metrics")?)?,
+            check: root.get("check").map(|node| expression("check", node)).transpose()?,
+            is_sweep: root.get("sweep").is_some() || repeat > 1,
+            env: entries(root, "env")?.iter().map(variable).collect::<Result<_>>()?,
+            derive: entries(root, "derive")?.iter().map(derived).collect::<Result<_>>()?,
+            filter: root.get("where").map(|node| expression("where", node)).transpose()?,
+            cutoff: root.get("cutoff").map(Cutoff::parse).transpose()?,
+            warmup: root.get("warmup").map(Warmup::parse).transpose()?,
+            fields: point_fields(root)?,
+            spans: root.entries("a job")?.iter().map(|entry| (entry.key.clone(), entry.value.span)).collect(),
+            run,
+            server,
+            repeat,
+            sweep,
+            swept,
+        })
+    }
+
+    /// Swept parameters, then derived ones.
+    pub fn param_names(&self) -> Vec<&str> {
+        self.swept.keys().map(|name| &**name).chain(self.derive.iter().map(|(name, ..)| name.as_str())).collect()
+    }
+
+    pub fn env(&self) -> impl Iterator<Item = (&str, &Template)> {
+        self.env.iter().map(|(_, field)| (field.name.as_str(), &field.template))
+    }
+
+    pub fn has_warmup(&self) -> bool {
+        self.warmup.is_some()
+    }
+
+    /// Where a top-level field's value stands, for errors that only the cluster can find.
+    pub fn span_of(&self, field: &str) -> Span {
+        self.spans.iter().find(|(name, _)| name == field).map(|(_, span)| *span).unwrap_or_default()
+    }
+}
+
+fn unbuilt(entry: &Entry, name: &str) -> Diagnostic {
+    Diagnostic::new(entry.key_span, format!("`{name}` isn't supported yet")).hint("remove it")
+}
+
+pub(crate) fn check_keys(root: &Node) -> Result<()> {
+    let entries = root.entries("a job")?;
+    if let Some(entry) = entries.iter().find(|entry| UNBUILT_FIELDS.contains(&entry.key.as_str())) {
+        return Err(unbuilt(entry, &entry.key));
+    }
+    root.only_keys("the job", &[&JOB_FIELDS[..], &REQUEST_FIELDS, &RUN_FIELDS, &OTHER_FIELDS].concat()).map_err(
+        |error| {
+            let has = |keys: &[&str]| keys.iter().any(|key| error.message.contains(&format!("`{key}`")));
+            if has(&["command", "cmd", "script"]) { error.hint("did you mean `run`?") } else { error }
+        },
+    )
+}
+
+pub(crate) fn entries<'a>(parent: &'a Node, key: &str) -> Result<&'a [Entry]> {
+    parent.get(key).map_or(Ok(&[]), |node| node.entries(&format!("`{key}`")))
+}
+
+pub(crate) fn expression(name: &str, node: &Node) -> Result<Expr> {
+    Expr::parse(node.text(&format!("`{name}`"))?, node.span)
+}
+
+type Parse<T> = std::result::Result<T, String>;
+
+fn constant<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Option<T>> {
+    Field::optional(root, name)?.map(|field| field.value(&Params::default(), parse)).transpose()
+}
+
+/// A list, or one text with commas.
+fn constants<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    for item in root.get(name).map_or(&[][..], Node::items) {
+        let parse_each = |text: &str| text.split(',').map(|word| parse(word.trim())).collect::<Parse<Vec<T>>>();
+        values.extend(Field::new(name, item)?.value(&Params::default(), parse_each)?);
+    }
+    Ok(values)
+}
+
+fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
+    let mut fields = Vec::new();
+    for name in REQUEST_FIELDS.into_iter().chain(RUN_FIELDS) {
+        let Some(node) = root.get(name) else { continue };
+        match name {
+            "labels" => {
+                for entry in node.entries("`labels`")? {
+                    fields.push((name, Field::new(&entry.key, &entry.value)?));
+                }
+            }
+            "gpu_ids" if node.items().is_empty() => {
+                return Err(Diagnostic::new(node.span, "`gpu_ids` is empty").hint("remove it to allow any GPU"));
+            }
+            "gpu_ids" => {
+                for item in node.items() {
+                    fields.push((name, Field::new(name, item)?));
+                }
+            }
+            _ => fields.push((name, Field::new(name, node)?)),
+        }
+    }
+    Ok(fields)
+}
+
+impl Command {
+    fn parse(what: &str, node: &Node) -> Result<Command> {
+        let command = match &node.kind {
+            Kind::List(items) => {
+                Command::Exec(items.iter().map(|item| argument(what, item)).collect::<Result<Vec<_>>>()?)
+            }
+            _ => Command::Shell(node.text(what)?.to_owned()),
+        };
+        match command.words().first() {
+            Some(first) if !first.trim().is_empty() => Ok(command),
+            _ => Err(Diagnostic::new(node.span, format!("{what} is empty")).hint("give it a command")),
+        }
+    }
+
+    pub fn words(&self) -> &[String] {
+        match self {
+            Command::Shell(script) => std::slice::from_ref(script),
+            Command::Exec(arguments) => arguments,
+        }
+    }
+
+    fn name(&self) -> String {
+        let mut words = self.words().iter().flat_map(|text| text.split_whitespace());
+        let program = words.find(|word| !word.contains('=')).unwrap_or("job");
+        program.rsplit('/').next().unwrap_or(program).chars().take(64).collect()
+    }
+
+    /// Puts parameters in the place of `{name}`, in a list only. A value is never searched for further names.
+    pub fn for_point(&self, params: &Params) -> Command {
+        let Command::Exec(arguments) = self else { return self.clone() };
+        let fill = |argument: &String| {
+            let mut pieces = argument.split('{');
+            let mut filled = pieces.next().unwrap_or_default().to_owned();
+            for piece in pieces {
+                let (name, rest) = piece.split_at(name_length(piece));
+                // `${name}` is for a shell that the list starts, and must reach it as a variable.
+                let value = params.get(name).filter(|_| !filled.ends_with('$'));
+                match value.zip(rest.strip_prefix('}')) {
+                    Some((value, rest)) => filled.extend([value, rest]),
+                    None => filled.extend(["{", piece]),
+                }
+            }
+            filled
+        };
+        Command::Exec(arguments.iter().map(fill).collect())
+    }
+}
+
+/// YAML reads an unquoted `{rate}` as a mapping with one empty entry.
+fn argument(what: &str, item: &Node) -> Result<String> {
+    match &item.kind {
+        Kind::Map(entries) if entries.len() == 1 && matches!(entries[0].value.kind, Kind::Empty) => {
+            Ok(format!("{{{}}}", entries[0].key))
+        }
+        _ => Ok(item.text(&format!("an argument of {what}"))?.to_owned()),
+    }
+}
+
+pub(crate) fn is_url(text: &str) -> bool {
+    text.starts_with("http://") || text.starts_with("https://")
+}
+
+impl Server {
+    fn parse(node: &Node) -> Result<Server> {
+        if let Some(entry) = node.entries("`server`")?.iter().find(|entry| entry.key == "image") {
+            return Err(unbuilt(entry, "server.image"));
+        }
+        node.only_keys("`server`", &["run", "ready", "ready_timeout", "reset", "per"])?;
+        let ready = |ready: &Node| match ready.text("`ready`")? {
+            text if is_url(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
+            text => compile_regex(text, ready.span).map(|_| Ready::Regex(text.to_owned())),
+        };
+        let per = |per: &Node| {
+            let names = per.items().iter().map(|item| Ok(item.text("an item of `per`")?.to_owned()));
+            Ok((names.collect::<Result<_>>()?, per.span))
+        };
+        Ok(Server {
+            run: Command::parse("`server.run`", node.require("`server`", "run")?)?,
+            reset: node.get("reset").map(|reset| Command::parse("`server.reset`", reset)).transpose()?,
+            ready: node.get("ready").map(ready).transpose()?,
+            ready_timeout: Field::optional(node, "ready_timeout")?,
+            per: node.get("per").map(per).transpose()?,
+        })
+    }
+}
+
+impl Cutoff {
+    fn parse(node: &Node) -> Result<Cutoff> {
+        node.only_keys("`cutoff`", &["axis", "when"])?;
+        let axis = node.require("`cutoff`", "axis")?;
+        let when = expression("when", node.require("`cutoff`", "when")?)?;
+        Ok(Cutoff { axis: axis.text("`axis`")?.to_owned(), axis_span: axis.span, when })
+    }
+}
+
+impl Warmup {
+    fn parse(node: &Node) -> Result<Warmup> {
+        node.only_keys("`warmup`", &["with", "timeout", "stop_signal"])?;
+        let value = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, entry.value.text("this")?.to_owned()));
+        Ok(Warmup {
+            with: entries(node, "with")?.iter().map(value).collect::<Result<_>>()?,
+            timeout: Field::optional(node, "timeout")?,
+            stop_signal: Field::optional(node, "stop_signal")?,
+        })
+    }
+}

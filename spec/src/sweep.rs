@@ -1,0 +1,234 @@
+//! The sweep grammar. A sweep is a tree from which any point is computed by its index.
+
+use crate::diagnostic::{Diagnostic, Result, Span};
+use crate::node::{Entry, Kind, Node};
+use crate::params::Params;
+use crate::plan::{MAX_POINTS, too_many_points};
+use crate::range::{self, RANGE_KEYS};
+use indexmap::IndexMap;
+use rust_decimal::Decimal;
+use std::sync::Arc;
+
+const MAX_PARAMS: usize = 256;
+
+#[derive(Debug)]
+pub(crate) struct Sweep {
+    pub len: u64,
+    shape: Shape,
+}
+
+#[derive(Debug)]
+enum Shape {
+    /// The first factor changes slowest.
+    Product(Vec<Sweep>),
+    Cases(Sequence<Sweep>),
+    Axis(Arc<str>, Sequence<Segment>),
+}
+
+#[derive(Debug)]
+pub(crate) enum Segment {
+    Values(Vec<Arc<str>>),
+    Steps { from: Decimal, step: Decimal, count: u64, decimals: u32 },
+}
+
+/// Parts one after another, each with the index of its first element.
+#[derive(Debug)]
+struct Sequence<T>(Vec<(u64, T)>);
+
+impl<T> Sequence<T> {
+    fn find(&self, index: u64) -> (&T, u64) {
+        let (start, part) = &self.0[self.0.partition_point(|(start, _)| *start <= index) - 1];
+        (part, index - start)
+    }
+}
+
+/// Each parameter, with the place where it first stands.
+pub(crate) type Names = IndexMap<Arc<str>, Span>;
+
+impl Sweep {
+    pub fn parse(node: Option<&Node>) -> Result<(Sweep, Names)> {
+        let Some(node) = node else { return Ok((Sweep { len: 1, shape: Shape::Product(Vec::new()) }, Names::new())) };
+        match &node.kind {
+            Kind::Map(entries) if entries.len() == 1 && node.get("csv").is_some_and(is_scalar) => {
+                Err(Diagnostic::new(entries[0].key_span, "`sweep: {csv: FILE}` isn't supported yet")
+                    .hint("write the rows as a list of cases, or use `{lines: FILE}` for one column"))
+            }
+            Kind::Map(entries) if !entries.is_empty() => product(node),
+            Kind::List(items) if !items.is_empty() => cases(node, items),
+            _ => Err(Diagnostic::new(node.span, "`sweep` must be a mapping of parameters, or a list of them")
+                .hint("for example, `sweep: {rate: [1, 2, 4]}`")),
+        }
+    }
+
+    pub fn point(&self, index: u64) -> Params {
+        let mut params = Params::default();
+        self.fill(index, &mut params);
+        params
+    }
+
+    fn fill(&self, index: u64, params: &mut Params) {
+        match &self.shape {
+            Shape::Product(factors) => {
+                let mut stride = self.len;
+                for factor in factors {
+                    stride /= factor.len;
+                    factor.fill(index / stride % factor.len, params);
+                }
+            }
+            Shape::Cases(cases) => {
+                let (case, index) = cases.find(index);
+                case.fill(index, params);
+            }
+            Shape::Axis(name, segments) => {
+                let value = match segments.find(index) {
+                    (Segment::Values(values), index) => values[index as usize].clone(),
+                    (Segment::Steps { from, step, decimals, .. }, index) => {
+                        range::spell(from + step * Decimal::from(index), *decimals).into()
+                    }
+                };
+                params.push(name.clone(), value);
+            }
+        }
+    }
+
+    /// The parameters that are written once, with one value, outside any case.
+    pub fn constants(&self) -> Params {
+        let mut params = Params::default();
+        if let Shape::Product(factors) = &self.shape {
+            factors.iter().filter(|factor| factor.len == 1).for_each(|factor| factor.fill(0, &mut params));
+        }
+        params
+    }
+}
+
+fn is_scalar(node: &Node) -> bool {
+    matches!(node.kind, Kind::Text(_))
+}
+
+pub(crate) fn is_range(node: &Node) -> bool {
+    let Kind::Map(entries) = &node.kind else { return false };
+    let numeric = |key| node.get(key).and_then(|value| value.text(key).ok()).and_then(range::decimal).is_some();
+    let only_range_keys = entries.iter().all(|entry| RANGE_KEYS.contains(&entry.key.as_str()));
+    (numeric("from") && numeric("to")) || (only_range_keys && (node.get("from").is_some() || node.get("to").is_some()))
+}
+
+/// `{glob: …}` or `{lines: …}`.
+pub(crate) fn file_source(node: &Node) -> Option<&Entry> {
+    let Kind::Map(entries) = &node.kind else { return None };
+    entries.first().filter(|entry| entries.len() == 1 && matches!(entry.key.as_str(), "glob" | "lines"))
+}
+
+pub(crate) fn is_case(node: &Node) -> bool {
+    matches!(node.kind, Kind::Map(_)) && !is_range(node) && file_source(node).is_none()
+}
+
+pub(crate) fn holds_cases(node: &Node) -> bool {
+    matches!(&node.kind, Kind::List(items) if items.first().is_some_and(is_case))
+}
+
+fn within_limit(len: u64, span: Span) -> Result<u64> {
+    if len > MAX_POINTS.into() { Err(too_many_points(span)) } else { Ok(len) }
+}
+
+fn add_name(names: &mut Names, name: Arc<str>, span: Span) -> Result<()> {
+    names.entry(name).or_insert(span);
+    if names.len() > MAX_PARAMS {
+        return Err(Diagnostic::new(span, format!("the sweep has more than the limit of {MAX_PARAMS} parameters"))
+            .hint("move constants to `env`"));
+    }
+    Ok(())
+}
+
+fn product(node: &Node) -> Result<(Sweep, Names)> {
+    let (mut len, mut factors, mut names) = (1, Vec::new(), Names::new());
+    for entry in node.entries("a case")? {
+        let (factor, factor_names) = match holds_cases(&entry.value) {
+            true => cases(&entry.value, entry.value.items())?,
+            false => (axis(entry)?, Names::from([(entry.key.as_str().into(), entry.key_span)])),
+        };
+        for (name, span) in factor_names {
+            if names.contains_key(&name) {
+                return Err(Diagnostic::new(span, format!("`{name}` is set twice for the same point"))
+                    .hint("set it either in the cases or outside them"));
+            }
+            add_name(&mut names, name, span)?;
+        }
+        len = within_limit(len * factor.len, entry.key_span)?;
+        factors.push(factor);
+    }
+    Ok((Sweep { len, shape: Shape::Product(factors) }, names))
+}
+
+fn cases(node: &Node, items: &[Node]) -> Result<(Sweep, Names)> {
+    let (mut len, mut parts, mut names) = (0, Vec::new(), Names::new());
+    for item in items {
+        let (case, case_names) = match &item.kind {
+            Kind::List(inner) if holds_cases(item) => cases(item, inner)?,
+            _ if is_case(item) => product(item)?,
+            _ => return Err(mixed_list(item)),
+        };
+        case_names.into_iter().try_for_each(|(name, span)| add_name(&mut names, name, span))?;
+        let start = len;
+        len = within_limit(len + case.len, node.span)?;
+        parts.push((start, case));
+    }
+    Ok((Sweep { len, shape: Shape::Cases(Sequence(parts)) }, names))
+}
+
+fn mixed_list(item: &Node) -> Diagnostic {
+    Diagnostic::new(item.span, "a list holds either values or cases, not both")
+        .hint("a case is a mapping of parameters, such as `{tp: 2, rate: [1, 2]}`")
+}
+
+fn axis(entry: &Entry) -> Result<Sweep> {
+    let name = &entry.key;
+    let (mut len, mut segments) = (0, Vec::<(u64, Segment)>::new());
+    for item in entry.value.items() {
+        let start = len;
+        match &item.kind {
+            Kind::Text(_) => {
+                let value = item.text(&format!("a value of `{name}`"))?.into();
+                match segments.last_mut() {
+                    Some((_, Segment::Values(values))) => values.push(value),
+                    _ => segments.push((start, Segment::Values(vec![value]))),
+                }
+                len += 1;
+            }
+            Kind::Map(_) if is_range(item) => {
+                let segment = range::parse(item)?;
+                len += match &segment {
+                    Segment::Values(values) => values.len() as u64,
+                    Segment::Steps { count, .. } => *count,
+                };
+                segments.push((start, segment));
+            }
+            _ => return Err(not_a_value(entry, item)),
+        }
+        within_limit(len, item.span)?;
+    }
+    if len == 0 {
+        return Err(not_a_value(entry, &Node { span: entry.value.span, kind: Kind::Empty }));
+    }
+    Ok(Sweep { len, shape: Shape::Axis(name.as_str().into(), Sequence(segments)) })
+}
+
+fn not_a_value(axis: &Entry, item: &Node) -> Diagnostic {
+    let name = &axis.key;
+    let error = |message: String| Diagnostic::new(item.span, message);
+    match &item.kind {
+        Kind::List(_) => error(format!("a value of `{name}` can't be a list"))
+            .hint("for values that go together, use cases: `[{a: 1, b: 2}, {a: 3, b: 4}]`"),
+        Kind::Map(_) if file_source(item).is_some() => {
+            error("`glob` and `lines` are read by `ctl submit`".to_owned()).hint("send the values themselves")
+        }
+        Kind::Map(_) if matches!(axis.value.kind, Kind::List(_)) => mixed_list(item),
+        Kind::Map(_) => item
+            .only_keys(&format!("the axis `{name}`"), &["from", "to", "step", "times", "glob", "lines"])
+            .err()
+            .unwrap_or_else(|| {
+                error(format!("`{name}` is neither a range, `{{glob: …}}` nor `{{lines: …}}`"))
+                    .hint("a range has `from` and `to`")
+            }),
+        _ => error(format!("the axis `{name}` is empty")).hint("give it a value (`''` for an empty one), or remove it"),
+    }
+}

@@ -1,0 +1,172 @@
+//! Reads YAML into a [`Node`] tree, within the limits on size and depth.
+
+use crate::diagnostic::{Diagnostic, Result, Span};
+use crate::node::{Entry, Kind, Node};
+use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
+use std::collections::{HashMap, HashSet};
+
+pub const MAX_FILE_BYTES: usize = 1 << 20;
+const MAX_DEPTH: usize = 32;
+/// Aliases may multiply a file, but not without bound.
+const MAX_EXPANDED_BYTES: usize = 64 << 20;
+
+/// Parses `text`, which lies at `origin`.
+pub(crate) fn parse(text: &str, origin: Span) -> Result<Node> {
+    if text.len() > MAX_FILE_BYTES {
+        return Err(Diagnostic::new(Span::default(), "the job file is larger than the limit of 1 MiB")
+            .hint("move long lists of values to a file, and name it with `{lines: FILE}`"));
+    }
+    if let Some(at) = text.find('\0') {
+        return Err(Diagnostic::new(origin.part(at, at + 1), "the job file has a NUL").hint("save it as UTF-8 text"));
+    }
+    let body = text.strip_prefix('\u{feff}').unwrap_or(text);
+    let mut reader = Reader {
+        parser: Parser::new_from_str(body),
+        origin: origin.part(text.len() - body.len(), text.len()),
+        offsets: body.char_indices().map(|(offset, _)| offset).chain([body.len()]).collect(),
+        anchors: HashMap::new(),
+        expanded_bytes: 0,
+    };
+    let mut document = None;
+    loop {
+        match reader.next()? {
+            (Event::StreamEnd, _) => return Ok(document.unwrap_or_default()),
+            (Event::StreamStart | Event::DocumentStart(..) | Event::DocumentEnd, _) => {}
+            (event, span) => match reader.node(event, span, 1)? {
+                Node { kind: Kind::Empty, .. } => {}
+                node if document.is_none() => document = Some(node),
+                _ => {
+                    return Err(Diagnostic::new(span, "the file holds a second YAML document")
+                        .hint("a file is one job: submit each from its own file"));
+                }
+            },
+        }
+    }
+}
+
+struct Reader<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    origin: Span,
+    /// The parser counts characters; spans count bytes.
+    offsets: Vec<usize>,
+    anchors: HashMap<usize, Node>,
+    expanded_bytes: usize,
+}
+
+impl<'a> Reader<'a> {
+    fn span(&self, start: usize, end: usize) -> Span {
+        let offset = |index: usize| self.offsets[index.min(self.offsets.len() - 1)];
+        self.origin.part(offset(start), offset(end))
+    }
+
+    fn next(&mut self) -> Result<(Event<'a>, Span)> {
+        match self.parser.next_event() {
+            Some(Ok((event, span))) => Ok((event, self.span(span.start.index(), span.end.index()))),
+            Some(Err(error)) => {
+                let span = self.span(error.marker().index(), error.marker().index() + 1);
+                if error.info().contains("recursion limit") {
+                    return Err(too_deep(span));
+                }
+                Err(Diagnostic::new(span, format!("this isn't valid YAML: {}", error.info()))
+                    .hint("indent with spaces, and put text that has `: `, `#`, `{` or `\\` in single quotes"))
+            }
+            None => Ok((Event::StreamEnd, self.origin)),
+        }
+    }
+
+    fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node> {
+        let (node, anchor) = match event {
+            Event::Scalar(_, _, _, Some(_)) | Event::SequenceStart(_, Some(_)) | Event::MappingStart(_, Some(_)) => {
+                return Err(Diagnostic::new(
+                    span,
+                    "YAML takes the `!…` before this for a tag, which has no meaning here",
+                )
+                .hint("quote a value that starts with `!`"));
+            }
+            Event::Scalar(text, ScalarStyle::Plain, anchor, _) if text.is_empty() || text == "~" && is_empty(span) => {
+                (Node { span, kind: Kind::Empty }, anchor)
+            }
+            Event::Scalar(text, _, anchor, _) => (Node::text_at(span, text), anchor),
+            Event::SequenceStart(..) | Event::MappingStart(..) if depth > MAX_DEPTH => return Err(too_deep(span)),
+            Event::SequenceStart(anchor, _) => (self.list(span, depth)?, anchor),
+            Event::MappingStart(anchor, _) => (self.map(span, depth)?, anchor),
+            Event::Alias(anchor) => return self.alias(anchor, span, depth),
+            _ => return Err(Diagnostic::new(span, "the file ends in the middle of a value")),
+        };
+        if anchor != 0 {
+            self.charge(measure(&node).0, span)?;
+            self.anchors.insert(anchor, node.clone());
+        }
+        Ok(node)
+    }
+
+    fn alias(&mut self, anchor: usize, span: Span, depth: usize) -> Result<Node> {
+        let circular = || Diagnostic::new(span, "this alias stands inside its own anchor").hint("write the value out");
+        let node = self.anchors.get(&anchor).ok_or_else(circular)?.clone();
+        let (bytes, height) = measure(&node);
+        self.charge(bytes, span)?;
+        if depth + height > MAX_DEPTH + 1 { Err(too_deep(span)) } else { Ok(node) }
+    }
+
+    fn charge(&mut self, bytes: usize, span: Span) -> Result<()> {
+        self.expanded_bytes += bytes;
+        if self.expanded_bytes > MAX_EXPANDED_BYTES {
+            return Err(Diagnostic::new(span, "aliases expand this file past the limit of 64 MiB")
+                .hint("use fewer aliases inside anchors"));
+        }
+        Ok(())
+    }
+
+    fn list(&mut self, start: Span, depth: usize) -> Result<Node> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                (Event::SequenceEnd, end) => return Ok(Node { span: start.to(end), kind: Kind::List(items) }),
+                (event, span) => items.push(self.node(event, span, depth + 1)?),
+            }
+        }
+    }
+
+    fn map(&mut self, start: Span, depth: usize) -> Result<Node> {
+        let mut entries = Vec::new();
+        let mut seen = HashSet::new();
+        loop {
+            let (key, key_span) = match self.next()? {
+                (Event::MappingEnd, end) => return Ok(Node { span: start.to(end), kind: Kind::Map(entries) }),
+                (event, span) => (self.node(event, span, depth + 1)?.text("a key")?.to_owned(), span),
+            };
+            if !seen.insert(key.clone()) {
+                return Err(Diagnostic::new(key_span, format!("duplicate key `{key}`")).hint("remove one of the two"));
+            }
+            let (event, span) = self.next()?;
+            let mut value = self.node(event, span, depth + 1)?;
+            if matches!(value.kind, Kind::Empty) {
+                value.span = key_span;
+            }
+            entries.push(Entry { key, key_span, value });
+        }
+    }
+}
+
+fn is_empty(span: Span) -> bool {
+    span == span.part(0, 0)
+}
+
+fn too_deep(span: Span) -> Diagnostic {
+    Diagnostic::new(span, format!("the job file is nested deeper than the limit of {MAX_DEPTH}")).hint("flatten it")
+}
+
+/// A node's size in memory, and how deep its collections nest.
+fn measure(node: &Node) -> (usize, usize) {
+    let add = |(bytes, height): (usize, usize), (more, below): (usize, usize)| (bytes + more, height.max(below + 1));
+    let own = size_of::<Entry>();
+    match &node.kind {
+        Kind::Empty => (own, 0),
+        Kind::Text(text) => (own + text.len(), 0),
+        Kind::List(items) => items.iter().map(measure).fold((own, 1), add),
+        Kind::Map(entries) => {
+            let keys: usize = entries.iter().map(|entry| entry.key.len()).sum();
+            entries.iter().map(|entry| measure(&entry.value)).fold((own + keys, 1), add)
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! What a user sees for each kind of wrong job file.
+
+mod common;
+
+use common::submit;
+
+fn error(yaml: &str) -> String {
+    submit(yaml, &[]).err().unwrap_or_else(|| panic!("accepted: {yaml}"))
+}
+
+fn warnings(yaml: &str) -> Vec<String> {
+    submit(yaml, &[]).unwrap().warnings.into_iter().map(|warning| warning.message).collect()
+}
+
+#[test]
+fn errors_give_the_place_and_the_way_out() {
+    let mistakes = [
+        "name: é\ngpu: 2",
+        "gpus: 1\ngpus: 2",
+        "gpus: $tpp\nsweep: {tp: [1]}",
+        "gpus: $tp\nsweep: {tp: [1, two]}",
+        "sweep: {rate: []}",
+        "sweep:\n  rate:",
+        "sweep: {rate: {from: 1, to: 5, step: 0}}",
+        "sweep: {rate: {from: 0, to: 5, times: 2}}",
+        "sweep: {rate: {from: 1, to: 5, stp: 2}}",
+        "sweep: {rate: {glob: none/*}}",
+        "sweep: {PATH: [a]}",
+        "sweep: {a: 1, c: [{a: 2}]}",
+        "sweep: {csv: a.csv}",
+        "sweep: {a: {from: 1, to: 1001}, b: {from: 1, to: 1000}}",
+        "sweep: {tp: [1]}\nwhere: tp = 1",
+        "sweep: {m: [big]}\nwhere: m * 2 > 1",
+        "image: vllm",
+        "timeout: soon",
+        "memory: 16",
+        "metrics: {speed: 'tok/s: \\d+'}",
+        "metrics: {speed: 'x (\\d+)', cost: {expr: energy_j / sped}}",
+        "check: served > 0",
+        "sweep: {tp: [1, 2]}\nserver: {run: serve $tp, per: []}",
+        "secrets: [TOKEN]\nworkdir: /$TOKEN",
+        "env: [",
+    ];
+    insta::assert_snapshot!(mistakes.map(|yaml| error(&format!("run: x\n{yaml}\n"))).join("\n\n"));
+}
+
+#[test]
+fn limits_are_named() {
+    assert!(error(&format!("run: {}", "x".repeat(1 << 20))).contains("limit of 1 MiB"));
+    assert!(error(&format!("run: {}", "[".repeat(100_000))).contains("limit of 32"));
+    assert!(error(&format!("run: x\nwhere: {}1", "(".repeat(100_000))).contains("more than 256 terms"));
+    let metrics: String = (0..257).map(|n| format!("  m{n}: (x)\n")).collect();
+    assert!(error(&format!("run: x\nmetrics:\n{metrics}")).contains("limit of 256 metrics"));
+    let bomb: String = (1..12).map(|n| format!("  a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9))).collect();
+    assert!(error(&format!("run: x\nsweep:\n  a0: &a0 [x]\n{bomb}")).contains("limit of 64 MiB"));
+}
+
+#[test]
+fn a_parameter_that_the_shell_ate_gets_a_warning() {
+    assert_eq!(warnings("run: bench --rate \nsweep: {rate: [1, 2]}"), ["the job names the parameter `rate` nowhere"]);
+    for run in ["b $rate", "b ${rate}x", "b $((rate * 2))", "[b, '{rate}']", "python -c 'environ[\"rate\"]'"] {
+        assert_eq!(warnings(&format!("run: {run}\nsweep: {{rate: [1, 2]}}")), [""; 0], "{run}");
+    }
+}
+
+#[test]
+fn per_may_leave_out_what_it_determines() {
+    let yaml = "run: b $rate\nserver: {run: s $model $len, per: [model]}\nsweep: {rate: [1, 2], c: [{model: a, len: 1}, {model: b, len: 2}]}";
+    assert_eq!(warnings(yaml), [""; 0]);
+    assert!(error("run: b\nenv: {M: $m}\nserver: {run: s $M, per: []}\nsweep: {m: [a, b]}").contains("leaves out `m`"));
+}
