@@ -1,0 +1,207 @@
+//! One job's points, and which of them may start next.
+
+use crate::fit::Need;
+use crate::queue::{Shape, Ticket};
+use crate::servers::ServerHistory;
+use crate::types::*;
+use berth_spec::{Plan, Request, WARMUP_POINT};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub(crate) struct Job {
+    pub id: JobId,
+    pub plan: Arc<Plan>,
+    /// By point, from 1.
+    pub states: Vec<State>,
+    pub counts: Counts,
+    pub halt: Option<Halt>,
+    pub model: Option<String>,
+    pub pin: Option<(NodeName, Vec<u32>)>,
+    pub lanes: Vec<Lane>,
+    pub warmup: Option<Arc<Request>>,
+    /// Nodes where the warm-up has started; true where it has ended.
+    pub warm: BTreeMap<NodeName, bool>,
+    pub allocations: BTreeSet<AllocationId>,
+    pub waits_for: BTreeSet<JobId>,
+    pub setbacks: BTreeMap<u32, Setbacks>,
+    /// The points for which `cutoff` held.
+    pub series_ends: BTreeSet<u32>,
+    pub servers: ServerHistory,
+    /// Whether its lanes were last queued with leave to start something.
+    pub was_open: bool,
+}
+
+pub(crate) struct Lane {
+    pub request: Arc<Request>,
+    pub pending: u32,
+    /// No point before this index in the lane can start, except those in `behind`.
+    cursor: u32,
+    behind: BTreeSet<u32>,
+    pub queued: Option<(Arc<Shape>, Ticket)>,
+}
+
+/// What went wrong for a point so far.
+#[derive(Default)]
+pub(crate) struct Setbacks {
+    pub failures: u32,
+    pub failed_on: Vec<(NodeName, Vec<u32>)>,
+    pub refused_by: BTreeSet<NodeName>,
+}
+
+impl Job {
+    pub fn new(id: JobId, plan: Arc<Plan>, Progress { halt, model, pin, .. }: Progress) -> Job {
+        let lane = |(index, lane): (usize, &berth_spec::Lane)| Lane {
+            request: Arc::new(lane.request.clone()),
+            pending: plan.lane_len(index),
+            cursor: 0,
+            behind: BTreeSet::new(),
+            queued: None,
+        };
+        let mut counts = Counts::default();
+        counts[State::Pending as usize] = plan.total();
+        let warmup = plan.spec.has_warmup().then(|| plan.point(WARMUP_POINT).ok()).flatten();
+        Job {
+            id,
+            states: vec![State::Pending; plan.total() as usize],
+            counts,
+            halt,
+            model,
+            pin,
+            lanes: plan.lanes().iter().enumerate().map(lane).collect(),
+            warmup: warmup.map(|point| Arc::new(point.request)),
+            warm: BTreeMap::new(),
+            allocations: BTreeSet::new(),
+            waits_for: BTreeSet::new(),
+            setbacks: BTreeMap::new(),
+            series_ends: BTreeSet::new(),
+            servers: ServerHistory::default(),
+            was_open: false,
+            plan,
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress { counts: self.counts, halt: self.halt.clone(), model: self.model.clone(), pin: self.pin.clone() }
+    }
+
+    pub fn state(&self, point: u32) -> State {
+        self.states[point as usize - 1]
+    }
+
+    pub fn count(&self, state: State) -> u32 {
+        self.counts[state as usize]
+    }
+
+    pub fn points(&self) -> std::ops::RangeInclusive<u32> {
+        1..=self.plan.total()
+    }
+
+    pub fn status(&self, point: u32) -> PointStatus {
+        let failures = self.setbacks.get(&point).map_or(0, |setbacks| setbacks.failures);
+        PointStatus { state: self.state(point), failures, ends_series: self.series_ends.contains(&point) }
+    }
+
+    pub fn set_state(&mut self, point: u32, state: State) {
+        let old = std::mem::replace(&mut self.states[point as usize - 1], state);
+        self.counts[old as usize] -= 1;
+        self.counts[state as usize] += 1;
+        let lane = &mut self.lanes[self.plan.lane_of(point)];
+        lane.pending = lane.pending + u32::from(state == State::Pending) - u32::from(old == State::Pending);
+    }
+
+    pub fn request_of(&self, point: u32) -> Arc<Request> {
+        let warmup = self.warmup.as_ref().filter(|_| point == WARMUP_POINT);
+        warmup.unwrap_or(&self.lanes[self.plan.lane_of(point)].request).clone()
+    }
+
+    /// The pending or running point that this one must wait for in its `cutoff` series.
+    pub fn waits_in_series(&self, point: u32) -> Option<u32> {
+        let earlier =
+            std::iter::successors(self.plan.series_neighbours(point).0, |at| self.plan.series_neighbours(*at).0);
+        earlier.take_while(|at| self.state(*at) != State::Succeeded).find(|at| !self.state(*at).has_ended())
+    }
+
+    pub fn later_in_series(&self, point: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(self.plan.series_neighbours(point).1, |at| self.plan.series_neighbours(*at).1)
+    }
+
+    fn can_start(&self, point: u32) -> bool {
+        self.state(point) == State::Pending && self.waits_in_series(point).is_none()
+    }
+
+    /// Notes that a point which the cursor may have passed could start now.
+    pub fn offer(&mut self, point: u32) {
+        let index = self.plan.lane_of(point);
+        if self.plan.lane_point(index, self.lanes[index].cursor).is_none_or(|at_cursor| point < at_cursor) {
+            self.lanes[index].behind.insert(point);
+        }
+    }
+
+    /// The lane's first point that can start.
+    pub fn front(&mut self, lane: usize) -> Option<u32> {
+        while let Some(&point) = self.lanes[lane].behind.first() {
+            if self.can_start(point) {
+                return Some(point);
+            }
+            self.lanes[lane].behind.pop_first();
+        }
+        while let Some(point) = self.plan.lane_point(lane, self.lanes[lane].cursor) {
+            if self.can_start(point) {
+                return Some(point);
+            }
+            self.lanes[lane].cursor += 1;
+        }
+        None
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.plan.spec.max_parallel.is_some_and(|most| self.allocations.len() >= most as usize)
+    }
+
+    pub fn is_serial(&self) -> bool {
+        self.plan.spec.max_parallel == Some(1)
+    }
+
+    /// Whether the first placement chooses a GPU model for all. Not if the sweep itself varies where points run.
+    pub fn keeps_to_one_model(&self) -> bool {
+        let place = |lane: &Lane| {
+            let Request { gpu_model, node, labels, gpu_ids, .. } = &*lane.request;
+            (gpu_model.clone(), node.clone(), labels.clone(), gpu_ids.clone())
+        };
+        let alike = || self.lanes[1..].iter().all(|lane| place(lane) == place(&self.lanes[0]));
+        !self.plan.spec.mix_gpu_models && self.plan.total() > 1 && alike()
+    }
+
+    pub fn need(&self, request: Arc<Request>) -> Need {
+        // Narrower points always get the same part of the pinned GPUs.
+        let pin = self
+            .pin
+            .as_ref()
+            .map(|(node, gpus)| (node.clone(), gpus.iter().copied().take(request.gpus as usize).collect()));
+        Need { model: self.model.clone().filter(|_| pin.is_none()), pin, request }
+    }
+
+    /// The warm-up's amounts, on the kind of node and GPU that the lane needs.
+    pub fn warmup_need(&self, lane: usize) -> Option<Need> {
+        let Request { gpu_model, gpu_memory_mib, labels, node, gpu_ids, .. } = (*self.lanes[lane].request).clone();
+        let request = Request { gpu_model, gpu_memory_mib, labels, node, gpu_ids, ..(**self.warmup.as_ref()?).clone() };
+        Some(self.need(Arc::new(request)))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.count(State::Pending) + self.count(State::Running) == 0 && self.allocations.is_empty()
+    }
+
+    pub fn final_state(&self) -> State {
+        let caught = self.series_ends.iter().filter(|point| self.state(**point).is_failure()).count() as u32;
+        let failures = self.count(State::Failed) + self.count(State::TimedOut) + self.count(State::Lost);
+        match &self.halt {
+            _ if !self.plan.spec.is_sweep => self.states[0],
+            Some(halt) if halt.state == State::Cancelled => State::Cancelled,
+            _ if failures > caught => State::Failed,
+            Some(halt) => halt.state,
+            None if self.count(State::Cancelled) > 0 => State::Cancelled,
+            None => State::Succeeded,
+        }
+    }
+}

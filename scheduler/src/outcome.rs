@@ -1,0 +1,174 @@
+//! What follows when an attempt ends: a retry, a cutoff, a halt, the job's end.
+
+use crate::Scheduler;
+use crate::fit::When;
+use crate::types::*;
+use berth_spec::{OnFailure, WARMUP_POINT};
+use std::time::Duration;
+
+impl Scheduler {
+    pub(crate) fn set_point(&mut self, id: PointId, state: State, reason: String) {
+        let Some(job) = self.jobs.get_mut(&id.job).filter(|_| id.point != WARMUP_POINT) else {
+            return self.touch(id.job);
+        };
+        let (state, reason) = match &job.halt {
+            Some(halt) if state == State::Pending => (halt.state, halt.reason.clone()),
+            _ => (state, reason),
+        };
+        job.set_state(id.point, state);
+        self.effects.push(Effect::PointChanged(id, job.status(id.point), reason));
+        let next = match state {
+            State::Pending => Some(id.point),
+            State::Running => None,
+            _ => job.later_in_series(id.point).find(|later| job.state(*later) == State::Pending),
+        };
+        next.into_iter().for_each(|next| job.offer(next));
+        let lanes: Vec<usize> = next.into_iter().chain([id.point]).map(|point| job.plan.lane_of(point)).collect();
+        self.requeue(id.job, lanes);
+    }
+
+    pub(crate) fn attempt_ended(&mut self, end: AttemptEnd, now: Duration) {
+        let Some(id) = self.attempts.remove(&end.attempt) else { return };
+        let Some(allocation) = self.allocations.get_mut(&id) else { return };
+        let Some(job) = self.jobs.get_mut(&allocation.point.job) else { return };
+        allocation.attempt = None;
+        let (point, was_stopped) = (allocation.point, allocation.stopping);
+        let place = (allocation.node.clone(), allocation.gpus.clone());
+        if let Some(group) =
+            allocation.server_group.filter(|_| end.outcome == Outcome::Succeeded && point.point != WARMUP_POINT)
+        {
+            job.servers.note_run(group, now.saturating_sub(allocation.since));
+        }
+        if point.point == WARMUP_POINT {
+            // A warm-up that fails is a warning on the rows, not a reason to run nothing.
+            match end.outcome {
+                Outcome::Declined | Outcome::Rebooted | Outcome::Cancelled => job.warm.remove(&place.0),
+                _ => job.warm.insert(place.0.clone(), true),
+            };
+        }
+        if !end.keeps_server {
+            self.release(id);
+        } else if !was_stopped {
+            self.idle.insert(id);
+        }
+        match end.outcome {
+            _ if point.point == WARMUP_POINT => self.touch(point.job),
+            Outcome::Succeeded => self.conclude(point, State::Succeeded, end),
+            _ if was_stopped => self.set_point(point, State::Cancelled, "cancelled".to_owned()),
+            Outcome::Cancelled => self.set_point(point, State::Cancelled, end.reason),
+            Outcome::Declined => self.set_point(point, State::Pending, String::new()),
+            Outcome::Rebooted if self.jobs[&point.job].plan.spec.is_sweep => {
+                self.set_point(point, State::Pending, String::new())
+            }
+            Outcome::Refused => self.refused(point, place.0, end),
+            Outcome::TimedOut => self.failed(point, State::TimedOut, place, end),
+            Outcome::Lost | Outcome::Rebooted => self.failed(point, State::Lost, place, end),
+            Outcome::Failed | Outcome::ServerDidNotStart { .. } => self.failed(point, State::Failed, place, end),
+        }
+    }
+
+    fn refused(&mut self, point: PointId, node: NodeName, end: AttemptEnd) {
+        let Some(job) = self.jobs.get_mut(&point.job) else { return };
+        let need = job.need(job.request_of(point.point));
+        let warmup = job.warmup_need(job.plan.lane_of(point.point));
+        let refused_by = &mut job.setbacks.entry(point.point).or_default().refused_by;
+        refused_by.insert(node);
+        let mut others = self.nodes.values().filter(|node| node.reachable && !refused_by.contains(&node.name));
+        if others.any(|node| warmup.iter().chain([&need]).all(|need| node.fit(need, When::Ever).is_ok())) {
+            self.set_point(point, State::Pending, String::new());
+        } else {
+            self.conclude(point, State::Failed, AttemptEnd { cutoff: None, ..end });
+        }
+    }
+
+    fn failed(&mut self, point: PointId, state: State, place: (NodeName, Vec<u32>), end: AttemptEnd) {
+        let Some(job) = self.jobs.get_mut(&point.job) else { return };
+        let retries = job.plan.point(point.point).map_or(0, |point| point.limits.retries);
+        if retries > 0 && job.halt.is_none() {
+            let setbacks = job.setbacks.entry(point.point).or_default();
+            setbacks.failures += 1;
+            setbacks.failed_on.push(place);
+            if setbacks.failures <= retries {
+                return self.set_point(point, State::Pending, String::new());
+            }
+        }
+        let (outcome, reason, is_caught) = (end.outcome.clone(), end.reason.clone(), end.cutoff.is_some());
+        self.conclude(point, state, end);
+        if let (Outcome::ServerDidNotStart { timed_out }, false) = (outcome, is_caught) {
+            self.server_did_not_start(point, timed_out, &reason);
+        }
+    }
+
+    fn conclude(&mut self, point: PointId, state: State, end: AttemptEnd) {
+        let Some(job) = self.jobs.get_mut(&point.job) else { return };
+        job.setbacks.remove(&point.point);
+        let stops = state.is_failure() && end.cutoff.is_none() && job.plan.spec.on_failure == OnFailure::Stop;
+        job.series_ends.extend(end.cutoff.is_some().then_some(point.point));
+        self.set_point(point, state, end.reason);
+        if let Some(why) = end.cutoff {
+            self.skip_rest_of_series(point, &format!(": {why}"));
+        }
+        if stops {
+            self.halt(
+                point.job,
+                State::Skipped,
+                format!("point {}.{} failed, and `on_failure` is `stop`", point.job, point.point),
+            );
+        }
+    }
+
+    pub(crate) fn skip_rest_of_series(&mut self, point: PointId, detail: &str) {
+        let job = &self.jobs[&point.job];
+        for later in
+            job.later_in_series(point.point).filter(|later| job.state(*later) == State::Pending).collect::<Vec<_>>()
+        {
+            let reason = format!("cut off at {}.{}{detail}", point.job, point.point);
+            self.set_point(PointId { point: later, ..point }, State::Skipped, reason);
+        }
+    }
+
+    /// Ends every point that hasn't started, without an effect for each.
+    pub(crate) fn halt(&mut self, id: JobId, state: State, reason: String) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        // An earlier halt stands, since the points without a record are read through it.
+        let state = job.halt.get_or_insert(Halt { state, reason }).state;
+        for point in job.points() {
+            if job.state(point) == State::Pending {
+                job.set_state(point, state);
+            }
+        }
+        self.requeue_all(id);
+        let unneeded = self.jobs[&id].allocations.iter().filter(|id| self.allocations[id].point.point == WARMUP_POINT);
+        unneeded.copied().collect::<Vec<_>>().into_iter().for_each(|id| self.stop(id));
+    }
+
+    pub(crate) fn end_finished_jobs(&mut self) {
+        let mut candidates: Vec<JobId> = self.changed_jobs.iter().copied().collect();
+        while let Some(id) = candidates.pop() {
+            let Some(job) = self.jobs.get(&id) else { continue };
+            if job.count(State::Pending) + job.count(State::Running) == 0 {
+                // Warm-ups on further nodes have nothing left to warm up for.
+                job.allocations.clone().into_iter().for_each(|id| self.stop(id));
+            }
+            if !self.jobs[&id].is_finished() {
+                continue;
+            }
+            let Some(job) = self.jobs.remove(&id) else { continue };
+            let state = job.final_state();
+            self.effects.push(Effect::JobEnded(id, state, job.progress()));
+            for dependent in self.dependents.remove(&id).unwrap_or_default() {
+                let Some(waiting) = self.jobs.get_mut(&dependent) else { continue };
+                if waiting.waits_for.remove(&id) && state != State::Succeeded && waiting.plan.spec.after.contains(&id.0)
+                {
+                    self.skip_for_dependency(dependent, id);
+                }
+                self.touch(dependent);
+                candidates.push(dependent);
+            }
+        }
+    }
+
+    pub(crate) fn skip_for_dependency(&mut self, id: JobId, dependency: JobId) {
+        self.halt(id, State::Skipped, format!("job {dependency}, which it comes after, didn't succeed"));
+    }
+}

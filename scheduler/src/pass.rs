@@ -1,0 +1,143 @@
+//! One pass over the waiting work, in order: start what fits, and reserve for the first that doesn't.
+
+use crate::Scheduler;
+use crate::fit::{Fit, Need, When};
+use crate::gpu_set::GpuSet;
+use crate::job::Job;
+use crate::node::{Node, Usage};
+use crate::queue::Ticket;
+use crate::types::*;
+use berth_spec::{Request, WARMUP_POINT};
+use std::sync::Arc;
+use std::time::Duration;
+
+impl Scheduler {
+    pub(crate) fn place_waiting_work(&mut self, now: Duration) {
+        for name in std::mem::take(&mut self.reserved_nodes) {
+            self.nodes.entry(name).and_modify(|node| node.reservation = None);
+        }
+        self.deadline = None;
+        let mut last = None;
+        while let Some(ticket) = self.queues.next_after(last) {
+            // Starting a point replaces its ticket with a later one. A warm-up leaves it, to be tried again.
+            if !self.try_start(ticket, now) {
+                last = Some(ticket);
+            }
+        }
+    }
+
+    fn try_start(&mut self, ticket: Ticket, now: Duration) -> bool {
+        let Ticket { point, lane, .. } = ticket;
+        if self.continue_on_idle_server(point, now) {
+            return true;
+        }
+        let job = &self.jobs[&point.job];
+        let copies = self.server_copies(job, lane);
+        if job.is_full() || (copies > 0 && !self.is_another_copy_worthwhile(point, copies, now)) {
+            return false;
+        }
+        let job = &self.jobs[&point.job];
+        let need = job.need(job.lanes[lane].request.clone());
+        let refused_by = job.setbacks.get(&point.point).map(|setbacks| &setbacks.refused_by);
+        let allowed = |node: &Node| refused_by.is_none_or(|refused| !refused.contains(&node.name));
+        let is_warm = |node: &Node| allowed(node) && (job.warmup.is_none() || job.warm.get(&node.name) == Some(&true));
+        let is_cold =
+            |node: &Node| allowed(node) && !job.warm.contains_key(&node.name) && node.fit(&need, When::Ever).is_ok();
+        let warming = job.warm.values().filter(|done| !**done).count() as u32;
+        let warmup = job.warmup_need(lane).filter(|_| warming < job.count(State::Pending));
+
+        let search = |when| {
+            let for_point = self.search(job, point.point, &need, when, is_warm).map(|found| (point.point, found));
+            let for_warmup = || Some((WARMUP_POINT, self.search(job, WARMUP_POINT, warmup.as_ref()?, when, is_cold)?));
+            for_point.or_else(for_warmup)
+        };
+        if let Some((number, (node, request, gpus))) = search(When::Now(job.id)) {
+            let (name, model, gpus) = (node.name.clone(), node.model_of(gpus), node.indexes(gpus));
+            let wanted = job.request_of(number).gpus as usize;
+            self.commit_job_to(point.job, &name, (request.gpus > 0).then_some(model), &gpus);
+            self.start(PointId { point: number, ..point }, name, gpus.into_iter().take(wanted).collect(), None, now);
+            return true;
+        }
+        let is_covered = self.reserved_nodes.iter().any(|name| self.nodes[name].fit(&need, When::Eventually).is_ok());
+        if !is_covered
+            && copies == 0
+            && warming == 0
+            && let Some((_, (node, request, gpus))) = search(When::Eventually)
+        {
+            let (name, usage) = (node.name.clone(), Usage::of(&request, gpus));
+            self.nodes.entry(name.clone()).and_modify(|node| node.reservation = Some((point.job, usage)));
+            self.reserved_nodes.push(name);
+        }
+        false
+    }
+
+    /// The best place for a point. A pinned job's first gets as many GPUs as its widest will need.
+    fn search(
+        &self,
+        job: &Job,
+        point: u32,
+        need: &Need,
+        when: When,
+        allowed: impl Fn(&Node) -> bool,
+    ) -> Option<(&Node, Arc<Request>, GpuSet)> {
+        let will_pin = job.plan.spec.pin && job.pin.is_none();
+        let requests = || job.lanes.iter().map(|lane| &lane.request).chain(&job.warmup);
+        let mut need = need.clone();
+        if will_pin {
+            let gpus = requests().map(|request| request.gpus).max().unwrap_or_default();
+            need.request = Arc::new(Request { gpus, ..(*need.request).clone() });
+        }
+        // The first placement binds the rest, so it must leave every one of them somewhere to run.
+        let is_first = job.model.is_none() && need.request.gpus > 0 && requests().count() > 1;
+        let models =
+            (is_first && job.keeps_to_one_model()).then(|| self.models_that_run_all(job)).filter(|m| !m.is_empty());
+        let failed_on = job.setbacks.get(&point).map_or(&[][..], |setbacks| &setbacks.failed_on);
+
+        let fit = |node: &Node| -> Option<Fit> {
+            let here = failed_on.iter().filter(|(name, _)| *name == node.name);
+            let avoid = here.fold(0, |set, (_, gpus)| set | node.with_indexes(gpus));
+            let accepts = |pool| {
+                let runs_here = |request: &Arc<Request>| {
+                    node.fit_among(&request.clone().into(), When::Ever, 0, |other| {
+                        request.gpus == 0 || other & pool == pool
+                    })
+                    .is_ok()
+                };
+                models.as_ref().is_none_or(|models| models.contains(&node.model_of(pool)))
+                    && (!will_pin || requests().all(runs_here))
+            };
+            node.fit_among(&need, when, avoid, accepts).ok()
+        };
+        let is_open =
+            |node: &&Node| if when == When::Eventually { node.reservation.is_none() } else { node.may_fit_now(&need) };
+        let candidates = self.nodes.values().filter(is_open).filter(|node| allowed(node));
+        let (best, node) = candidates.filter_map(|node| Some((fit(node)?, node))).min_by_key(|(fit, _)| *fit)?;
+        Some((node, need.request.clone(), best.gpus))
+    }
+
+    pub(crate) fn models_that_run_all(&self, job: &Job) -> Vec<String> {
+        let mut models: Vec<String> =
+            self.nodes.values().flat_map(|node| &node.info.gpus).map(|gpu| gpu.model.clone()).collect();
+        models.sort();
+        models.dedup();
+        models.retain(|model| {
+            job.lanes.iter().map(|lane| &lane.request).chain(&job.warmup).all(|request| {
+                let need = Need { model: Some(model.clone()), ..request.clone().into() };
+                self.nodes.values().any(|node| node.fit(&need, When::Ever).is_ok())
+            })
+        });
+        models
+    }
+
+    fn commit_job_to(&mut self, id: JobId, node: &NodeName, model: Option<String>, gpus: &[u32]) {
+        let job = &self.jobs[&id];
+        let pins = job.plan.spec.pin && job.pin.is_none();
+        let binds = |model: &String| job.lanes.len() == 1 || self.models_that_run_all(job).contains(model);
+        let model = model.filter(|model| job.model.is_none() && job.keeps_to_one_model() && binds(model));
+        if let Some(job) = self.jobs.get_mut(&id).filter(|_| pins || model.is_some()) {
+            job.pin = job.pin.take().or_else(|| pins.then(|| (node.clone(), gpus.to_vec())));
+            job.model = job.model.take().or(model);
+            self.requeue_all(id);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Shared servers: handing one its next point, starting another copy, and giving up on one that can't start.
+
+use crate::Scheduler;
+use crate::fit::Need;
+use crate::job::Job;
+use crate::types::*;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// A copy must save more than this, so that quick sweeps keep to one server.
+const LEAST_SAVING: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct ServerHistory {
+    by_group: BTreeMap<u32, Timings>,
+    /// Starts that failed in a row, by [`berth_spec::Plan::server_identity`]. Zero once one has worked.
+    failed_starts: BTreeMap<String, u32>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Timings {
+    load: Duration,
+    runs: u32,
+    total_run: Duration,
+}
+
+impl ServerHistory {
+    pub fn note_run(&mut self, group: u32, took: Duration) {
+        let timings = self.by_group.entry(group).or_default();
+        timings.runs += 1;
+        timings.total_run += took;
+    }
+}
+
+impl Scheduler {
+    pub(crate) fn server_ready(&mut self, id: AllocationId, now: Duration) {
+        let Some(allocation) = self.allocations.get_mut(&id).filter(|allocation| !allocation.server_ready) else {
+            return;
+        };
+        let Some(job) = self.jobs.get_mut(&allocation.point.job) else { return };
+        let load = now.saturating_sub(std::mem::replace(&mut allocation.since, now));
+        allocation.server_ready = true;
+        job.servers.failed_starts.insert(job.plan.server_identity(allocation.point.point), 0);
+        if let Some(group) = allocation.server_group {
+            job.servers.by_group.entry(group).or_default().load = load;
+        }
+    }
+
+    /// Gives the point to an idle server of its group, unless work that is ahead has reserved what that one holds.
+    pub(crate) fn continue_on_idle_server(&mut self, point: PointId, now: Duration) -> bool {
+        let job = &self.jobs[&point.job];
+        let Some(group) = job.plan.server_group(point.point) else { return false };
+        let suits = |id: &&AllocationId| {
+            let allocation = &self.allocations[id];
+            if allocation.point.job != point.job || allocation.server_group != Some(group) {
+                return false;
+            }
+            let node = &self.nodes[&allocation.node];
+            let held = allocation.usage(node);
+            let must_yield = node.reserved_against(point.job).is_some_and(|(_, wanted)| {
+                let competes =
+                    (wanted.millicpus > 0 && held.millicpus > 0) || (wanted.memory_mib > 0 && held.memory_mib > 0);
+                wanted.gpus & held.gpus != 0 || wanted.exclusive || held.exclusive || competes
+            });
+            let was_refused = job.setbacks.get(&point.point).is_some_and(|s| s.refused_by.contains(&node.name));
+            let eligible = node.eligible(&Need::from(job.request_of(point.point)));
+            node.reachable && !must_yield && !was_refused && eligible.is_ok_and(|eligible| held.gpus & !eligible == 0)
+        };
+        let Some(&id) = self.idle.iter().find(suits) else { return false };
+        let allocation = &self.allocations[&id];
+        self.start(point, allocation.node.clone(), allocation.gpus.clone(), Some(id), now);
+        true
+    }
+
+    pub(crate) fn server_copies(&self, job: &Job, lane: usize) -> u32 {
+        let Some(group) = job.plan.lanes()[lane].server_group else { return 0 };
+        let held = job.allocations.iter().map(|id| &self.allocations[id]);
+        let serving = held.filter(|held| held.server_group == Some(group) && held.attempt.is_some() && !held.stopping);
+        serving.filter(|held| self.nodes[&held.node].reachable).count() as u32
+    }
+
+    /// Whether the points that wait would keep the present copies busy for over twice as long as a new one loads.
+    /// If a running point's growing time will make that so, it sets the deadline.
+    pub(crate) fn is_another_copy_worthwhile(&mut self, point: PointId, copies: u32, now: Duration) -> bool {
+        let job = &self.jobs[&point.job];
+        let group = job.plan.server_group(point.point);
+        let Some(timings) = group.and_then(|group| job.servers.by_group.get(&group)) else { return false };
+        let in_group = job.lanes.iter().zip(job.plan.lanes()).filter(|(_, lane)| lane.server_group == group);
+        let pending: u32 = in_group.map(|(lane, _)| lane.pending).sum();
+        let needed_run = (timings.load * 2 + LEAST_SAVING) * copies / pending.max(1);
+
+        let held = job.allocations.iter().map(|id| &self.allocations[id]);
+        let running = held.filter(|held| held.server_group == group && held.server_ready && held.attempt.is_some());
+        let worthwhile_at = running.map(|held| held.since + needed_run).min();
+        if timings.total_run.checked_div(timings.runs) >= Some(needed_run) || worthwhile_at.is_some_and(|at| at <= now)
+        {
+            return true;
+        }
+        self.deadline = self.deadline.into_iter().chain(worthwhile_at).min();
+        false
+    }
+
+    pub(crate) fn release_idle_servers(&mut self) {
+        while let Some(id) = self.idle.pop_first() {
+            self.stop(id);
+            self.touch(self.allocations[&id].point.job);
+        }
+    }
+
+    /// Fails the waiting points whose server is started in the same way, once it is clear that it can't start.
+    pub(crate) fn server_did_not_start(&mut self, point: PointId, timed_out: bool, reason: &str) {
+        let Some(job) = self.jobs.get_mut(&point.job) else { return };
+        let identity = job.plan.server_identity(point.point);
+        let is_shared = job.plan.server_group(point.point).is_some();
+        let never_started = !job.servers.failed_starts.contains_key(&identity);
+        let failures = job.servers.failed_starts.entry(identity.clone()).or_default();
+        *failures += 1;
+        let is_hopeless = *failures >= 2 || (never_started && timed_out && is_shared);
+        let job = &self.jobs[&point.job];
+        if !is_hopeless || self.server_copies(job, job.plan.lane_of(point.point)) > 0 {
+            return;
+        }
+        let is_alike =
+            |other: &u32| job.state(*other) == State::Pending && job.plan.server_identity(*other) == identity;
+        let cause = reason.lines().next().unwrap_or_default();
+        for other in job.points().filter(is_alike).collect::<Vec<_>>() {
+            let reason = format!("not run, since its server didn't start for {}.{}: {cause}", point.job, point.point);
+            self.set_point(PointId { point: other, ..point }, State::Failed, reason);
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! What goes into the scheduler, and what comes out.
+
+use crate::node::{Condition, NodeInfo};
+use berth_spec::Plan;
+use std::fmt;
+use std::sync::Arc;
+
+pub type NodeName = Arc<str>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PointId {
+    pub job: JobId,
+    /// From 1; [`berth_spec::WARMUP_POINT`] is the warm-up.
+    pub point: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AttemptId(pub u64);
+
+/// An allocation has the number of its first attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AllocationId(pub u64);
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    TimedOut,
+    Cancelled,
+    Skipped,
+    Lost,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, State::Pending | State::Running)
+    }
+
+    pub fn is_failure(self) -> bool {
+        matches!(self, State::Failed | State::TimedOut | State::Lost)
+    }
+}
+
+/// How many points are in each state, in the order of [`State`].
+pub type Counts = [u32; 8];
+
+/// The state of every point that hadn't started when a job was stopped. They get no records of their own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Halt {
+    pub state: State,
+    pub reason: String,
+}
+
+/// What must be stored about a job, besides its points.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Progress {
+    pub counts: Counts,
+    pub halt: Option<Halt>,
+    /// The GPU model that the sweep keeps to.
+    pub model: Option<String>,
+    pub pin: Option<(NodeName, Vec<u32>)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    pub attempt: AttemptId,
+    pub allocation: AllocationId,
+    pub node: NodeName,
+    pub gpus: Vec<u32>,
+}
+
+/// What must be stored about a point.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PointStatus {
+    pub state: State,
+    /// Attempts that counted against `retries`.
+    pub failures: u32,
+    /// Whether `cutoff` held for it.
+    pub ends_series: bool,
+}
+
+/// A job to take on: a new one, or one from the store.
+pub struct JobEntry {
+    pub id: JobId,
+    pub plan: Arc<Plan>,
+    pub progress: Progress,
+    /// The points that have a record.
+    pub points: Vec<(u32, PointStatus)>,
+    pub running: Vec<(u32, Placement)>,
+    pub warmed_nodes: Vec<NodeName>,
+    /// Those of `after` that have already ended without success.
+    pub failed_dependency: Option<JobId>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    TimedOut,
+    Cancelled,
+    /// Its supervisor died, so its exit status is unknown.
+    Lost,
+    /// The node restarted under it, which isn't the point's fault.
+    Rebooted,
+    ServerDidNotStart {
+        timed_out: bool,
+    },
+    /// It never started, because its GPUs weren't free after all.
+    Declined,
+    /// It never started, because the node couldn't apply its power limit or clock.
+    Refused,
+}
+
+#[derive(Clone, Debug)]
+pub struct AttemptEnd {
+    pub attempt: AttemptId,
+    pub outcome: Outcome,
+    pub reason: String,
+    /// Why `cutoff` holds, if it does.
+    pub cutoff: Option<String>,
+    /// Whether the allocation lives on, with its server.
+    pub keeps_server: bool,
+}
+
+pub enum Event {
+    /// Jobs that it depends on must have been added before, if they haven't ended.
+    Add(Box<JobEntry>),
+    Cancel(JobId, Option<u32>),
+    Retry(JobId, Option<u32>),
+    /// Adds or updates a node, which counts as unreachable until its conditions arrive.
+    Inventory(NodeName, NodeInfo),
+    /// One for each GPU of the inventory.
+    Conditions(NodeName, Vec<Condition>),
+    Unreachable(NodeName),
+    ServerReady(AllocationId),
+    AttemptEnded(AttemptEnd),
+    Released(AllocationId),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Start(PointId, Placement),
+    /// End the allocation: stop its attempt, if it has one, and its server.
+    Stop(NodeName, AllocationId),
+    PointChanged(PointId, PointStatus, String),
+    JobChanged(JobId, Progress),
+    /// The scheduler has forgotten the job.
+    JobEnded(JobId, State, Progress),
+}
+
+#[derive(Clone, Debug)]
+pub struct Holding {
+    pub allocation: AllocationId,
+    pub attempt: Option<AttemptId>,
+    pub point: PointId,
+    pub gpus: Vec<u32>,
+    pub stopping: bool,
+}

@@ -1,0 +1,213 @@
+//! A cluster in memory: plays the agents and the store, and checks the scheduler after every step.
+#![allow(dead_code)]
+
+use berth_scheduler::*;
+use berth_spec::{Draft, Plan, Submitter};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+struct NoMachine;
+
+impl Submitter for NoMachine {
+    fn variable(&self, _: &str) -> Option<String> {
+        None
+    }
+    fn glob(&self, _: &str) -> Result<Vec<String>, String> {
+        Ok(Vec::new())
+    }
+    fn read(&self, _: &str) -> Result<String, String> {
+        Err("no files".into())
+    }
+}
+
+pub fn plan(yaml: &str) -> Arc<Plan> {
+    let mut draft = Draft::default();
+    draft.load("job.yaml", &format!("run: x\n{yaml}")).unwrap();
+    Arc::new(draft.finish(&NoMachine).unwrap().plan)
+}
+
+/// `link` gives the link between two GPUs.
+pub fn node(models: &[&str], link: impl Fn(usize, usize) -> Link) -> NodeInfo {
+    let gpu = |(model, index): (&&str, u32)| GpuInfo {
+        index,
+        model: model.to_string(),
+        memory_mib: Some(23028),
+        power_range_mw: Some((100_000, 300_000)),
+        clock_range_mhz: Some((200, 1400)),
+        controllable: true,
+    };
+    NodeInfo {
+        millicpus: 8000,
+        memory_mib: 65536,
+        slots: 256,
+        gpus: models.iter().zip(0..).map(gpu).collect(),
+        links: (0..models.len()).map(|a| (0..models.len()).map(|b| link(a, b)).collect()).collect(),
+        ..NodeInfo::default()
+    }
+}
+
+#[derive(Default)]
+pub struct Sim {
+    pub scheduler: Scheduler,
+    pub now: Duration,
+    pub running: Vec<(PointId, Placement)>,
+    pub started: Vec<(PointId, Placement)>,
+    pub stopping: Vec<AllocationId>,
+    pub ended: BTreeMap<JobId, State>,
+    pub plans: BTreeMap<JobId, Arc<Plan>>,
+    pub points: BTreeMap<PointId, (PointStatus, String)>,
+    progress: BTreeMap<JobId, Progress>,
+    pub nodes: BTreeMap<NodeName, (NodeInfo, Vec<Condition>)>,
+}
+
+impl Sim {
+    pub fn with_nodes(nodes: &[(&str, usize)]) -> Sim {
+        let mut sim = Sim::default();
+        nodes.iter().for_each(|(name, gpus)| sim.join(name, node(&vec!["A10"; *gpus], |_, _| Link::Numa)));
+        sim
+    }
+
+    pub fn join(&mut self, name: &str, info: NodeInfo) {
+        let conditions = vec![Condition::Free; info.gpus.len()];
+        self.nodes.insert(name.into(), (info.clone(), conditions.clone()));
+        self.scheduler.apply(Event::Inventory(name.into(), info), self.now);
+        self.step(Event::Conditions(name.into(), conditions));
+    }
+
+    pub fn set_condition(&mut self, name: &str, gpus: &[usize], condition: Condition) {
+        let conditions = &mut self.nodes.get_mut(name).unwrap().1;
+        gpus.iter().for_each(|gpu| conditions[*gpu] = condition.clone());
+        let event = Event::Conditions(name.into(), conditions.clone());
+        self.step(event);
+    }
+
+    pub fn step(&mut self, event: Event) {
+        self.scheduler.apply(event, self.now);
+        self.decide();
+    }
+
+    pub fn decide(&mut self) {
+        for effect in self.scheduler.decide(self.now) {
+            match effect {
+                Effect::Start(point, placement) => {
+                    let is_new = placement.allocation.0 == placement.attempt.0;
+                    let conditions = &self.nodes[&placement.node].1;
+                    assert!(!is_new || placement.gpus.iter().all(|gpu| conditions[*gpu as usize] == Condition::Free));
+                    assert!(point.point == 0 || self.running.iter().all(|(other, _)| *other != point), "runs twice");
+                    assert_eq!(
+                        placement.gpus.len() as u32,
+                        self.plans[&point.job].point(point.point).unwrap().request.gpus
+                    );
+                    self.running.push((point, placement.clone()));
+                    self.started.push((point, placement));
+                }
+                Effect::Stop(_, allocation) => self.stopping.push(allocation),
+                Effect::PointChanged(point, status, reason) => _ = self.points.insert(point, (status, reason)),
+                Effect::JobChanged(job, progress) => _ = self.progress.insert(job, progress),
+                Effect::JobEnded(job, state, progress) => {
+                    self.ended.insert(job, state);
+                    self.progress.insert(job, progress);
+                }
+            }
+        }
+        self.scheduler.check_invariants();
+        assert_eq!(self.scheduler.decide(self.now), [], "deciding twice found more to do");
+    }
+
+    fn entry(&self, id: JobId) -> Event {
+        let of_job = self.points.iter().filter(|(point, _)| point.job == id);
+        let running = self.running.iter().filter(|(point, _)| point.job == id);
+        let failed = |other: &JobId| self.ended.get(other).is_some_and(|state| *state != State::Succeeded);
+        Event::Add(Box::new(JobEntry {
+            id,
+            plan: self.plans[&id].clone(),
+            progress: self.progress.get(&id).cloned().unwrap_or_default(),
+            points: of_job.map(|(point, (status, _))| (point.point, status.clone())).collect(),
+            running: running.map(|(point, placement)| (point.point, placement.clone())).collect(),
+            warmed_nodes: Vec::new(),
+            failed_dependency: self.plans[&id].spec.after.iter().map(|other| JobId(*other)).find(failed),
+        }))
+    }
+
+    pub fn submit(&mut self, yaml: &str) -> JobId {
+        let id = JobId(self.plans.len() as u64 + 1);
+        self.plans.insert(id, plan(yaml));
+        self.step(self.entry(id));
+        id
+    }
+
+    pub fn retry(&mut self, id: JobId, point: Option<u32>) {
+        if self.ended.remove(&id).is_some() {
+            self.scheduler.apply(self.entry(id), self.now);
+        }
+        self.step(Event::Retry(id, point));
+    }
+
+    /// Builds a new scheduler from what a store would hold.
+    pub fn restart(&mut self) {
+        self.scheduler = Scheduler::new(self.started.len() as u64 + 1000);
+        self.stopping.clear();
+        for (name, (info, conditions)) in &self.nodes {
+            self.scheduler.apply(Event::Inventory(name.clone(), info.clone()), self.now);
+            self.scheduler.apply(Event::Conditions(name.clone(), conditions.clone()), self.now);
+        }
+        for id in self.plans.keys().filter(|id| !self.ended.contains_key(id)) {
+            self.scheduler.apply(self.entry(*id), self.now);
+        }
+        self.decide();
+    }
+
+    pub fn end_at(&mut self, position: usize, outcome: Outcome, cutoff: bool) {
+        let (point, placement) = self.running.remove(position);
+        let keeps_server = self.plans[&point.job].server_group(point.point).is_some() && outcome == Outcome::Succeeded;
+        if keeps_server {
+            self.scheduler.apply(Event::ServerReady(placement.allocation), self.now);
+        }
+        let cutoff = cutoff.then(|| "too slow".to_owned());
+        self.step(Event::AttemptEnded(AttemptEnd {
+            attempt: placement.attempt,
+            outcome,
+            reason: "why".into(),
+            cutoff,
+            keeps_server,
+        }));
+        self.release_stopped();
+    }
+
+    pub fn release_stopped(&mut self) {
+        let is_idle =
+            |sim: &Sim, id: &AllocationId| sim.running.iter().all(|(_, placement)| placement.allocation != *id);
+        while let Some(position) = self.stopping.iter().position(|id| is_idle(self, id)) {
+            let id = self.stopping.remove(position);
+            self.step(Event::Released(id));
+        }
+    }
+
+    fn position(&self, point: &str) -> usize {
+        let is_it = |(id, _): &(PointId, _)| format!("{}.{}", id.job, id.point) == point;
+        self.running.iter().position(is_it).unwrap_or_else(|| panic!("{point} isn't among {}", self.show()))
+    }
+
+    pub fn end(&mut self, point: &str, outcome: Outcome) {
+        self.end_at(self.position(point), outcome, false);
+    }
+
+    pub fn cut(&mut self, point: &str, outcome: Outcome) {
+        self.end_at(self.position(point), outcome, true);
+    }
+
+    pub fn finish(&mut self, point: &str) {
+        self.end(point, Outcome::Succeeded);
+    }
+
+    /// `1.1@a[0, 1]` for each running attempt, oldest first.
+    pub fn show(&self) -> String {
+        let show = |(id, at): &(PointId, Placement)| format!("{}.{}@{}{:?}", id.job, id.point, at.node, at.gpus);
+        self.running.iter().map(show).collect::<Vec<_>>().join(" ")
+    }
+
+    pub fn why(&self, job: JobId) -> String {
+        self.scheduler.why_waiting(job, None).unwrap()
+    }
+}
