@@ -1,0 +1,87 @@
+//! The `berth.v1` gRPC API, the controller's stored records, and how to reach a controller.
+
+mod connect;
+mod token;
+
+pub use connect::{ConnectError, Connection, Dialer, SERVER_NAME};
+pub use token::{Token, fingerprint};
+
+/// Raised only for a change that an older agent would get wrong. Added fields don't count.
+pub const PROTOCOL_VERSION: u32 = 1;
+/// A job with a million values read from a file must fit.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+#[allow(clippy::all)]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/berth.v1.rs"));
+}
+
+#[allow(clippy::all)]
+pub mod store {
+    pub mod v1 {
+        include!(concat!(env!("OUT_DIR"), "/berth.store.v1.rs"));
+    }
+}
+
+impl v1::State {
+    /// As JSON and tables spell it.
+    pub fn word(self) -> String {
+        self.as_str_name().trim_start_matches("STATE_").to_lowercase()
+    }
+
+    pub fn has_ended(self) -> bool {
+        !matches!(self, v1::State::Unspecified | v1::State::Pending | v1::State::Running)
+    }
+}
+
+impl v1::PointCounts {
+    pub fn by_state(&self) -> [(v1::State, u32); 8] {
+        use v1::State::*;
+        [
+            (Pending, self.pending),
+            (Running, self.running),
+            (Succeeded, self.succeeded),
+            (Failed, self.failed),
+            (TimedOut, self.timed_out),
+            (Cancelled, self.cancelled),
+            (Skipped, self.skipped),
+            (Lost, self.lost),
+        ]
+    }
+
+    pub fn total(&self) -> u32 {
+        self.by_state().iter().map(|(_, count)| count).sum()
+    }
+}
+
+impl v1::LogId {
+    pub fn run(attempt: u64) -> Self {
+        Self { owner: attempt, kind: v1::log_id::Kind::Run.into() }
+    }
+
+    pub fn server(allocation: u64) -> Self {
+        Self { owner: allocation, kind: v1::log_id::Kind::Server.into() }
+    }
+}
+
+impl std::fmt::Display for v1::Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.job)?;
+        self.point.iter().try_for_each(|point| write!(f, ".{point}"))
+    }
+}
+
+pub fn unix_time_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
+}
+
+/// Changes when the machine restarts, which is the one sure sign that its processes are gone.
+pub fn boot_id() -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+/// 128 random bits as text.
+pub fn random_id() -> std::io::Result<String> {
+    let bits = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new());
+    Ok(hex::encode(bits.map_err(|_| std::io::Error::other("the system gives no random numbers"))?.expose()))
+}

@@ -88,17 +88,23 @@ impl Scheduler {
 
     fn retry(&mut self, id: JobId, only: Option<u32>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let halt = job.halt.take();
-        job.servers = Default::default();
-        job.warm.retain(|_, done| !*done || !job.allocations.is_empty());
         let kept_ends = job.series_ends.iter().filter(|end| only.is_none() && job.state(**end) == State::Succeeded);
         let cut_off: std::collections::BTreeSet<u32> = kept_ends.flat_map(|end| job.later_in_series(*end)).collect();
+        let is_chosen = |point: u32, state: State| {
+            let stays_cut_off = state == State::Skipped && cut_off.contains(&point);
+            only.is_none_or(|only| only == point) && state.has_ended() && state != State::Succeeded && !stays_cut_off
+        };
+        if !job.points().any(|point| is_chosen(point, job.state(point))) {
+            return self.touch(id);
+        }
+        let halt = job.halt.take();
+        job.servers = Default::default();
+        // GPUs have cooled since the job ended, so it warms up again.
+        job.warm.retain(|_, done| !*done || !job.allocations.is_empty());
         for point in job.points() {
             let Some(job) = self.jobs.get_mut(&id) else { return };
             let state = job.state(point);
-            let is_chosen =
-                only.is_none_or(|only| only == point) && !(state == State::Skipped && cut_off.contains(&point));
-            if is_chosen && state.has_ended() && state != State::Succeeded {
+            if is_chosen(point, state) {
                 job.setbacks.remove(&point);
                 job.series_ends.remove(&point);
                 self.set_point(PointId { job: id, point }, State::Pending, String::new());

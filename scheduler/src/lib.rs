@@ -71,6 +71,10 @@ impl Scheduler {
         self.jobs.get(&id.job)?.states.get((id.point as usize).checked_sub(1)?).copied()
     }
 
+    pub fn pending_points(&self, id: JobId) -> u32 {
+        self.jobs.get(&id).map_or(0, |job| job.count(State::Pending))
+    }
+
     /// What holds GPUs on a node.
     pub fn holdings(&self, node: &str) -> Vec<Holding> {
         let held = self.nodes.get(node).into_iter().flat_map(|node| &node.allocations);

@@ -21,6 +21,8 @@ impl Span {
     }
 }
 
+pub(crate) const COMMAND_LINE: &str = "command line";
+
 /// The texts that a job was put together from: its file, and each flag.
 #[derive(Debug, Default)]
 pub struct Sources(Vec<(String, String)>);
@@ -29,6 +31,15 @@ impl Sources {
     pub fn add(&mut self, name: &str, text: &str) -> Span {
         self.0.push((name.to_owned(), text.to_owned()));
         Span { source: self.0.len() as u32, start: 0, end: text.len() as u32 }
+    }
+
+    /// The file, with the flags after it as comments.
+    pub fn as_written(&self) -> String {
+        let part = |(name, text): &(String, String)| match name.as_str() {
+            COMMAND_LINE => text.lines().map(|line| format!("# {line}\n")).collect(),
+            _ => format!("{}\n", text.trim_end()),
+        };
+        self.0.iter().map(part).collect()
     }
 
     pub fn error(&self, diagnostic: &Diagnostic) -> String {

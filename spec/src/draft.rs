@@ -1,7 +1,7 @@
 //! A job on its way from a file and flags to a submit.
 
 use crate::bind;
-use crate::diagnostic::{Diagnostic, Result, Sources, Span};
+use crate::diagnostic::{COMMAND_LINE, Diagnostic, Result, Sources, Span};
 use crate::node::{Entry, Kind, Node};
 use crate::plan::Plan;
 use crate::spec::{Spec, check_keys};
@@ -60,7 +60,7 @@ impl Draft {
     /// Records a flag as a source, and gives the place of its value.
     fn flag(&mut self, flag: &str, value: &str) -> Span {
         let text = format!("--{} {value}", flag.replace('_', "-"));
-        self.sources.add("command line", &text).part(text.len() - value.len(), text.len())
+        self.sources.add(COMMAND_LINE, &text).part(text.len() - value.len(), text.len())
     }
 
     pub fn set(&mut self, field: &str, value: &str) {
@@ -69,7 +69,7 @@ impl Draft {
     }
 
     pub fn set_list(&mut self, field: &str, values: &[String]) {
-        let span = self.flag(field, &values.join(" "));
+        let span = self.flag(if field == "run" { "" } else { field }, &values.join(" "));
         let items = values.iter().map(|value| Node::text_at(span, value)).collect();
         self.root.set(field, span, Node { span, kind: Kind::List(items) });
     }

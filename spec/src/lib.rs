@@ -30,8 +30,9 @@ pub use metric::{BUILT_IN_METRICS, MAX_METRICS, Metric, MetricSource, Metrics, V
 pub use params::Params;
 pub use plan::{Lane, MAX_POINTS, Plan, WARMUP_POINT};
 pub use point::{Limits, Point, Request};
+pub use regex::bytes::Regex;
 pub use scan::{MetricScanner, parse_number, plain_text};
 pub use spec::{Command, OnFailure, Ready, Server, Spec};
 pub use template::Template;
-pub use variables::VISIBILITY_VARIABLES;
+pub use variables::is_set_by_berth;
 pub use yaml::MAX_FILE_BYTES;

@@ -284,6 +284,10 @@ pub(crate) fn is_url(text: &str) -> bool {
 }
 
 impl Server {
+    pub fn is_shared(&self) -> bool {
+        self.per.is_some()
+    }
+
     fn parse(node: &Node) -> Result<Server> {
         if let Some(entry) = node.entries("`server`")?.iter().find(|entry| entry.key == "image") {
             return Err(unbuilt(entry, "server.image"));

@@ -1,7 +1,7 @@
 //! The environment variables that a job file may not overwrite.
 
 /// The variables through which GPU runtimes choose their devices. Berth sets or removes each.
-pub const VISIBILITY_VARIABLES: [&str; 6] = [
+const VISIBILITY_VARIABLES: [&str; 6] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     "HIP_VISIBLE_DEVICES",
@@ -41,8 +41,10 @@ const SYSTEM_VARIABLES: [&str; 26] = [
 ];
 
 /// Whether Berth gives every job this variable.
-pub(crate) fn is_set_by_berth(name: &str) -> bool {
-    const NAMES: [&str; 11] = [
+pub fn is_set_by_berth(name: &str) -> bool {
+    const NAMES: [&str; 13] = [
+        "ALLOCATION",
+        "TASK",
         "JOB_ID",
         "POINT",
         "ATTEMPT",

@@ -19,7 +19,11 @@ impl Builder {
 
     pub fn compile_protos<P: AsRef<Path>>(self, files: &[P], includes: &[P]) -> io::Result<()> {
         let descriptors = protox::compile(files, includes).map_err(|error| io::Error::other(format!("{error:?}")))?;
-        prost_build::Config::new().bytes([".berth"]).btree_map([".berth"]).service_generator(Box::new(self)).compile_fds(descriptors)
+        prost_build::Config::new()
+            .bytes([".berth"])
+            .btree_map([".berth"])
+            .service_generator(Box::new(self))
+            .compile_fds(descriptors)
     }
 }
 

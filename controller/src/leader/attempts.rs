@@ -1,0 +1,171 @@
+//! An attempt's record, from its start order to its verdict.
+
+use super::Leader;
+use crate::{convert, orders};
+use anyhow::{Context, Result};
+use berth_proto::store::v1::PointRecord;
+use berth_proto::unix_time_ms;
+use berth_proto::v1::{self, State, attempt_ended::Outcome as Reported, order};
+use berth_scheduler::{AllocationId, AttemptEnd, AttemptId, Event, JobId, Outcome, Placement, PointId};
+use berth_spec::WARMUP_POINT;
+use prost::Message;
+
+/// Past this size, a point's older attempts give up their details, so that its record fits the store.
+const MAX_RECORD_BYTES: usize = crate::store::MAX_VALUE_BYTES / 2;
+
+impl Leader {
+    pub(super) fn change_point(&mut self, point: PointId, change: impl FnOnce(&mut PointRecord)) {
+        let Some(job) = self.jobs.get_mut(&point.job) else { return };
+        change(job.points.entry(point.point).or_default());
+        self.batch.touch(point);
+    }
+
+    fn change_attempt(&mut self, point: PointId, id: AttemptId, change: impl FnOnce(&mut v1::Attempt)) {
+        self.change_point(point, |record| {
+            record.attempts.iter_mut().find(|attempt| attempt.id == id.0).map(change);
+            if record.encoded_len() > MAX_RECORD_BYTES {
+                for older in record.attempts.iter_mut().filter(|attempt| attempt.id != id.0) {
+                    (older.metrics, older.warnings) = Default::default();
+                    older.reason.truncate(older.reason.floor_char_boundary(100));
+                }
+            }
+        });
+    }
+
+    fn attempt(&self, point: PointId, id: AttemptId) -> Option<(u32, &v1::Attempt)> {
+        let attempts = &self.jobs.get(&point.job)?.points.get(&point.point)?.attempts;
+        (1..).zip(attempts).find(|(_, attempt)| attempt.id == id.0)
+    }
+
+    pub(crate) fn running_attempts(&self, job: JobId) -> Vec<(u32, v1::Attempt)> {
+        let of_job = self.running.iter().filter(|(_, point)| point.job == job);
+        let mut attempts: Vec<_> =
+            of_job.filter_map(|(id, point)| Some((point.point, self.attempt(*point, *id)?.1.clone()))).collect();
+        attempts.sort_by_key(|(point, attempt)| (*point, attempt.id));
+        attempts
+    }
+
+    pub(super) fn begin_attempt(&mut self, point: PointId, placement: Placement) -> Result<()> {
+        let Placement { attempt: id, allocation, node, gpus } = placement;
+        let inventory = self.nodes.get(&node).and_then(|node| node.record.inventory.as_ref());
+        let granted = inventory.iter().flat_map(|inventory| &inventory.gpus).filter(|gpu| gpus.contains(&gpu.index));
+        let models: std::collections::BTreeSet<&str> = granted.map(|gpu| gpu.model.as_str()).collect();
+        let attempt = v1::Attempt {
+            id: id.0,
+            allocation: allocation.0,
+            node: node.to_string(),
+            gpu_model: Vec::from_iter(models).join(" + "),
+            gpu_ids: gpus,
+            state: State::Running.into(),
+            started_at_ms: unix_time_ms(),
+            ..Default::default()
+        };
+        if let Some(job) = self.jobs.get_mut(&point.job).filter(|job| job.record.started_at_ms == 0) {
+            job.record.started_at_ms = attempt.started_at_ms;
+        }
+        self.cluster.next_attempt = self.cluster.next_attempt.max(id.0 + 1);
+        self.running.insert(id, point);
+        self.change_point(point, |record| record.attempts.push(attempt));
+        self.batch.orders.push((node, self.start_order(point, id)?));
+        Ok(())
+    }
+
+    pub(super) fn start_order(&self, point: PointId, id: AttemptId) -> Result<order::Kind> {
+        let (attempt_number, attempt) = self.attempt(point, id).context("a running attempt has no record")?;
+        let job = &self.jobs[&point.job];
+        Ok(order::Kind::Start(v1::Start {
+            attempt: id.0,
+            allocation: attempt.allocation,
+            job: point.job.0,
+            attempt_number,
+            gpu_ids: attempt.gpu_ids.clone(),
+            environment: Some((*job.environment).clone()),
+            ..orders::start(&job.plan, point.point)?
+        }))
+    }
+
+    /// The attempt's point, if it is running on this node. Any other report is a repeat, or another cluster's.
+    fn running_on(&self, node: &str, id: AttemptId) -> Option<(PointId, &v1::Attempt)> {
+        let point = *self.running.get(&id)?;
+        Some((point, self.attempt(point, id).filter(|(_, attempt)| attempt.node == node)?.1))
+    }
+
+    pub(super) fn server_ready(&mut self, node: &str, v1::ServerReady { attempt, address }: v1::ServerReady) {
+        let Some((point, known)) = self.running_on(node, AttemptId(attempt)) else { return };
+        let (allocation, is_news) = (AllocationId(known.allocation), known.address != address);
+        self.apply(Event::ServerReady(allocation));
+        if is_news {
+            self.change_attempt(point, AttemptId(attempt), |attempt| attempt.address = address);
+        }
+    }
+
+    pub(super) fn end_attempt(&mut self, node: &str, report: v1::AttemptEnded) {
+        let id = AttemptId(report.attempt);
+        let Some((point, _)) = self.running_on(node, id) else { return };
+        self.running.remove(&id);
+        let job = &self.jobs[&point.job];
+        let (mut outcome, mut state) = meaning(report.outcome());
+        if point.point == WARMUP_POINT && outcome == Outcome::TimedOut {
+            (outcome, state) = (Outcome::Succeeded, State::Succeeded);
+        }
+        let mut verdict = job.plan.spec.judge(
+            &job.plan.params(point.point),
+            &convert::metrics(&report.metrics),
+            outcome == Outcome::Succeeded,
+        );
+        let mut reason = report.reason;
+        if let Some(why) = verdict.failed_check.filter(|_| point.point != WARMUP_POINT) {
+            (outcome, state, reason) = (Outcome::Failed, State::Failed, why);
+        }
+        let warmups = job.points.get(&WARMUP_POINT).filter(|_| point.point != WARMUP_POINT);
+        let warmup = warmups.and_then(|warmups| warmups.attempts.iter().rfind(|warmup| warmup.node == node));
+        if let Some(warmup) = warmup.filter(|warmup| warmup.state() != State::Succeeded) {
+            verdict.warnings.push(format!(
+                "the warm-up on node {node} failed: {}",
+                warmup.reason.lines().next().unwrap_or_default()
+            ));
+        }
+        if outcome == Outcome::Declined {
+            self.change_point(point, |record| record.attempts.retain(|attempt| attempt.id != id.0));
+            if let Some(job) = self.jobs.get_mut(&point.job)
+                && job.record.points.is_some_and(|counts| counts.pending + 1 >= counts.total())
+                && job.points.values().all(|point| point.attempts.is_empty())
+            {
+                job.record.started_at_ms = 0;
+            }
+        } else {
+            self.change_attempt(point, id, |attempt| {
+                (attempt.state, attempt.reason, attempt.exit_code) = (state.into(), reason.clone(), report.exit_code);
+                attempt.finished_at_ms = unix_time_ms().saturating_sub(report.age_ms).max(attempt.started_at_ms);
+                attempt.metrics = convert::wire_metrics(verdict.metrics);
+                attempt.warnings = [report.warnings, verdict.warnings].concat();
+                (attempt.telemetry, attempt.output_dir, attempt.log_bytes) =
+                    (report.telemetry, report.output_dir, report.log_bytes);
+            });
+        }
+        // A point that was lost says nothing about its parameters.
+        let cutoff = verdict.cutoff.filter(|_| state != State::Lost);
+        self.apply(Event::AttemptEnded(AttemptEnd {
+            attempt: id,
+            outcome,
+            reason,
+            cutoff,
+            keeps_server: report.keeps_server,
+        }));
+    }
+}
+
+fn meaning(reported: Reported) -> (Outcome, State) {
+    match reported {
+        Reported::Succeeded => (Outcome::Succeeded, State::Succeeded),
+        Reported::Failed => (Outcome::Failed, State::Failed),
+        Reported::TimedOut => (Outcome::TimedOut, State::TimedOut),
+        Reported::Cancelled => (Outcome::Cancelled, State::Cancelled),
+        Reported::Lost => (Outcome::Lost, State::Lost),
+        Reported::Rebooted => (Outcome::Rebooted, State::Lost),
+        Reported::ServerExitedEarly => (Outcome::ServerDidNotStart { timed_out: false }, State::Failed),
+        Reported::ServerNeverReady => (Outcome::ServerDidNotStart { timed_out: true }, State::Failed),
+        Reported::Declined => (Outcome::Declined, State::Pending),
+        Reported::Refused => (Outcome::Refused, State::Failed),
+    }
+}

@@ -1,0 +1,133 @@
+//! Turns the scheduler's effects into one commit, and what waited for it into messages.
+
+use super::{Leader, Reply};
+use crate::convert;
+use crate::live::JobChange;
+use crate::records::{self, ENDED, LIVE, NODES, put};
+use crate::store::Unit;
+use anyhow::Result;
+use berth_proto::store::v1::RequestRecord;
+use berth_proto::unix_time_ms;
+use berth_proto::v1::{self, order};
+use berth_scheduler::{Effect, JobId, NodeName, PointId};
+use berth_spec::WARMUP_POINT;
+use std::collections::{BTreeMap, BTreeSet};
+use tonic::Status;
+
+#[derive(Default)]
+pub(super) struct Batch {
+    pub blobs: Vec<Unit>,
+    /// The jobs that changed, each with its points that did.
+    pub jobs: BTreeMap<JobId, BTreeSet<u32>>,
+    pub submits: BTreeMap<JobId, (String, RequestRecord)>,
+    pub retries: BTreeMap<String, RequestRecord>,
+    pub nodes: BTreeSet<NodeName>,
+    pub orders: Vec<(NodeName, order::Kind)>,
+    replies: Vec<Box<dyn FnOnce() + Send + Sync>>,
+}
+
+impl Batch {
+    pub fn reply<T: Send + Sync + 'static>(&mut self, reply: Reply<T>, answer: Result<T, Status>) {
+        self.replies.push(Box::new(move || _ = reply.send(answer)));
+    }
+
+    pub fn touch(&mut self, point: PointId) {
+        self.jobs.entry(point.job).or_default().insert(point.point);
+    }
+}
+
+impl Leader {
+    pub(super) async fn finish_batch(&mut self) -> Result<()> {
+        for effect in self.scheduler.decide(self.began.elapsed()) {
+            self.carry_out(effect)?;
+        }
+        let mut batch = std::mem::take(&mut self.batch);
+        if !batch.jobs.is_empty() || !batch.nodes.is_empty() {
+            let units = self.writes(&mut batch);
+            self.term.commit(units).await?;
+        }
+        batch.orders.into_iter().for_each(|(node, order)| self.send(&node, order));
+        batch.replies.into_iter().for_each(|reply| reply());
+        batch.jobs.into_iter().for_each(|(id, points)| self.publish_and_forget(id, points));
+        Ok(())
+    }
+
+    fn carry_out(&mut self, effect: Effect) -> Result<()> {
+        match effect {
+            Effect::Start(point, placement) => self.begin_attempt(point, placement)?,
+            Effect::Stop(node, allocation) => {
+                let holding = self.scheduler.holdings(&node).into_iter().find(|held| held.allocation == allocation);
+                if let Some(point) = holding.filter(|held| held.attempt.is_some()).map(|held| held.point) {
+                    self.change_point(point, |record| record.cancelling = true);
+                }
+                self.batch
+                    .orders
+                    .push((node, order::Kind::Stop(v1::Stop { allocation: allocation.0, when_idle: false })));
+            }
+            Effect::PointChanged(point, status, reason) => self.change_point(point, |record| {
+                // A retry of other points repeats a halt's reason, which mustn't replace a point's own.
+                if record.state != convert::wire_state(status.state) {
+                    (record.state, record.reason) = (convert::wire_state(status.state), reason);
+                    record.cancelling = false;
+                }
+                (record.failures, record.ends_series) = (status.failures, status.ends_series);
+            }),
+            Effect::JobChanged(id, progress) => {
+                self.batch.jobs.entry(id).or_default();
+                self.jobs.entry(id).and_modify(|job| convert::record_progress(&mut job.record, progress));
+            }
+            Effect::JobEnded(id, state, progress) => {
+                self.carry_out(Effect::JobChanged(id, progress))?;
+                let Some(job) = self.jobs.get_mut(&id) else { return Ok(()) };
+                let attempts = job.points.get(&1).filter(|_| !job.record.is_sweep).map(|point| &point.attempts);
+                let finished = attempts.and_then(|attempts| attempts.last()).map(|attempt| attempt.finished_at_ms);
+                // A retry that found nothing to run leaves the time as it was.
+                if job.record.finished_at_ms == 0 {
+                    job.record.finished_at_ms = finished.unwrap_or_else(unix_time_ms);
+                }
+                job.record.final_state = convert::wire_state(state);
+            }
+        }
+        Ok(())
+    }
+
+    /// In an order such that a store which commits in parts is valid after each: a job's halt comes before the
+    /// failure that caused it, and its end after its last point.
+    fn writes(&self, batch: &mut Batch) -> Vec<Unit> {
+        let request = |key: &str, record: &RequestRecord| put(records::request_key(key), record);
+        let mut units = vec![vec![put(records::CLUSTER.to_owned(), &self.cluster)]];
+        units.append(&mut batch.blobs);
+        let (mut points, mut endings) = (Vec::new(), Vec::new());
+        for (id, changed, job) in batch.jobs.iter().filter_map(|(id, changed)| Some((id, changed, self.jobs.get(id)?)))
+        {
+            let live_key = records::job_key(LIVE, id.0);
+            let submit = batch.submits.get(id).map(|(key, record)| request(key, record));
+            units.push([put(live_key.clone(), &job.record)].into_iter().chain(submit).collect());
+            points.extend(
+                changed
+                    .iter()
+                    .filter_map(|number| Some(vec![put(records::point_key(id.0, *number), job.points.get(number)?)])),
+            );
+            if job.record.final_state().has_ended() {
+                endings.push(vec![put(records::job_key(ENDED, id.0), &job.record), (live_key, None)]);
+            }
+        }
+        units.extend(points.into_iter().chain(endings));
+        units.extend(batch.retries.iter().map(|(key, record)| vec![request(key, record)]));
+        units.extend(batch.nodes.iter().map(|name| vec![put(format!("{NODES}{name}"), &self.nodes[name].record)]));
+        units
+    }
+
+    fn publish_and_forget(&mut self, id: JobId, changed: BTreeSet<u32>) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        self.shared.live.publish(id.0, || JobChange {
+            job: job.record.clone(),
+            points: changed.iter().filter_map(|number| Some((*number, job.points.get(number)?.clone()))).collect(),
+        });
+        if job.record.final_state().has_ended() {
+            self.jobs.remove(&id);
+        } else {
+            job.points.retain(|number, point| *number == WARMUP_POINT || !point.state().has_ended());
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Spells out a point for the agent, which never sees a job file.
+
+use crate::convert;
+use berth_proto::v1::{self, metric_source, server};
+use berth_spec::{Command, MetricSource, Plan, Point, Ready, Spec};
+
+pub fn work(spec: &Spec, point: &Point) -> v1::Work {
+    let command = |command: &Command| v1::Command {
+        words: command.for_point(&point.params).words().to_vec(),
+        shell: matches!(command, Command::Shell(_)),
+    };
+    let server = |server: &berth_spec::Server| v1::Server {
+        run: Some(command(&server.run)),
+        reset: server.reset.as_ref().map(command),
+        ready: server.ready.as_ref().map(|ready| match ready {
+            Ready::Url(url) => server::Ready::ReadyUrl(url.to_string()),
+            Ready::Regex(regex) => server::Ready::ReadyRegex(regex.clone()),
+        }),
+        shared: server.is_shared(),
+    };
+    v1::Work {
+        run: spec.run.as_ref().map(command),
+        server: spec.server.as_ref().map(server),
+        params: convert::pairs(&point.params),
+        env: spec.env().map(|(name, value)| v1::Pair { name: name.to_owned(), value: value.to_string() }).collect(),
+        workdir: point.workdir.clone().unwrap_or_default(),
+        inherit_env: spec.inherit_env,
+        ports: point.request.ports,
+        power_limit_mw: point.request.power_limit_mw,
+        gpu_clock_mhz: point.request.gpu_clock_mhz,
+    }
+}
+
+pub fn metric_sources(spec: &Spec) -> Vec<v1::MetricSource> {
+    let source = |metric: &berth_spec::Metric| {
+        let kind = match &metric.source {
+            MetricSource::Regex(regex) => metric_source::Kind::Regex(regex.clone()),
+            MetricSource::File { glob, key } => {
+                metric_source::Kind::File(metric_source::File { glob: glob.to_string(), key: key.to_string() })
+            }
+            MetricSource::Expr(_) => return None,
+        };
+        Some(v1::MetricSource { name: metric.name.clone(), kind: Some(kind) })
+    };
+    spec.metrics.iter().filter_map(source).collect()
+}
+
+/// The part of a start order that follows from the plan.
+pub fn start(plan: &Plan, number: u32) -> anyhow::Result<v1::Start> {
+    let point = plan.point(number)?;
+    let limits = v1::Limits {
+        timeout_ms: point.limits.timeout.map(|timeout| timeout.as_millis() as u64),
+        stop_signal: point.limits.stop_signal,
+        stop_grace_ms: point.limits.stop_grace.as_millis() as u64,
+        ready_timeout_ms: point.limits.ready_timeout.as_millis() as u64,
+    };
+    Ok(v1::Start {
+        point: number,
+        round: plan.round(number),
+        work: Some(work(&plan.spec, &point)),
+        limits: Some(limits),
+        metrics: metric_sources(&plan.spec),
+        ..Default::default()
+    })
+}

@@ -1,0 +1,105 @@
+//! Reads jobs and points from the store, and asks the leader only why they wait.
+
+use super::{Answer, Service, Sink, store_failed};
+use crate::records::{self, ENDED, LIVE, Pages};
+use crate::{convert, views};
+use berth_proto::store::v1::{Definition, JobRecord, PointRecord};
+use berth_proto::v1::{self, State};
+use berth_scheduler::JobId;
+use berth_spec::WARMUP_POINT;
+use std::collections::BTreeMap;
+
+const POINTS_PER_PAGE: usize = 500;
+
+impl Service {
+    pub(super) async fn point_record(&self, job: u64, point: u32) -> Answer<Option<PointRecord>> {
+        records::get(&*self.0.store, &records::point_key(job, point)).await.map_err(store_failed)
+    }
+
+    pub(super) async fn job_views(&self, records: &[JobRecord]) -> Answer<Vec<v1::Job>> {
+        let mut jobs = Vec::new();
+        for record in records {
+            let only_point = if record.is_sweep { None } else { self.point_record(record.id, 1).await? };
+            jobs.push(views::job(record, only_point));
+        }
+        let waits = |job: &v1::Job| job.points.is_some_and(|points| points.pending > 0);
+        if !jobs.iter().any(waits) {
+            return Ok(jobs);
+        }
+        self.inspect(move |leader| {
+            for job in jobs.iter_mut().filter(|job| waits(job)) {
+                job.reason = leader.scheduler.why_waiting(JobId(job.id), None).unwrap_or_default();
+            }
+            jobs
+        })
+        .await
+    }
+
+    pub(super) async fn job_view(&self, record: &JobRecord) -> Answer<v1::Job> {
+        Ok(self.job_views(std::slice::from_ref(record)).await?.pop().unwrap_or_default())
+    }
+
+    pub(super) async fn describe_job(&self, request: v1::GetJobRequest) -> Answer<v1::Job> {
+        let record = self.job_record(v1::Target { job: request.job, point: None }).await?;
+        let mut job = self.job_view(&record).await?;
+        if request.with_definition {
+            let plan = self.0.plan(&record.definition).await.map_err(store_failed)?;
+            job.job_file = self.0.blob::<Definition>(&record.definition).await.map_err(store_failed)?.job_file;
+            job.param_names = plan.spec.param_names().into_iter().map(str::to_owned).collect();
+            job.metric_names = plan.spec.metric_names().into_iter().map(str::to_owned).collect();
+        }
+        Ok(job)
+    }
+
+    pub(super) async fn send_jobs(self, with_ended: bool, sink: Sink<v1::JobPage>) -> Answer<()> {
+        self.inspect(|_| ()).await?;
+        // Live jobs are read first: one that ends meanwhile is then seen twice, and not never.
+        let (mut live, mut pages) = (BTreeMap::new(), Pages::new(&*self.0.store, LIVE, 0));
+        while let Some(page) = pages.next::<JobRecord>().await.map_err(store_failed)? {
+            live.extend(page);
+        }
+        let mut pages = Pages::new(&*self.0.store, ENDED, 0);
+        let mut is_last = false;
+        while !is_last {
+            let page = if with_ended { pages.next::<JobRecord>().await.map_err(store_failed)? } else { None };
+            is_last = page.is_none();
+            let mut merged = BTreeMap::from_iter(page.unwrap_or_default());
+            let later = live.split_off(&merged.last_key_value().map_or(u64::MAX, |(id, _)| id + 1));
+            merged.extend(std::mem::replace(&mut live, later));
+            for records in Vec::from_iter(merged.into_values()).chunks(POINTS_PER_PAGE) {
+                sink.send(v1::JobPage { jobs: self.job_views(records).await? }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn send_points(self, target: v1::Target, sink: Sink<v1::PointPage>) -> Answer<()> {
+        let job = self.job_record(target).await?;
+        let plan = self.0.plan(&job.definition).await.map_err(store_failed)?;
+        let view = |number, record| v1::Point {
+            params: convert::pairs(&plan.params(number)),
+            ..views::point(&job, number, record)
+        };
+        if let Some(number) = target.point {
+            let mut point = view(number, self.point_record(job.id, number).await?);
+            if point.state() == State::Pending && number != WARMUP_POINT {
+                let why = self.inspect(move |leader| leader.scheduler.why_waiting(JobId(target.job), Some(number)));
+                point.reason = why.await?.unwrap_or_default();
+            }
+            return sink.send(v1::PointPage { points: vec![point] }).await;
+        }
+        let mut pages = Pages::new(&*self.0.store, records::points_prefix(job.id), 1);
+        let mut recorded = BTreeMap::<u64, PointRecord>::new();
+        let mut points = Vec::new();
+        for number in 1..=plan.total() {
+            if recorded.is_empty() {
+                recorded.extend(pages.next().await.map_err(store_failed)?.unwrap_or_default());
+            }
+            points.push(view(number, recorded.remove(&number.into())));
+            if points.len() == POINTS_PER_PAGE || number == plan.total() {
+                sink.send(v1::PointPage { points: std::mem::take(&mut points) }).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,52 @@
+//! Jobs and points as clients see them.
+
+use berth_proto::store::v1::{JobRecord, PointRecord};
+use berth_proto::v1::{self, State};
+
+pub fn point(job: &JobRecord, number: u32, record: Option<PointRecord>) -> v1::Point {
+    let PointRecord { state, reason, attempts, .. } =
+        record.unwrap_or_else(|| PointRecord { state: State::Pending.into(), ..Default::default() });
+    let (state, reason) = match &job.halt {
+        Some(halt) if state == i32::from(State::Pending) => (halt.state, halt.reason.clone()),
+        _ => (state, reason),
+    };
+    v1::Point { number, state, reason, attempts, params: Vec::new() }
+}
+
+/// `only_point` is the record of a job that isn't a sweep. Why a job waits is the leader's to add.
+pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
+    let counts = record.points.unwrap_or_default();
+    let state = match record.final_state() {
+        State::Unspecified if counts.pending < counts.total() && (record.started_at_ms > 0 || counts.pending == 0) => {
+            State::Running
+        }
+        State::Unspecified => State::Pending,
+        state => state,
+    };
+    let failures = counts.failed + counts.timed_out + counts.lost;
+    let (reason, attempts) = match &record.halt {
+        _ if !record.is_sweep => {
+            let point = point(record, 1, only_point);
+            (point.reason, point.attempts)
+        }
+        Some(halt) => (halt.reason.clone(), Vec::new()),
+        None if state == State::Failed => (format!("{failures} of {} points failed", counts.total()), Vec::new()),
+        None => Default::default(),
+    };
+    v1::Job {
+        id: record.id,
+        name: record.name.clone(),
+        user: record.user.clone(),
+        state: state.into(),
+        reason,
+        submitted_at_ms: record.submitted_at_ms,
+        started_at_ms: record.started_at_ms,
+        finished_at_ms: record.finished_at_ms,
+        points: Some(counts),
+        is_sweep: record.is_sweep,
+        attempts,
+        has_server: record.has_server,
+        is_service: record.is_service,
+        ..Default::default()
+    }
+}

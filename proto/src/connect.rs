@@ -1,0 +1,171 @@
+//! Dials a controller over TLS, trusting only the CA that the token names.
+
+use crate::token::{Token, fingerprint};
+use hyper_util::rt::TokioIo;
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+
+/// The name in every controller's certificate. Identity comes from the CA, so any address may lead there.
+pub const SERVER_NAME: &str = "berth";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
+
+pub type Connection = InterceptedService<Channel, Bearer>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("can't reach the controller at {0}")]
+    Unreachable(String),
+    #[error("the token is for another cluster than the one at {0}")]
+    OtherCluster(String),
+}
+
+#[derive(Clone)]
+pub struct Bearer(AsciiMetadataValue);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: tonic::Request<()>) -> Result<tonic::Request<()>, tonic::Status> {
+        request.metadata_mut().insert("authorization", self.0.clone());
+        Ok(request)
+    }
+}
+
+#[derive(Clone)]
+pub struct Dialer {
+    addresses: Vec<String>,
+    tls: TlsConnector,
+    bearer: Bearer,
+    /// Where the next dial starts, so that a controller that answers but doesn't lead is passed over.
+    next: usize,
+}
+
+impl Dialer {
+    /// `addresses` is `host:port`, several separated by commas. The error says what is wrong with an argument.
+    pub fn new(addresses: &str, token: &str) -> Result<Dialer, String> {
+        let token = Token::parse(token).ok_or("this isn't a whole Berth token: copy it again from its file")?;
+        let addresses: Vec<String> = addresses.split(',').map(|address| address.trim().to_owned()).collect();
+        let has_port = |address: &str| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        if let Some(wrong) = addresses.iter().find(|address| !has_port(address) || address.contains('/')) {
+            return Err(format!("`{wrong}` isn't a controller's address: write HOST:PORT"));
+        }
+        #[allow(deprecated, reason = "it lacks post-quantum key exchange, but needs only a C compiler to build")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let verifier = Arc::new(PinnedAuthority { fingerprint: token.ca_fingerprint, provider: provider.clone() });
+        let versions = ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&rustls::version::TLS13]);
+        let mut config = versions
+            .map_err(|error| error.to_string())?
+            .dangerous()
+            .with_custom_certificate_verifier(verifier)
+            .with_no_client_auth();
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        let mut bearer: AsciiMetadataValue =
+            format!("Bearer {}", token.reveal()).parse().map_err(|_| "the token isn't text")?;
+        bearer.set_sensitive(true);
+        Ok(Dialer { addresses, tls: Arc::new(config).into(), bearer: Bearer(bearer), next: 0 })
+    }
+
+    /// The address that was dialled last.
+    pub fn address(&self) -> &str {
+        &self.addresses[(self.next + self.addresses.len() - 1) % self.addresses.len()]
+    }
+
+    /// A dialer for that address alone.
+    pub fn same_controller(&self) -> Dialer {
+        Dialer { addresses: vec![self.address().to_owned()], next: 0, ..self.clone() }
+    }
+
+    /// Tries each address once.
+    pub async fn dial(&mut self) -> Result<Connection, ConnectError> {
+        let mut causes = Vec::new();
+        let mut other_cluster = None;
+        for _ in 0..self.addresses.len() {
+            let address = self.addresses[self.next].clone();
+            self.next = (self.next + 1) % self.addresses.len();
+            let timed_out = || io::Error::other(format!("no answer within {} s", CONNECT_TIMEOUT.as_secs()));
+            match tokio::time::timeout(CONNECT_TIMEOUT, self.open(&address)).await.unwrap_or_else(|_| Err(timed_out()))
+            {
+                Ok(channel) => return Ok(InterceptedService::new(channel, self.bearer.clone())),
+                Err(error) => match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                    Some(rustls::Error::InvalidCertificate(_)) => other_cluster = Some(address),
+                    Some(_) => causes.push(format!("{address} (what listens there isn't a Berth controller)")),
+                    None => causes
+                        .push(format!("{address} ({})", error.to_string().split(" (os").next().unwrap_or_default())),
+                },
+            }
+        }
+        Err(other_cluster.map_or_else(|| ConnectError::Unreachable(causes.join(" or ")), ConnectError::OtherCluster))
+    }
+
+    async fn open(&self, address: &str) -> io::Result<Channel> {
+        let tcp = TcpStream::connect(address).await?;
+        tcp.set_nodelay(true)?;
+        let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
+        let mut stream = Some(TokioIo::new(self.tls.connect(name, tcp).await?));
+        // The channel gets this one connection. When that breaks, callers dial again, perhaps another controller.
+        let once = tower::service_fn(move |_| {
+            std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+        });
+        let endpoint = Endpoint::from_static("http://berth")
+            .http2_keep_alive_interval(KEEP_ALIVE)
+            .keep_alive_timeout(2 * KEEP_ALIVE)
+            .initial_connection_window_size(16 << 20);
+        endpoint.connect_with_connector(once).await.map_err(io::Error::other)
+    }
+}
+
+#[derive(Debug)]
+struct PinnedAuthority {
+    fingerprint: [u8; 32],
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for PinnedAuthority {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let authority = chain.iter().find(|certificate| fingerprint(certificate) == self.fingerprint);
+        let mut roots = RootCertStore::empty();
+        roots.add(authority.ok_or(CertificateError::UnknownIssuer)?.clone())?;
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), self.provider.clone()).build();
+        verifier.map_err(|_| CertificateError::UnknownIssuer)?.verify_server_cert(leaf, &[], name, ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}
