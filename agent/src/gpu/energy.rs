@@ -1,0 +1,119 @@
+//! One GPU's mean power over a run, from samples of its energy counter and its power. No I/O.
+//!
+//! The counter moves in steps about 100 ms apart, so its raw difference over a short run is off by percents. It is
+//! exact from one step to another, though, and that is how it is used. Power is integrated over the two ends, and
+//! wherever the counter is absent, stuck or reset.
+
+use super::device::Power;
+
+/// Half the counter's usual period: a step that is seen is on average no older.
+const MAX_STEP_AGE_S: f64 = 0.05;
+/// After a pause this long the counter may have been stuck, so it must agree with power to be believed.
+const LONG_PAUSE_S: f64 = 1.0;
+const AGREEMENT: f64 = 0.25;
+
+#[derive(Default)]
+pub struct Energy {
+    sampled_at_s: f64,
+    watts: Option<f64>,
+    counter: Option<f64>,
+    /// Whether the open stretch began at a step of the counter, and so can be measured by it.
+    began_at_step: bool,
+    /// The stretch since the last step.
+    open: Stretch,
+    /// All before it that could be measured.
+    measured: Stretch,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    seconds: f64,
+    joules: f64,
+}
+
+impl Energy {
+    /// `at_s` counts from the start of the run, and never goes back.
+    pub fn add(&mut self, at_s: f64, sample: Power) {
+        let interval = at_s - self.sampled_at_s;
+        let watts = match (self.watts, sample.watts) {
+            (Some(before), Some(after)) => Some((before + after) / 2.0),
+            (before, after) => before.or(after),
+        };
+        let stretch = |seconds: f64| Stretch { seconds, joules: watts.unwrap_or(0.0) * seconds };
+        let step = self.counter.zip(sample.joules).map(|(before, after)| after - before).filter(|step| *step != 0.0);
+        let after_step = step.map_or(0.0, |_| (interval / 2.0).min(MAX_STEP_AGE_S));
+        self.open = self.open.plus(stretch(interval - after_step));
+        if let Some(step) = step {
+            let Stretch { seconds, joules } = std::mem::replace(&mut self.open, stretch(after_step));
+            let agrees = watts.is_none() || seconds < LONG_PAUSE_S || (step - joules).abs() <= AGREEMENT * joules;
+            if self.began_at_step && step > 0.0 && agrees {
+                self.measured = self.measured.plus(Stretch { seconds, joules: step });
+            } else if watts.is_some() {
+                self.measured = self.measured.plus(Stretch { seconds, joules });
+            }
+            self.began_at_step = step > 0.0;
+        }
+        (self.sampled_at_s, self.watts, self.counter) =
+            (at_s, sample.watts.or(self.watts), sample.joules.or(self.counter));
+    }
+
+    /// Over a run that ended at `end_s`. `None` if the GPU measures neither, or the run was too short to tell.
+    pub fn mean_watts(&self, end_s: f64) -> Option<f64> {
+        let rest = (end_s - self.sampled_at_s).max(0.0);
+        let tail = self.watts.map(|watts| self.open.plus(Stretch { seconds: rest, joules: watts * rest }));
+        let total = self.measured.plus(tail.unwrap_or_default());
+        if total.seconds > 0.0 { Some(total.joules / total.seconds) } else { self.watts }
+    }
+}
+
+impl Stretch {
+    fn plus(self, other: Stretch) -> Stretch {
+        Stretch { seconds: self.seconds + other.seconds, joules: self.joules + other.joules }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Samples a 3 s run every 25 ms.
+    fn mean_watts(watts: impl Fn(f64) -> Option<f64>, joules: impl Fn(f64) -> Option<f64>) -> Option<f64> {
+        let mut energy = Energy::default();
+        (0..120)
+            .map(|sample| f64::from(sample) * 0.025)
+            .for_each(|at| energy.add(at, Power { watts: watts(at), joules: joules(at) }));
+        energy.mean_watts(3.0)
+    }
+
+    fn assert_near(measured: Option<f64>, truth: f64) {
+        assert!((measured.unwrap() / truth - 1.0).abs() < 0.01, "{measured:?} isn't within 1% of {truth}");
+    }
+
+    fn counter(watts: f64, period: f64, phase: f64) -> impl Fn(f64) -> Option<f64> {
+        move |at| Some(5000.0 + watts * ((at + phase) / period).floor() * period)
+    }
+
+    #[test]
+    fn a_stepping_counter_is_read_from_step_to_step_whatever_its_phase() {
+        for phase in (0..20).map(|step| f64::from(step) * 0.0051) {
+            assert_near(mean_watts(|_| Some(200.0), counter(200.0, 0.1, phase)), 200.0);
+            assert_near(mean_watts(|_| None, counter(200.0, 0.1, phase)), 200.0);
+            assert_near(mean_watts(|_| Some(200.0), counter(200.0, 2.0, phase * 20.0)), 200.0);
+        }
+    }
+
+    #[test]
+    fn the_counter_is_believed_over_a_power_reading_that_is_off() {
+        assert_near(mean_watts(|_| Some(180.0), counter(200.0, 0.1, 0.04)), 200.0);
+    }
+
+    #[test]
+    fn power_stands_in_for_a_counter_that_is_absent_stuck_or_reset() {
+        let steady = counter(200.0, 0.1, 0.04);
+        assert_near(mean_watts(|at| Some(100.0 * at), |_| None), 150.0);
+        assert_near(mean_watts(|_| Some(200.0), |_| Some(7.0)), 200.0);
+        assert_near(mean_watts(|_| Some(200.0), |at| steady(if at < 2.5 { at.min(0.5) } else { at - 2.0 })), 200.0);
+        assert_near(mean_watts(|_| Some(200.0), |at| Some(steady(at)? - if at < 1.5 { 0.0 } else { 5290.0 })), 200.0);
+        assert_eq!(mean_watts(|_| None, |_| Some(7.0)), None);
+    }
+}

@@ -1,0 +1,47 @@
+//! One GPU, with its driver calls kept off the async threads and under a deadline.
+
+use super::device::{Device, DriverResult, Found, Vendor};
+use super::settings::Earlier;
+use berth_proto::v1::GpuInfo;
+use std::sync::Arc;
+use std::time::Duration;
+
+const DEADLINE: Duration = Duration::from_secs(3);
+
+pub struct Gpu {
+    pub info: GpuInfo,
+    pub ordinal: u32,
+    vendor: Vendor,
+    device: Arc<dyn Device>,
+    /// Held by the thread that is in the driver, so that a GPU which hangs costs one thread and no more.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Gpu {
+    pub(super) fn new(found: Found, vendor: Vendor) -> Gpu {
+        Gpu { info: found.info, ordinal: found.ordinal, vendor, device: found.device, turn: Arc::default() }
+    }
+
+    pub async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn Device) -> DriverResult<T> + Send + 'static,
+    ) -> DriverResult<T> {
+        if self.vendor == Vendor::Simulated {
+            return call(&*self.device);
+        }
+        let in_turn = async {
+            let (turn, device) = (self.turn.clone().lock_owned().await, self.device.clone());
+            let in_driver = move || {
+                let _turn = turn;
+                call(&*device)
+            };
+            tokio::task::spawn_blocking(in_driver).await.map_err(|error| error.to_string())?
+        };
+        let hangs = |_| format!("the driver gave no answer within {} s", DEADLINE.as_secs());
+        tokio::time::timeout(DEADLINE, in_turn).await.map_err(hangs)?
+    }
+
+    pub(super) async fn restore(&self, earlier: Earlier) -> DriverResult<()> {
+        self.call(move |device| earlier.restore(device)).await
+    }
+}

@@ -1,0 +1,273 @@
+//! The node's GPUs: what is there, who holds each, and whether the others are free.
+
+mod device;
+mod energy;
+mod handle;
+mod inventory;
+mod meter;
+mod nvml;
+mod occupancy;
+mod settings;
+mod simulated;
+mod sysfs;
+
+pub use device::{Backend, Vendor};
+pub use handle::Gpu;
+pub use meter::{Measured, Meter, Owner};
+pub use occupancy::Verdict;
+pub use settings::restore_settings;
+
+use crate::locks::{Locks, gpu_offset};
+use crate::processes::Process;
+use crate::{Config, lock};
+use anyhow::{Result, anyhow, bail};
+use berth_proto::v1::node_status::{Condition, condition::Kind};
+use berth_proto::v1::{GpuReading, NodeStatus};
+use device::{DriverResult, GpuProcess, Reading};
+use inventory::Offer;
+use occupancy::{Departed, Occupancy, Rules, Sight};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const DISCOVERY_PATIENCE: Duration = Duration::from_secs(20);
+/// These hold a GPU without using it.
+const RESIDENTS: [&str; 6] =
+    ["Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "nvidia-cuda-mps-server", "nv-hostengine"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PowerControl {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy)]
+pub struct Holder {
+    pub allocation: u64,
+    pub job: u64,
+    /// The controller doesn't know this allocation, so it must be told that the GPU is busy.
+    pub disowned: bool,
+}
+
+#[derive(Default)]
+struct State {
+    holder: Option<Holder>,
+    /// Raised when the holder changes, which makes a look that is under way worthless.
+    generation: u64,
+    occupancy: Occupancy,
+    verdict: Option<Verdict>,
+    reading: Option<Reading>,
+    unrestored: Option<settings::Earlier>,
+}
+
+pub struct Gpus {
+    config: Arc<Config>,
+    offer: Mutex<Offer>,
+    /// By UUID, so that it survives a new discovery.
+    states: Mutex<HashMap<String, State>>,
+    locks: Locks,
+    news: Arc<Notify>,
+}
+
+impl Gpus {
+    pub async fn open(config: Arc<Config>, news: Arc<Notify>) -> Result<Arc<Gpus>> {
+        let backend = config.backend.clone();
+        let discovery =
+            match tokio::time::timeout(DISCOVERY_PATIENCE, tokio::task::spawn_blocking(move || backend.discover()))
+                .await
+            {
+                Ok(discovered) => discovered?.map_err(|cause| anyhow!(cause))?,
+                Err(_) => {
+                    device::Discovery { problem: Some("the driver doesn't answer".to_owned()), ..Default::default() }
+                }
+            };
+        let count = discovery.gpus.len();
+        match (&discovery.problem, config.gpus.iter().find(|index| **index as usize >= count)) {
+            (Some(problem), _) => tracing::warn!("{problem}; trying again"),
+            (None, Some(index)) => bail!("--gpus names GPU {index}, but this machine has {count}, counted from 0"),
+            (None, None) if count == 0 => tracing::warn!("found no GPU, so only jobs with `gpus: 0` can run here"),
+            (None, None) => {}
+        }
+        let (offer, locks) = (Mutex::new(Offer::new(&config, discovery)), Locks::open(&config.lock_dir)?);
+        Ok(Arc::new(Gpus { config, offer, states: Mutex::default(), locks, news }))
+    }
+
+    pub fn vendor(&self) -> Vendor {
+        lock(&self.offer).vendor
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.vendor() == Vendor::Simulated
+    }
+
+    pub fn driver(&self) -> String {
+        lock(&self.offer).inventory.driver.clone()
+    }
+
+    pub fn by_index(&self, index: u32) -> Option<Arc<Gpu>> {
+        lock(&self.offer).gpus.iter().find(|gpu| gpu.info.index == index).cloned()
+    }
+
+    pub fn find(&self, uuid: &str) -> Option<Arc<Gpu>> {
+        lock(&self.offer).gpus.iter().find(|gpu| gpu.info.uuid == uuid).cloned()
+    }
+
+    fn change<T>(&self, uuid: &str, change: impl FnOnce(&mut State) -> T) -> T {
+        change(lock(&self.states).entry(uuid.to_owned()).or_default())
+    }
+
+    /// Takes the GPU unless another allocation has it.
+    pub fn hold(&self, uuid: &str, holder: Holder) -> bool {
+        self.news.notify_one();
+        self.change(uuid, |state| {
+            let is_available = state.holder.is_none_or(|present| present.allocation == holder.allocation);
+            if is_available {
+                (state.holder, state.generation) = (Some(holder), state.generation + 1);
+            }
+            is_available
+        })
+    }
+
+    pub fn disown(&self, allocation: u64) {
+        let mut states = lock(&self.states);
+        let holders = states.values_mut().filter_map(|state| state.holder.as_mut());
+        holders.filter(|holder| holder.allocation == allocation).for_each(|holder| holder.disowned = true);
+        self.news.notify_one();
+    }
+
+    /// `pids` are those of the holder's processes that were seen on a GPU.
+    pub async fn release(&self, uuid: &str, allocation: u64, pids: &BTreeSet<u32>) {
+        self.change(uuid, |state| {
+            if let Some(holder) = state.holder.take_if(|holder| holder.allocation == allocation) {
+                state.occupancy.departed = Some(Departed { job: holder.job, at: Instant::now(), pids: pids.clone() });
+                state.generation += 1;
+            }
+        });
+        if let Some(gpu) = self.find(uuid) {
+            self.look(&gpu).await;
+        }
+    }
+
+    fn is_ignored(&self, process: &GpuProcess) -> bool {
+        let mut names = RESIDENTS.into_iter().chain(self.config.ignored_processes.iter().map(String::as_str));
+        Process::find(process.pid).is_some_and(|process| names.any(|name| process.is_named(name)))
+    }
+
+    fn sight(&self, gpu: &Gpu, reading: &Reading) -> Sight {
+        let (ignored, processes): (Vec<GpuProcess>, _) =
+            reading.processes.iter().partition(|process| self.is_ignored(process));
+        let ignored_mib: u64 = ignored.iter().filter_map(|process| process.memory_mib).sum();
+        let claimed_elsewhere = !self.is_simulated() && self.locks.is_claimed_by_another(gpu_offset(&gpu.info.uuid));
+        Sight {
+            memory_mib: reading.memory_used_mib.map(|used| used.saturating_sub(ignored_mib)),
+            processes,
+            claimed_elsewhere,
+        }
+    }
+
+    async fn retry_restore(&self, gpu: &Gpu) -> DriverResult<()> {
+        let Some(earlier) = self.change(&gpu.info.uuid, |state| state.unrestored.clone()) else { return Ok(()) };
+        gpu.restore(earlier).await.map_err(|cause| format!("its earlier settings aren't back: {cause}"))?;
+        self.change(&gpu.info.uuid, |state| state.unrestored = None);
+        Ok(())
+    }
+
+    /// Reads the GPU now. One that is held is judged only once it is released.
+    pub async fn look(&self, gpu: &Gpu) -> Verdict {
+        let generation = self.change(&gpu.info.uuid, |state| state.generation);
+        let reading = async { self.retry_restore(gpu).await.and(gpu.call(|device| device.read()).await) }.await;
+        let sight = match &reading {
+            Ok(_) if gpu.info.uuid.is_empty() => Err("it isn't identified yet".to_owned()),
+            Ok(reading) => Ok(self.sight(gpu, reading)),
+            Err(cause) => Err(cause.clone()),
+        };
+        let rules = Rules { threshold_mib: self.config.busy_threshold_mib, settle: self.config.settle };
+        self.change(&gpu.info.uuid, |state| {
+            state.reading = reading.ok();
+            if state.holder.is_some() || state.generation != generation {
+                return Verdict::Busy("held by another job".to_owned());
+            }
+            let verdict = state.occupancy.judge(sight, &rules, Instant::now());
+            if state.verdict.replace(verdict.clone()).as_ref() != Some(&verdict) {
+                self.news.notify_one();
+            }
+            verdict
+        })
+    }
+
+    pub async fn look_at_all(self: &Arc<Self>) {
+        let gpus = lock(&self.offer).gpus.clone();
+        JoinSet::from_iter(
+            gpus.into_iter().map(|gpu| (self.clone(), gpu)).map(|(gpus, gpu)| async move { gpus.look(&gpu).await }),
+        )
+        .join_all()
+        .await;
+    }
+
+    /// Watches each GPU by itself, so that one which hangs doesn't blind the agent to the others.
+    pub async fn watch(self: Arc<Self>) {
+        loop {
+            let watch_one = |(gpus, gpu): (Arc<Gpus>, Arc<Gpu>)| async move {
+                loop {
+                    gpus.look(&gpu).await;
+                    tokio::time::sleep(LOOK_INTERVAL).await;
+                }
+            };
+            let gpus = lock(&self.offer).gpus.clone();
+            let _watchers = JoinSet::<()>::from_iter(gpus.into_iter().map(|gpu| (self.clone(), gpu)).map(watch_one));
+            let offer = self.discover_a_change().await;
+            *lock(&self.offer) = offer;
+            self.news.notify_one();
+        }
+    }
+
+    /// Looks again for as long as the inventory has a problem.
+    async fn discover_a_change(&self) -> Offer {
+        while !lock(&self.offer).inventory.problem.is_empty() {
+            tokio::time::sleep(2 * LOOK_INTERVAL).await;
+            let backend = self.config.backend.clone();
+            if let Ok(Ok(discovery)) = tokio::task::spawn_blocking(move || backend.discover()).await
+                && let offer = Offer::new(&self.config, discovery)
+                && offer.inventory != lock(&self.offer).inventory
+            {
+                return offer;
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub fn status(&self) -> NodeStatus {
+        let inventory = lock(&self.offer).inventory.clone();
+        let describe = |gpu: &berth_proto::v1::GpuInfo| {
+            self.change(&gpu.uuid, |state| {
+                let (kind, reason) = match (state.holder, &state.verdict) {
+                    (Some(Holder { disowned: true, job, .. }), _) => {
+                        (Kind::Busy, format!("job {job}, which the controller doesn't know"))
+                    }
+                    (Some(_), _) | (None, Some(Verdict::Free)) => (Kind::Free, String::new()),
+                    (None, Some(Verdict::Draining)) => (Kind::Free, "the last job's memory is draining".to_owned()),
+                    (None, Some(Verdict::Busy(why))) => (Kind::Busy, why.clone()),
+                    (None, Some(Verdict::Unknown(why))) => (Kind::Unknown, why.clone()),
+                    (None, None) => (Kind::Unknown, "not read yet".to_owned()),
+                };
+                let reading = state.reading.clone().unwrap_or_default();
+                let reading = GpuReading {
+                    index: gpu.index,
+                    memory_used_mib: reading.memory_used_mib,
+                    utilization_pct: reading.utilization_pct,
+                    power_w: reading.power.watts,
+                    power_limit_w: reading.enforced_limit_mw.map(|limit| f64::from(limit) / 1e3),
+                    temperature_c: reading.temperature_c,
+                    clock_mhz: reading.clock_mhz,
+                };
+                (Condition { kind: kind.into(), reason }, reading)
+            })
+        };
+        let (conditions, readings) = inventory.gpus.iter().map(describe).unzip();
+        NodeStatus { inventory: Some(inventory), conditions, readings }
+    }
+}

@@ -1,0 +1,109 @@
+//! Decides from readings whether a GPU is free. No I/O: time and facts are arguments.
+
+use super::device::{DriverResult, GpuProcess};
+use berth_spec::units::show_mebibytes;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+/// How long a job's memory may take to drain before its GPU counts as busy.
+const DRAIN_LIMIT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Free,
+    /// The last job's memory is still going. The next may be placed, and waits.
+    Draining,
+    Busy(String),
+    Unknown(String),
+}
+
+/// One look at a GPU, with the ignored processes and their memory taken out.
+#[derive(Default)]
+pub struct Sight {
+    pub memory_mib: Option<u64>,
+    pub processes: Vec<GpuProcess>,
+    pub claimed_elsewhere: bool,
+}
+
+pub struct Rules {
+    pub threshold_mib: u64,
+    pub settle: Duration,
+}
+
+/// A job that has ended, until its GPU is first seen empty.
+pub struct Departed {
+    pub job: u64,
+    pub at: Instant,
+    pub pids: BTreeSet<u32>,
+}
+
+#[derive(Default)]
+pub struct Occupancy {
+    pub departed: Option<Departed>,
+    stranger_seen: Option<Instant>,
+}
+
+impl Occupancy {
+    pub fn judge(&mut self, sight: DriverResult<Sight>, rules: &Rules, now: Instant) -> Verdict {
+        let sight = match sight {
+            Ok(sight) => sight,
+            Err(cause) => return Verdict::Unknown(cause),
+        };
+        if sight.processes.is_empty() && sight.memory_mib.is_none_or(|used| used < rules.threshold_mib) {
+            self.departed = None;
+            return match self.stranger_seen {
+                _ if sight.claimed_elsewhere => {
+                    Verdict::Busy("held by another Berth cluster on this machine".to_owned())
+                }
+                Some(seen) if now < seen + rules.settle => Verdict::Busy("in use a moment ago; settling".to_owned()),
+                _ => Verdict::Free,
+            };
+        }
+        let is_draining = |job: &Departed| {
+            now < job.at + DRAIN_LIMIT && sight.processes.iter().all(|process| job.pids.contains(&process.pid))
+        };
+        if self.departed.as_ref().is_some_and(is_draining) {
+            return Verdict::Draining;
+        }
+        self.stranger_seen = Some(now);
+        let pids = sight.processes.iter().take(3).map(|process| format!("pid {}", process.pid));
+        // Whole GiB, so that a stranger's every allocation isn't news for the controller.
+        let rounded = |mib: u64| show_mebibytes(if mib < 1024 { mib } else { (mib + 512) / 1024 * 1024 });
+        let since = self.departed.as_ref().map(|departed| format!("in use since job {} ran here", departed.job));
+        Verdict::Busy(pids.chain(sight.memory_mib.map(rounded)).chain(since).collect::<Vec<_>>().join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn judge(occupancy: &mut Occupancy, at: Instant, memory_mib: Option<u64>, pids: &[u32]) -> Verdict {
+        let processes = pids.iter().map(|pid| GpuProcess { pid: *pid, memory_mib: None }).collect();
+        let rules = Rules { threshold_mib: 1024, settle: Duration::from_secs(3) };
+        occupancy.judge(Ok(Sight { memory_mib, processes, claimed_elsewhere: false }), &rules, at)
+    }
+
+    #[test]
+    fn a_stranger_keeps_a_gpu_busy_until_it_has_settled() {
+        let (mut gpu, start) = (Occupancy::default(), Instant::now());
+        assert_eq!(judge(&mut gpu, start, Some(1023), &[]), Verdict::Free);
+        assert_eq!(judge(&mut gpu, start, Some(1024), &[]), Verdict::Busy("1 GiB".into()));
+        assert_eq!(judge(&mut gpu, start, None, &[7]), Verdict::Busy("pid 7".into()));
+        assert!(matches!(judge(&mut gpu, start + Duration::from_millis(2999), None, &[]), Verdict::Busy(_)));
+        assert_eq!(judge(&mut gpu, start + Duration::from_secs(3), None, &[]), Verdict::Free);
+    }
+
+    #[test]
+    fn a_jobs_own_memory_drains_without_settling_but_not_for_ever() {
+        let start = Instant::now();
+        let after_job =
+            || Occupancy { departed: Some(Departed { job: 5, at: start, pids: [7].into() }), stranger_seen: None };
+        let mut gpu = after_job();
+        assert_eq!(judge(&mut gpu, start, Some(9000), &[7]), Verdict::Draining);
+        assert_eq!(judge(&mut gpu, start, Some(0), &[]), Verdict::Free);
+        let left_behind = |prefix: &str| Verdict::Busy(format!("{prefix}9 GiB, in use since job 5 ran here"));
+        assert_eq!(judge(&mut after_job(), start + DRAIN_LIMIT, Some(9000), &[]), left_behind(""));
+        assert_eq!(judge(&mut after_job(), start, Some(9000), &[8]), left_behind("pid 8, "));
+    }
+}

@@ -1,0 +1,90 @@
+//! Reads the process table.
+
+use rustix::process::{Pid, Signal};
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+/// In the environment of all of an allocation's processes, with a value that is unique to it.
+pub const MARKER: &str = "BERTH_ALLOCATION";
+/// The kernel's fixed number for the first PID namespace, in which GPU drivers count.
+const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    pub parent: u32,
+    is_zombie: bool,
+}
+
+impl Process {
+    pub fn find(pid: u32) -> Option<Process> {
+        let stat = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let mut fields = rest.split(' ');
+        let is_zombie = fields.next()? == "Z";
+        Some(Process { pid, name: name.to_owned(), parent: fields.next()?.parse().ok()?, is_zombie })
+    }
+
+    /// The kernel cuts names to 15 bytes.
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name.as_bytes() == &name.as_bytes()[..name.len().min(15)]
+    }
+
+    pub fn has_variable(&self, name: &str, value: &str) -> bool {
+        let wanted = format!("{name}={value}");
+        fs::read(format!("/proc/{}/environ", self.pid))
+            .is_ok_and(|all| all.split(|byte| *byte == 0).any(|one| one == wanted.as_bytes()))
+    }
+}
+
+/// The process, its parent, and so on.
+pub fn lineage(pid: u32) -> impl Iterator<Item = Process> {
+    std::iter::successors(Process::find(pid), |process| Process::find(process.parent)).take(256)
+}
+
+fn all() -> impl Iterator<Item = Process> {
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| Process::find(entry.ok()?.file_name().to_str()?.parse().ok()?))
+}
+
+/// The processes that `is_root` chooses, and all that descend from them.
+pub fn trees(is_root: impl Fn(&Process) -> bool) -> Vec<u32> {
+    let (mut found, mut children) = (Vec::new(), HashMap::<u32, Vec<u32>>::new());
+    for process in all() {
+        if is_root(&process) {
+            found.push(process.pid)
+        } else {
+            children.entry(process.parent).or_default().push(process.pid)
+        }
+    }
+    let mut next = 0;
+    while let Some(pid) = found.get(next) {
+        found.extend(children.remove(pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    Process::find(pid).is_some_and(|process| !process.is_zombie)
+}
+
+pub fn signal(pids: &[u32], signal: Signal) {
+    for pid in pids.iter().filter_map(|pid| Pid::from_raw(*pid as i32)) {
+        let _ = rustix::process::kill_process(pid, signal);
+    }
+}
+
+pub fn sees_host_pids() -> bool {
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == HOST_PID_NAMESPACE)
+}
+
+/// Whether a container engine started the process, in another container than this one.
+pub fn is_in_a_container(pid: u32) -> bool {
+    let is_runtime = |process: &Process| process.name.starts_with("containerd-shim") || process.name == "conmon";
+    let runtime_of = |pid| lineage(pid).find(is_runtime).map(|runtime| runtime.pid);
+    runtime_of(pid).is_some_and(|runtime| Some(runtime) != runtime_of(std::process::id()))
+}

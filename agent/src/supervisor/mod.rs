@@ -1,0 +1,97 @@
+//! Supervisors: one small process for each task, which outlives the agent.
+//!
+//! The agent hands over a [`Launch`] through a socket, so that no secret touches a file. From then on the two share
+//! only the task's directory: `task.json`, `log`, `exit.json`, and `socket`, over which single bytes travel.
+
+mod cgroup;
+mod launcher;
+mod process;
+mod spool;
+mod task;
+
+pub use launcher::Launcher;
+pub use process::supervise;
+pub use task::{LogReader, Task};
+
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// The hidden commands of the binary that the agent and supervisors run.
+pub const SUPERVISE_COMMAND: &str = "__supervise";
+pub const RESTORE_COMMAND: &str = "__restore";
+/// Still the same program after an upgrade has replaced its file.
+const OWN_BINARY: &str = "/proc/self/exe";
+
+/// From the agent.
+const STOP: u8 = b's';
+/// From the supervisor: the log has grown.
+const OUTPUT: u8 = b'o';
+/// From the supervisor: the command itself has exited, though others of its processes may remain.
+const COMMAND_EXITED: u8 = b'e';
+
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub directory: PathBuf,
+    pub arguments: Vec<String>,
+    pub environment: Vec<(OsString, OsString)>,
+    pub workdir: OsString,
+    pub umask: Option<u32>,
+    pub limits: Vec<(String, Option<u64>)>,
+    pub secrets: Vec<Vec<u8>>,
+    pub timeout: Option<Duration>,
+    pub stop_signal: i32,
+    pub stop_grace: Duration,
+    pub log_cap_bytes: u64,
+    pub lock_dir: PathBuf,
+    pub locks: Vec<i64>,
+    /// The GPU settings to put back, if the task ends while no agent is there to do it.
+    pub settings: Option<PathBuf>,
+}
+
+/// `task.json`: how to find the task's processes if its supervisor is gone.
+#[derive(Default, Serialize, Deserialize)]
+struct TaskRecord {
+    boot_id: String,
+    supervisor: u32,
+    cgroup: Option<PathBuf>,
+}
+
+/// `exit.json`, written once all of the task's processes are gone.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exit {
+    pub end: End,
+    pub stopped: Option<StopCause>,
+    /// Until the command itself exited.
+    pub duration: Option<Duration>,
+    /// On the clock that counts from boot.
+    pub ended_at: Duration,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum End {
+    Exited(i32),
+    Killed(i32),
+    NotStarted { reason: String, exit_code: Option<i32> },
+    SupervisorDied,
+    Rebooted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum StopCause {
+    Timeout,
+    Asked,
+}
+
+pub fn time_since_boot() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
+}
+
+/// Reached through the open directory, since a socket's path may have only 107 bytes.
+fn socket_path(directory: &File) -> String {
+    format!("/proc/self/fd/{}/socket", directory.as_raw_fd())
+}

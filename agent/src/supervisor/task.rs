@@ -1,0 +1,196 @@
+//! The agent's view of a task. It is the same for one that it has just launched and one that it finds at its start.
+
+use super::*;
+use crate::directory::{read_json, write_json};
+use crate::processes;
+use bytes::Bytes;
+use rustix::process::Signal;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::{Notify, watch};
+
+/// In the environment of all of a task's processes, with a value that is unique to it.
+const TASK_MARKER: &str = "BERTH_TASK";
+const CHUNK_BYTES: u64 = 256 << 10;
+
+#[derive(Default)]
+struct Progress {
+    command_exited: bool,
+    exit: Option<Exit>,
+}
+
+#[derive(Clone)]
+pub struct Task {
+    directory: Arc<Path>,
+    pub supervisor: u32,
+    /// Also signalled when the log grows.
+    progress: watch::Receiver<Progress>,
+    stop: Arc<Notify>,
+}
+
+impl Task {
+    pub fn marker(directory: &Path) -> (OsString, OsString) {
+        (
+            TASK_MARKER.into(),
+            hex::encode(&berth_proto::fingerprint(directory.as_os_str().as_encoded_bytes())[..12]).into(),
+        )
+    }
+
+    /// `None` if no such task was launched.
+    pub fn attach(directory: &Path) -> Option<Task> {
+        let directory: Arc<Path> = directory.exists().then(|| directory.into())?;
+        let record: TaskRecord = read_json(&directory.join("task.json")).unwrap_or_default();
+        let exit = read_json::<Exit>(&directory.join("exit.json"));
+        let (sender, progress) = watch::channel(Progress { command_exited: exit.is_some(), exit });
+        let task = Task { directory, supervisor: record.supervisor, progress, stop: Arc::default() };
+        if !task.has_exited() {
+            tokio::spawn(task.clone().follow(record, sender));
+        }
+        Some(task)
+    }
+
+    async fn follow(self, record: TaskRecord, progress: watch::Sender<Progress>) {
+        let exit = loop {
+            let connected = async { UnixStream::connect(socket_path(&File::open(&self.directory)?)).await }.await;
+            let is_gone = match connected {
+                Ok(socket) => self.listen(socket, &progress).await,
+                Err(error) => matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound),
+            };
+            match read_json(&self.directory.join("exit.json")) {
+                Some(exit) => break exit,
+                None if is_gone => break self.clean_up_after_supervisor(&record).await,
+                None => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        };
+        progress.send_replace(Progress { command_exited: true, exit: Some(exit) });
+    }
+
+    /// Gives false when the connection ends: only a refused one shows that the supervisor is gone.
+    async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<Progress>) -> bool {
+        let mut events = [0; 1024];
+        // Output may have come before the connection did.
+        progress.send_modify(|_| {});
+        loop {
+            tokio::select! {
+                () = self.stop.notified() => drop(socket.write_all(&[STOP]).await),
+                read = socket.read(&mut events) => match read {
+                    Ok(length @ 1..) => progress.send_modify(|progress| progress.command_exited |= events[..length].contains(&COMMAND_EXITED)),
+                    _ => return false,
+                },
+            }
+        }
+    }
+
+    /// A task counts as ended only once its processes are shown to be gone.
+    async fn clean_up_after_supervisor(&self, record: &TaskRecord) -> Exit {
+        let rebooted = berth_proto::boot_id().is_ok_and(|boot| boot != record.boot_id);
+        let (_, marker) = Task::marker(&self.directory);
+        loop {
+            let (marker, cgroup) = (marker.to_string_lossy().into_owned(), record.cgroup.clone());
+            let kill_all = move || {
+                let mut left = processes::trees(|process| process.has_variable(TASK_MARKER, &marker));
+                left.extend(cgroup.iter().flat_map(|path| cgroup::members(path)));
+                left.retain(|pid| processes::is_alive(*pid));
+                processes::signal(&left, Signal::KILL);
+                left.len()
+            };
+            if matches!(tokio::task::spawn_blocking(kill_all).await, Ok(0)) {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        record.cgroup.iter().for_each(|path| cgroup::remove(path));
+        let end = if rebooted { End::Rebooted } else { End::SupervisorDied };
+        let exit = Exit { end, stopped: None, duration: None, ended_at: time_since_boot(), warnings: Vec::new() };
+        let _ = write_json(&self.directory.join("exit.json"), &exit);
+        exit
+    }
+
+    pub fn stop(&self) {
+        self.stop.notify_one();
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.progress.borrow().command_exited
+    }
+
+    pub async fn command_exited(&self) {
+        let _ = self.progress.clone().wait_for(|progress| progress.command_exited).await;
+    }
+
+    /// Resolves once all its processes are gone.
+    pub async fn exit(&self) -> Exit {
+        let exit = self
+            .progress
+            .clone()
+            .wait_for(|progress| progress.exit.is_some())
+            .await
+            .ok()
+            .and_then(|progress| progress.exit.clone());
+        match exit {
+            Some(exit) => exit,
+            // The agent is shutting down.
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.directory.join("log").metadata().map_or(0, |log| log.len())
+    }
+
+    /// Waits until there is output, or none can come.
+    pub async fn has_output(&self) -> bool {
+        let _ = self.progress.clone().wait_for(|progress| progress.exit.is_some() || self.log_bytes() > 0).await;
+        self.log_bytes() > 0
+    }
+
+    /// As plain text, for a reason.
+    pub fn last_lines(&self, count: usize) -> String {
+        let tail = read_at(&self.directory, self.log_bytes().saturating_sub(2000)).unwrap_or_default();
+        let text = String::from_utf8_lossy(&berth_spec::plain_text(&tail)).into_owned();
+        let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+        lines[lines.len().saturating_sub(count)..].join("\n")
+    }
+}
+
+fn read_at(directory: &Path, offset: u64) -> io::Result<Bytes> {
+    let log = match File::open(directory.join("log")) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Bytes::new()),
+        log => log?,
+    };
+    let mut chunk = vec![0; log.metadata()?.len().saturating_sub(offset).min(CHUNK_BYTES) as usize];
+    log.read_exact_at(&mut chunk, offset)?;
+    Ok(chunk.into())
+}
+
+/// Follows a task's log to its end.
+pub struct LogReader {
+    task: Task,
+    offset: u64,
+}
+
+impl LogReader {
+    pub fn new(task: &Task, offset: u64) -> LogReader {
+        LogReader { task: task.clone(), offset }
+    }
+
+    pub async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        loop {
+            // A reader that is far behind never has to wait, and would keep its thread.
+            tokio::task::yield_now().await;
+            let has_ended = self.task.progress.borrow_and_update().exit.is_some();
+            let chunk = read_at(&self.task.directory, self.offset)?;
+            self.offset += chunk.len() as u64;
+            if !chunk.is_empty() || has_ended {
+                return Ok(Some(chunk).filter(|chunk| !chunk.is_empty()));
+            }
+            if self.task.progress.changed().await.is_err() {
+                std::future::pending::<()>().await;
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The system calls that have no safe wrapper. This is the only `unsafe` code in Berth.
+#![allow(unsafe_code)]
+
+use rustix::process::{Resource, Rlimit, Signal};
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+/// The limits that a job inherits. `NPROC` counts all of a user's processes, so it isn't the job's to carry along.
+pub const RESOURCES: [(&str, Resource); 8] = [
+    ("AS", Resource::As),
+    ("CORE", Resource::Core),
+    ("CPU", Resource::Cpu),
+    ("DATA", Resource::Data),
+    ("FSIZE", Resource::Fsize),
+    ("MEMLOCK", Resource::Memlock),
+    ("NOFILE", Resource::Nofile),
+    ("STACK", Resource::Stack),
+];
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+fn signal_set(signals: &[libc::c_int]) -> libc::sigset_t {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set, and `sigaddset` only changes it.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        signals.iter().for_each(|signal| _ = libc::sigaddset(set.as_mut_ptr(), *signal));
+        set.assume_init()
+    }
+}
+
+/// Blocks the signals that would end a supervisor, and gives a file that is readable when a child has exited.
+pub(crate) fn take_over_signals() -> io::Result<File> {
+    let blocked = signal_set(&[libc::SIGCHLD, libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGXFSZ]);
+    // SAFETY: the sets are valid for the calls, and the new descriptor has no other owner.
+    unsafe {
+        // If this were inherited as ignored, the kernel would discard exit statuses.
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        check(libc::sigprocmask(libc::SIG_BLOCK, &blocked, std::ptr::null_mut()))?;
+        let descriptor =
+            check(libc::signalfd(-1, &signal_set(&[libc::SIGCHLD]), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
+        Ok(File::from_raw_fd(descriptor))
+    }
+}
+
+/// Makes `command` start in a session of its own, with no signal ignored or blocked, and die with its parent.
+pub(crate) fn start_clean(command: &mut Command, umask: Option<u32>, limits: Vec<(Resource, Rlimit)>) {
+    let prepare = move || {
+        // The kernel's `sigaction`, all zero, means SIG_DFL. libc's would skip the signals that it keeps for itself.
+        let default_action = [0u64; 4];
+        // SAFETY: the pointers are valid for the calls, and the kernel's structure is no larger than the array.
+        unsafe {
+            for signal in 1..=64 {
+                libc::syscall(libc::SYS_rt_sigaction, signal, default_action.as_ptr(), std::ptr::null::<u8>(), 8);
+            }
+            check(libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), std::ptr::null_mut()))?;
+        }
+        rustix::process::setsid()?;
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        umask.map(|mask| rustix::process::umask(rustix::fs::Mode::from_bits_truncate(mask)));
+        limits.iter().try_for_each(|(resource, limit)| Ok(rustix::process::setrlimit(*resource, *limit)?))
+    };
+    // SAFETY: between fork and exec, `prepare` makes only system calls and doesn't allocate.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Makes `command` start in a session of its own, and with none of the caller's files but its standard streams.
+/// A daemon that kept a pipe of the caller's would make whoever reads that pipe wait for it.
+pub fn detach(command: &mut Command) {
+    let prepare = || {
+        // SAFETY: it takes no pointer, and only marks descriptors. Kernels before 5.11 refuse, which loses nothing.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        Ok(rustix::process::setsid().map(drop)?)
+    };
+    // SAFETY: between fork and exec, `prepare` makes only system calls and doesn't allocate.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Locks that belong to the open file, unlike POSIX's, which belong to the process.
+fn byte_lock(file: &File, operation: libc::c_int, kind: libc::c_int, offset: i64) -> io::Result<libc::flock> {
+    let mut lock =
+        libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: offset, l_len: 1, l_pid: 0 };
+    // SAFETY: the descriptor is open, and `lock` is valid for the call.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), operation, &mut lock) })?;
+    Ok(lock)
+}
+
+pub(crate) fn set_shared_lock(file: &File, offset: i64, held: bool) -> io::Result<()> {
+    byte_lock(file, libc::F_OFD_SETLK, if held { libc::F_RDLCK } else { libc::F_UNLCK }, offset).map(drop)
+}
+
+/// Whether any other open file has a lock on this byte.
+pub(crate) fn is_locked(file: &File, offset: i64) -> io::Result<bool> {
+    Ok(libc::c_int::from(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, offset)?.l_type) != libc::F_UNLCK)
+}
+
+pub(crate) fn unlock_all(file: &File) -> io::Result<()> {
+    let lock =
+        libc::flock { l_type: libc::F_UNLCK as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 };
+    // SAFETY: the descriptor is open, and `lock` is valid for the call.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &lock) }).map(drop)
+}
+
+/// glibc reserves 64 MiB of address space for each thread's arena, which soon runs into `ulimit -v`.
+pub fn limit_malloc_arenas() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and only sets a parameter of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
+}

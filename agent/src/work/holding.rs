@@ -1,0 +1,147 @@
+//! What an allocation holds on the node: GPUs, ports and a scratch directory.
+
+use super::verdict::Failure;
+use crate::Node;
+use crate::directory::write_json;
+use crate::gpu::{Gpu, Holder, Verdict};
+use crate::locks::{Locks, gpu_offset};
+use berth_proto::v1::{self, attempt_ended::Outcome};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+const DRAIN_POLL: Duration = Duration::from_millis(25);
+
+/// `allocations/ID.json`, written before any task is launched.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Record {
+    pub boot_id: String,
+    pub job: u64,
+    /// The latest.
+    pub attempt: u64,
+    pub gpu_uuids: Vec<String>,
+    /// `MASTER_PORT`, then the job's own.
+    pub ports: Vec<u16>,
+    pub scratch: PathBuf,
+}
+
+pub struct Holding {
+    pub record: Record,
+    /// The holder's processes that were seen on a GPU.
+    pub pids: BTreeSet<u32>,
+    locks: Locks,
+}
+
+impl Holding {
+    /// Looks at the GPUs again, and waits if the last job's memory is still draining.
+    pub async fn await_free(node: &Node, indexes: &[u32]) -> Result<Vec<Arc<Gpu>>, Failure> {
+        let mut gpus = Vec::new();
+        for index in indexes {
+            let gpu = node.gpus.by_index(*index).ok_or_else(Failure::declined)?;
+            loop {
+                match node.gpus.look(&gpu).await {
+                    Verdict::Free => break gpus.push(gpu),
+                    Verdict::Draining => tokio::time::sleep(DRAIN_POLL).await,
+                    Verdict::Busy(_) | Verdict::Unknown(_) => return Err(Failure::declined()),
+                }
+            }
+        }
+        Ok(gpus)
+    }
+
+    pub async fn acquire(node: &Node, start: &v1::Start, gpus: &[Arc<Gpu>]) -> Result<Holding, Failure> {
+        let locks = Locks::open(&node.config.lock_dir).map_err(|error| Failure::io("lock its GPUs", error))?;
+        let gpu_uuids = gpus.iter().map(|gpu| gpu.info.uuid.clone()).collect();
+        let record =
+            Record { boot_id: node.directory.boot_id.clone(), job: start.job, gpu_uuids, ..Default::default() };
+        let mut holding = Holding { record, pids: BTreeSet::new(), locks };
+        match holding.claim(node, start) {
+            Ok(()) => Ok(holding),
+            Err(failure) => {
+                holding.release(node, start.allocation).await;
+                Err(failure)
+            }
+        }
+    }
+
+    fn claim(&mut self, node: &Node, start: &v1::Start) -> Result<(), Failure> {
+        let holder = Holder { allocation: start.allocation, job: start.job, disowned: false };
+        let claim = |uuid: &String| {
+            node.gpus.hold(uuid, holder) && (node.gpus.is_simulated() || self.locks.claim(gpu_offset(uuid)))
+        };
+        if !self.record.gpu_uuids.iter().all(claim) {
+            return Err(Failure::declined());
+        }
+        let ports = start.work.as_ref().map_or(0, |work| work.ports as usize) + 1;
+        self.record.ports = self.locks.claim_ports(ports);
+        if self.record.ports.len() < ports {
+            return Err(Failure::new(Outcome::Failed, "the node has no free port left between 20000 and 29000"));
+        }
+        // A socket's path may have only 107 bytes, and jobs put sockets there.
+        let parent =
+            Some(std::env::temp_dir()).filter(|parent| parent.as_os_str().len() <= 24).unwrap_or("/tmp".into());
+        let scratch =
+            tempfile::Builder::new().prefix("berth-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
+        self.record.scratch = scratch.map_err(|error| Failure::io("make its scratch directory", error))?.keep();
+        Ok(())
+    }
+
+    pub fn adopt(node: &Node, allocation: u64, record: Record) -> io::Result<Holding> {
+        let holding = Holding { record, pids: BTreeSet::new(), locks: Locks::open(&node.config.lock_dir)? };
+        for uuid in &holding.record.gpu_uuids {
+            node.gpus.hold(uuid, Holder { allocation, job: holding.record.job, disowned: false });
+        }
+        holding.locks.share(&holding.lock_offsets(node))?;
+        Ok(holding)
+    }
+
+    pub fn lock_offsets(&self, node: &Node) -> Vec<i64> {
+        let gpus = self.record.gpu_uuids.iter().filter(|_| !node.gpus.is_simulated()).map(|uuid| gpu_offset(uuid));
+        gpus.chain(self.record.ports.iter().map(|port| i64::from(*port))).collect()
+    }
+
+    pub fn gpus(&self, node: &Node) -> Vec<Arc<Gpu>> {
+        self.record.gpu_uuids.iter().filter_map(|uuid| node.gpus.find(uuid)).collect()
+    }
+
+    pub fn note_attempt(&mut self, node: &Node, start: &v1::Start) -> Result<(), Failure> {
+        self.record.attempt = start.attempt;
+        write_json(&node.directory.allocation(start.allocation), &self.record)
+            .map_err(|error| Failure::io("write to the data directory", error))
+    }
+
+    /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.
+    pub async fn release(self, node: &Node, allocation: u64) {
+        let Holding { record: Record { gpu_uuids, scratch, .. }, pids, locks } = self;
+        if fs::remove_dir(&scratch).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+            let _ = tokio::task::spawn_blocking(move || remove_tree(&scratch)).await;
+        }
+        drop(locks);
+        for uuid in gpu_uuids {
+            node.gpus.release(&uuid, allocation, &pids).await;
+        }
+    }
+}
+
+/// Also where the job has taken away its own right to write.
+fn remove_tree(directory: &Path) {
+    if fs::remove_dir_all(directory).is_ok() {
+        return;
+    }
+    let mut pending = vec![directory.to_owned()];
+    while let Some(next) = pending.pop() {
+        let _ = fs::set_permissions(&next, Permissions::from_mode(0o700));
+        let entries = fs::read_dir(next).into_iter().flatten().flatten();
+        pending.extend(
+            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+        );
+    }
+    if let Err(error) = fs::remove_dir_all(directory) {
+        tracing::warn!("can't remove {}: {error}", directory.display());
+    }
+}

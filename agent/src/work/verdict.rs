@@ -1,0 +1,93 @@
+//! What an exit means, in words and as an outcome.
+
+use crate::supervisor::{End, Exit, StopCause, Task};
+use berth_proto::v1::attempt_ended::Outcome;
+use berth_spec::units::{show_duration, show_signal};
+use std::time::Duration;
+
+const SERVER_LINES: usize = 10;
+
+/// Any end of an attempt but success.
+pub struct Failure {
+    pub outcome: Outcome,
+    pub reason: String,
+    pub exit_code: Option<i32>,
+}
+
+impl Failure {
+    pub fn new(outcome: Outcome, reason: impl Into<String>) -> Failure {
+        Failure { outcome, reason: reason.into(), exit_code: None }
+    }
+
+    pub fn declined() -> Failure {
+        Failure::new(Outcome::Declined, "")
+    }
+
+    pub fn cancelled() -> Failure {
+        Failure::new(Outcome::Cancelled, "cancelled")
+    }
+
+    pub fn rebooted() -> Failure {
+        Failure::new(Outcome::Rebooted, "the node restarted")
+    }
+
+    pub fn io(action: &str, error: std::io::Error) -> Failure {
+        Failure::new(Outcome::Failed, format!("the agent couldn't {action}: {error}"))
+    }
+
+    /// For a server or a reset, whose log isn't the one that a user looks at first.
+    pub fn with_last_lines(outcome: Outcome, what_happened: &str, task: &Task) -> Failure {
+        match task.last_lines(SERVER_LINES) {
+            lines if lines.is_empty() => Failure::new(outcome, format!("{what_happened}, and printed nothing")),
+            lines => Failure::new(outcome, format!("{what_happened}; its last lines:\n{lines}")),
+        }
+    }
+
+    /// For a server or a reset that has ended when, or how, it shouldn't have.
+    pub fn of_helper(outcome: Outcome, what_happened: &str, task: &Task, exit: &Exit) -> Failure {
+        match (&exit.end, exit.stopped) {
+            (End::Rebooted, _) => Failure::rebooted(),
+            (_, Some(StopCause::Timeout)) => {
+                Failure::with_last_lines(outcome, &format!("{what_happened} (timed out)"), task)
+            }
+            (end, _) => Failure::with_last_lines(outcome, &format!("{what_happened} ({})", describe(end)), task),
+        }
+    }
+}
+
+fn describe(end: &End) -> String {
+    match end {
+        End::Exited(code) => format!("exit status {code}"),
+        End::Killed(signal) => format!("killed by {}", show_signal(*signal)),
+        End::NotStarted { reason, .. } => reason.clone(),
+        End::SupervisorDied => "its supervisor was killed".to_owned(),
+        End::Rebooted => "the node restarted".to_owned(),
+    }
+}
+
+/// Judges the task whose status is the attempt's.
+pub fn judge(task: &Task, exit: &Exit, timeout: Option<Duration>) -> Result<(), Failure> {
+    let exit_code = match exit.end {
+        End::Exited(code) => Some(code),
+        End::Killed(signal) => Some(128 + signal),
+        End::NotStarted { exit_code, .. } => exit_code,
+        End::SupervisorDied | End::Rebooted => None,
+    };
+    let failure = |outcome, reason| Err(Failure { outcome, reason, exit_code });
+    match (exit.stopped, &exit.end) {
+        (Some(StopCause::Timeout), _) => {
+            let reason = format!("timed out after {}", show_duration(timeout.unwrap_or_default()));
+            Err(Failure { outcome: Outcome::TimedOut, reason, exit_code: Some(124) })
+        }
+        (Some(StopCause::Asked), _) => failure(Outcome::Cancelled, "cancelled".to_owned()),
+        (None, End::Exited(0)) => Ok(()),
+        // The shell's own statuses for a command that it can't run. Its last line says which.
+        (None, end @ End::Exited(126 | 127)) => failure(
+            Outcome::Failed,
+            format!("{}: {}", describe(end), task.last_lines(1)).trim_end_matches(": ").to_owned(),
+        ),
+        (None, End::Rebooted) => Err(Failure::rebooted()),
+        (None, end @ End::SupervisorDied) => failure(Outcome::Lost, describe(end)),
+        (None, end) => failure(Outcome::Failed, describe(end)),
+    }
+}
