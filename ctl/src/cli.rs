@@ -1,0 +1,91 @@
+//! The commands. Each one's flags are beside its code.
+
+use crate::{daemons, logs, metrics, report, results, submit};
+use berth_proto::v1::Target;
+use clap::{Parser, Subcommand};
+
+/// Run GPU jobs and measurement sweeps on one machine or a cluster.
+///
+/// Commands find the cluster in BERTH_ADDR and BERTH_TOKEN. With neither, they use this machine's own cluster, and
+/// start it if need be.
+#[derive(Parser)]
+#[command(name = "ctl", version, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Client(ClientCommand),
+    /// Run a cluster's controller
+    Controller(daemons::ControllerFlags),
+    /// Offer this machine's GPUs to a controller
+    Agent(daemons::AgentFlags),
+}
+
+#[derive(Subcommand)]
+pub enum ClientCommand {
+    /// Queue a job or a sweep, and print its id
+    Submit(Box<submit::Flags>),
+    /// List the jobs that wait or run
+    Jobs {
+        /// Include those that have ended
+        #[arg(short, long)]
+        all: bool,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show a job or a point, and why it waits
+    Show {
+        #[arg(value_parser = target)]
+        id: Target,
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the nodes and their GPUs
+    Nodes {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a job's output
+    Logs(logs::Flags),
+    /// Print a job's GPU readings and metrics
+    Metrics(metrics::Flags),
+    /// Wait until a job or a point ends, and exit with its status
+    Wait {
+        #[arg(value_parser = target)]
+        id: Target,
+    },
+    /// Stop jobs or points
+    Cancel {
+        #[arg(value_parser = target, required = true, value_name = "ID")]
+        ids: Vec<Target>,
+    },
+    /// Run again the points that didn't succeed, under the same id
+    Retry {
+        #[arg(value_parser = target)]
+        id: Target,
+    },
+    /// Print a table of parameters and metrics
+    Results(results::Flags),
+    /// Write a page of plots, as one HTML file
+    Report(report::Flags),
+    /// Start this machine's own cluster in the background, until `ctl down`
+    Up(daemons::NodeFlags),
+    /// Stop this machine's own cluster. Running jobs go on, unless --cancel is given
+    Down {
+        /// Cancel its jobs first, and wait for them to end
+        #[arg(long)]
+        cancel: bool,
+    },
+}
+
+pub fn target(text: &str) -> Result<Target, String> {
+    let (job, point) = text.split_once('.').map_or((text, None), |(job, point)| (job, Some(point)));
+    match (job.parse(), point.map(str::parse).transpose()) {
+        (Ok(job), Ok(point)) => Ok(Target { job, point }),
+        _ => Err("an id is a job's number, such as 12, or a point's, such as 12.7".to_owned()),
+    }
+}

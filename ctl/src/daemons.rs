@@ -1,0 +1,216 @@
+//! `ctl controller` and `ctl agent`.
+
+use crate::failure::misuse;
+use anyhow::{Context, Result};
+use berth_agent::{Agent, Backend, PowerControl};
+use berth_controller::Controller;
+use berth_proto::Dialer;
+use berth_spec::units;
+use clap::{Args, ValueEnum};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::Duration;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+const MAX_WORKER_THREADS: usize = 4;
+
+#[derive(Args)]
+pub struct ControllerFlags {
+    /// Where clients and agents reach it
+    #[arg(long, env = "BERTH_LISTEN", value_name = "HOST:PORT")]
+    listen: String,
+    /// Holds the store, the logs, admin.token and join.token
+    #[arg(long, env = "BERTH_DATA_DIR", value_name = "DIR")]
+    data_dir: PathBuf,
+    /// Keep the state in etcd, in place of the embedded store
+    #[arg(long, env = "BERTH_ETCD", value_name = "URL,…", value_delimiter = ',')]
+    etcd: Vec<String>,
+    /// Where the cluster's keys lie in etcd
+    #[arg(long, env = "BERTH_ETCD_PREFIX", default_value = "/berth", value_name = "PREFIX")]
+    etcd_prefix: String,
+    /// The cluster's keys, created if missing [default: DIR/cluster.key]
+    #[arg(long, env = "BERTH_KEY_FILE", value_name = "FILE")]
+    key_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct AgentFlags {
+    /// The controllers' addresses
+    #[arg(long, env = "BERTH_CONTROLLER", value_name = "HOST:PORT,…")]
+    controller: String,
+    /// A copy of the controller's join.token
+    #[arg(long, env = "BERTH_TOKEN_FILE", value_name = "FILE")]
+    token_file: PathBuf,
+    /// Holds running jobs' records, and their output directories
+    #[arg(long, env = "BERTH_DATA_DIR", value_name = "DIR")]
+    data_dir: PathBuf,
+    #[command(flatten)]
+    node: NodeFlags,
+}
+
+/// This machine's own cluster stores these, so a field that is added needs a serde default.
+#[derive(Args, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeFlags {
+    /// The node's name [default: the host name]
+    #[arg(long, env = "BERTH_NAME")]
+    name: Option<String>,
+    /// Offer only these GPUs
+    #[arg(long, env = "BERTH_GPUS", value_name = "0,1,…", value_delimiter = ',')]
+    gpus: Vec<u32>,
+    /// A label that jobs can ask for
+    #[arg(long, env = "BERTH_LABEL", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
+    label: Vec<(String, String)>,
+    /// Offer this many simulated GPUs, and no real ones
+    #[arg(long, env = "BERTH_SIMULATE_GPUS", value_name = "N", value_parser = clap::value_parser!(u32).range(0..=64))]
+    pub simulate_gpus: Option<u32>,
+    /// NVIDIA's library [default: libnvidia-ml.so.1, if there is one]
+    #[arg(long, env = "BERTH_NVML_LIB", value_name = "PATH")]
+    nvml_lib: Option<PathBuf>,
+    /// Where to look for AMD and Hygon GPUs [default: /sys]
+    #[arg(long, env = "BERTH_SYSFS_ROOT", value_name = "DIR")]
+    sysfs_root: Option<PathBuf>,
+    /// A GPU with this much memory in use is busy
+    #[arg(long, env = "BERTH_BUSY_THRESHOLD", default_value = "1024MiB", value_name = "SIZE", value_parser = at_least_a_mebibyte)]
+    busy_threshold: u64,
+    /// A process of this name doesn't make a GPU busy
+    #[arg(long, env = "BERTH_IGNORE_PROCESS", value_name = "NAME", value_delimiter = ',')]
+    ignore_process: Vec<String>,
+    /// How long a GPU stays busy after a stranger has left it
+    #[arg(long, env = "BERTH_SETTLE", default_value = "3s", value_name = "DURATION", value_parser = duration)]
+    settle: Duration,
+    /// Whether the agent may set power limits and clocks. `auto` goes by its privileges
+    #[arg(long, env = "BERTH_POWER_CONTROL", default_value = "auto")]
+    power_control: Permission,
+    /// Jobs on this node at once
+    #[arg(long, env = "BERTH_MAX_JOBS", default_value = "256", value_name = "N", value_parser = clap::value_parser!(u64).range(1..=2048))]
+    max_jobs: u64,
+    /// The most that is kept of one log: its head and its tail
+    #[arg(long, env = "BERTH_LOG_CAP", default_value = "1GiB", value_name = "SIZE", value_parser = at_least_a_mebibyte)]
+    log_cap: u64,
+    /// A directory on which all of this machine's agents lock GPUs and ports. Nothing is written there
+    #[arg(long, env = "BERTH_LOCK_DIR", default_value = "/dev", value_name = "DIR")]
+    lock_dir: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+enum Permission {
+    Auto,
+    On,
+    Off,
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write KEY=VALUE")
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    units::duration(text).map_err(|wanted| format!("use {wanted}"))
+}
+
+fn at_least_a_mebibyte(text: &str) -> Result<u64, String> {
+    units::mebibytes(text).map(|mib| mib.max(1)).map_err(|wanted| format!("use {wanted}"))
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+impl NodeFlags {
+    /// Makes the paths mean the same from any directory. A library's bare name is left for the loader to find.
+    pub fn absolute(mut self) -> Result<NodeFlags> {
+        let library = self.nvml_lib.iter_mut().filter(|path| path.components().count() > 1 || path.exists());
+        for path in library.chain(&mut self.sysfs_root).chain([&mut self.lock_dir]) {
+            *path = std::path::absolute(&*path)?;
+        }
+        Ok(self)
+    }
+
+    pub async fn open_agent(self, data_dir: PathBuf) -> Result<Agent> {
+        let flags = self.absolute()?;
+        let backend = match (flags.simulate_gpus, flags.nvml_lib, flags.sysfs_root) {
+            (Some(count), ..) => Backend::Simulated(count),
+            (_, Some(_), Some(_)) => {
+                return Err(misuse("an agent has one kind of GPU: give --nvml-lib or --sysfs-root, not both"));
+            }
+            (_, Some(library), _) => Backend::Nvml(library),
+            (_, _, Some(root)) => Backend::Sysfs(root),
+            _ => Backend::Detect,
+        };
+        Agent::open(berth_agent::Config {
+            name: flags.name.unwrap_or_else(host_name),
+            data_dir,
+            labels: flags.label.into_iter().collect(),
+            backend,
+            gpus: flags.gpus,
+            busy_threshold_mib: flags.busy_threshold,
+            ignored_processes: flags.ignore_process,
+            settle: flags.settle,
+            power_control: match flags.power_control {
+                Permission::Auto => PowerControl::Auto,
+                Permission::On => PowerControl::On,
+                Permission::Off => PowerControl::Off,
+            },
+            max_jobs: flags.max_jobs,
+            log_cap_bytes: flags.log_cap << 20,
+            lock_dir: flags.lock_dir,
+        })
+        .await
+    }
+}
+
+/// Runs a daemon until it fails or is told to stop. It needs no orderly shutdown, since it must survive `kill -9`.
+pub fn run(daemon: impl Future<Output = Result<()>> + Send + 'static) -> Result<u8> {
+    let filter = EnvFilter::try_from_env("BERTH_LOG").unwrap_or_else(|_| EnvFilter::new("warn,berth=info,ctl=info"));
+    let is_terminal = std::io::stderr().is_terminal();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .with_ansi(is_terminal)
+        .log_internal_errors(false)
+        .init();
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit { current: files.maximum.map(|most| most.min(65_536)).max(files.current), ..files },
+    );
+
+    let workers = std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_WORKER_THREADS);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .max_blocking_threads(128)
+        .enable_all()
+        .build()?;
+    let result = runtime.block_on(async {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        tokio::select! {
+            result = tokio::spawn(daemon) => result?,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        }
+    });
+    // Dropping tasks one by one would run their clean-up, such as deleting logs, on work that isn't done.
+    std::mem::forget(runtime);
+    result.map(|()| 0)
+}
+
+pub async fn controller(flags: ControllerFlags) -> Result<()> {
+    let ControllerFlags { listen, data_dir, etcd, etcd_prefix, key_file } = flags;
+    let controller =
+        Controller::open(berth_controller::Config { listen, data_dir: data_dir.clone(), etcd, etcd_prefix, key_file })
+            .await?;
+    tracing::info!("listening on {}; admin.token and join.token are in {}", controller.address, data_dir.display());
+    controller.run().await
+}
+
+pub async fn agent(flags: AgentFlags) -> Result<()> {
+    let file = flags.token_file.display();
+    let token = std::fs::read_to_string(&flags.token_file)
+        .with_context(|| format!("can't read {file}, which should be the controller's join.token"))?;
+    let dialer = Dialer::new(&flags.controller, &token)
+        .map_err(|cause| misuse(format!("--controller or {file} is wrong: {cause}")))?;
+    flags.node.open_agent(flags.data_dir).await?.run(dialer).await
+}

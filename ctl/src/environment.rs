@@ -1,0 +1,109 @@
+//! What a job takes from the machine and the shell that it is submitted from.
+
+use anyhow::{Context, Result};
+use berth_proto::v1::{Environment, environment::Limit, environment::Variable};
+use berth_spec::{Diagnostic, Spec, Submitter};
+use std::ffi::OsString;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+const MAX_LINES_FILE_BYTES: usize = 32 << 20;
+/// A shorter secret could stand in a job by chance.
+const RECOGNISABLE_SECRET_BYTES: usize = 8;
+
+pub struct ThisMachine;
+
+/// Reads one byte more than `limit` at most, so that an endless file is refused and not swallowed.
+pub fn read_bounded(file: impl Read, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+impl Submitter for ThisMachine {
+    fn variable(&self, name: &str) -> Option<String> {
+        std::env::var(name).ok()
+    }
+
+    fn glob(&self, pattern: &str) -> Result<Vec<String>, String> {
+        let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        let paths = glob::glob_with(pattern, options).map_err(|error| error.msg.to_owned())?;
+        let text = |path: PathBuf| {
+            path.into_os_string().into_string().map_err(|path| format!("{} isn't UTF-8", path.display()))
+        };
+        paths
+            .take(berth_spec::MAX_POINTS as usize + 1)
+            .map(|path| text(path.map_err(|error| error.to_string())?))
+            .collect()
+    }
+
+    fn read(&self, path: &str) -> Result<String, String> {
+        let bytes = std::fs::File::open(path)
+            .and_then(|file| read_bounded(file, MAX_LINES_FILE_BYTES))
+            .map_err(|error| error.to_string())?;
+        if bytes.len() > MAX_LINES_FILE_BYTES {
+            return Err("it is larger than the limit of 32 MiB".to_owned());
+        }
+        String::from_utf8(bytes).map_err(|_| "it isn't UTF-8".to_owned())
+    }
+}
+
+pub fn user_name() -> String {
+    let uid = rustix::process::getuid().as_raw().to_string();
+    let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
+    let listed =
+        accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid)).and_then(|line| line.split(':').next());
+    listed.map(str::to_owned).or_else(|| std::env::var("USER").ok()).unwrap_or(uid)
+}
+
+/// As the shell spells it: a path through a link is often the one that exists on the other nodes too.
+fn directory() -> Result<PathBuf> {
+    let physical = std::env::current_dir().context("can't tell the current directory")?;
+    let identity = |path: &PathBuf| path.metadata().ok().map(|directory| (directory.dev(), directory.ino()));
+    let logical = std::env::var_os("PWD")
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute() && identity(path) == identity(&physical));
+    Ok(logical.unwrap_or(physical))
+}
+
+fn variable(name: OsString, value: OsString) -> Variable {
+    Variable { name: name.into_vec().into(), value: value.into_vec().into() }
+}
+
+/// `shown` is the job as listings and reports will show it.
+pub fn secrets(spec: &Spec, shown: &[&str]) -> Result<Vec<Variable>, Diagnostic> {
+    let secret = |name: &String| {
+        let error = |message: String| Diagnostic::new(spec.span_of("secrets"), message);
+        let value = std::env::var_os(name)
+            .ok_or_else(|| error(format!("the secret `{name}` isn't set")).hint(format!("`export {name}=…` first")))?;
+        if value.to_str().is_some_and(|value| {
+            value.len() >= RECOGNISABLE_SECRET_BYTES && shown.iter().any(|text| text.contains(value))
+        }) {
+            let message =
+                format!("the value of the secret `{name}` stands in the job itself, where reports would show it");
+            return Err(Diagnostic::new(Default::default(), message)
+                .hint(format!("write `${name}` in single quotes, so that your shell leaves it alone")));
+        }
+        Ok(variable(name.into(), value))
+    };
+    spec.secrets.iter().map(secret).collect()
+}
+
+pub fn capture(spec: &Spec, secrets: Vec<Variable>) -> Result<Environment> {
+    let mut environment =
+        Environment { secrets, directory: directory()?.into_os_string().into_vec().into(), ..Default::default() };
+    if spec.inherit_env {
+        let inherited = std::env::vars_os().filter(|(name, _)| name != "BERTH_TOKEN");
+        environment.variables = inherited.map(|(name, value)| variable(name, value)).collect();
+        let umask = rustix::process::umask(rustix::fs::Mode::from_bits_truncate(0o077));
+        rustix::process::umask(umask);
+        environment.umask = Some(umask.bits());
+        let limit = |(name, resource): (&str, _)| Limit {
+            resource: name.to_owned(),
+            soft: rustix::process::getrlimit(resource).current,
+        };
+        environment.limits = berth_agent::RESOURCES.map(limit).to_vec();
+    }
+    Ok(environment)
+}

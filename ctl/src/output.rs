@@ -1,0 +1,96 @@
+//! Writing for people and for programs. Data goes to standard output, and all else to standard error.
+
+use comfy_table::{CellAlignment, Table, presets};
+use serde_json::Value;
+use std::io::{self, BufWriter, StdoutLock, Write};
+use std::time::{Duration, UNIX_EPOCH};
+
+/// A table is laid out this many rows at a time, so that a million rows need no more memory.
+const ROWS_PER_PAGE: usize = 10_000;
+
+pub fn stdout() -> BufWriter<StdoutLock<'static>> {
+    BufWriter::new(io::stdout().lock())
+}
+
+pub fn note(message: impl std::fmt::Display) {
+    let lines: Vec<String> = message.to_string().lines().map(plain).collect();
+    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
+}
+
+/// Users' text on one line, with nothing in it that a terminal would obey.
+pub fn plain(text: &str) -> String {
+    text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
+}
+
+/// Columns that hold only numbers are set flush right.
+pub fn table(
+    out: &mut impl Write,
+    header: &[impl AsRef<str>],
+    rows: impl Iterator<Item = Vec<String>>,
+) -> io::Result<()> {
+    let mut rows = rows.peekable();
+    loop {
+        let page: Vec<Vec<String>> = rows.by_ref().take(ROWS_PER_PAGE).collect();
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).set_header(header.iter().map(|name| plain(name.as_ref())));
+        table.add_rows(page.iter().map(|row| row.iter().map(|cell| plain(cell))));
+        for (index, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((0, 2));
+            if index > 0 && page.iter().all(|row| row[index] == "-" || row[index].parse::<f64>().is_ok()) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        writeln!(out, "{}", table.trim_fmt())?;
+        if rows.peek().is_none() {
+            return out.flush();
+        }
+    }
+}
+
+/// One element on each line.
+pub fn json_array(out: &mut impl Write, elements: impl Iterator<Item = Value>) -> io::Result<()> {
+    let mut separator = "";
+    write!(out, "[")?;
+    for element in elements {
+        write!(out, "{}\n  {element}", std::mem::replace(&mut separator, ","))?;
+    }
+    writeln!(out, "{}]", if separator.is_empty() { "" } else { "\n" })?;
+    out.flush()
+}
+
+/// A whole number has no `.0`.
+pub fn json_number(number: Option<f64>) -> Value {
+    match number {
+        Some(number) if number.fract() == 0.0 && number.abs() < 9e15 => (number as i64).into(),
+        number => number.into(),
+    }
+}
+
+pub fn json_text(text: &str) -> Value {
+    Some(text).filter(|text| !text.is_empty()).into()
+}
+
+pub fn json_metrics(metrics: &[berth_proto::v1::Metric]) -> Value {
+    Value::Object(metrics.iter().map(|metric| (metric.name.clone(), json_number(metric.value))).collect())
+}
+
+/// RFC 3339; `None` for a time that hasn't come.
+pub fn timestamp(unix_ms: u64) -> Option<String> {
+    (unix_ms > 0).then(|| humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(unix_ms)).to_string())
+}
+
+/// For reading: three decimals, or four significant digits if that is more.
+pub fn readable(number: Option<f64>) -> String {
+    match number {
+        None => "-".to_owned(),
+        Some(number) if number != 0.0 && !(1e-6..1e15).contains(&number.abs()) => format!("{number:.3e}"),
+        Some(number) => {
+            let decimals = (3.0 - number.abs().log10().floor()).clamp(3.0, 9.0) as usize;
+            format!("{number:.decimals$}").trim_end_matches('0').trim_end_matches('.').to_owned()
+        }
+    }
+}
+
+pub fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}

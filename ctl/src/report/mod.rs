@@ -1,0 +1,53 @@
+//! `ctl report`: the results and the page that plots them, in one file.
+
+use crate::failure::misuse;
+use crate::output::{note, timestamp};
+use crate::results::{Column, Selection};
+use anyhow::{Context, Result};
+use clap::Args;
+use serde_json::{Value, json};
+use std::path::PathBuf;
+
+const PAGE: &str = include_str!("page.html");
+const STYLE: &str = include_str!("page.css");
+const SCRIPT: &str = concat!(include_str!("analysis.js"), include_str!("plot.js"), include_str!("page.js"));
+/// A browser can't draw many more.
+const MAX_ROWS: usize = 100_000;
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    selection: Selection,
+    /// The file to write
+    #[arg(short, long, value_name = "FILE.html")]
+    output: PathBuf,
+}
+
+pub async fn report(flags: Flags) -> Result<()> {
+    let results = flags.selection.fetch().await?;
+    if results.rows.len() > MAX_ROWS {
+        return Err(misuse(format!(
+            "{} rows are more than a report's limit of 100,000: choose fewer with --where",
+            results.rows.len()
+        )));
+    }
+    let columns = results.value_columns();
+    let metrics = columns
+        .iter()
+        .filter_map(|column| if let Column::Metric(at) = column { Some(results.metrics[*at].as_str()) } else { None });
+    let job = |job: &berth_proto::v1::Job| json!({"id": job.id.to_string(), "name": job.name, "state": job.state().word(), "submitted_at": timestamp(job.submitted_at_ms), "job_file": job.job_file});
+    let data = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "generated_at": timestamp(berth_proto::unix_time_ms()),
+        "jobs": results.jobs.iter().map(job).collect::<Value>(),
+        "params": results.params,
+        "metrics": metrics.collect::<Value>(),
+        "rows": results.rows.iter().map(|row| results.row_json(row, &columns)).collect::<Value>(),
+    });
+    // With no `<`, nothing can end the script element. The data goes in last, so that it is never searched for markers.
+    let data = data.to_string().replace('<', "\\u003c");
+    let page = PAGE.replacen("/*STYLE*/", STYLE, 1).replacen("/*SCRIPT*/", SCRIPT, 1).replacen("/*DATA*/", &data, 1);
+    std::fs::write(&flags.output, page).with_context(|| format!("can't write {}", flags.output.display()))?;
+    note(format!("wrote {}", flags.output.display()));
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! The four formats. In each, users' text stays text and numbers stay numbers.
+
+use super::table::{Cell, Column, FACTS, Results};
+use crate::output::{self, json_array, plain, readable};
+use berth_spec::BUILT_IN_METRICS;
+use clap::ValueEnum;
+use std::io::{self, Write};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Table,
+    #[value(alias = "markdown")]
+    Md,
+    Csv,
+    Json,
+}
+
+fn for_reading(cell: Cell) -> String {
+    match cell {
+        Cell::Text(text) => text,
+        cell => readable(cell.number()),
+    }
+}
+
+/// A spreadsheet would run text that starts like a formula, unless a `'` comes first.
+fn for_spreadsheets(cell: Cell) -> String {
+    match (cell.number(), cell) {
+        (None, Cell::Text(text))
+            if text.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n']) =>
+        {
+            format!("'{text}")
+        }
+        (_, Cell::Text(text)) => text,
+        (number, _) => number.map(|number| number.to_string()).unwrap_or_default(),
+    }
+}
+
+fn for_markdown(text: &str) -> String {
+    let characters: Vec<char> = plain(text).chars().collect();
+    let is_in_a_word = |at: usize| {
+        [at.wrapping_sub(1), at + 1].iter().all(|at| characters.get(*at).is_some_and(|c| c.is_alphanumeric()))
+    };
+    let escape = |(at, c): (usize, &char)| match c {
+        '<' => "&lt;".to_owned(),
+        '>' => "&gt;".to_owned(),
+        '&' => "&amp;".to_owned(),
+        '_' if is_in_a_word(at) => c.to_string(),
+        '\\' | '|' | '*' | '_' | '`' | '[' | ']' | '~' | '$' => format!("\\{c}"),
+        _ => c.to_string(),
+    };
+    characters.iter().enumerate().map(escape).collect()
+}
+
+impl Results {
+    pub fn default_columns(&self, format: Format, is_summary: bool) -> Vec<Column> {
+        let mut values = self.value_columns();
+        if format == Format::Table {
+            // A terminal is narrow: leave out what these GPUs don't measure, and counts that repeat `count`.
+            let count = self.metrics.len().saturating_sub(1);
+            values.retain(|column| {
+                let Column::Metric(column) = *column else { return true };
+                let name = &self.metrics[column];
+                let is_empty = |name: &str| {
+                    self.metrics
+                        .get_index_of(name)
+                        .is_some_and(|at| self.rows.iter().all(|row| row.metric(at).is_none()))
+                };
+                let (stem, statistic) = name.rsplit_once('_').filter(|_| is_summary).unwrap_or((name, ""));
+                let is_unmeasured =
+                    BUILT_IN_METRICS[1..].contains(&stem) && (is_empty(stem) || is_empty(&format!("{stem}_mean")));
+                !is_unmeasured
+                    && (statistic != "count" || self.rows.iter().any(|row| row.metric(column) != row.metric(count)))
+            });
+        }
+        let trailing = if format == Format::Csv { &FACTS[3..] } else { &FACTS[3..5] };
+        [Column::Fact("id"), Column::Fact("state")]
+            .into_iter()
+            .chain(values)
+            .chain(trailing.iter().copied().map(Column::Fact))
+            .collect()
+    }
+
+    pub fn write(&self, out: &mut impl Write, format: Format, columns: &[Column]) -> io::Result<()> {
+        let header: Vec<String> = columns.iter().map(|column| self.name(*column)).collect();
+        let rows = |show: fn(Cell) -> String| {
+            self.rows.iter().map(move |row| columns.iter().map(|column| show(row.cell(*column))).collect::<Vec<_>>())
+        };
+        match format {
+            Format::Table => output::table(out, &header, rows(for_reading)),
+            Format::Json => json_array(out, self.rows.iter().map(|row| self.row_json(row, columns))),
+            Format::Csv => {
+                let mut csv = csv::Writer::from_writer(out);
+                let header = header.into_iter().map(|name| for_spreadsheets(Cell::Text(name))).collect();
+                for record in std::iter::once(header).chain(rows(for_spreadsheets)) {
+                    csv.write_record(record).map_err(|error| match error.into_kind() {
+                        csv::ErrorKind::Io(error) => error,
+                        other => io::Error::other(format!("{other:?}")),
+                    })?;
+                }
+                csv.flush()
+            }
+            Format::Md => {
+                let line = |cells: Vec<String>| {
+                    format!("| {} |", output::joined(cells.iter().map(|cell| for_markdown(cell)), " | "))
+                };
+                let rule = columns
+                    .iter()
+                    .map(|column| if let Column::Metric(_) = column { "---:" } else { "---" }.to_owned())
+                    .collect();
+                [header, rule]
+                    .into_iter()
+                    .chain(rows(for_reading))
+                    .try_for_each(|cells| writeln!(out, "{}", line(cells)))?;
+                out.flush()
+            }
+        }
+    }
+}

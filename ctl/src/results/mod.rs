@@ -1,0 +1,130 @@
+//! `ctl results`.
+
+mod format;
+mod select;
+mod table;
+
+pub use table::{Column, Results};
+
+use crate::cli;
+use crate::client::Client;
+use crate::failure::{mistake, misuse};
+use crate::output::{joined, note, stdout};
+use anyhow::Result;
+use berth_proto::v1::{State, Target};
+use berth_spec::{Sources, compile_metric_regex};
+use clap::Args;
+use format::Format;
+use indexmap::IndexMap;
+
+const MAX_NOTES: usize = 20;
+
+/// The rows to show, for a table or a report.
+#[derive(Args)]
+pub struct Selection {
+    /// Jobs or points
+    #[arg(value_parser = cli::target, required = true, value_name = "ID")]
+    ids: Vec<Target>,
+    /// Extract a metric from the stored logs
+    #[arg(long, value_name = "NAME=REGEX")]
+    metric: Vec<String>,
+    /// Keep the rows for which this holds
+    #[arg(long = "where", value_name = "EXPR")]
+    filter: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    selection: Selection,
+    #[arg(long, default_value = "table")]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    /// Summarise repeats as mean, standard deviation and count
+    #[arg(long)]
+    summary: bool,
+    /// Keep the rows that no other beats: 'min:j_per_token,max:tokens_per_s'
+    #[arg(long, value_name = "GOALS", value_delimiter = ',')]
+    pareto: Vec<String>,
+    /// Order by these columns; -NAME or NAME:desc for the greatest first
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', allow_hyphen_values = true)]
+    sort: Vec<String>,
+    /// Show only these columns, in this order
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
+    columns: Vec<String>,
+}
+
+impl Selection {
+    pub async fn fetch(&self) -> Result<Results> {
+        let regex = |metric: &String| {
+            let (name, pattern) = metric
+                .split_once('=')
+                .filter(|(name, _)| !name.is_empty())
+                .ok_or_else(|| misuse("write --metric 'NAME=REGEX'"))?;
+            let mut sources = Sources::default();
+            let span = sources.add("--metric", pattern);
+            Ok((name.to_owned(), compile_metric_regex(pattern, span).map_err(|error| mistake(&sources, &error))?))
+        };
+        let regexes = self.metric.iter().map(regex).collect::<Result<Vec<_>>>()?;
+        let client = Client::connect().await?;
+        let mut results = Results::fetch(&client, &self.ids).await?;
+        results.extract(&client, &regexes).await?;
+        self.filter.iter().try_for_each(|filter| results.keep_where(filter))?;
+        Ok(results)
+    }
+}
+
+pub async fn results(flags: Flags) -> Result<()> {
+    let mut results = flags.selection.fetch().await?;
+    let remarks = remarks(&results, true);
+    if flags.summary {
+        results.summarise();
+    }
+    if !flags.pareto.is_empty() {
+        results.keep_pareto_front(&flags.pareto)?;
+    }
+    results.sort(&flags.sort)?;
+    let format = if flags.json { Format::Json } else { flags.format };
+    let columns = match flags.columns.is_empty() {
+        true => results.default_columns(format, flags.summary),
+        false => flags.columns.iter().map(|name| results.column("--columns", name.trim())).collect::<Result<_>>()?,
+    };
+    results.write(&mut stdout(), format, &columns)?;
+    if matches!(format, Format::Table | Format::Md) {
+        remarks.into_iter().for_each(note);
+    }
+    Ok(())
+}
+
+/// What `ctl submit --wait` prints.
+pub async fn print_default(client: &Client, target: Target, as_json: bool) -> Result<()> {
+    let (results, format) =
+        (Results::fetch(client, &[target]).await?, if as_json { Format::Json } else { Format::Table });
+    results.write(&mut stdout(), format, &results.default_columns(format, false))?;
+    // Why a single job failed is the command's last line anyway.
+    remarks(&results, results.jobs.iter().any(|job| job.is_sweep)).into_iter().for_each(note);
+    Ok(())
+}
+
+/// The warnings and failures that a table has no column for, each once.
+fn remarks(results: &Results, with_failures: bool) -> Vec<String> {
+    let mut remarks = IndexMap::<(&str, &str), Vec<Target>>::new();
+    for row in &results.rows {
+        let has_failed = with_failures && matches!(row.state, State::Failed | State::TimedOut | State::Lost);
+        let warnings = row.warnings().iter().map(|warning| ("warning", warning.as_str()));
+        has_failed
+            .then_some(("failed", &*row.reason))
+            .into_iter()
+            .chain(warnings)
+            .for_each(|remark| remarks.entry(remark).or_default().push(row.id));
+    }
+    let line = |((kind, text), ids): (&(&str, &str), &Vec<Target>)| {
+        let more = if ids.len() > 3 { format!(" and {} more", ids.len() - 3) } else { String::new() };
+        format!("{kind}: {}{more}: {text}", joined(ids.iter().take(3), ", "))
+    };
+    let rest = (remarks.len() > MAX_NOTES)
+        .then(|| format!("and {} more; --format csv has them all", remarks.len() - MAX_NOTES));
+    remarks.iter().take(MAX_NOTES).map(line).chain(rest).collect()
+}

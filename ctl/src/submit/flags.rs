@@ -1,0 +1,207 @@
+//! The flags of `ctl submit`, and how they are laid over the job file.
+
+use crate::cli;
+use berth_proto::v1::Target;
+use berth_spec::{Diagnostic, Draft};
+use clap::Args;
+use std::path::PathBuf;
+
+#[derive(Args)]
+pub struct Flags {
+    /// The job file; `-` for standard input
+    #[arg(short, long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// Show progress, then print the results table
+    #[arg(long, conflicts_with = "follow")]
+    pub wait: bool,
+    /// Print the job's output as it comes
+    #[arg(long)]
+    pub follow: bool,
+    /// List the points, and submit nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// With --dry-run or --wait, print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Take over the results of this job's identical, successful points
+    #[arg(long, value_name = "ID", value_parser = cli::target)]
+    pub reuse: Option<Target>,
+    /// Queue the job even if no known node could run it
+    #[arg(long)]
+    pub allow_unplaceable: bool,
+    /// Start this machine's own cluster with simulated GPUs
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=64))]
+    pub simulate_gpus: Option<u32>,
+    #[command(flatten)]
+    pub fields: Fields,
+}
+
+/// Values stay text here, so that a flag and a field are checked by the same code.
+#[derive(Args)]
+#[command(next_help_heading = "Job fields, which override the file")]
+pub struct Fields {
+    /// A label in listings
+    #[arg(long)]
+    name: Option<String>,
+    /// The command, for bash. Put it in single quotes
+    #[arg(long, value_name = "SCRIPT", conflicts_with = "command")]
+    run: Option<String>,
+    /// Whole GPUs on one node [default: 1]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    gpus: Option<String>,
+    /// Part of the GPU model's name
+    #[arg(long, value_name = "TEXT")]
+    gpu_model: Option<String>,
+    /// The least memory of each GPU
+    #[arg(long, value_name = "SIZE")]
+    gpu_memory: Option<String>,
+    /// The indexes to choose from
+    #[arg(long, value_name = "0,1,…")]
+    gpu_ids: Option<String>,
+    /// A label that the node must have
+    #[arg(long, visible_alias = "labels", value_name = "KEY=VALUE", value_delimiter = ',')]
+    label: Vec<String>,
+    /// Run on this node only
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// `fast` insists on NVLink, NVSwitch or xGMI between every pair
+    #[arg(long, value_name = "any|fast")]
+    interconnect: Option<String>,
+    /// CPUs to reserve
+    #[arg(long, value_name = "N")]
+    cpus: Option<String>,
+    /// Memory to reserve
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// Free ports, as $BERTH_PORT, $BERTH_PORT_2… [default: 1]
+    #[arg(long, value_name = "N")]
+    ports: Option<String>,
+    /// No other job on the node meanwhile
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    exclusive: Option<String>,
+    /// Where it runs [default: the current directory]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// An extra variable
+    #[arg(long, value_name = "NAME=VALUE")]
+    env: Vec<String>,
+    /// Pass on this shell's variables, umask and limits [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    inherit_env: Option<String>,
+    /// A variable of this shell that is masked in logs
+    #[arg(long, visible_alias = "secrets", value_name = "NAME")]
+    secret: Vec<String>,
+    /// Stop it after this long: 90s, 2h, 1h30m
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<String>,
+    /// What all its processes get when it is stopped [default: SIGTERM]
+    #[arg(long, value_name = "SIGNAL")]
+    stop_signal: Option<String>,
+    /// How long after that they get SIGKILL [default: 10s]
+    #[arg(long, value_name = "DURATION")]
+    stop_grace: Option<String>,
+    /// Further attempts after a failure
+    #[arg(long, value_name = "N")]
+    retries: Option<String>,
+    /// A job that must succeed first
+    #[arg(long, value_name = "ID")]
+    after: Vec<String>,
+    /// A job that must end first
+    #[arg(long, value_name = "ID")]
+    after_any: Vec<String>,
+    /// Higher goes first
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<String>,
+    /// Add an axis, or replace it: rate=1,2,4 or 'rate={from: 1, to: 9}'
+    #[arg(long, value_name = "NAME=VALUES")]
+    sweep: Vec<String>,
+    /// A parameter that is computed from others
+    #[arg(long, value_name = "NAME=EXPR")]
+    derive: Vec<String>,
+    /// Keep the points for which this holds
+    #[arg(long = "where", value_name = "EXPR")]
+    filter: Option<String>,
+    /// Run the whole sweep N times
+    #[arg(long, value_name = "N")]
+    repeat: Option<String>,
+    /// Points at once. With 1, they run strictly in order
+    #[arg(long, value_name = "N")]
+    max_parallel: Option<String>,
+    /// `stop` skips the points that haven't started
+    #[arg(long, value_name = "continue|stop")]
+    on_failure: Option<String>,
+    /// Let the points run on different GPU models
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    mix_gpu_models: Option<String>,
+    /// Keep all points on the same node and GPUs
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pin: Option<String>,
+    /// Watts for each GPU while it runs
+    #[arg(long, value_name = "WATTS")]
+    power_limit: Option<String>,
+    /// A locked clock while it runs
+    #[arg(long, value_name = "MHZ")]
+    gpu_clock: Option<String>,
+    /// A metric: the regex's first group, at its last match
+    #[arg(long, value_name = "NAME=REGEX")]
+    metric: Vec<String>,
+    /// What must hold, or the point has failed
+    #[arg(long, value_name = "EXPR")]
+    check: Option<String>,
+    /// The command, run with no shell. {name} stands for a parameter
+    #[arg(last = true, value_name = "CMD ARG")]
+    command: Vec<String>,
+}
+
+impl Fields {
+    pub fn lay_over(&self, draft: &mut Draft) -> Result<(), Diagnostic> {
+        let single = [
+            ("name", &self.name),
+            ("run", &self.run),
+            ("gpus", &self.gpus),
+            ("gpu_model", &self.gpu_model),
+            ("gpu_memory", &self.gpu_memory),
+            ("gpu_ids", &self.gpu_ids),
+            ("node", &self.node),
+            ("interconnect", &self.interconnect),
+            ("cpus", &self.cpus),
+            ("memory", &self.memory),
+            ("ports", &self.ports),
+            ("exclusive", &self.exclusive),
+            ("workdir", &self.workdir),
+            ("inherit_env", &self.inherit_env),
+            ("timeout", &self.timeout),
+            ("stop_signal", &self.stop_signal),
+            ("stop_grace", &self.stop_grace),
+            ("retries", &self.retries),
+            ("priority", &self.priority),
+            ("where", &self.filter),
+            ("repeat", &self.repeat),
+            ("max_parallel", &self.max_parallel),
+            ("on_failure", &self.on_failure),
+            ("mix_gpu_models", &self.mix_gpu_models),
+            ("pin", &self.pin),
+            ("power_limit", &self.power_limit),
+            ("gpu_clock", &self.gpu_clock),
+            ("check", &self.check),
+        ];
+        for (field, value) in single {
+            value.iter().for_each(|value| draft.set(field, value));
+        }
+        let lists =
+            [("after", &self.after), ("after_any", &self.after_any), ("secrets", &self.secret), ("run", &self.command)];
+        for (field, values) in lists.into_iter().filter(|(_, values)| !values.is_empty()) {
+            draft.set_list(field, values);
+        }
+        let mappings = [
+            ("labels", "label", &self.label),
+            ("env", "env", &self.env),
+            ("derive", "derive", &self.derive),
+            ("metrics", "metric", &self.metric),
+        ];
+        for (field, flag, entries) in mappings {
+            entries.iter().try_for_each(|entry| draft.set_entry(field, flag, entry))?;
+        }
+        self.sweep.iter().try_for_each(|axis| draft.set_axis(axis))
+    }
+}

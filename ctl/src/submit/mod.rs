@@ -1,0 +1,135 @@
+//! `ctl submit`.
+
+mod flags;
+
+pub use flags::Flags;
+
+use crate::client::Client;
+use crate::environment::{self, ThisMachine, read_bounded};
+use crate::failure::{mistake, misuse};
+use crate::output::{self, note, stdout};
+use crate::{logs, results, wait};
+use anyhow::Result;
+use berth_proto::v1::{self, Target};
+use berth_spec::units::plural;
+use berth_spec::{Diagnostic, Draft, MAX_FILE_BYTES, Plan, Submission};
+use serde_json::json;
+use std::io::Write;
+use std::path::Path;
+
+/// Leaves room in a message for the job file and the environment.
+const MAX_JOB_BYTES: usize = berth_proto::MAX_MESSAGE_BYTES - (8 << 20);
+
+fn read_job_file(path: &Path) -> Result<String> {
+    let bytes = match path == Path::new("-") {
+        true => read_bounded(std::io::stdin(), MAX_FILE_BYTES),
+        false => std::fs::File::open(path).and_then(|file| read_bounded(file, MAX_FILE_BYTES)),
+    };
+    let bytes = bytes.map_err(|error| misuse(format!("can't read the job file {}: {error}", path.display())))?;
+    // One that is too large may be cut within a character, and gets the better error later.
+    if bytes.len() <= MAX_FILE_BYTES && str::from_utf8(&bytes).is_err() {
+        return Err(misuse(format!("the job file {} isn't text: save it as UTF-8", path.display())));
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
+    let file = flags.file.as_deref().map(|path| read_job_file(path).map(|text| (path, text))).transpose()?;
+    let mut draft = Draft::default();
+    let build = |draft: &mut Draft| {
+        if let Some((path, text)) = &file {
+            draft.load(&path.to_string_lossy(), text)?;
+            path.file_stem().filter(|stem| *stem != "-").inspect(|stem| draft.default_name(&stem.to_string_lossy()));
+        }
+        flags.fields.lay_over(draft)?;
+        draft.finish(&ThisMachine)
+    };
+    let submission = build(&mut draft).map_err(|error| mistake(&draft.sources, &error))?;
+    submission.warnings.iter().for_each(|warning| note(draft.sources.warning(warning)));
+    if submission.json.len() > MAX_JOB_BYTES {
+        return Err(misuse("with the values read from files, the job is larger than the limit of 56 MiB: split it"));
+    }
+    Ok((draft, submission))
+}
+
+pub async fn submit(flags: Flags) -> Result<u8> {
+    let (draft, Submission { json, plan, .. }) = prepare(&flags)?;
+    if flags.dry_run {
+        return list_points(&plan, flags.json).map(|()| 0);
+    }
+    if flags.reuse.is_some_and(|target| target.point.is_some()) {
+        return Err(misuse("--reuse takes the id of a whole job"));
+    }
+    let job_file = draft.sources.as_written();
+    let secrets =
+        environment::secrets(&plan.spec, &[&json, &job_file]).map_err(|error| mistake(&draft.sources, &error))?;
+    let request = v1::SubmitRequest {
+        key: berth_proto::random_id()?,
+        job_json: json,
+        job_file,
+        environment: Some(environment::capture(&plan.spec, secrets)?),
+        user: environment::user_name(),
+        allow_unplaceable: flags.allow_unplaceable,
+        reuse: flags.reuse.map(|target| target.job),
+    };
+    let client = Client::connect_or_start(flags.simulate_gpus).await?;
+    let response = client.call(async |mut api| Ok(api.submit(request.clone()).await?.into_inner())).await?;
+    if let Some(refusal) = response.refusal {
+        let has_no_gpus = client.home().is_some() && refusal.message.ends_with("has 0 GPUs");
+        let hint = if has_no_gpus {
+            "to try Berth without a GPU, add `--simulate-gpus 4`; to run without one, `--gpus 0`"
+        } else {
+            &refusal.hint
+        };
+        return Err(mistake(
+            &draft.sources,
+            &Diagnostic::new(plan.spec.span_of(&refusal.field), &refusal.message).hint(hint),
+        ));
+    }
+    if flags.simulate_gpus.is_none() && client.home().is_some_and(|home| home.simulated_gpus().is_some()) {
+        note("note: this machine's own cluster has simulated GPUs; after `ctl down` it starts with the real ones");
+    }
+    if let Some(old) = flags.reuse {
+        note(format!("reused {} of {} from job {old}", response.reused_points, plural(plan.total(), "point")));
+    }
+    let target = Target { job: response.job, point: None };
+    if !flags.wait && !flags.follow {
+        let mut out = stdout();
+        return Ok(writeln!(out, "{target}").and_then(|()| out.flush()).map(|()| 0)?);
+    }
+    let attach = async {
+        note(format!(
+            "submitted job {target}{}",
+            if plan.spec.is_sweep { format!(", with {}", plural(plan.total(), "point")) } else { String::new() }
+        ));
+        if flags.follow {
+            return Ok(wait::conclude(target, &logs::follow_job(&client, target).await?));
+        }
+        let end = wait::with_progress(&client, target).await?;
+        results::print_default(&client, target, flags.json).await?;
+        Ok(wait::conclude(target, &end))
+    };
+    wait::until_interrupted(target, attach).await
+}
+
+fn list_points(plan: &Plan, as_json: bool) -> Result<()> {
+    let names = plan.spec.param_names();
+    let points =
+        (1..=plan.total()).map(|point| (point, plan.params(point), plan.lanes()[plan.lane_of(point)].request.gpus));
+    if as_json {
+        let describe = |(point, params, gpus): (u32, berth_spec::Params, u32)| {
+            let params: serde_json::Map<_, _> =
+                params.iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
+            json!({"point": point, "gpus": gpus, "params": params})
+        };
+        output::json_array(&mut stdout(), points.map(describe))?;
+    } else {
+        let rows = points.map(|(point, params, gpus)| {
+            let values = names.iter().map(|name| params.get(name).unwrap_or("-").to_owned());
+            [point.to_string()].into_iter().chain(values).chain([gpus.to_string()]).collect()
+        });
+        output::table(&mut stdout(), &[&["point"], &names[..], &["gpus"]].concat(), rows)?;
+    }
+    note(format!("{}{}", plural(plan.total(), "point"), if plan.spec.has_warmup() { ", after a warm-up" } else { "" }));
+    Ok(())
+}
