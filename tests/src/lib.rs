@@ -1,0 +1,74 @@
+//! Real Berth clusters on fake GPUs. Everything listens on loopback, and is ended by its process id.
+
+mod cluster;
+mod daemon;
+mod etcd;
+mod nvml;
+mod shell;
+
+pub use cluster::Cluster;
+pub use daemon::Daemon;
+pub use etcd::Etcd;
+pub use nvml::FakeNvml;
+pub use shell::{Outcome, Shell};
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// The `ctl` that cargo built beside the running test or benchmark.
+pub fn binary() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("ctl")
+}
+
+/// A loopback address that no other test process uses, so that a daemon can restart on it.
+pub fn free_address() -> String {
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(11_000);
+    let [_, a, b, c] = std::process::id().to_be_bytes();
+    format!("127.{}.{b}.{c}:{}", a + 1, NEXT_PORT.fetch_add(1, Ordering::Relaxed))
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Says so if a component is missing, and fails where `CI` is set.
+pub fn has(component: &str, is_present: bool) -> bool {
+    if !is_present {
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        let message = format!("{test} needs {component}, which `tests/install-components` installs");
+        assert!(std::env::var_os("CI").is_none(), "{message}");
+        // Not `eprintln!`, which the test runner would hide.
+        writeln!(std::io::stderr(), "SKIPPED: {message}").unwrap();
+    }
+    is_present
+}
+
+pub fn has_program(name: &str) -> bool {
+    has(name, std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).exists()))
+}
+
+pub fn is_running(pid: u32) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+pub fn signal(pid: u32, signal: rustix::process::Signal) {
+    let _ = rustix::process::kill_process(rustix::process::Pid::from_raw(pid as i32).unwrap(), signal);
+}
+
+pub fn files_under(directory: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.flat_map(|entry| if entry.path().is_dir() { files_under(&entry.path()) } else { vec![entry.path()] }).collect()
+}

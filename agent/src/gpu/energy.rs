@@ -1,8 +1,8 @@
 //! One GPU's mean power over a run, from samples of its energy counter and its power. No I/O.
 //!
 //! The counter moves in steps about 100 ms apart, so its raw difference over a short run is off by percents. It is
-//! exact from one step to another, though, and that is how it is used. Power is integrated over the two ends, and
-//! wherever the counter is absent, stuck or reset.
+//! exact from one step to another, though, and that is how it is used. Power is integrated wherever the counter is
+//! absent, stuck, reset or coarse, but not otherwise, since newer GPUs give only its mean over the last second.
 
 use super::device::Power;
 
@@ -23,6 +23,11 @@ pub struct Energy {
     open: Stretch,
     /// All before it that could be measured.
     measured: Stretch,
+    /// The stretch before the first step, as integrated, and that step's joules, until the next step refines it.
+    head: Option<(Stretch, f64)>,
+    /// The last stretch, if the counter measured it and didn't pause.
+    last: Option<Stretch>,
+    watts_before_run: Option<f64>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -35,6 +40,9 @@ impl Energy {
     /// `at_s` counts from the start of the run, and never goes back.
     pub fn add(&mut self, at_s: f64, sample: Power) {
         let interval = at_s - self.sampled_at_s;
+        if at_s == 0.0 {
+            self.watts_before_run = sample.watts;
+        }
         let watts = match (self.watts, sample.watts) {
             (Some(before), Some(after)) => Some((before + after) / 2.0),
             (before, after) => before.or(after),
@@ -46,21 +54,34 @@ impl Energy {
         if let Some(step) = step {
             let Stretch { seconds, joules } = std::mem::replace(&mut self.open, stretch(after_step));
             let agrees = watts.is_none() || seconds < LONG_PAUSE_S || (step - joules).abs() <= AGREEMENT * joules;
-            if self.began_at_step && step > 0.0 && agrees {
-                self.measured = self.measured.plus(Stretch { seconds, joules: step });
-            } else if watts.is_some() {
-                self.measured = self.measured.plus(Stretch { seconds, joules });
-            }
+            let counted = (self.began_at_step && step > 0.0 && agrees).then_some(Stretch { seconds, joules: step });
+            let is_first = self.measured.seconds == 0.0 && !self.began_at_step;
+            self.measured = self.measured.plus(counted.or(watts.map(|_| Stretch { seconds, joules })).unwrap_or_default());
+            self.last = counted.filter(|_| seconds < LONG_PAUSE_S);
+            self.refine_head();
+            self.head = (is_first && step > 0.0).then_some((Stretch { seconds, joules }, step));
             self.began_at_step = step > 0.0;
         }
         (self.sampled_at_s, self.watts, self.counter) =
             (at_s, sample.watts.or(self.watts), sample.joules.or(self.counter));
     }
 
+    /// The first step covers a whole period, of which the part before the run was spent at the power of that time.
+    fn refine_head(&mut self) {
+        if let (Some((head, step)), Some(period), Some(before)) = (self.head, self.last, self.watts_before_run)
+            && head.seconds < 1.5 * period.seconds
+        {
+            self.measured.joules += (step - before * (period.seconds - head.seconds).max(0.0)).max(0.0) - head.joules;
+        }
+    }
+
     /// Over a run that ended at `end_s`. `None` if the GPU measures neither, or the run was too short to tell.
     pub fn mean_watts(&self, end_s: f64) -> Option<f64> {
         let rest = (end_s - self.sampled_at_s).max(0.0);
         let tail = self.watts.map(|watts| self.open.plus(Stretch { seconds: rest, joules: watts * rest }));
+        let open_s = self.open.seconds + rest;
+        let at_last_rate = |last: Stretch| Stretch { seconds: open_s, joules: last.joules / last.seconds * open_s };
+        let tail = self.last.filter(|last| open_s < 2.0 * last.seconds).map(at_last_rate).or(tail);
         let total = self.measured.plus(tail.unwrap_or_default());
         if total.seconds > 0.0 { Some(total.joules / total.seconds) } else { self.watts }
     }
@@ -105,6 +126,15 @@ mod tests {
     #[test]
     fn the_counter_is_believed_over_a_power_reading_that_is_off() {
         assert_near(mean_watts(|_| Some(180.0), counter(200.0, 0.1, 0.04)), 200.0);
+    }
+
+    #[test]
+    fn a_power_reading_that_lags_behind_the_start_of_the_run_does_no_harm() {
+        for phase in (0..20).map(|step| f64::from(step) * 0.005) {
+            let stepped = |at: f64| ((at + phase) / 0.1).floor() * 0.1 - phase;
+            let joules = |at| Some(5000.0 + 50.0 * stepped(at) + 350.0 * stepped(at).max(0.0));
+            assert_near(mean_watts(|at| Some(50.0 + 350.0 * at.min(1.0)), joules), 400.0);
+        }
     }
 
     #[test]

@@ -1,0 +1,32 @@
+//! Tests of the `ctl` binary, through real processes. Only GPUs are faked, below the NVML and sysfs code.
+
+mod access;
+mod amd;
+mod examples;
+mod gpus;
+mod jobs;
+mod local;
+mod logs;
+mod measurement;
+mod models;
+mod power;
+mod restarts;
+mod results;
+mod servers;
+mod stores;
+
+use serde_json::Value;
+
+/// Lets a job wait for the test: it goes on once the file `go` exists.
+const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
+
+/// One field of each row, by a JSON pointer, separated by spaces.
+fn column(rows: &[Value], pointer: &str) -> String {
+    let show = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    rows.iter().map(|row| show(row.pointer(pointer).unwrap_or(&Value::Null))).collect::<Vec<_>>().join(" ")
+}
+
+#[track_caller]
+fn assert_has(text: impl ToString, part: &str) {
+    assert!(text.to_string().contains(part), "`{part}` isn't in:\n{}", text.to_string());
+}

@@ -1,0 +1,111 @@
+//! `kill -9` of a daemon in the middle of a job, with either store.
+
+use crate::{AWAIT_GO, assert_has, column};
+use berth_tests::{Cluster, Daemon, Etcd, is_running, signal, wait_until};
+use rustix::process::Signal;
+
+fn with_either_store(test: impl Fn(Cluster)) {
+    for etcd in [None].into_iter().chain(Etcd::start().map(Some)) {
+        let mut cluster = Cluster::new(etcd);
+        cluster.add_agent("a", &["--simulate-gpus", "2"]);
+        test(cluster);
+    }
+}
+
+/// The job prints before the kill, and prints more and exits either while the daemon is down or after it is back.
+fn survives_the_death_of(daemon: fn(&mut Cluster) -> &mut Daemon) {
+    with_either_store(|mut cluster| {
+        for ends_while_down in [true, false] {
+            cluster.ok("rm -f go pid followed");
+            let id = cluster.submit(&format!("run: seq 50000; echo $$ > pid; {AWAIT_GO}; seq 50001 99999; exit 42\nmetrics: {{n: '(\\d+)'}}"));
+            let mut follower = cluster.spawn("follower.log", &format!("ctl logs -f {id} > followed"));
+            let pid = cluster.await_line("pid").parse().unwrap();
+            wait_until("the first half is through", || cluster.read("followed").ends_with("\n50000\n"));
+            daemon(&mut cluster).kill();
+            if ends_while_down {
+                cluster.write("go", "");
+                wait_until("the job exits", || !is_running(pid));
+            }
+            daemon(&mut cluster).restart();
+            wait_until("the node is back", || cluster.json("ctl nodes --json")[0]["state"] == "ready");
+            cluster.fails(42, &format!("touch go; ctl wait {id}"));
+            assert_eq!(follower.wait(), Some(0));
+            cluster.ok(&format!("seq 99999 | cmp - followed && ctl logs {id} | cmp - followed"));
+            let attempts = &cluster.show(&id)["attempts"];
+            assert_eq!((attempts.as_array().unwrap().len(), &attempts[0]["metrics"]["n"]), (1, &99999.into()));
+        }
+    });
+}
+
+#[test]
+fn a_job_survives_the_controller() {
+    survives_the_death_of(|cluster| &mut cluster.controller);
+}
+
+#[test]
+fn a_job_survives_the_agent() {
+    survives_the_death_of(|cluster| &mut cluster.agents[0]);
+}
+
+#[test]
+fn each_point_runs_once_and_alone_on_its_gpu_while_the_daemons_keep_dying() {
+    with_either_store(|mut cluster| {
+        let id = cluster.submit("sweep: {n: {from: 1, to: 120}}\nrun: mkdir gpu$BERTH_GPU_IDS; echo $n | tee -a ran; rmdir gpu$BERTH_GPU_IDS");
+        for round in 1..=10 {
+            wait_until("more points have run", || cluster.read("ran").lines().count() >= round * 10);
+            if round % 2 == 0 { &mut cluster.controller } else { &mut cluster.agents[0] }.restart();
+        }
+        cluster.ok(&format!("ctl wait {id} && sort -n ran | cmp - <(seq 120) && ctl logs {id} | cut -d' ' -f2 | cmp - <(seq 120)"));
+    });
+}
+
+#[test]
+fn a_cancel_reaches_a_node_that_was_away_even_through_a_new_controller() {
+    let mut cluster = Cluster::simulated(2);
+    cluster.submit("sweep: {n: [1]}\nrun: echo $$ $n > started; sleep 600");
+    cluster.await_line("started");
+    cluster.agents[0].kill();
+    wait_until("the node shows as gone", || cluster.json("ctl nodes --json")[0]["state"] == "unreachable");
+    cluster.ok("ctl cancel 1.1; ctl submit -- true");
+    assert_eq!(cluster.show("2")["reason"], "needs 1 GPU; node a is unreachable");
+    cluster.controller.restart();
+    cluster.agents[0].restart();
+    assert_eq!(column(&cluster.results("1"), "/state"), "cancelled");
+    cluster.ok("ctl wait 2");
+}
+
+#[test]
+fn a_paused_leader_is_replaced_and_can_change_nothing_when_it_wakes() {
+    let Some(etcd) = Etcd::start() else { return };
+    let mut cluster = Cluster::new(Some(etcd));
+    wait_until("the first leads", || cluster.controller.log().contains("leading"));
+    let first = cluster.variables["BERTH_ADDR"].clone();
+    let standby = cluster.add_standby();
+    cluster.add_agent("a", &["--simulate-gpus", "1"]);
+    let keys = |cluster: &Cluster| cluster.etcd.as_ref().unwrap().ctl(&["get", "--prefix", "/berth/alive/", "-w", "fields"]).unwrap();
+    wait_until("the node has a lease", || keys(&cluster).contains("/berth/alive/a"));
+    assert!(!keys(&cluster).contains("\"Lease\" : 0"));
+    cluster.submit(&format!("run: echo > started; {AWAIT_GO}; exit 5"));
+    cluster.await_line("started");
+
+    signal(cluster.controller.pid(), Signal::STOP);
+    wait_until("the standby leads", || standby.log().contains("leading"));
+    signal(cluster.controller.pid(), Signal::CONT);
+    assert_has(cluster.fails(1, &format!("BERTH_ADDR={first} ctl submit -- true")), "isn't the leader");
+    cluster.fails(5, "touch go; ctl wait 1");
+    assert_eq!(cluster.ok("ctl submit -- true"), "2");
+    cluster.agents[0].kill();
+    wait_until("the node's lease is gone", || !keys(&cluster).contains("/berth/alive/a"));
+}
+
+#[test]
+fn a_job_that_a_new_cluster_does_not_know_keeps_its_gpu_until_it_ends() {
+    let mut cluster = Cluster::simulated(1);
+    cluster.submit(&format!("run: echo > started; {AWAIT_GO}; echo > finished"));
+    cluster.await_line("started");
+    cluster.controller.kill();
+    cluster.ok("rm ../controller/store.redb");
+    cluster.controller.restart();
+    wait_until("the node is back", || cluster.json("ctl nodes --json")[0]["gpus"][0]["state"] == "busy");
+    cluster.ok("ctl submit -- test -e finished && touch go && ctl wait 1");
+}

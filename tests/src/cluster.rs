@@ -1,0 +1,82 @@
+//! A controller and its agents, each a process of its own, and a shell that points at them.
+
+use crate::{Daemon, Etcd, FakeNvml, Shell, binary, free_address, wait_until};
+use std::ops::{Deref, DerefMut};
+
+pub struct Cluster {
+    pub agents: Vec<Daemon>,
+    pub controller: Daemon,
+    pub etcd: Option<Etcd>,
+    shell: Shell,
+}
+
+impl Deref for Cluster {
+    type Target = Shell;
+
+    fn deref(&self) -> &Shell {
+        &self.shell
+    }
+}
+
+impl DerefMut for Cluster {
+    fn deref_mut(&mut self) -> &mut Shell {
+        &mut self.shell
+    }
+}
+
+pub(crate) fn start_controller(shell: &Shell, name: &str, address: &str, etcd: Option<&Etcd>) -> Daemon {
+    let mut command = shell.command(binary());
+    command.args(["controller", "--listen", address, "--data-dir"]).arg(shell.state(name));
+    command.arg("--key-file").arg(shell.state("cluster.key")).args(etcd.iter().flat_map(|etcd| ["--etcd", &etcd.url]));
+    let controller = Daemon::start(command, shell.state(&format!("{name}.log")));
+    wait_until("the controller listens", || controller.log().contains("listening on"));
+    controller
+}
+
+impl Cluster {
+    /// With no agent yet.
+    pub fn new(etcd: Option<Etcd>) -> Cluster {
+        let (mut shell, address) = (Shell::default(), free_address());
+        let controller = start_controller(&shell, "controller", &address, etcd.as_ref());
+        shell.export("BERTH_ADDR", address);
+        shell.export("BERTH_TOKEN", std::fs::read_to_string(shell.state("controller/admin.token")).unwrap().trim());
+        Cluster { agents: Vec::new(), controller, etcd, shell }
+    }
+
+    /// With the node `a`.
+    pub fn simulated(gpus: u32) -> Cluster {
+        let mut cluster = Cluster::new(None);
+        cluster.add_agent("a", &["--simulate-gpus", &gpus.to_string()]);
+        cluster
+    }
+
+    /// With the node `a`.
+    pub fn on_nvml(nvml: &FakeNvml) -> Cluster {
+        let mut cluster = Cluster::new(None);
+        cluster.add_nvml_agent("a", nvml);
+        cluster
+    }
+
+    /// Jobs find the last such node's GPUs under `$NVML`.
+    pub fn add_nvml_agent(&mut self, name: &str, nvml: &FakeNvml) {
+        self.add_agent(name, &["--nvml-lib", &nvml.library(), "--settle", "200ms", "--power-control", "on"]);
+        self.export("NVML", nvml.path().display());
+    }
+
+    pub fn add_agent(&mut self, name: &str, flags: &[&str]) {
+        let mut command = self.command(binary());
+        command.args(["agent", "--name", name, "--controller", &self.variables["BERTH_ADDR"]]).args(flags);
+        command.arg("--token-file").arg(self.state("controller/join.token")).arg("--data-dir").arg(self.state(name));
+        let agent = Daemon::start(command, self.state(&format!("{name}.log")));
+        wait_until("the agent connects", || agent.log().contains("connected to"));
+        self.agents.push(agent);
+    }
+
+    /// A second controller on the same etcd. Clients and later agents try both.
+    pub fn add_standby(&mut self) -> Daemon {
+        let address = free_address();
+        let both = format!("{},{address}", self.variables["BERTH_ADDR"]);
+        self.export("BERTH_ADDR", both);
+        start_controller(&self.shell, "standby", &address, self.etcd.as_ref())
+    }
+}

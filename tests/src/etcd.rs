@@ -1,0 +1,33 @@
+//! A real etcd of one member.
+
+use crate::{Daemon, free_address, has_program, wait_until};
+use std::process::Command;
+use tempfile::TempDir;
+
+pub struct Etcd {
+    pub url: String,
+    pub daemon: Daemon,
+    pub dir: TempDir,
+}
+
+impl Etcd {
+    /// `None` if etcd isn't installed.
+    pub fn start() -> Option<Etcd> {
+        (has_program("etcd") && has_program("etcdctl")).then_some(())?;
+        let (dir, url, peer) = (TempDir::new().unwrap(), format!("http://{}", free_address()), format!("http://{}", free_address()));
+        let mut command = Command::new("etcd");
+        command.arg("--data-dir").arg(dir.path().join("data"));
+        command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url, "--listen-peer-urls", &peer]);
+        command.args(["--initial-advertise-peer-urls", &peer, "--initial-cluster", &format!("default={peer}")]);
+        let etcd = Etcd { url, daemon: Daemon::start(command, dir.path().join("etcd.log")), dir };
+        wait_until("etcd answers", || etcd.ctl(&["get", "anything"]).is_some());
+        Some(etcd)
+    }
+
+    /// What `etcdctl` prints, if it succeeds.
+    pub fn ctl(&self, arguments: &[&str]) -> Option<String> {
+        let mut command = Command::new("etcdctl");
+        let output = command.env_clear().env("PATH", std::env::var_os("PATH")?).args(["--endpoints", &self.url]).args(arguments).output().unwrap();
+        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
