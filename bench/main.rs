@@ -1,1 +1,13 @@
-fn main() {}
+//! Berth's benchmarks: `cargo bench`, or `cargo bench -- NAME` for one. Each runs beside its baseline.
+
+mod latency;
+mod sweep;
+
+fn main() {
+    let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    for (name, run) in [("latency", latency::run as fn()), ("sweep", sweep::run)] {
+        if chosen.is_empty() || chosen.iter().any(|wanted| wanted == name) {
+            run();
+        }
+    }
+}

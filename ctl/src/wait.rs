@@ -59,7 +59,12 @@ impl Progress {
 
 pub async fn with_progress(client: &Client, target: Target) -> Result<v1::JobUpdate> {
     let mut progress = Progress::new(false);
-    client.watch(target, false, |update| Ok(progress.show(update))).await
+    client
+        .watch(target, false, |update| {
+            progress.show(update);
+            Ok(())
+        })
+        .await
 }
 
 /// Says why, unless it succeeded, and gives the exit status.

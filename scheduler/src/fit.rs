@@ -72,6 +72,8 @@ pub(crate) struct Fit {
     pub gpus: GpuSet,
 }
 
+type GpuFilter<'a> = &'a dyn Fn(&GpuInfo) -> bool;
+
 /// Cards report up to 8% less than the size that they are sold as.
 fn has_memory(gpu: &GpuInfo, wanted_mib: u64) -> bool {
     wanted_mib == 0 || gpu.memory_mib.is_some_and(|total| total as f64 >= wanted_mib as f64 * 0.92)
@@ -97,7 +99,7 @@ impl Node {
         }
         let changes_settings = request.power_limit_mw.is_some() || request.gpu_clock_mhz.is_some();
         let is_model = |gpu: &GpuInfo, part: &String| gpu.model.to_lowercase().contains(part);
-        let filters: [(Misfit, &dyn Fn(&GpuInfo) -> bool); 8] = [
+        let filters: [(Misfit, GpuFilter<'_>); 8] = [
             (Misfit::GpuCount, &|_| true),
             (Misfit::GpuIds, &|gpu| request.gpu_ids.is_empty() || request.gpu_ids.contains(&gpu.index)),
             (Misfit::GpuIds, &|gpu| need.pin.as_ref().is_none_or(|(_, gpus)| gpus.contains(&gpu.index))),

@@ -31,9 +31,13 @@ fn a_wrong_address_or_token_gets_one_clear_line() {
 #[test]
 fn daemons_refuse_what_would_mix_up_their_state() {
     let cluster = Cluster::simulated(1);
-    let agent = |flags: &str| cluster.fails(1, &format!("ctl agent --controller $BERTH_ADDR --simulate-gpus 1 {flags}"));
+    let agent =
+        |flags: &str| cluster.fails(1, &format!("ctl agent --controller $BERTH_ADDR --simulate-gpus 1 {flags}"));
     assert_has(agent("--data-dir b --token-file ../controller/admin.token"), "use the controller's join.token");
-    assert_has(agent("--data-dir b --token-file ../controller/join.token --name a"), "another agent is connected as `a`");
+    assert_has(
+        agent("--data-dir b --token-file ../controller/join.token --name a"),
+        "another agent is connected as `a`",
+    );
     assert_has(agent("--data-dir ../a --token-file ../controller/join.token"), "another agent is using");
     cluster.write("b/agent.json", r#"{"format": 99, "instance": "0123456789"}"#);
     assert_has(agent("--data-dir b --token-file ../controller/join.token"), "upgrade this agent");
@@ -57,5 +61,8 @@ async fn a_submit_that_is_sent_twice_makes_one_job_even_across_a_restart() {
     cluster.ok("ctl wait 1");
     assert_eq!(submit("first key", r#"{"run": "true"}"#).await.unwrap(), 1);
     assert_eq!(submit("second key", r#"{"run": "true"}"#).await.unwrap(), 2);
-    assert_has(submit("third key", r#"{"run": "true", "sweep": {"PATH": 1}}"#).await.unwrap_err().message(), "overwrite `PATH`");
+    assert_has(
+        submit("third key", r#"{"run": "true", "sweep": {"PATH": 1}}"#).await.unwrap_err().message(),
+        "overwrite `PATH`",
+    );
 }

@@ -28,7 +28,8 @@ pub fn cluster(vendor: &str) -> Cluster {
 fn indexes_follow_pci_addresses_and_visibility_follows_the_topology() {
     let cluster = cluster("0x1002");
     let run = "echo $BERTH_GPU_IDS / $HIP_VISIBLE_DEVICES $CUDA_VISIBLE_DEVICES ${ROCR_VISIBLE_DEVICES-unset}";
-    let seen = cluster.ok(&format!("ROCR_VISIBLE_DEVICES=2,3 ctl submit --follow --gpus 2 --interconnect fast --run '{run}'"));
+    let seen =
+        cluster.ok(&format!("ROCR_VISIBLE_DEVICES=2,3 ctl submit --follow --gpus 2 --interconnect fast --run '{run}'"));
     assert_eq!(seen, "1 3 / 2,0 2,0 unset");
     insta::assert_snapshot!(cluster.ok("ctl nodes"));
 }
@@ -37,7 +38,8 @@ fn indexes_follow_pci_addresses_and_visibility_follows_the_topology() {
 fn hygon_gpus_are_capped_measured_and_seen_to_be_busy() {
     let cluster = cluster("0x1d94");
     let cap = "sys/class/drm/renderD131/device/hwmon/*/power1_cap";
-    let rows = cluster.results(&cluster.submit(&format!("gpu_ids: [0]\npower_limit: 150\nrun: cat {cap}; sleep 0.3")));
+    let rows =
+        cluster.results(&cluster.submit(&format!("gpu_ids: [0]\npower_limit: 150\nrun: echo $(cat {cap}); sleep 0.3")));
     assert_eq!(cluster.ok(&format!("ctl logs 1; cat {cap}")), "150000000\n300000000");
     assert_eq!((&rows[0]["metrics"]["avg_power_w"], &rows[0]["power_limit_w"]), (&90.into(), &150.into()));
     assert_has(cluster.fails(2, "ctl submit --gpu-clock 900 -- true"), "allows none");

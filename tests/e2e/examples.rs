@@ -21,10 +21,16 @@ fn the_inference_queue_waits_for_two_free_gpus_and_runs_in_order() {
         nvml.set(gpu, "processes", "4121 72700");
     }
     let mut cluster = Cluster::on_nvml(&nvml);
-    cluster.write("bin/conda", &format!("#!/bin/bash\necho \"$CUDA_VISIBLE_DEVICES $*\" >> calls; {AWAIT_GO}; [ ! -e broken ]"));
+    cluster.write(
+        "bin/conda",
+        &format!("#!/bin/bash\necho \"$CUDA_VISIBLE_DEVICES $*\" >> calls; {AWAIT_GO}; [ ! -e broken ]"),
+    );
     cluster.export("MAX_BATCH_SIZE", 8);
     let id = submit(&cluster, "inference-queue");
-    assert_eq!(cluster.show(&id)["reason"], "needs 2 GPUs; node a has 1 free, 3 in use outside Berth (pid 4121, 71 GiB)");
+    assert_eq!(
+        cluster.show(&id)["reason"],
+        "needs 2 GPUs; node a has 1 free, 3 in use outside Berth (pid 4121, 71 GiB)"
+    );
 
     (0..4).for_each(|gpu| nvml.set(gpu, "error", 999));
     nvml.set(1, "used_mib", 1023);
@@ -63,15 +69,27 @@ fn the_power_sweep_runs_its_128_points_after_a_warm_up_and_never_shows_the_token
     const TOKEN: &str = "hf_0123456789secret";
     let nvml = FakeNvml::new(4);
     let mut cluster = Cluster::on_nvml(&nvml);
-    cluster.write("bin/python", &format!(r#"#!/bin/bash
+    cluster.write(
+        "bin/python",
+        &format!(
+            r#"#!/bin/bash
         echo "$* | $(for gpu in $BERTH_GPU_IDS; do cat $NVML/$gpu/limit_mw; done | sort -u)" | tee -a calls
         [ $BERTH_POINT != 128 ] || {{ echo > last; {AWAIT_GO}; }}
-        echo "Requests per second: $rate requests/s""#));
-    assert_has(cluster.fails(2, &format!("ctl submit -f {}/examples/power-sweep.yaml", repository().display())), "`HF_TOKEN` isn't set");
+        echo "Requests per second: $rate requests/s""#
+        ),
+    );
+    assert_has(
+        cluster.fails(2, &format!("ctl submit -f {}/examples/power-sweep.yaml", repository().display())),
+        "`HF_TOKEN` isn't set",
+    );
     cluster.export("HF_TOKEN", TOKEN);
     submit(&cluster, "power-sweep");
     let assert_not_stored = || {
-        for file in ["controller", "a"].iter().flat_map(|daemon| files_under(&cluster.state(daemon))).chain(["controller.log", "a.log"].map(|log| cluster.state(log))) {
+        for file in ["controller", "a"]
+            .iter()
+            .flat_map(|daemon| files_under(&cluster.state(daemon)))
+            .chain(["controller.log", "a.log"].map(|log| cluster.state(log)))
+        {
             let contents = std::fs::read(&file).unwrap_or_default();
             assert!(!String::from_utf8_lossy(&contents).contains(TOKEN), "the token is in {}", file.display());
         }
@@ -98,7 +116,9 @@ fn the_power_sweep_runs_its_128_points_after_a_warm_up_and_never_shows_the_token
     ];
     let mut expected = call("5.00", 300, "0 1 2 3");
     assert!(cluster.read("calls").starts_with(&expected));
-    let points = [175, 150, 125, 100].into_iter().flat_map(|watts| layouts.iter().flat_map(move |(tp, rates)| rates.split(' ').map(move |rate| (watts, *tp, rate))));
+    let points = [175, 150, 125, 100].into_iter().flat_map(|watts| {
+        layouts.iter().flat_map(move |(tp, rates)| rates.split(' ').map(move |rate| (watts, *tp, rate)))
+    });
     for ((watts, tp, rate), row) in points.zip(&rows) {
         let granted = row["gpu_ids"].as_array().unwrap();
         assert_eq!((granted.len(), row["metrics"]["requests_per_s"].as_f64()), (tp, rate.parse().ok()));
@@ -111,11 +131,14 @@ fn the_power_sweep_runs_its_128_points_after_a_warm_up_and_never_shows_the_token
 #[test]
 fn the_throughput_sweep_runs_its_45_points_and_gives_their_table() {
     let mut cluster = amd::cluster("0x1d94");
-    cluster.write("bin/python3", r#"#!/bin/bash
+    cluster.write(
+        "bin/python3",
+        r#"#!/bin/bash
         echo "$*" $(env | grep -E '^(VLLM|FA_|ROCBLAS|HSA|NCCL|LD_)' | LC_ALL=C sort) >> calls
         echo "Latency: $8.25 s"
         echo "All Throughput: 0.50 requests/s, $(($8 * $4)).75 tokens/s"
-        echo "Generate Throughput: $(($8 * $6)).01 tokens/s""#);
+        echo "Generate Throughput: $(($8 * $6)).01 tokens/s""#,
+    );
     cluster.export("LD_LIBRARY_PATH", "/mine");
     cluster.results(&submit(&cluster, "throughput-sweep"));
     let (mut calls, mut table) = (String::new(), Vec::new());
@@ -128,7 +151,11 @@ fn the_throughput_sweep_runs_its_45_points_and_gives_their_table() {
                  NCCL_LAUNCH_MODE=GROUP NCCL_MAX_NCHANNELS=20 NCCL_MIN_NCHANNELS=20 NCCL_P2P_LEVEL=SYS ROCBLAS_COMPUTETYPE_FP16R=0 \
                  VLLM_WORKER_MULTIPROC_METHOD=spawn\n"
             );
-            table.push(format!("| {prompts} | {input} | {output} | {}.75 | {}.01 | {prompts}.25 |", prompts * input, prompts * output));
+            table.push(format!(
+                "| {prompts} | {input} | {output} | {}.75 | {}.01 | {prompts}.25 |",
+                prompts * input,
+                prompts * output
+            ));
         }
     }
     assert_eq!(sorted_lines(&cluster.read("calls")), sorted_lines(&calls));
@@ -150,9 +177,12 @@ fn the_vllm_example_loads_once_for_each_size_and_stops_at_the_latency_bound() {
         printf 'Successful requests:   500\nOutput token throughput (tok/s):   100.00\nPeak output token throughput (tok/s): 999\n'
         echo "P99 TTFT (ms):   $((rate * 1200 / tp))""#);
     cluster.export("HF_TOKEN", "hf_0123456789secret");
-    let rows = cluster.results(&cluster.ok(&format!("ctl submit -f {}/examples/vllm-serving.yaml --max-parallel 1", repository().display())));
+    let rows = cluster.results(
+        &cluster.ok(&format!("ctl submit -f {}/examples/vllm-serving.yaml --max-parallel 1", repository().display())),
+    );
     assert_eq!(cluster.read("loads"), "4\n2\n");
     let ran: Vec<_> = rows.into_iter().filter(|row| row["state"] == "succeeded").collect();
     assert_eq!(column(&ran, "/params/rate"), "1 2 4 8 1 2 4 8 1 2 4 8 1 2 4 1 2 4 1 2 4");
-    assert!(ran.iter().all(|row| row["metrics"]["j_per_token"].as_f64() == row["metrics"]["avg_power_w"].as_f64().map(|watts| watts / 100.0)));
+    assert!(ran.iter().all(|row| row["metrics"]["j_per_token"].as_f64()
+        == row["metrics"]["avg_power_w"].as_f64().map(|watts| watts / 100.0)));
 }

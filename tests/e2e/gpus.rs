@@ -51,11 +51,18 @@ fn a_job_sees_exactly_its_gpus_on_a_mixed_node_whatever_was_inherited() {
         cluster.export(name, 0);
     }
     cluster.add_agent("a", &["--nvml-lib", &nvml.library(), "--gpus", "1,2,4,5"]);
-    let sees = |flags: &str| cluster.ok(&format!("ctl submit --follow {flags} --run 'echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER $HIP_VISIBLE_DEVICES'"));
+    let sees = |flags: &str| {
+        cluster.ok(&format!(
+            "ctl submit --follow {flags} --run 'echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER $HIP_VISIBLE_DEVICES'"
+        ))
+    };
     assert_eq!(sees("--gpus 2 --gpu-model h100"), "1,4 PCI_BUS_ID", "NVLink comes first");
     assert_eq!(sees("--gpus 2 --gpu-ids 2,4,5"), "4,5 PCI_BUS_ID");
     assert_eq!(sees("--gpu-model a100 --inherit-env false --env CUDA_VISIBLE_DEVICES=5"), "2 PCI_BUS_ID");
-    assert_has(cluster.fails(2, "ctl submit --gpus 3 --interconnect fast -- true"), "no 3 GPUs that are all joined by fast links");
+    assert_has(
+        cluster.fails(2, "ctl submit --gpus 3 --interconnect fast -- true"),
+        "no 3 GPUs that are all joined by fast links",
+    );
 }
 
 #[test]

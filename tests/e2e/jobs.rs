@@ -20,8 +20,13 @@ run: |
   printf '%s\n' $BERTH_PORT $BERTH_PORT_2 $MASTER_PORT | sort -u | awk '$1 < 32768' | wc -l
   stat -c %a "$BERTH_SCRATCH"; echo "$BERTH_SCRATCH" > scratch; touch "$BERTH_SCRATCH/x" "$BERTH_OUTPUT_DIR/kept"
 "#);
-    cluster.ok("umask 027; ulimit -Sn 333; MINE=m CUDA_VISIBLE_DEVICES=7 ROCR_VISIBLE_DEVICES=7 ctl submit -f job.yaml --wait");
-    assert_eq!(cluster.ok("ctl logs 1.1"), "1 1 1 a [1 3] 1,3 unset\nm-d-2$ $(touch pwned) \"x\" 010 unset 1 0027 333 /dev/null\n3\n700");
+    cluster.ok(
+        "umask 027; ulimit -Sn 333; MINE=m CUDA_VISIBLE_DEVICES=7 ROCR_VISIBLE_DEVICES=7 ctl submit -f job.yaml --wait",
+    );
+    assert_eq!(
+        cluster.ok("ctl logs 1.1"),
+        "1 1 1 a [1 3] 1,3 unset\nm-d-2$ $(touch pwned) \"x\" 010 unset 1 0027 333 /dev/null\n3\n700"
+    );
     let output_dir = cluster.show("1.1")["attempts"][0]["output_dir"].as_str().unwrap().to_owned();
     cluster.ok(&format!("[ -e {output_dir}/kept ] && [ ! -e pwned ] && [ ! -e $(cat scratch) ]"));
 
@@ -43,7 +48,10 @@ fn wait_exits_with_the_jobs_own_status() {
     cluster.ok("ctl wait 5.1");
     let jobs = cluster.json("ctl jobs --all --json");
     assert_eq!(column(jobs.as_array().unwrap(), "/state"), "failed failed failed timed_out failed");
-    assert_eq!(jobs[4]["points"], json!({"pending": 0, "running": 0, "succeeded": 1, "failed": 1, "timed_out": 0, "cancelled": 0, "skipped": 0, "lost": 0, "total": 2}));
+    assert_eq!(
+        jobs[4]["points"],
+        json!({"pending": 0, "running": 0, "succeeded": 1, "failed": 1, "timed_out": 0, "cancelled": 0, "skipped": 0, "lost": 0, "total": 2})
+    );
     assert_has(cluster.fails(1, "ctl show 5.3"), "there is no point 5.3");
     assert_has(cluster.fails(1, "ctl logs 99"), "there is no job 99");
 }
@@ -83,7 +91,10 @@ fn a_killed_supervisor_loses_the_job_but_leaves_no_process() {
 #[test]
 fn every_process_gets_the_stop_signal_and_its_grace() {
     let cluster = Cluster::simulated(1);
-    cluster.write("bin/worker", "#!/bin/bash\ntrap 'sleep 0.3; echo saved; exit' USR1\necho > ready\nwhile :; do sleep 0.02 & wait; done");
+    cluster.write(
+        "bin/worker",
+        "#!/bin/bash\ntrap 'sleep 0.3; echo saved; exit' USR1\necho > ready\nwhile :; do sleep 0.02 & wait; done",
+    );
     cluster.submit("stop_signal: SIGUSR1\nstop_grace: 5m\nrun: worker; true");
     cluster.await_line("ready");
     cluster.run("ctl cancel 1; ctl wait 1");
@@ -94,10 +105,15 @@ fn every_process_gets_the_stop_signal_and_its_grace() {
 fn retries_and_retry_run_only_what_did_not_succeed() {
     let cluster = Cluster::simulated(2);
     let flaky = cluster.submit("retries: 2\nrun: echo try $BERTH_ATTEMPT; [ $BERTH_ATTEMPT = 2 ]");
-    assert_eq!(cluster.ok(&format!("ctl wait {flaky}; ctl logs {flaky} --attempt 1; ctl logs {flaky}")), "try 1\ntry 2");
+    assert_eq!(
+        cluster.ok(&format!("ctl wait {flaky}; ctl logs {flaky} --attempt 1; ctl logs {flaky}")),
+        "try 1\ntry 2"
+    );
     assert_eq!(column(cluster.show(&flaky)["attempts"].as_array().unwrap(), "/gpu_ids"), "[0] [1]");
 
-    let sweep = cluster.submit("sweep: {n: [1, 2, 3]}\nmax_parallel: 1\non_failure: stop\nrun: echo $n >> ran; [ $n != 2 -o -e fixed ]");
+    let sweep = cluster.submit(
+        "sweep: {n: [1, 2, 3]}\nmax_parallel: 1\non_failure: stop\nrun: echo $n >> ran; [ $n != 2 -o -e fixed ]",
+    );
     assert_eq!(column(&cluster.results(&sweep), "/state"), "succeeded failed skipped");
     cluster.ok(&format!("touch fixed; ctl retry {sweep}; ctl wait {sweep}"));
     assert_eq!(cluster.read("ran"), "1\n2\n2\n3\n");
@@ -120,7 +136,8 @@ fn jobs_wait_for_those_they_come_after() {
 #[test]
 fn one_point_can_be_cancelled_and_a_million_at_once() {
     let cluster = Cluster::simulated(1);
-    let id = cluster.ok("ulimit -v 2097152; ctl submit --sweep 'n={from: 1, to: 1000000}' --run 'echo $n > started; sleep 600'");
+    let id = cluster
+        .ok("ulimit -v 2097152; ctl submit --sweep 'n={from: 1, to: 1000000}' --run 'echo $n > started; sleep 600'");
     assert_eq!(cluster.await_line("started"), "1");
     cluster.ok("ctl cancel 1.2 1.1");
     wait_until("the third point starts", || cluster.read("started") == "3\n");

@@ -11,14 +11,22 @@ fn pid(shell: &Shell) -> u32 {
 #[test]
 fn the_quickstart_computes_and_measures_within_two_gib_of_address_space() {
     let shell = Shell::default();
-    let outcome = shell.run(&format!("ulimit -v 2097152; ctl submit -f {}/examples/quickstart.yaml --simulate-gpus 4 --wait", repository().display()));
+    let outcome = shell.run(&format!(
+        "ulimit -v 2097152; ctl submit -f {}/examples/quickstart.yaml --simulate-gpus 4 --wait",
+        repository().display()
+    ));
     assert_eq!((outcome.status, outcome.stdout.lines().count()), (0, 7), "{outcome:?}");
     assert_has(outcome.stderr, "started this machine's own cluster");
     assert_has(outcome.stdout, "Simulated GPU");
-    let checksum = |n: u64| (0..n * n * n).map(|i| (i / n / n * n + i % n) % 7 * ((i % n * n + i / n % n) % 5)).sum::<u64>().to_string();
+    let checksum = |n: u64| {
+        (0..n * n * n).map(|i| (i / n / n * n + i % n) % 7 * ((i % n * n + i / n % n) % 5)).sum::<u64>().to_string()
+    };
     let rows = shell.results("1");
     assert_eq!(column(&rows, "/metrics/checksum"), [32, 64, 128, 32, 64, 128].map(checksum).join(" "));
-    assert!(rows.iter().all(|row| row["metrics"]["mflop_per_s"].as_f64() > Some(0.0) && row["metrics"]["energy_j"].is_null()));
+    assert!(
+        rows.iter()
+            .all(|row| row["metrics"]["mflop_per_s"].as_f64() > Some(0.0) && row["metrics"]["energy_j"].is_null())
+    );
 }
 
 #[test]

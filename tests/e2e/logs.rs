@@ -31,7 +31,8 @@ fn python_output_shows_as_it_is_written() {
 fn a_reader_that_reads_nothing_does_not_hold_up_the_job() {
     let cluster = Cluster::simulated(1);
     cluster.submit("run: echo first; until [ -e reading ]; do sleep 0.02; done; head -c 50000000 /dev/zero");
-    let script = format!("ctl logs -f 1 | {{ head -n 1 > reading; {AWAIT_GO}; wc -c; }} & ctl wait 1; touch go; wait");
+    let script =
+        format!("ctl logs -f 1 | {{ read -r first; touch reading; {AWAIT_GO}; wc -c; }} & ctl wait 1; touch go; wait");
     let rest: u64 = cluster.ok(&script).parse().unwrap();
     assert_eq!(rest, 50_000_000);
 }

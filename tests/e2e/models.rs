@@ -24,7 +24,12 @@ fn tensor_parallel_inference_runs_across_two_agents_under_etcd() {
     assert_has(live.lines().next().unwrap_or_default(), "running");
 
     let rows = cluster.results("1");
-    assert_eq!((column(&rows, "/state").as_str(), column(&rows, "/node").as_str()), ("succeeded succeeded", "a b"), "{}", cluster.read("followed"));
+    assert_eq!(
+        (column(&rows, "/state").as_str(), column(&rows, "/node").as_str()),
+        ("succeeded succeeded", "a b"),
+        "{}",
+        cluster.read("followed")
+    );
     assert!(rows.iter().all(|row| row["metrics"]["tokens_per_s"].as_f64() > Some(0.0)));
     assert_has(cluster.ok("ctl results 1"), "tokens_per_s");
     assert_has(cluster.ok("ctl logs 1.2"), "ranks=4");

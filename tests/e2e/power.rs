@@ -104,7 +104,8 @@ fn restored_after_a_reboot() {
     job.cluster.agents[0].kill();
     job.kill_supervisor();
     // To the next agent, a reboot is records with another boot id, and none of their processes.
-    job.cluster.ok("sed -i s/$(cat /proc/sys/kernel/random/boot_id)/earlier/ ../a/allocations/*.json ../a/tasks/*/task.json");
+    job.cluster
+        .ok("sed -i s/$(cat /proc/sys/kernel/random/boot_id)/earlier/ ../a/allocations/*.json ../a/tasks/*/task.json");
     job.cluster.agents[0].restart();
     job.assert_ends_restored("lost");
     assert_eq!(job.cluster.show("1")["reason"], "the node restarted");
@@ -134,7 +135,10 @@ fn a_point_never_runs_at_the_wrong_limit() {
     let (refusing, ignoring) = (FakeNvml::new(1), FakeNvml::new(2));
     refusing.set(0, "set_error", NO_PERMISSION);
     let mut cluster = Cluster::on_nvml(&refusing);
-    assert_has(cluster.fails(1, "ctl submit --wait --power-limit 150 -- touch ran"), "can't set the power limit of GPU 0 to 150 W: NVML: no permission");
+    assert_has(
+        cluster.fails(1, "ctl submit --wait --power-limit 150 -- touch ran"),
+        "can't set the power limit of GPU 0 to 150 W: NVML: no permission",
+    );
     cluster.add_nvml_agent("b", &ignoring);
     assert_eq!(cluster.ok("ctl submit --follow --power-limit 150 --run 'echo $BERTH_NODE'"), "b");
     ignoring.set(1, "sticky", 1);
@@ -149,6 +153,9 @@ fn a_limit_out_of_range_or_without_the_right_is_refused_at_submit() {
     assert_has(cluster.fails(2, "ctl submit --power-limit 150 -- true"), "run the agent as root");
     let other = FakeNvml::new(1);
     cluster.add_nvml_agent("b", &other);
-    assert_has(cluster.fails(2, "ctl submit --sweep w=150,50 --power-limit '$w' -- true"), "the first (w=50) needs 1 GPU (at 50 W), but the nearest match, node b, allows 100 to 400 W");
+    assert_has(
+        cluster.fails(2, "ctl submit --sweep w=150,50 --power-limit '$w' -- true"),
+        "the first (w=50) needs 1 GPU (at 50 W), but the nearest match, node b, allows 100 to 400 W",
+    );
     assert_has(cluster.fails(2, "ctl submit --gpu-clock 9000 -- true"), "to 1410 MHz");
 }

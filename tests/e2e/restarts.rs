@@ -17,7 +17,9 @@ fn survives_the_death_of(daemon: fn(&mut Cluster) -> &mut Daemon) {
     with_either_store(|mut cluster| {
         for ends_while_down in [true, false] {
             cluster.ok("rm -f go pid followed");
-            let id = cluster.submit(&format!("run: seq 50000; echo $$ > pid; {AWAIT_GO}; seq 50001 99999; exit 42\nmetrics: {{n: '(\\d+)'}}"));
+            let id = cluster.submit(&format!(
+                "run: seq 50000; echo $$ > pid; {AWAIT_GO}; seq 50001 99999; exit 42\nmetrics: {{n: '(\\d+)'}}"
+            ));
             let mut follower = cluster.spawn("follower.log", &format!("ctl logs -f {id} > followed"));
             let pid = cluster.await_line("pid").parse().unwrap();
             wait_until("the first half is through", || cluster.read("followed").ends_with("\n50000\n"));
@@ -55,7 +57,9 @@ fn each_point_runs_once_and_alone_on_its_gpu_while_the_daemons_keep_dying() {
             wait_until("more points have run", || cluster.read("ran").lines().count() >= round * 10);
             if round % 2 == 0 { &mut cluster.controller } else { &mut cluster.agents[0] }.restart();
         }
-        cluster.ok(&format!("ctl wait {id} && sort -n ran | cmp - <(seq 120) && ctl logs {id} | cut -d' ' -f2 | cmp - <(seq 120)"));
+        cluster.ok(&format!(
+            "ctl wait {id} && sort -n ran | cmp - <(seq 120) && ctl logs {id} | cut -d' ' -f2 | cmp - <(seq 120)"
+        ));
     });
 }
 
@@ -82,7 +86,9 @@ fn a_paused_leader_is_replaced_and_can_change_nothing_when_it_wakes() {
     let first = cluster.variables["BERTH_ADDR"].clone();
     let standby = cluster.add_standby();
     cluster.add_agent("a", &["--simulate-gpus", "1"]);
-    let keys = |cluster: &Cluster| cluster.etcd.as_ref().unwrap().ctl(&["get", "--prefix", "/berth/alive/", "-w", "fields"]).unwrap();
+    let keys = |cluster: &Cluster| {
+        cluster.etcd.as_ref().unwrap().ctl(&["get", "--prefix", "/berth/alive/", "-w", "fields"]).unwrap()
+    };
     wait_until("the node has a lease", || keys(&cluster).contains("/berth/alive/a"));
     assert!(!keys(&cluster).contains("\"Lease\" : 0"));
     cluster.submit(&format!("run: echo > started; {AWAIT_GO}; exit 5"));

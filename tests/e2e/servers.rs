@@ -10,22 +10,40 @@ const SERVER: &str = "echo start $m >> events; echo $$ > server; echo listening;
 fn points_share_one_server_with_a_reset_between_them_and_each_has_its_own_limit() {
     let nvml = FakeNvml::new(1);
     let cluster = Cluster::on_nvml(&nvml);
-    let id = cluster.submit(&format!("
+    let id = cluster.submit(&format!(
+        "
 sweep: {{w: [100, 200], m: [x, y]}}
 power_limit: $w
 server: {{run: '{SERVER}', ready: listen.ng, reset: echo reset >> events, per: [m]}}
-run: kill -0 $(cat server); echo run $m $(cat $NVML/0/limit_mw) >> events"));
+run: kill -0 $(cat server); echo run $m $(cat $NVML/0/limit_mw) >> events"
+    ));
     cluster.ok(&format!("ctl wait {id}"));
-    assert_eq!(cluster.read("events"), "start x\nrun x 100000\nreset\nrun x 200000\nstart y\nrun y 100000\nreset\nrun y 200000\n");
+    assert_eq!(
+        cluster.read("events"),
+        "start x\nrun x 100000\nreset\nrun x 200000\nstart y\nrun y 100000\nreset\nrun y 200000\n"
+    );
     assert!(!is_running(cluster.await_line("server").parse().unwrap()));
-    assert_eq!((cluster.ok("ctl logs 1 --server").as_str(), nvml.get(0, "limit_mw").as_str()), ("[1.1] listening\n[1.2] listening", "350000"));
+    assert_eq!(
+        (cluster.ok("ctl logs 1 --server").as_str(), nvml.get(0, "limit_mw").as_str()),
+        ("[1.1] listening\n[1.2] listening", "350000")
+    );
 }
 
 #[test]
 fn without_per_each_point_gets_a_fresh_server() {
     let cluster = Cluster::simulated(1);
-    cluster.results(&cluster.submit(&format!("repeat: 2\nserver: {{run: '{SERVER}', ready: listening}}\nrun: echo run >> events")));
+    cluster.results(
+        &cluster.submit(&format!("repeat: 2\nserver: {{run: '{SERVER}', ready: listening}}\nrun: echo run >> events")),
+    );
     assert_eq!(cluster.read("events"), "start\nrun\nstart\nrun\n");
+}
+
+#[test]
+fn a_line_that_a_server_prints_at_once_is_never_missed() {
+    let cluster = Cluster::simulated(8);
+    let job =
+        "repeat: 200\nstop_grace: 0\nserver: {run: echo up; sleep 600, ready: up, ready_timeout: 30s}\nrun: 'true'";
+    cluster.ok(&format!("ctl wait {}", cluster.submit(job)));
 }
 
 #[test]
@@ -44,7 +62,9 @@ run: if [ $n = 2 ]; then touch crash; sleep 600; fi"));
 fn a_server_that_cannot_start_is_not_tried_for_every_point() {
     let cluster = Cluster::simulated(1);
     for (server, per, starts) in [("sleep 600", ", per: []", 1), ("sleep 600", "", 2), ("exit 3", ", per: []", 2)] {
-        let job = format!("repeat: 9\nrun: 'true'\nserver: {{run: 'echo >> starts; echo no weights; {server}', ready: never, ready_timeout: 2s{per}}}");
+        let job = format!(
+            "repeat: 9\nrun: 'true'\nserver: {{run: 'echo >> starts; echo no weights; {server}', ready: never, ready_timeout: 2s{per}}}"
+        );
         let rows = cluster.results(&cluster.submit(&job));
         assert_eq!(column(&rows, "/state"), ["failed"; 9].join(" "));
         assert_has(&rows[0]["reason"], "no weights");
@@ -82,7 +102,9 @@ fn a_service_gives_its_address_once_it_is_ready_and_lasts_until_cancelled() {
         return;
     }
     let cluster = Cluster::simulated(1);
-    cluster.submit("server:\n  run: python3 -m http.server -b 127.0.0.1 $BERTH_PORT\n  ready: http://127.0.0.1:$BERTH_PORT/go");
+    cluster.submit(
+        "server:\n  run: python3 -m http.server -b 127.0.0.1 $BERTH_PORT\n  ready: http://127.0.0.1:$BERTH_PORT/go",
+    );
     wait_until("it answers 404", || cluster.ok("ctl logs 1").contains("404"));
     assert!(cluster.show("1")["address"].is_null());
     cluster.write("go", "");
@@ -109,7 +131,9 @@ run: if [ $n = warm ]; then trap 'echo warmed >> $BERTH_NODE; exit 1' INT; sleep
 #[test]
 fn a_warm_up_warms_the_shared_server_and_its_failure_is_a_warning() {
     let cluster = Cluster::simulated(1);
-    let job = format!("sweep: {{n: [1]}}\nwarmup: {{with: {{n: 0}}}}\nserver: {{run: '{SERVER}', ready: listening, per: []}}\nrun: echo cold; [ $n = 1 ]");
+    let job = format!(
+        "sweep: {{n: [1]}}\nwarmup: {{with: {{n: 0}}}}\nserver: {{run: '{SERVER}', ready: listening, per: []}}\nrun: echo cold; [ $n = 1 ]"
+    );
     let rows = cluster.results(&cluster.submit(&job));
     assert_eq!(rows[0]["warnings"][0], "the warm-up on node a failed: exit status 1");
     assert_eq!((cluster.read("events").as_str(), cluster.ok("ctl logs 1.0").as_str()), ("start\n", "cold"));

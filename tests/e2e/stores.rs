@@ -15,17 +15,36 @@ async fn conforms(store: &dyn Store) {
     let mut term = store.lead().await.unwrap();
     assert_eq!(value(store, "a/1").await, None);
 
-    let writes = vec![put("a/2", "old"), put("a/1", ""), put("a0", "outside"), put("a/2", "new"), put("a/3", "x"), vec![("a/3".into(), None)]];
+    let writes = vec![
+        put("a/2", "old"),
+        put("a/1", ""),
+        put("a0", "outside"),
+        put("a/2", "new"),
+        put("a/3", "x"),
+        vec![("a/3".into(), None)],
+    ];
     term.commit(writes).await.unwrap();
-    assert_eq!((value(store, "a/2").await.as_deref(), value(store, "a/3").await), (Some("new"), None), "later writes win");
-    let keys = async |from, limit| store.scan("a/", from, limit).await.unwrap().into_iter().map(|(key, _)| key).collect::<Vec<_>>();
-    assert_eq!((keys("", 9).await, keys("2", 9).await, keys("", 1).await), (vec!["1".into(), "2".into()], vec!["2".into()], vec!["1".into()]));
+    assert_eq!(
+        (value(store, "a/2").await.as_deref(), value(store, "a/3").await),
+        (Some("new"), None),
+        "later writes win"
+    );
+    let keys = async |from, limit| {
+        store.scan("a/", from, limit).await.unwrap().into_iter().map(|(key, _)| key).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        (keys("", 9).await, keys("2", 9).await, keys("", 1).await),
+        (vec!["1".into(), "2".into()], vec!["2".into()], vec!["1".into()])
+    );
 
     let many = (0..1000).map(|n| put(&format!("many/{n:04}"), "x"));
     let large = (0..6).map(|n| put(&format!("large/{n}"), vec![b'x'; MAX_VALUE_BYTES]));
     term.commit(many.chain(large).collect()).await.unwrap();
     assert_eq!(store.scan("many/", "", 5000).await.unwrap().len(), 1000, "a commit may exceed one transaction");
-    assert_eq!(store.scan("large/", "", 9).await.unwrap().iter().map(|(_, value)| value.len()).sum::<usize>(), 6 * MAX_VALUE_BYTES);
+    assert_eq!(
+        store.scan("large/", "", 9).await.unwrap().iter().map(|(_, value)| value.len()).sum::<usize>(),
+        6 * MAX_VALUE_BYTES
+    );
 
     let mut successor = store.lead().await.unwrap();
     assert!(term.commit(vec![put("a/2", "stale")]).await.is_err(), "a former leader wrote");
@@ -47,6 +66,9 @@ async fn etcd_conforms_and_keeps_its_data() {
     conforms(&EtcdStore::connect(&endpoints, "/one", dir.path()).await.unwrap()).await;
     etcd.daemon.restart();
     for (prefix, expected) in [("/one", Some("next")), ("/on", None)] {
-        assert_eq!(value(&EtcdStore::connect(&endpoints, prefix, dir.path()).await.unwrap(), "a/1").await.as_deref(), expected);
+        assert_eq!(
+            value(&EtcdStore::connect(&endpoints, prefix, dir.path()).await.unwrap(), "a/1").await.as_deref(),
+            expected
+        );
     }
 }

@@ -47,7 +47,11 @@ impl Drop for Daemon {
         self.kill();
         if std::thread::panicking() {
             let log = self.log();
-            eprintln!("---- {}\n{}", self.log.display(), &log[log.ceil_char_boundary(log.len().saturating_sub(3000))..]);
+            eprintln!(
+                "---- {}\n{}",
+                self.log.display(),
+                &log[log.ceil_char_boundary(log.len().saturating_sub(3000))..]
+            );
         }
     }
 }

@@ -14,7 +14,8 @@ impl Etcd {
     /// `None` if etcd isn't installed.
     pub fn start() -> Option<Etcd> {
         (has_program("etcd") && has_program("etcdctl")).then_some(())?;
-        let (dir, url, peer) = (TempDir::new().unwrap(), format!("http://{}", free_address()), format!("http://{}", free_address()));
+        let (dir, url, peer) =
+            (TempDir::new().unwrap(), format!("http://{}", free_address()), format!("http://{}", free_address()));
         let mut command = Command::new("etcd");
         command.arg("--data-dir").arg(dir.path().join("data"));
         command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url, "--listen-peer-urls", &peer]);
@@ -27,7 +28,13 @@ impl Etcd {
     /// What `etcdctl` prints, if it succeeds.
     pub fn ctl(&self, arguments: &[&str]) -> Option<String> {
         let mut command = Command::new("etcdctl");
-        let output = command.env_clear().env("PATH", std::env::var_os("PATH")?).args(["--endpoints", &self.url]).args(arguments).output().unwrap();
+        let output = command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH")?)
+            .args(["--endpoints", &self.url])
+            .args(arguments)
+            .output()
+            .unwrap();
         output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }

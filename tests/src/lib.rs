@@ -51,7 +51,7 @@ pub fn has(component: &str, is_present: bool) -> bool {
         let message = format!("{test} needs {component}, which `tests/install-components` installs");
         assert!(std::env::var_os("CI").is_none(), "{message}");
         // Not `eprintln!`, which the test runner would hide.
-        writeln!(std::io::stderr(), "SKIPPED: {message}").unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {message}");
     }
     is_present
 }
@@ -70,5 +70,7 @@ pub fn signal(pid: u32, signal: rustix::process::Signal) {
 
 pub fn files_under(directory: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.flat_map(|entry| if entry.path().is_dir() { files_under(&entry.path()) } else { vec![entry.path()] }).collect()
+    entries
+        .flat_map(|entry| if entry.path().is_dir() { files_under(&entry.path()) } else { vec![entry.path()] })
+        .collect()
 }

@@ -28,7 +28,12 @@ impl Default for Shell {
     fn default() -> Shell {
         let mut shell = Shell { root: TempDir::new().unwrap(), variables: BTreeMap::new() };
         fs::create_dir_all(shell.path("bin")).unwrap();
-        let path = format!("{}:{}:{}", shell.path("bin").display(), binary().parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let path = format!(
+            "{}:{}:{}",
+            shell.path("bin").display(),
+            binary().parent().unwrap().display(),
+            std::env::var("PATH").unwrap()
+        );
         shell.export("PATH", path);
         shell.export("HOME", shell.path("").display());
         shell.export("BERTH_HOME", shell.state("home").display());
@@ -76,9 +81,13 @@ impl Shell {
 
     /// Runs a bash script, under a time limit.
     pub fn run(&self, script: &str) -> Outcome {
-        let output = self.command("timeout").args(["600", "bash", "-o", "pipefail", "-c", script]).output().unwrap();
+        let output = self.command("timeout").args(["300", "bash", "-o", "pipefail", "-c", script]).output().unwrap();
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Outcome { status: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Outcome {
+            status: output.status.code().unwrap_or(-1),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 
     /// Its standard output, trimmed.
@@ -129,13 +138,21 @@ impl Shell {
 
     #[track_caller]
     pub fn await_reason(&self, id: &str, part: &str) {
-        wait_until(&format!("job {id} waits for `{part}`"), || self.show(id)["reason"].as_str().is_some_and(|reason| reason.contains(part)));
+        wait_until(&format!("job {id} waits for `{part}`"), || {
+            self.show(id)["reason"].as_str().is_some_and(|reason| reason.contains(part))
+        });
     }
 
     /// The state of each GPU of the first node, separated by spaces.
     pub fn gpu_states(&self) -> String {
         let nodes = self.json("ctl nodes --json");
-        nodes[0]["gpus"].as_array().unwrap().iter().map(|gpu| gpu["state"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
+        nodes[0]["gpus"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|gpu| gpu["state"].as_str().unwrap())
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[track_caller]

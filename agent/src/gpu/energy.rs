@@ -56,7 +56,8 @@ impl Energy {
             let agrees = watts.is_none() || seconds < LONG_PAUSE_S || (step - joules).abs() <= AGREEMENT * joules;
             let counted = (self.began_at_step && step > 0.0 && agrees).then_some(Stretch { seconds, joules: step });
             let is_first = self.measured.seconds == 0.0 && !self.began_at_step;
-            self.measured = self.measured.plus(counted.or(watts.map(|_| Stretch { seconds, joules })).unwrap_or_default());
+            self.measured =
+                self.measured.plus(counted.or(watts.map(|_| Stretch { seconds, joules })).unwrap_or_default());
             self.last = counted.filter(|_| seconds < LONG_PAUSE_S);
             self.refine_head();
             self.head = (is_first && step > 0.0).then_some((Stretch { seconds, joules }, step));

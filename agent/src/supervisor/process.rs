@@ -51,7 +51,8 @@ fn take_task(exits: File, cgroup: Option<PathBuf>) -> io::Result<()> {
     let (locks, (listener, log)) = claimed?;
 
     let spool = Spool::new(log, launch.secrets.clone(), launch.log_cap_bytes);
-    let mut watch = Watch { launch: &launch, listener, agents: Vec::new(), spool, stopped: None };
+    let mut watch =
+        Watch { launch: &launch, listener, agents: Vec::new(), spool, stopped: None, command_exited: false };
     let (end, duration) = match start(&launch) {
         Ok((command, output, began)) => watch.until_all_are_gone(command, output, exits, began)?,
         Err(end) => (end, None),
@@ -125,6 +126,7 @@ struct Watch<'a> {
     agents: Vec<UnixStream>,
     spool: Spool<File>,
     stopped: Option<StopCause>,
+    command_exited: bool,
 }
 
 impl Watch<'_> {
@@ -164,6 +166,7 @@ impl Watch<'_> {
                             .map_or(End::Killed(status.terminating_signal().unwrap_or(0)), End::Exited);
                         result = Some((end, Some(began.elapsed())));
                         stop_at = Some(Instant::now() + LINGER);
+                        self.command_exited = true;
                         self.tell_agents(COMMAND_EXITED);
                     }
                     Ok(Some(_)) => {}
@@ -212,7 +215,9 @@ impl Watch<'_> {
 
     /// Admits new agents, forgets those that have gone, and says whether one asks to stop.
     fn hear_agents(&mut self) -> bool {
-        while let Ok((agent, _)) = self.listener.accept() {
+        while let Ok((mut agent, _)) = self.listener.accept() {
+            // It may have looked at the log just before output that it was too late to be told of.
+            let _ = agent.write(if self.command_exited { &[OUTPUT, COMMAND_EXITED] } else { &[OUTPUT] });
             self.agents.extend(agent.set_nonblocking(true).ok().map(|()| agent));
         }
         let (mut heard, mut is_asked) = ([0; 16], false);

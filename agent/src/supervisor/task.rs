@@ -72,8 +72,6 @@ impl Task {
     /// Gives false when the connection ends: only a refused one shows that the supervisor is gone.
     async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<Progress>) -> bool {
         let mut events = [0; 1024];
-        // Output may have come before the connection did.
-        progress.send_modify(|_| {});
         loop {
             tokio::select! {
                 () = self.stop.notified() => drop(socket.write_all(&[STOP]).await),

@@ -61,7 +61,9 @@ pub fn set<T: Clone>(values: &mut Vec<Option<T>>, column: usize, value: Option<T
     if value.is_some() && values.len() <= column {
         values.resize(column + 1, None);
     }
-    values.get_mut(column).map(|slot| *slot = value);
+    if let Some(slot) = values.get_mut(column) {
+        *slot = value;
+    }
 }
 
 impl Row {
@@ -173,7 +175,12 @@ impl Results {
                 log: Some(v1::LogId::run(attempt.id)),
                 ..Default::default()
             };
-            client.read_log(request, |output| Ok(scanner.feed(output))).await?;
+            client
+                .read_log(request, |output| {
+                    scanner.feed(output);
+                    Ok(())
+                })
+                .await?;
             scanner.finish();
             for (name, value) in scanner.values() {
                 attempt.warnings.retain(|warning| !warning.starts_with(&format!("metric `{name}`")));
