@@ -70,7 +70,9 @@ pub fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
 
 impl KeyFile {
     fn generate() -> Result<KeyFile> {
-        let (ca_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
+        // rcgen's default, P-384, would add milliseconds to every command.
+        let generate = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
+        let (ca_key, key) = (generate()?, generate()?);
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.distinguished_name.push(DnType::CommonName, "Berth cluster CA");
