@@ -32,22 +32,27 @@ fn serial_loop_s() -> f64 {
 }
 
 /// Computed, with no overhead: after the warm-up, whenever GPUs are free, the first waiting point that fits takes the
-/// tightest node. Loading costs `load_s` for every point.
+/// tightest node. It pays `load_s` unless it follows a point of its own size there, whose server it then shares.
 fn greedy_packing_s(nodes: usize, load_s: f64) -> f64 {
     let (mut waiting, mut free, mut now) = (points(), vec![4; nodes], LOAD_S);
     let mut running: Vec<(f64, usize, usize)> = Vec::new();
+    let mut idle_servers: Vec<(usize, usize)> = (0..nodes).map(|node| (node, 4)).collect();
     loop {
         waiting.retain(|(gpus, seconds)| {
             let Some(node) = (0..nodes).filter(|node| free[*node] >= *gpus).min_by_key(|node| free[*node]) else {
                 return true;
             };
+            let shared =
+                idle_servers.iter().position(|server| *server == (node, *gpus)).map(|at| idle_servers.remove(at));
             free[node] -= gpus;
-            running.push((now + load_s + seconds, node, *gpus));
+            running.push((now + seconds + if shared.is_some() { 0.0 } else { load_s }, node, *gpus));
             false
         });
         let Some(next) = running.iter().map(|(end, ..)| *end).min_by(f64::total_cmp) else { return now };
         now = next;
-        running.extract_if(.., |(end, ..)| *end <= now + 1e-9).for_each(|(_, node, gpus)| free[node] += gpus);
+        idle_servers =
+            running.extract_if(.., |(end, ..)| *end <= now + 1e-9).map(|(_, node, gpus)| (node, gpus)).collect();
+        idle_servers.iter().for_each(|(node, gpus)| free[*node] += gpus);
     }
 }
 

@@ -14,6 +14,7 @@ pub struct Process {
     pub pid: u32,
     pub name: String,
     pub parent: u32,
+    group: i32,
     is_zombie: bool,
 }
 
@@ -23,7 +24,8 @@ impl Process {
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
         let mut fields = rest.split(' ');
         let is_zombie = fields.next()? == "Z";
-        Some(Process { pid, name: name.to_owned(), parent: fields.next()?.parse().ok()?, is_zombie })
+        let (parent, group) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        Some(Process { pid, name: name.to_owned(), parent, group, is_zombie })
     }
 
     /// The kernel cuts names to 15 bytes.
@@ -75,6 +77,15 @@ pub fn is_alive(pid: u32) -> bool {
 pub fn signal(pids: &[u32], signal: Signal) {
     for pid in pids.iter().filter_map(|pid| Pid::from_raw(*pid as i32)) {
         let _ = rustix::process::kill_process(pid, signal);
+    }
+}
+
+/// Also reaches a child that is being forked just now. The processes must be in sessions that their job began.
+pub fn signal_groups(pids: &[u32], signal: Signal) {
+    let groups: std::collections::BTreeSet<i32> =
+        pids.iter().filter_map(|pid| Some(Process::find(*pid)?.group)).collect();
+    for group in groups.into_iter().filter(|group| *group > 1).filter_map(Pid::from_raw) {
+        let _ = rustix::process::kill_process_group(group, signal);
     }
 }
 

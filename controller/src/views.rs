@@ -30,6 +30,9 @@ pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
             (point.reason, point.attempts)
         }
         Some(halt) => (halt.reason.clone(), Vec::new()),
+        None if state == State::Failed && failures == 0 => {
+            (format!("{} of {} points haven't run", counts.skipped, counts.total()), Vec::new())
+        }
         None if state == State::Failed => (format!("{failures} of {} points failed", counts.total()), Vec::new()),
         None => Default::default(),
     };

@@ -44,7 +44,6 @@ impl Scheduler {
         }
         job.warm = entry.warmed_nodes.into_iter().map(|node| (node, true)).collect();
         let (halt, series_ends) = (job.halt.clone(), job.series_ends.clone());
-        let is_untouched = job.count(State::Pending) == job.plan.total();
         self.jobs.insert(id, job);
         self.wait_for_dependencies(id);
         for (point, placement) in entry.running {
@@ -56,8 +55,8 @@ impl Scheduler {
         match (halt, entry.failed_dependency) {
             (Some(Halt { state: State::Cancelled, .. }), _) => self.cancel(id, None),
             (Some(Halt { state, reason }), _) => self.halt(id, state, reason),
-            (None, Some(dependency)) if is_untouched => self.skip_for_dependency(id, dependency),
-            (None, _) => self.requeue_all(id),
+            (None, Some(dependency)) => self.skip_for_dependency(id, dependency),
+            (None, None) => self.requeue_all(id),
         }
     }
 
@@ -108,7 +107,7 @@ impl Scheduler {
                 job.setbacks.remove(&point);
                 job.series_ends.remove(&point);
                 self.set_point(PointId { job: id, point }, State::Pending, String::new());
-            } else if let Some(halt) = halt.as_ref().filter(|halt| halt.state == state && !cut_off.contains(&point)) {
+            } else if let Some(halt) = halt.as_ref().filter(|halt| halt.state == state) {
                 // The halt no longer speaks for it.
                 self.effects.push(Effect::PointChanged(
                     PointId { job: id, point },

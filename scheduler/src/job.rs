@@ -192,6 +192,11 @@ impl Job {
         self.count(State::Pending) + self.count(State::Running) == 0 && self.allocations.is_empty()
     }
 
+    fn cut_off_points(&self) -> usize {
+        let later: BTreeSet<u32> = self.series_ends.iter().flat_map(|end| self.later_in_series(*end)).collect();
+        later.into_iter().filter(|point| self.state(*point) == State::Skipped).count()
+    }
+
     pub fn final_state(&self) -> State {
         let caught = self.series_ends.iter().filter(|point| self.state(**point).is_failure()).count() as u32;
         let failures = self.count(State::Failed) + self.count(State::TimedOut) + self.count(State::Lost);
@@ -201,6 +206,8 @@ impl Job {
             _ if failures > caught => State::Failed,
             Some(halt) => halt.state,
             None if self.count(State::Cancelled) > 0 => State::Cancelled,
+            // Retrying one point of a stopped sweep leaves the rest unrun.
+            None if self.count(State::Skipped) as usize > self.cut_off_points() => State::Failed,
             None => State::Succeeded,
         }
     }

@@ -60,6 +60,7 @@ impl Scheduler {
             Outcome::Rebooted if self.jobs[&point.job].plan.spec.is_sweep => {
                 self.set_point(point, State::Pending, String::new())
             }
+            Outcome::Forgotten => self.conclude(point, State::Lost, end),
             Outcome::Refused => self.refused(point, place.0, end),
             Outcome::TimedOut => self.failed(point, State::TimedOut, place, end),
             Outcome::Lost | Outcome::Rebooted => self.failed(point, State::Lost, place, end),

@@ -115,7 +115,8 @@ impl Scheduler {
         let never_started = !job.servers.failed_starts.contains_key(&identity);
         let failures = job.servers.failed_starts.entry(identity.clone()).or_default();
         *failures += 1;
-        let is_hopeless = *failures >= 2 || (never_started && timed_out && is_shared);
+        // Only `per` says for sure which parameters a server reads. Without it, one that exits may try for each point.
+        let is_hopeless = (*failures >= 2 && (is_shared || timed_out)) || (never_started && timed_out && is_shared);
         let job = &self.jobs[&point.job];
         if !is_hopeless || self.server_copies(job, job.plan.lane_of(point.point)) > 0 {
             return;

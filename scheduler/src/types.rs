@@ -111,6 +111,8 @@ pub enum Outcome {
     Cancelled,
     /// Its supervisor died, so its exit status is unknown.
     Lost,
+    /// Its node no longer knows it, and it may still be running, so it isn't retried.
+    Forgotten,
     /// The node restarted under it, which isn't the point's fault.
     Rebooted,
     ServerDidNotStart {

@@ -35,6 +35,45 @@ fn cutoff_ends_one_series_and_a_failure_that_it_catches_is_no_failure() {
 }
 
 #[test]
+fn a_stopped_sweep_has_not_succeeded_until_all_its_points_have() {
+    let mut sim = Sim::with_nodes(&[("a", 1)]);
+    let job = sim.submit("repeat: 3\non_failure: stop");
+    sim.end("1.1", Outcome::Failed);
+    sim.retry(job, Some(1));
+    sim.finish("1.1");
+    assert_eq!(sim.ended[&job], State::Failed);
+}
+
+#[test]
+fn a_retry_leaves_a_record_for_a_point_that_was_halted_and_then_cut_off() {
+    let mut sim = Sim::with_nodes(&[("a", 3)]);
+    let job = sim.submit("sweep: {m: [a, b, c], n: [1, 2]}\ncutoff: {axis: n, when: failed}\non_failure: stop");
+    sim.end("1.3", Outcome::Failed);
+    sim.cut("1.1", Outcome::Succeeded);
+    sim.retry(job, None);
+    assert_eq!(sim.points[&PointId { job, point: 2 }].0.state, State::Skipped);
+}
+
+#[test]
+fn an_attempt_that_may_still_run_is_not_retried() {
+    let mut sim = Sim::with_nodes(&[("a", 1)]);
+    let job = sim.submit("retries: 3");
+    sim.end("1.1", Outcome::Forgotten);
+    assert_eq!(sim.ended[&job], State::Lost);
+}
+
+#[test]
+fn a_server_script_that_may_read_any_parameter_gets_a_try_with_each() {
+    for timed_out in [false, true] {
+        let mut sim = Sim::with_nodes(&[("a", 1)]);
+        sim.submit("server: {run: ./serve.sh}\nsweep: {tp: [1, 2, 4]}");
+        sim.end("1.1", Outcome::ServerDidNotStart { timed_out });
+        sim.end("1.2", Outcome::ServerDidNotStart { timed_out });
+        assert_eq!(sim.show(), "1.3@a[0]");
+    }
+}
+
+#[test]
 fn each_node_is_warmed_up_once_before_its_first_point() {
     let mut sim = Sim::with_nodes(&[("a", 2), ("b", 2)]);
     sim.submit("gpus: $n\nsweep: {n: [1, 1, 1, 1]}\nwarmup: {with: {n: 2}}");

@@ -130,7 +130,13 @@ impl Spec {
         names
     }
 
-    pub(crate) fn named_by_server(&self) -> BTreeSet<&str> {
+    /// A script may read any parameter from its environment, so only those that are plainly for `run` are left out.
+    pub(crate) fn params_a_server_may_read(&self) -> Vec<&str> {
+        let (by_server, by_run) = (self.named_by_server(), self.run.as_ref().map(named_by).unwrap_or_default());
+        self.param_names().into_iter().filter(|name| by_server.contains(name) || !by_run.contains(name)).collect()
+    }
+
+    fn named_by_server(&self) -> BTreeSet<&str> {
         let Some(server) = &self.server else { return BTreeSet::new() };
         let mut names = named_by(&server.run);
         if let Some(Ready::Url(url)) = &server.ready {

@@ -131,7 +131,7 @@ impl Plan {
     pub fn server_identity(&self, point: u32) -> String {
         match self.server_group(point) {
             Some(group) => group.to_string(),
-            None => format!("{} {}", self.lane_of(point), self.params(point).key(self.spec.named_by_server())),
+            None => format!("{} {}", self.lane_of(point), self.params(point).key(self.spec.params_a_server_may_read())),
         }
     }
 

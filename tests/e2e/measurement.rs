@@ -215,6 +215,7 @@ fn reuse_runs_only_the_points_that_are_new_or_differ() {
         (column(&rows, "/reused_from").as_str(), cluster.ok("ctl logs 2.2").as_str()),
         ("null 1.1 null", "a 1 b 10")
     );
+    assert_has(cluster.fails(1, "ctl submit -f job.yaml --reuse 2 --sweep n=1,9 --after 1 --wait"), "skipped");
     assert_has(cluster.fails(0, "ctl submit -f job.yaml --reuse 2 --wait"), "reused 2 of 2");
     assert_has(cluster.fails(0, "ctl submit -f job.yaml --reuse 2 --repeat 2 --wait"), "reused 2 of 4");
     assert_has(cluster.fails(0, "ctl submit -f job.yaml --reuse 2 --env FAST=1 --wait"), "reused 0 of 2");

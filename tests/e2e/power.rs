@@ -121,9 +121,11 @@ fn a_limit_that_the_job_set_itself_is_restored() {
 
 #[test]
 fn a_gpu_whose_limit_cannot_be_restored_is_out_of_use_until_it_can() {
-    let job = start("", "echo 999 > $NVML/1/set_error");
+    let mut job = start("", "echo 999 > $NVML/1/set_error");
     job.cluster.write("go", "");
     assert_has(&job.cluster.results("1")[0]["warnings"], "aren't back yet");
+    job.cluster.agents[0].restart();
+    wait_until("it is back", || job.cluster.agents[0].log().matches("connected to").count() == 2);
     job.cluster.await_gpus("free unknown");
     job.nvml.set(1, "set_error", 0);
     job.cluster.await_gpus("free free");

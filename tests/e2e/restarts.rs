@@ -115,3 +115,53 @@ fn a_job_that_a_new_cluster_does_not_know_keeps_its_gpu_until_it_ends() {
     wait_until("the node is back", || cluster.json("ctl nodes --json")[0]["gpus"][0]["state"] == "busy");
     cluster.ok("ctl submit -- test -e finished && touch go && ctl wait 1");
 }
+
+#[test]
+fn a_service_that_ends_while_the_agent_is_away_keeps_its_status() {
+    let mut cluster = Cluster::simulated(1);
+    cluster.submit(&format!("server: {{run: 'echo $$ > pid; echo up; {AWAIT_GO}', ready: up}}"));
+    wait_until("it is ready", || cluster.show("1")["address"].is_string());
+    cluster.agents[0].kill();
+    cluster.write("go", "");
+    wait_until("it exits", || !is_running(cluster.await_line("pid").parse().unwrap()));
+    cluster.agents[0].restart();
+    cluster.ok("ctl wait 1");
+}
+
+#[test]
+fn a_restart_while_the_server_is_stopping_keeps_the_points_own_result() {
+    let mut cluster = Cluster::simulated(1);
+    cluster.write("bin/serve", &format!("#!/bin/bash\ntrap 'echo > stopping' TERM; echo up; {AWAIT_GO}"));
+    cluster.submit("stop_grace: 5m\nserver: {run: [serve], ready: up}\nrun: exit 7");
+    cluster.await_line("stopping");
+    cluster.agents[0].restart();
+    cluster.fails(7, "touch go; ctl wait 1");
+}
+
+#[test]
+fn a_reset_that_an_earlier_agent_left_does_not_outlive_its_job() {
+    let mut cluster = Cluster::simulated(1);
+    cluster.submit("repeat: 2\nrun: 'true'\nserver: {run: echo $$ > server; exec sleep 600, per: [], reset: echo $$ > reset; sleep 600}");
+    let [reset, server] = ["reset", "server"].map(|file| cluster.await_line(file).parse().unwrap());
+    cluster.agents[0].kill();
+    signal(server, Signal::KILL);
+    wait_until("the server's end is on disk", || cluster.run("ls ../a/tasks/*.server/exit.json").status == 0);
+    cluster.agents[0].restart();
+    cluster.ok("ctl wait 1");
+    assert!(!is_running(reset));
+}
+
+#[test]
+fn a_crash_between_a_report_and_the_removal_of_its_allocation_holds_no_gpu() {
+    let mut cluster = Cluster::simulated(1);
+    cluster.submit(&format!("run: cp ../a/allocations/*.json .; echo > started; {AWAIT_GO}"));
+    cluster.await_line("started");
+    cluster.controller.kill();
+    cluster.write("go", "");
+    wait_until("the report is on disk", || cluster.run("ls ../a/reports/*.pb").status == 0);
+    cluster.agents[0].kill();
+    cluster.ok("cp *.json ../a/allocations");
+    cluster.controller.restart();
+    cluster.agents[0].restart();
+    cluster.ok("ctl wait 1 && ctl submit --wait -- true");
+}

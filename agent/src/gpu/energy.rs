@@ -58,7 +58,9 @@ impl Energy {
             let is_first = self.measured.seconds == 0.0 && !self.began_at_step;
             self.measured =
                 self.measured.plus(counted.or(watts.map(|_| Stretch { seconds, joules })).unwrap_or_default());
-            self.last = counted.filter(|_| seconds < LONG_PAUSE_S);
+            // One stretch's length is known only to a sample or so, but the counter's period is steady.
+            let period = self.last.map_or(seconds, |last| (3.0 * last.seconds + seconds) / 4.0);
+            self.last = counted.filter(|_| seconds < LONG_PAUSE_S).map(|_| Stretch { seconds: period, joules: step });
             self.refine_head();
             self.head = (is_first && step > 0.0).then_some((Stretch { seconds, joules }, step));
             self.began_at_step = step > 0.0;

@@ -23,7 +23,7 @@ use crate::{Config, lock};
 use anyhow::{Result, anyhow, bail};
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{GpuReading, NodeStatus};
-use device::{DriverResult, GpuProcess, Reading};
+use device::{GpuProcess, Reading};
 use inventory::Offer;
 use occupancy::{Departed, Occupancy, Rules, Sight};
 use std::collections::{BTreeSet, HashMap};
@@ -93,7 +93,9 @@ impl Gpus {
             (None, None) => {}
         }
         let (offer, locks) = (Mutex::new(Offer::new(&config, discovery)), Locks::open(&config.lock_dir)?);
-        Ok(Arc::new(Gpus { config, offer, states: Mutex::default(), locks, news }))
+        let gpus = Gpus { config, offer, states: Mutex::default(), locks, news };
+        gpus.load_unrestored();
+        Ok(Arc::new(gpus))
     }
 
     pub fn vendor(&self) -> Vendor {
@@ -167,13 +169,6 @@ impl Gpus {
             processes,
             claimed_elsewhere,
         }
-    }
-
-    async fn retry_restore(&self, gpu: &Gpu) -> DriverResult<()> {
-        let Some(earlier) = self.change(&gpu.info.uuid, |state| state.unrestored.clone()) else { return Ok(()) };
-        gpu.restore(earlier).await.map_err(|cause| format!("its earlier settings aren't back: {cause}"))?;
-        self.change(&gpu.info.uuid, |state| state.unrestored = None);
-        Ok(())
     }
 
     /// Reads the GPU now. One that is held is judged only once it is released.

@@ -96,6 +96,32 @@ impl Gpus {
         Ok(())
     }
 
+    fn unrestored_file(&self) -> std::path::PathBuf {
+        self.config.data_dir.join("unrestored.json")
+    }
+
+    fn note_unrestored(&self, uuid: &str, earlier: Option<Earlier>) {
+        let mut states = crate::lock(&self.states);
+        states.entry(uuid.to_owned()).or_default().unrestored = earlier;
+        let all: Vec<&Earlier> = states.values().filter_map(|state| state.unrestored.as_ref()).collect();
+        if let Err(error) = write_json(&self.unrestored_file(), &all) {
+            tracing::warn!("can't write {}: {error}", self.unrestored_file().display());
+        }
+    }
+
+    pub(super) fn load_unrestored(&self) {
+        for earlier in read_json::<Vec<Earlier>>(&self.unrestored_file()).unwrap_or_default() {
+            self.change(&earlier.uuid.clone(), |state| state.unrestored = Some(earlier));
+        }
+    }
+
+    pub(super) async fn retry_restore(&self, gpu: &Gpu) -> DriverResult<()> {
+        let Some(earlier) = self.change(&gpu.info.uuid, |state| state.unrestored.clone()) else { return Ok(()) };
+        gpu.restore(earlier).await.map_err(|cause| format!("its earlier settings aren't back: {cause}"))?;
+        self.note_unrestored(&gpu.info.uuid, None);
+        Ok(())
+    }
+
     /// Gives a warning for each GPU where it failed. Such a GPU is out of use until a later try succeeds.
     pub async fn restore_settings(&self, file: &Path) -> Vec<String> {
         let Some(saved) = read_json::<Saved>(file) else { return Vec::new() };
@@ -107,7 +133,7 @@ impl Gpus {
             };
             if let Err(cause) = restored {
                 warnings.push(format!("the earlier settings of {} aren't back yet: {cause}", earlier.uuid));
-                self.change(&earlier.uuid.clone(), |state| state.unrestored = Some(earlier));
+                self.note_unrestored(&earlier.uuid.clone(), Some(earlier));
             }
         }
         let _ = std::fs::remove_file(file);

@@ -186,7 +186,7 @@ impl Watch<'_> {
                 self.stopped =
                     result.is_none().then_some(if is_asked_to_stop { StopCause::Asked } else { StopCause::Timeout });
                 let all = descendants();
-                processes::signal(&all, Signal::from_named_raw(self.launch.stop_signal).unwrap_or(Signal::TERM));
+                processes::signal_groups(&all, Signal::from_named_raw(self.launch.stop_signal).unwrap_or(Signal::TERM));
                 // A stopped process acts on the signal only once it runs again.
                 processes::signal(&all, Signal::CONT);
                 kill_at = Some(now + self.launch.stop_grace);

@@ -67,7 +67,7 @@ impl Allocation {
             if let Some(earlier) = inherited.take().filter(|earlier| *earlier != start.attempt) {
                 self.see_out(earlier).await;
             }
-            let mut report = Attempt::new(&mut self, start).run().await;
+            let mut report = self.run_attempt(start).await;
             if !report.keeps_server {
                 report.warnings.extend(self.release().await);
             }
@@ -91,6 +91,22 @@ impl Allocation {
         self.close(released);
     }
 
+    /// Stopping a server can take its whole grace, so a draft of the report covers a restart meanwhile.
+    async fn run_attempt(&mut self, start: v1::Start) -> v1::AttemptEnded {
+        let draft = self.node.directory.task(LogId::run(start.attempt)).join("report.pb");
+        if let Some(report) = std::fs::read(&draft).ok().and_then(|bytes| v1::AttemptEnded::decode(&*bytes).ok())
+            && report.attempt == start.attempt
+        {
+            self.attach_run(start.attempt);
+            return report;
+        }
+        let report = Attempt::new(self, start).run().await;
+        if self.server.is_some() && !report.keeps_server {
+            let _ = replace(&draft, &report.encode_to_vec());
+        }
+        report
+    }
+
     /// Waits for an attempt that the controller doesn't ask about, and reports nothing.
     async fn see_out(&mut self, attempt: u64) {
         let reset = self.node.directory.reset_task(attempt);
@@ -107,10 +123,13 @@ impl Allocation {
     /// Stops the server and gives everything back. Gives the warnings.
     async fn release(&mut self) -> Vec<String> {
         self.attach_server();
-        if let Some(server) = &self.server {
-            server.stop();
-            server.exit().await;
+        // A reset is still there only if an earlier agent left it.
+        let reset = self.holding.as_ref().map(|holding| self.node.directory.reset_task(holding.record.attempt));
+        for task in reset.iter().filter_map(|reset| Task::attach(reset)).chain(self.server.clone()) {
+            task.stop();
+            task.exit().await;
         }
+        reset.map(std::fs::remove_dir_all);
         let warnings = self.node.gpus.restore_settings(&self.node.directory.settings(self.id)).await;
         if let Some(holding) = self.holding.take() {
             holding.release(&self.node, self.id).await;

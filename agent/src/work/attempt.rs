@@ -42,11 +42,12 @@ impl<'a> Attempt<'a> {
             Ok(()) => Failure { outcome: Outcome::Succeeded, reason: String::new(), exit_code: Some(0) },
             Err(failure) => failure,
         };
-        let keeps_server = self.report.keeps_server && *self.allocation.stop.borrow() == Stop::No;
+        let mut keeps_server = self.report.keeps_server && *self.allocation.stop.borrow() == Stop::No;
         if keeps_server {
-            self.report
-                .warnings
-                .extend(self.node.gpus.restore_settings(&self.node.directory.settings(self.allocation.id)).await);
+            let unrestored = self.node.gpus.restore_settings(&self.node.directory.settings(self.allocation.id)).await;
+            // The next point would take this one's limit for the earlier one.
+            keeps_server = unrestored.is_empty();
+            self.report.warnings.extend(unrestored);
         }
         if outcome == Outcome::Declined {
             let _ = std::fs::remove_dir(&self.report.output_dir);
@@ -97,7 +98,6 @@ impl<'a> Attempt<'a> {
                 .await?
             }
         };
-        let is_resumed = holding.record.attempt == self.start.attempt;
         let holding = self.allocation.holding.insert(holding);
         let setting = Setting::new(&node, &self.start, holding, &self.allocation.owner.marker)?;
         self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
@@ -116,12 +116,13 @@ impl<'a> Attempt<'a> {
             .map_err(|error| Failure::io("make its output directory", error))?;
 
         let settings = node.directory.settings(self.allocation.id);
-        if !(is_resumed && self.allocation.server.is_some() && settings.exists()) {
-            node.gpus.restore_settings(&settings).await;
-            let applied =
-                node.gpus.apply_settings(&gpus, &settings, self.work.power_limit_mw, self.work.gpu_clock_mhz).await;
-            applied.map_err(|reason| Failure::new(Outcome::Refused, reason))?;
+        // An earlier agent may have got part of the way.
+        if !node.gpus.restore_settings(&settings).await.is_empty() {
+            return Err(Failure::declined());
         }
+        let applied =
+            node.gpus.apply_settings(&gpus, &settings, self.work.power_limit_mw, self.work.gpu_clock_mhz).await;
+        applied.map_err(|reason| Failure::new(Outcome::Refused, reason))?;
         if let Some(server) = self.work.server.clone() {
             let task = if is_first {
                 self.start_server(&server, &setting).await?
@@ -169,7 +170,13 @@ impl<'a> Attempt<'a> {
         }
         let task =
             self.allocation.server.clone().ok_or_else(|| Failure::new(Outcome::Lost, "its task directory has gone"))?;
-        self.await_ready(server, &task, setting).await.map(|()| task)
+        // A service that was ready before the agent restarted may have ended well since.
+        let was_ready = self.node.directory.task(LogId::server(self.allocation.id)).join("ready");
+        if self.work.run.is_some() || !was_ready.exists() {
+            self.await_ready(server, &task, setting).await?;
+            let _ = std::fs::write(was_ready, "");
+        }
+        Ok(task)
     }
 
     async fn await_ready(&self, server: &v1::Server, task: &Task, setting: &Setting) -> Step {

@@ -36,9 +36,22 @@ pub fn resume(node: &Arc<Node>) -> Result<()> {
     let mut claimed = HashSet::new();
     for id in node.directory.allocations()? {
         let record = read_json::<Record>(&node.directory.allocation(id)).unwrap_or_default();
-        claimed.insert(LogId::server(id));
-        if !node.ledger.lock().reports.contains_key(&record.attempt) {
-            claimed.insert(LogId::run(record.attempt));
+        let is_latest = |report: &v1::AttemptEnded| report.allocation == id && report.attempt >= record.attempt;
+        let keeps_server = node
+            .ledger
+            .lock()
+            .reports
+            .values()
+            .rfind(|(report, _)| is_latest(report))
+            .map(|(report, _)| report.keeps_server);
+        match keeps_server {
+            // It had been released, and only its record was left.
+            Some(false) => {
+                std::fs::remove_file(node.directory.allocation(id))?;
+                continue;
+            }
+            Some(true) => claimed.extend([LogId::server(id)]),
+            None => claimed.extend([LogId::server(id), LogId::run(record.attempt)]),
         }
         let handle = spawn(node, id, Some(Holding::adopt(node, id, record)?));
         node.ledger.lock().allocations.insert(id, handle);

@@ -162,6 +162,7 @@ fn meaning(reported: Reported) -> (Outcome, State) {
         Reported::TimedOut => (Outcome::TimedOut, State::TimedOut),
         Reported::Cancelled => (Outcome::Cancelled, State::Cancelled),
         Reported::Lost => (Outcome::Lost, State::Lost),
+        Reported::Forgotten => (Outcome::Forgotten, State::Lost),
         Reported::Rebooted => (Outcome::Rebooted, State::Lost),
         Reported::ServerExitedEarly => (Outcome::ServerDidNotStart { timed_out: false }, State::Failed),
         Reported::ServerNeverReady => (Outcome::ServerDidNotStart { timed_out: true }, State::Failed),

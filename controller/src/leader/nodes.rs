@@ -61,9 +61,10 @@ impl Leader {
             };
             let end = match (hello.attempts.contains(&attempt.0), same_instance, same_boot) {
                 (true, ..) => None,
-                (_, false, _) => {
-                    Some((Outcome::Lost, format!("the agent of node {name} came back with another data directory")))
-                }
+                (_, false, _) => Some((
+                    Outcome::Forgotten,
+                    format!("node {name} came back with another data directory; its processes may still run"),
+                )),
                 (_, _, false) => Some((Outcome::Rebooted, format!("node {name} restarted"))),
                 _ => stopping.then(|| (Outcome::Cancelled, "cancelled".to_owned())),
             };
