@@ -2,12 +2,21 @@
 
 use berth_proto::store::v1::{JobRecord, PointRecord};
 use berth_proto::v1::{self, State};
+use berth_spec::WARMUP_POINT;
 
 pub fn point(job: &JobRecord, number: u32, record: Option<PointRecord>) -> v1::Point {
     let PointRecord { state, reason, attempts, .. } =
         record.unwrap_or_else(|| PointRecord { state: State::Pending.into(), ..Default::default() });
-    let (state, reason) = match &job.halt {
-        Some(halt) if state == i32::from(State::Pending) => (halt.state, halt.reason.clone()),
+    // The warm-up's record holds one attempt for each node, and no state of its own.
+    let warmup = attempts
+        .iter()
+        .filter(|_| number == WARMUP_POINT)
+        .max_by_key(|attempt| (attempt.state() == State::Running, attempt.state() != State::Succeeded));
+    let (state, reason) = match (warmup, &job.halt) {
+        (Some(attempt), _) => (attempt.state, attempt.reason.clone()),
+        _ if number == WARMUP_POINT && job.final_state().has_ended() => (State::Skipped.into(), String::new()),
+        _ if number == WARMUP_POINT => (State::Pending.into(), String::new()),
+        (_, Some(halt)) if state == i32::from(State::Pending) => (halt.state, halt.reason.clone()),
         _ => (state, reason),
     };
     v1::Point { number, state, reason, attempts, params: Vec::new() }

@@ -43,9 +43,10 @@ impl Progress {
 
     pub fn show(&mut self, update: &v1::JobUpdate) {
         let Some(job) = update.job.as_ref().filter(|job| !job.state().has_ended()) else { return };
-        let is_stalled = job.points.is_some_and(|points| points.running == 0) && !job.reason.is_empty();
+        let is_stalled =
+            !job.reason.is_empty() && job.points.is_some_and(|points| points.running == 0 || !job.is_sweep);
         let line = match job.attempts.last() {
-            _ if is_stalled => format!("job {} waits: {}", job.id, job.reason),
+            _ if is_stalled => format!("job {}: {}", job.id, job.reason),
             _ if self.only_waits => return,
             Some(attempt) => format!("job {} is running on node {}", job.id, attempt.node),
             None => format!("job {}: {}", job.id, progress(job)),

@@ -123,7 +123,7 @@ impl Scheduler {
         }
         let is_alike =
             |other: &u32| job.state(*other) == State::Pending && job.plan.server_identity(*other) == identity;
-        let cause = reason.lines().next().unwrap_or_default();
+        let cause = reason.split(';').next().unwrap_or_default();
         for other in job.points().filter(is_alike).collect::<Vec<_>>() {
             let reason = format!("not run, since its server didn't start for {}.{}: {cause}", point.job, point.point);
             self.set_point(PointId { point: other, ..point }, State::Failed, reason);

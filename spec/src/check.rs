@@ -5,7 +5,7 @@ use crate::expr::Expr;
 use crate::metric::{BUILT_IN_METRICS, MetricSource};
 use crate::plan::Plan;
 use crate::spec::{Command, Ready, Spec};
-use crate::template::{is_name, name_length};
+use crate::template::is_name;
 use crate::variables::{is_set_by_berth, is_unfit_for_a_parameter};
 use std::collections::{BTreeSet, HashMap};
 
@@ -76,6 +76,15 @@ impl Spec {
                 .focus("https:")
                 .hint("use `http://`, or a regex on the server's log"));
         }
+        if let Some(Ready::Regex(pattern)) = self.server.as_ref().and_then(|server| server.ready.as_ref())
+            && (pattern.contains("$BERTH_") || pattern.contains("${BERTH_"))
+        {
+            return Err(Diagnostic::new(
+                self.span_of("server"),
+                "`ready` is taken as a regex here, in which variables aren't expanded",
+            )
+            .hint("a URL starts with `http://`"));
+        }
         match ["warmup", "check", "cutoff"].iter().find(|field| self.spans.iter().any(|(name, _)| name == *field)) {
             Some(field) if self.run.is_none() => {
                 Err(Diagnostic::new(self.span_of(field), format!("a service has no `{field}`"))
@@ -119,81 +128,6 @@ impl Spec {
         known.push("failed");
         self.cutoff.iter().try_for_each(|cutoff| check(&cutoff.when, &known))
     }
-
-    /// Adds the names that the `env` entries among `names` are built from.
-    fn through_env<'a>(&'a self, mut names: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
-        for (name, template) in self.env().collect::<Vec<_>>().into_iter().rev() {
-            if names.contains(name) {
-                names.extend(template.names());
-            }
-        }
-        names
-    }
-
-    /// A script may read any parameter from its environment, so only those that are plainly for `run` are left out.
-    pub(crate) fn params_a_server_may_read(&self) -> Vec<&str> {
-        let (by_server, by_run) = (self.named_by_server(), self.run.as_ref().map(named_by).unwrap_or_default());
-        self.param_names().into_iter().filter(|name| by_server.contains(name) || !by_run.contains(name)).collect()
-    }
-
-    fn named_by_server(&self) -> BTreeSet<&str> {
-        let Some(server) = &self.server else { return BTreeSet::new() };
-        let mut names = named_by(&server.run);
-        if let Some(Ready::Url(url)) = &server.ready {
-            names.extend(url.names());
-        }
-        self.through_env(names)
-    }
-
-    fn unused_parameters(&self) -> Vec<Diagnostic> {
-        let mut used = self.named_by_server();
-        let server = self.server.as_ref();
-        used.extend(self.run.iter().chain(server.and_then(|server| server.reset.as_ref())).flat_map(named_by));
-        let fields = self.fields.iter().map(|(_, field)| field).chain(self.env.iter().map(|(_, field)| field));
-        used.extend(
-            fields.chain(server.and_then(|s| s.ready_timeout.as_ref())).flat_map(|field| field.template.names()),
-        );
-        used.extend(self.derive.iter().flat_map(|(_, _, expr)| expr.names()));
-        used.extend(
-            self.filter.iter().chain(&self.check).chain(self.cutoff.iter().map(|c| &c.when)).flat_map(Expr::names),
-        );
-        for metric in &self.metrics {
-            match &metric.source {
-                MetricSource::Regex(_) => {}
-                MetricSource::File { glob, key } => used.extend(glob.names().into_iter().chain(key.names())),
-                MetricSource::Expr(expr) => used.extend(expr.names()),
-            }
-        }
-        let unused = self.swept.iter().filter(|(name, _)| !used.contains(&***name));
-        let warn = |(name, span): (_, &Span)| {
-            Diagnostic::new(*span, format!("the job names the parameter `{name}` nowhere")).hint(format!(
-                "if your shell ate `${name}`, put the command in single quotes, or write `{{{name}}}` after `--`"
-            ))
-        };
-        unused.map(warn).collect()
-    }
-}
-
-/// The names that a command seems to read: `$a`, `${a}`, `{a}`, `"a"` as in `environ["a"]`, and any in `$(( ))`.
-fn named_by(command: &Command) -> BTreeSet<&str> {
-    let mut names = BTreeSet::new();
-    for text in command.words() {
-        let (mut at, mut in_arithmetic) = (0, false);
-        while at < text.len() {
-            let (before, rest) = text.split_at(at);
-            let length = name_length(rest);
-            in_arithmetic = (in_arithmetic || rest.starts_with("((")) && !rest.starts_with("))");
-            let within = |open: char, close: char| before.ends_with(open) && rest[length..].starts_with(close);
-            let is_variable = before.ends_with('$') || before.ends_with("${") || before.ends_with("${#");
-            let is_placeholder = matches!(command, Command::Exec(_)) && within('{', '}');
-            if length > 0 && (is_variable || is_placeholder || in_arithmetic || within('"', '"') || within('\'', '\''))
-            {
-                names.insert(&rest[..length]);
-            }
-            at = text.ceil_char_boundary(at + length.max(1));
-        }
-    }
-    names
 }
 
 impl Plan {
@@ -201,7 +135,8 @@ impl Plan {
     pub fn check(&self) -> Result<Vec<Diagnostic>> {
         self.spec.check_names()?;
         let mut warnings = self.spec.unused_parameters();
-        warnings.extend(self.check_per()?);
+        warnings.extend(self.check_per()?.into_iter().chain(self.spec.variable_without_a_shell()));
+        warnings.extend(self.spec.axes_written_as_one_value());
         for (span, entry) in self.spec.env.iter().filter(|(_, entry)| is_set_by_berth(&entry.name)) {
             let warning = Diagnostic::new(*span, format!("Berth sets `{}` itself, so this has no effect", entry.name));
             warnings.push(warning.hint("remove it; `gpus` and `gpu_ids` choose the GPUs"));

@@ -20,6 +20,7 @@ mod spec;
 mod sweep;
 mod template;
 pub mod units;
+mod usage;
 mod variables;
 mod yaml;
 

@@ -6,6 +6,7 @@ use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 use std::collections::{HashMap, HashSet};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
+const NOT_YAML: &str = "this isn't valid YAML";
 const MAX_DEPTH: usize = 32;
 /// Aliases may multiply a file, but not without bound.
 const MAX_EXPANDED_BYTES: usize = 64 << 20;
@@ -19,6 +20,24 @@ pub(crate) fn parse(text: &str, origin: Span) -> Result<Node> {
     if let Some(at) = text.find('\0') {
         return Err(Diagnostic::new(origin.part(at, at + 1), "the job file has a NUL").hint("save it as UTF-8 text"));
     }
+    read(text, origin).map_err(|error| pasted_text(text, &error).unwrap_or(error))
+}
+
+/// What copying from a web page or a chat leaves in a file, where that is the likely cause of a syntax error.
+fn pasted_text(text: &str, error: &Diagnostic) -> Option<Diagnostic> {
+    let causes = [
+        ("```", "a Markdown fence", "remove the lines with ```"),
+        ("\u{a0}", "a no-break space", "type an ordinary space in its place"),
+        ("\n\t", "a tab as indentation", "indent with spaces"),
+    ];
+    let found = causes
+        .into_iter()
+        .find_map(|cause| Some((text.find(cause.0)? + usize::from(cause.0.starts_with('\n')), cause)));
+    let (at, (_, cause, way_out)) = found.filter(|_| error.message.starts_with(NOT_YAML))?;
+    Some(error.clone().hint(format!("line {} has {cause}: {way_out}", text[..at].matches('\n').count() + 1)))
+}
+
+fn read(text: &str, origin: Span) -> Result<Node> {
     let body = text.strip_prefix('\u{feff}').unwrap_or(text);
     let mut reader = Reader {
         parser: Parser::new_from_str(body),
@@ -67,7 +86,7 @@ impl<'a> Reader<'a> {
                 if error.info().contains("recursion limit") {
                     return Err(too_deep(span));
                 }
-                Err(Diagnostic::new(span, format!("this isn't valid YAML: {}", error.info()))
+                Err(Diagnostic::new(span, format!("{NOT_YAML}: {}", error.info()))
                     .hint("indent with spaces, and put text that has `: `, `#`, `{` or `\\` in single quotes"))
             }
             None => Ok((Event::StreamEnd, self.origin)),

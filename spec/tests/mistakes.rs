@@ -45,6 +45,13 @@ fn errors_give_the_place_and_the_way_out() {
 }
 
 #[test]
+fn what_pasting_leaves_behind_is_named() {
+    assert!(error("```yaml\nrun: x\n```").ends_with("line 1 has a Markdown fence: remove the lines with ```"));
+    assert!(error("run: x\ngpus:\u{a0}2\nname: y").contains("line 2 has a no-break space"));
+    assert!(error("run: x\nenv:\n\tA: b").contains("line 3 has a tab"));
+}
+
+#[test]
 fn limits_are_named() {
     assert!(error(&format!("run: {}", "x".repeat(1 << 20))).contains("limit of 1 MiB"));
     assert!(error(&format!("run: {}", "[".repeat(100_000))).contains("limit of 32"));
@@ -61,6 +68,15 @@ fn a_parameter_that_the_shell_ate_gets_a_warning() {
     for run in ["b $rate", "b ${rate}x", "b $((rate * 2))", "[b, '{rate}']", "python -c 'environ[\"rate\"]'"] {
         assert_eq!(warnings(&format!("run: {run}\nsweep: {{rate: [1, 2]}}")), [""; 0], "{run}");
     }
+}
+
+#[test]
+fn what_would_quietly_mean_something_else_is_pointed_out() {
+    assert_eq!(warnings("run: [b, $r]\nsweep: {r: [1]}"), ["this command runs with no shell, so `$r` stays as it is"]);
+    assert_eq!(warnings("run: [bash, -c, b $r]\nsweep: {r: '0,1'}"), [""; 0]);
+    assert_eq!(warnings("run: b $r\nsweep: {r: 1..4}"), ["`r` has the one value `1..4`"]);
+    assert!(error("server: {run: s, ready: 'localhost:$BERTH_PORT/health'}").ends_with("a URL starts with `http://`"));
+    assert!(error("run: b $m\nsweep: {m: [a]}\nwhere: m == a").ends_with("write `\"a\"`"));
 }
 
 #[test]

@@ -53,6 +53,8 @@ fn wait_exits_with_the_jobs_own_status() {
         json!({"pending": 0, "running": 0, "succeeded": 1, "failed": 1, "timed_out": 0, "cancelled": 0, "skipped": 0, "lost": 0, "total": 2})
     );
     assert_has(cluster.fails(1, "ctl show 5.3"), "there is no point 5.3");
+    assert_has(cluster.fails(1, "ctl show 5.0"), "job 5 has no warm-up");
+    assert_has(cluster.fails(2, "ctl submit job.yaml"), "needs `-f`");
     assert_has(cluster.fails(1, "ctl logs 99"), "there is no job 99");
 }
 

@@ -136,6 +136,7 @@ metrics:
         ])
     );
     assert_eq!(cluster.json(r"ctl results 1 --json --metric 'never=speed (\d)$'")[0]["metrics"]["never"], 1);
+    assert_eq!(cluster.json(r"ctl results 1 --json --metric 'picked=speed (\d)$'")[0]["metrics"]["ratio"], 2);
 }
 
 #[test]

@@ -70,6 +70,7 @@ fn a_cancel_reaches_a_node_that_was_away_even_through_a_new_controller() {
     cluster.await_line("started");
     cluster.agents[0].kill();
     wait_until("the node shows as gone", || cluster.json("ctl nodes --json")[0]["state"] == "unreachable");
+    assert_has(&cluster.show("1.1")["reason"], "node a is unreachable");
     cluster.ok("ctl cancel 1.1; ctl submit -- true");
     assert_eq!(cluster.show("2")["reason"], "needs 1 GPU; node a is unreachable");
     cluster.controller.restart();

@@ -107,6 +107,7 @@ fn a_service_gives_its_address_once_it_is_ready_and_lasts_until_cancelled() {
     );
     wait_until("it answers 404", || cluster.ok("ctl logs 1").contains("404"));
     assert!(cluster.show("1")["address"].is_null());
+    assert_has(&cluster.show("1")["reason"], "its server isn't ready yet");
     cluster.write("go", "");
     wait_until("it is ready", || cluster.show("1")["address"].is_string());
     let port: u16 = cluster.show("1")["address"].as_str().unwrap().rsplit(':').next().unwrap().parse().unwrap();
@@ -135,6 +136,7 @@ fn a_warm_up_warms_the_shared_server_and_its_failure_is_a_warning() {
         "sweep: {{n: [1]}}\nwarmup: {{with: {{n: 0}}}}\nserver: {{run: '{SERVER}', ready: listening, per: []}}\nrun: echo cold; [ $n = 1 ]"
     );
     let rows = cluster.results(&cluster.submit(&job));
+    assert_has(cluster.fails(1, "ctl wait 1.0"), "job 1.0 failed: exit status 1");
     assert_eq!(rows[0]["warnings"][0], "the warm-up on node a failed: exit status 1");
     assert_eq!((cluster.read("events").as_str(), cluster.ok("ctl logs 1.0").as_str()), ("start\n", "cold"));
 }

@@ -113,6 +113,10 @@ fn start(launch: &Launch) -> Result<(Pid, PipeReader, Instant), End> {
         io::Result::Ok((Pid::from_child(&command.spawn()?), output, began))
     };
     spawn().map_err(|error| match error.kind() {
+        ErrorKind::NotFound if program.contains(' ') => End::NotStarted {
+            reason: format!("can't run `{program}`: no such command; for a script, use --run"),
+            exit_code: Some(127),
+        },
         ErrorKind::NotFound => {
             End::NotStarted { reason: format!("can't run `{program}`: no such command"), exit_code: Some(127) }
         }

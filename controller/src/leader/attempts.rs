@@ -45,6 +45,30 @@ impl Leader {
         attempts
     }
 
+    /// Why a live job or point isn't getting on.
+    pub(crate) fn reason(&self, id: JobId, point: Option<u32>) -> Option<String> {
+        let job = self.jobs.get(&id)?;
+        let chosen = job.points.iter().filter(|(number, _)| point.is_none_or(|point| point == **number));
+        let running: Vec<&v1::Attempt> = chosen
+            .flat_map(|(_, record)| &record.attempts)
+            .filter(|attempt| attempt.state() == State::Running)
+            .collect();
+        let is_cut_off =
+            |attempt: &&&v1::Attempt| self.nodes.get(attempt.node.as_str()).is_none_or(|node| node.session.is_none());
+        match running.iter().filter(is_cut_off).map(|attempt| &attempt.node).min() {
+            Some(node) => {
+                Some(format!("node {node} is unreachable; what runs there goes on, and reports when it is back"))
+            }
+            None if job.record.has_server
+                && !running.is_empty()
+                && running.iter().all(|attempt| attempt.address.is_empty()) =>
+            {
+                Some(format!("its server isn't ready yet; `ctl logs {id} --server` shows its output"))
+            }
+            None => self.scheduler.why_waiting(id, point),
+        }
+    }
+
     pub(super) fn begin_attempt(&mut self, point: PointId, placement: Placement) -> Result<()> {
         let Placement { attempt: id, allocation, node, gpus } = placement;
         let inventory = self.nodes.get(&node).and_then(|node| node.record.inventory.as_ref());
@@ -122,7 +146,7 @@ impl Leader {
         if let Some(warmup) = warmup.filter(|warmup| warmup.state() != State::Succeeded) {
             verdict.warnings.push(format!(
                 "the warm-up on node {node} failed: {}",
-                warmup.reason.lines().next().unwrap_or_default()
+                warmup.reason.split(';').next().unwrap_or_default()
             ));
         }
         if outcome == Outcome::Declined {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use berth_proto::store::v1::RequestRecord;
 use berth_proto::unix_time_ms;
 use berth_proto::v1::{self, order};
-use berth_scheduler::{Effect, JobId, NodeName, PointId};
+use berth_scheduler::{Effect, JobId, NodeName, PointId, State};
 use berth_spec::WARMUP_POINT;
 use std::collections::{BTreeMap, BTreeSet};
 use tonic::Status;
@@ -64,6 +64,10 @@ impl Leader {
                     .orders
                     .push((node, order::Kind::Stop(v1::Stop { allocation: allocation.0, when_idle: false })));
             }
+            // A point without a record is pending anyway, which keeps the retry of a large sweep cheap.
+            Effect::PointChanged(point, status, _)
+                if status.state == State::Pending
+                    && self.jobs.get(&point.job).is_some_and(|job| !job.points.contains_key(&point.point)) => {}
             Effect::PointChanged(point, status, reason) => self.change_point(point, |record| {
                 // A retry of other points repeats a halt's reason, which mustn't replace a point's own.
                 if record.state != convert::wire_state(status.state) {

@@ -47,7 +47,7 @@ pub(crate) struct Leader {
     term: Box<dyn Term>,
     began: Instant,
     cluster: ClusterRecord,
-    pub scheduler: Scheduler,
+    scheduler: Scheduler,
     jobs: HashMap<JobId, LiveJob>,
     nodes: BTreeMap<NodeName, nodes::NodeEntry>,
     running: HashMap<AttemptId, PointId>,

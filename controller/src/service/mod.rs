@@ -69,6 +69,9 @@ pub(crate) fn no_such_job(id: u64) -> Status {
 pub(crate) fn check_target(job: &JobRecord, target: v1::Target) -> Answer<()> {
     let total = job.points.unwrap_or_default().total();
     match target.point {
+        Some(berth_spec::WARMUP_POINT) if !job.has_warmup => {
+            Err(Status::not_found(format!("job {} has no warm-up, and its points count from 1", job.id)))
+        }
         Some(point) if point > total => {
             Err(Status::not_found(format!("there is no point {target}: the last is {}.{total}", job.id)))
         }

@@ -4,7 +4,7 @@ use super::{Answer, Service, Sink, store_failed};
 use crate::records::{self, ENDED, LIVE, Pages};
 use crate::{convert, views};
 use berth_proto::store::v1::{Definition, JobRecord, PointRecord};
-use berth_proto::v1::{self, State};
+use berth_proto::v1;
 use berth_scheduler::JobId;
 use berth_spec::WARMUP_POINT;
 use std::collections::BTreeMap;
@@ -22,13 +22,13 @@ impl Service {
             let only_point = if record.is_sweep { None } else { self.point_record(record.id, 1).await? };
             jobs.push(views::job(record, only_point));
         }
-        let waits = |job: &v1::Job| job.points.is_some_and(|points| points.pending > 0);
+        let waits = |job: &v1::Job| job.points.is_some_and(|points| points.pending + points.running > 0);
         if !jobs.iter().any(waits) {
             return Ok(jobs);
         }
         self.inspect(move |leader| {
             for job in jobs.iter_mut().filter(|job| waits(job)) {
-                job.reason = leader.scheduler.why_waiting(JobId(job.id), None).unwrap_or_default();
+                job.reason = leader.reason(JobId(job.id), None).unwrap_or(std::mem::take(&mut job.reason));
             }
             jobs
         })
@@ -46,6 +46,11 @@ impl Service {
             let plan = self.0.plan(&record.definition).await.map_err(store_failed)?;
             job.job_file = self.0.blob::<Definition>(&record.definition).await.map_err(store_failed)?.job_file;
             job.param_names = plan.spec.param_names().into_iter().map(str::to_owned).collect();
+            for metric in &plan.spec.metrics {
+                if let berth_spec::MetricSource::Expr(expr) = &metric.source {
+                    job.metric_expressions.push(v1::Pair { name: metric.name.clone(), value: expr.text.clone() });
+                }
+            }
             job.metric_names = plan.spec.metric_names().into_iter().map(str::to_owned).collect();
         }
         Ok(job)
@@ -82,8 +87,8 @@ impl Service {
         };
         if let Some(number) = target.point {
             let mut point = view(number, self.point_record(job.id, number).await?);
-            if point.state() == State::Pending && number != WARMUP_POINT {
-                let why = self.inspect(move |leader| leader.scheduler.why_waiting(JobId(target.job), Some(number)));
+            if !point.state().has_ended() && number != WARMUP_POINT {
+                let why = self.inspect(move |leader| leader.reason(JobId(target.job), Some(number)));
                 point.reason = why.await?.unwrap_or_default();
             }
             return sink.send(v1::PointPage { points: vec![point] }).await;

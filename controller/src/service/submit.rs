@@ -62,6 +62,7 @@ impl Service {
             is_sweep: plan.spec.is_sweep,
             has_server: plan.spec.server.is_some(),
             is_service: plan.spec.run.is_none(),
+            has_warmup: plan.spec.has_warmup(),
             definition: definition_name,
             environment: environment_name,
             ..Default::default()

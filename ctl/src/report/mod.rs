@@ -48,6 +48,6 @@ pub async fn report(flags: Flags) -> Result<()> {
     let data = data.to_string().replace('<', "\\u003c");
     let page = PAGE.replacen("/*STYLE*/", STYLE, 1).replacen("/*SCRIPT*/", SCRIPT, 1).replacen("/*DATA*/", &data, 1);
     std::fs::write(&flags.output, page).with_context(|| format!("can't write {}", flags.output.display()))?;
-    note(format!("wrote {}", flags.output.display()));
+    note(format!("wrote {}, with {}", flags.output.display(), berth_spec::units::plural(results.rows.len(), "row")));
     Ok(())
 }

@@ -89,6 +89,13 @@ impl Results {
         let rows = self.rows.iter().enumerate().filter(|(_, row)| row.state == State::Succeeded);
         let mut candidates: Vec<(Vec<f64>, usize)> =
             rows.filter_map(|(position, row)| Some((costs(row)?, position))).collect();
+        if let left_out @ 1.. = self.rows.iter().filter(|row| row.state == State::Succeeded).count() - candidates.len()
+        {
+            crate::output::note(format!(
+                "note: --pareto leaves out {} with no value for one of its goals",
+                berth_spec::units::plural(left_out, "row")
+            ));
+        }
         // In this order, only an earlier row can beat a later one.
         candidates.sort_by(|a, b| a.partial_cmp(b).unwrap_or(Ordering::Equal));
         let (mut front, mut is_kept) = (Vec::<Vec<f64>>::new(), vec![false; self.rows.len()]);

@@ -4,7 +4,7 @@ use crate::client::Client;
 use crate::output::{joined, json_number, json_text};
 use anyhow::Result;
 use berth_proto::v1::{self, State, Target};
-use berth_spec::{BUILT_IN_METRICS, MetricScanner};
+use berth_spec::{BUILT_IN_METRICS, Expr, MetricScanner};
 use indexmap::IndexSet;
 use serde_json::{Map, Value, json};
 
@@ -186,6 +186,41 @@ impl Results {
                 attempt.warnings.retain(|warning| !warning.starts_with(&format!("metric `{name}`")));
                 let value = value.map_err(|warning| attempt.warnings.push(warning)).ok();
                 set(&mut row.metrics, self.metrics.insert_full(name.to_owned()).0, value);
+            }
+        }
+        self.compute_again(regexes.iter().map(|(name, _)| name.clone()).collect())
+    }
+
+    /// Brings the expressions that rest on `changed` metrics up to date, so that no row contradicts itself.
+    fn compute_again(&mut self, changed: Vec<String>) -> Result<()> {
+        for job in &self.jobs {
+            let mut stale = changed.clone();
+            for v1::Pair { name, value } in
+                job.metric_expressions.iter().filter(|metric| !changed.contains(&metric.name))
+            {
+                let expr = Expr::parse(value, Default::default())?;
+                if !expr.names().iter().any(|input| stale.iter().any(|name| name == input)) {
+                    continue;
+                }
+                stale.push(name.clone());
+                let column = self.metrics.insert_full(name.clone()).0;
+                for row in self
+                    .rows
+                    .iter_mut()
+                    .filter(|row| row.id.job == job.id && row.attempt.is_some() && row.state.has_ended())
+                {
+                    let param = |name: &str| {
+                        row.params.get(self.params.get_index_of(name)?)?.as_deref().map(berth_spec::Value::param)
+                    };
+                    let metric = |name: &str| {
+                        berth_spec::Value::metric(self.metrics.get_index_of(name).and_then(|at| row.metric(at)))
+                    };
+                    let value = expr
+                        .eval(&|name| param(name).unwrap_or_else(|| metric(name)))
+                        .ok()
+                        .and_then(|value| value.number());
+                    set(&mut row.metrics, column, value);
+                }
             }
         }
         Ok(())

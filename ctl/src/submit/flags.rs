@@ -32,6 +32,9 @@ pub struct Flags {
     /// Start this machine's own cluster with simulated GPUs
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=64))]
     pub simulate_gpus: Option<u32>,
+    /// Only caught, to say where it belongs.
+    #[arg(hide = true)]
+    pub stray: Vec<String>,
     #[command(flatten)]
     pub fields: Fields,
 }

@@ -34,6 +34,14 @@ fn read_job_file(path: &Path) -> Result<String> {
 }
 
 fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
+    if let Some(word) = flags.stray.first() {
+        let way_out = if word.ends_with(".yaml") || word.ends_with(".yml") {
+            "a job file needs `-f` in front"
+        } else {
+            "a command goes after `--`, or in `--run '…'`"
+        };
+        return Err(misuse(format!("unexpected argument `{word}`: {way_out}")));
+    }
     let file = flags.file.as_deref().map(|path| read_job_file(path).map(|text| (path, text))).transpose()?;
     let mut draft = Draft::default();
     let build = |draft: &mut Draft| {
@@ -55,6 +63,9 @@ fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
 pub async fn submit(flags: Flags) -> Result<u8> {
     let (draft, Submission { json, plan, .. }) = prepare(&flags)?;
     if flags.dry_run {
+        flags.reuse.inspect(|_| {
+            note("note: --dry-run asks no cluster, so it lists the points that --reuse would take over too")
+        });
         return list_points(&plan, flags.json).map(|()| 0);
     }
     if flags.reuse.is_some_and(|target| target.point.is_some()) {

@@ -69,10 +69,15 @@ impl Expr {
     /// Refuses a name that isn't among `known`.
     pub fn check_names(&self, known: &[&str]) -> Result<()> {
         let Some(name) = self.names().into_iter().find(|name| !known.contains(name)) else { return Ok(()) };
-        Err(Diagnostic::new(self.span, format!("`{name}` is no parameter or metric that is known here"))
-            .focus(name)
-            .hint("put text in quotes")
-            .suggesting(name, known.iter().copied()))
+        let error =
+            Diagnostic::new(self.span, format!("`{name}` is no parameter or metric that is known here")).focus(name);
+        let is_compared =
+            ["==", "!="].iter().any(|equals| self.text.replace(' ', "").contains(&format!("{equals}{name}")));
+        Err(if is_compared {
+            error.hint(format!("if it is text, write `\"{name}\"`"))
+        } else {
+            error.suggesting(name, known.iter().copied())
+        })
     }
 
     /// Fails only where text is used as a number.

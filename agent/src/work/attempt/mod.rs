@@ -1,0 +1,206 @@
+//! One attempt: take the GPUs, apply the settings, get a server ready, run, measure, and put the settings back.
+
+mod figures;
+mod server;
+
+use super::allocation::{Allocation, cancelled};
+use super::environment::Setting;
+use super::git;
+use super::holding::Holding;
+use super::verdict::{Failure, judge};
+use crate::Node;
+use crate::gpu::Meter;
+use crate::ledger::Stop;
+use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
+use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
+use berth_spec::WARMUP_POINT;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A client often notices that its server has died before the server's supervisor does.
+const SERVER_DEATH_PATIENCE: Duration = Duration::from_millis(200);
+
+pub struct Attempt<'a> {
+    allocation: &'a mut Allocation,
+    node: Arc<Node>,
+    start: v1::Start,
+    work: v1::Work,
+    limits: v1::Limits,
+    report: v1::AttemptEnded,
+}
+
+type Step<T = ()> = Result<T, Failure>;
+
+impl<'a> Attempt<'a> {
+    pub fn new(allocation: &'a mut Allocation, start: v1::Start) -> Self {
+        let report = v1::AttemptEnded { attempt: start.attempt, allocation: start.allocation, ..Default::default() };
+        let (work, limits) = (start.work.clone().unwrap_or_default(), start.limits.unwrap_or_default());
+        Attempt { node: allocation.node.clone(), allocation, start, work, limits, report }
+    }
+
+    pub async fn run(mut self) -> v1::AttemptEnded {
+        let Failure { outcome, reason, exit_code } = match self.steps().await {
+            Ok(()) => Failure { outcome: Outcome::Succeeded, reason: String::new(), exit_code: Some(0) },
+            Err(failure) => failure,
+        };
+        let mut keeps_server = self.report.keeps_server && *self.allocation.stop.borrow() == Stop::No;
+        if keeps_server {
+            let unrestored = self.node.gpus.restore_settings(&self.node.directory.settings(self.allocation.id)).await;
+            // The next point would take this one's limit for the earlier one.
+            keeps_server = unrestored.is_empty();
+            self.report.warnings.extend(unrestored);
+        }
+        if outcome == Outcome::Declined {
+            let _ = std::fs::remove_dir(&self.report.output_dir);
+        }
+        v1::AttemptEnded { outcome: outcome.into(), reason, exit_code, keeps_server, ..self.report }
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        self.limits.timeout_ms.map(Duration::from_millis)
+    }
+
+    async fn unless_cancelled<T>(&self, step: impl Future<Output = Step<T>>) -> Step<T> {
+        tokio::select! {
+            biased;
+            () = cancelled(self.allocation.stop.clone()) => Err(Failure::cancelled()),
+            result = step => result,
+        }
+    }
+
+    /// Waits for all of a task's processes to be gone, and stops them if the attempt is cancelled.
+    async fn see_through(&self, task: &Task) -> Exit {
+        if self.unless_cancelled(async { Ok(task.exit().await) }).await.is_err() {
+            task.stop();
+        }
+        task.exit().await
+    }
+
+    async fn launch(&self, launch: Launch) -> Step {
+        if *self.allocation.stop.borrow() == Stop::Now {
+            return Err(Failure::cancelled());
+        }
+        self.node.supervisors.launch(&launch).await.map_err(|error| Failure::io("start it", error))
+    }
+
+    async fn steps(&mut self) -> Step {
+        let (node, is_first) = (self.node.clone(), self.start.attempt == self.start.allocation);
+        self.allocation.attach_server();
+        let inherited_run = self.allocation.attach_run(self.start.attempt);
+        let holding = match self.allocation.holding.take() {
+            Some(holding) => holding,
+            None if !is_first => return Err(Failure::declined()),
+            None => {
+                Holding::acquire(
+                    &node,
+                    &self.start,
+                    &self.unless_cancelled(Holding::await_free(&node, &self.start.gpu_ids)).await?,
+                )
+                .await?
+            }
+        };
+        let holding = self.allocation.holding.insert(holding);
+        let setting = Setting::new(&node, &self.start, holding, &self.allocation.owner.marker)?;
+        self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
+        if let Some(run) = inherited_run {
+            return self.finish_run(run, None, &setting).await;
+        }
+        if holding.record.boot_id != node.directory.boot_id {
+            return Err(Failure::rebooted());
+        }
+        let gpus = holding.gpus(&node);
+        if gpus.len() != self.start.gpu_ids.len() && self.allocation.server.is_none() {
+            return Err(Failure::declined());
+        }
+        holding.note_attempt(&node, &self.start)?;
+        std::fs::create_dir_all(&setting.output_dir)
+            .map_err(|error| Failure::io("make its output directory", error))?;
+
+        let settings = node.directory.settings(self.allocation.id);
+        // An earlier agent may have got part of the way.
+        if !node.gpus.restore_settings(&settings).await.is_empty() {
+            return Err(Failure::declined());
+        }
+        let applied =
+            node.gpus.apply_settings(&gpus, &settings, self.work.power_limit_mw, self.work.gpu_clock_mhz).await;
+        applied.map_err(|reason| Failure::new(Outcome::Refused, reason))?;
+        if let Some(server) = self.work.server.clone() {
+            let task = if is_first {
+                self.start_server(&server, &setting).await?
+            } else {
+                self.reuse_server(&server, &setting).await?
+            };
+            let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+            let address = setting.port().map_or(host.clone(), |port| format!("{host}:{port}"));
+            node.ledger.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
+            if self.work.run.is_none() {
+                let exit = self.see_through(&task).await;
+                return judge(&task, &exit, self.timeout()).map_err(|failure| match failure.outcome {
+                    Outcome::Failed => Failure {
+                        exit_code: failure.exit_code,
+                        ..Failure::of_helper(Outcome::Failed, "the server died", &task, &exit)
+                    },
+                    _ => failure,
+                });
+            }
+        }
+        let meter = Meter::start(&node.gpus, &gpus, &self.allocation.owner).await;
+        let launch = setting
+            .launch(&self.work.run.clone().unwrap_or_default(), node.directory.task(LogId::run(self.start.attempt)));
+        self.launch(Launch { timeout: self.timeout(), settings: Some(settings), ..launch }).await?;
+        let run = self
+            .allocation
+            .attach_run(self.start.attempt)
+            .ok_or_else(|| Failure::new(Outcome::Lost, "its task directory has gone"))?;
+        self.finish_run(run, Some(meter), &setting).await
+    }
+
+    async fn finish_run(&mut self, run: Task, meter: Option<Meter>, setting: &Setting) -> Step {
+        let workdir = setting.workdir.clone();
+        let commit = tokio::task::spawn_blocking(move || git::head_commit(&workdir));
+        let server = self.allocation.server.clone();
+        let server_exited = async || match &server {
+            Some(server) => server.command_exited().await,
+            None => std::future::pending().await,
+        };
+        let measure = async {
+            tokio::select! {
+                biased;
+                () = run.command_exited() => {}
+                () = server_exited() => run.stop(),
+            }
+            run.command_exited().await;
+            meter.map(Meter::finish)
+        };
+        let (measured, exit, scanner) = tokio::join!(measure, self.see_through(&run), self.scan(&run));
+        let mut result = judge(&run, &exit, self.timeout());
+        let outcome = result.as_ref().map_or_else(|failure| failure.outcome, |()| Outcome::Succeeded);
+        if let Some(server) = &server {
+            if outcome == Outcome::Failed {
+                let _ = tokio::time::timeout(SERVER_DEATH_PATIENCE, server_exited()).await;
+            }
+            // Without a meter the agent was away, and a server that died after a good run spoiled nothing.
+            let was_in_time = measured.is_none() && outcome == Outcome::Succeeded;
+            if server.has_exited() && !was_in_time && *self.allocation.stop.borrow() != Stop::Now {
+                result = Err(Failure::of_helper(
+                    Outcome::Failed,
+                    "the server died during the run",
+                    server,
+                    &server.exit().await,
+                ));
+            }
+            // After a timeout it may still be working on the requests of the client that was stopped.
+            let is_clean = matches!(outcome, Outcome::Succeeded | Outcome::Failed)
+                || (outcome == Outcome::TimedOut && self.start.point == WARMUP_POINT);
+            self.report.keeps_server =
+                is_clean && !server.has_exited() && self.work.server.as_ref().is_some_and(|server| server.shared);
+        }
+        self.report.log_bytes = run.log_bytes();
+        self.report.age_ms = time_since_boot().saturating_sub(exit.ended_at).as_millis() as u64;
+        if !matches!(exit.end, End::NotStarted { .. }) {
+            self.note_metrics(&scanner, setting, &exit).await;
+            self.note_measurements(measured, &exit, commit.await.ok().flatten());
+        }
+        result
+    }
+}

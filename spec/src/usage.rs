@@ -1,0 +1,119 @@
+//! Which parameters a job seems to read, and the warnings that follow. Scripts are opaque, so this is a guess.
+
+use crate::diagnostic::{Diagnostic, Span};
+use crate::expr::Expr;
+use crate::metric::MetricSource;
+use crate::spec::{Command, Ready, Spec};
+use crate::template::name_length;
+use std::collections::BTreeSet;
+
+impl Spec {
+    /// Adds the names that the `env` entries among `names` are built from.
+    fn through_env<'a>(&'a self, mut names: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
+        for (name, template) in self.env().collect::<Vec<_>>().into_iter().rev() {
+            if names.contains(name) {
+                names.extend(template.names());
+            }
+        }
+        names
+    }
+
+    /// A script may read any parameter from its environment, so only those that are plainly for `run` are left out.
+    pub(crate) fn params_a_server_may_read(&self) -> Vec<&str> {
+        let (by_server, by_run) = (self.named_by_server(), self.run.as_ref().map(named_by).unwrap_or_default());
+        self.param_names().into_iter().filter(|name| by_server.contains(name) || !by_run.contains(name)).collect()
+    }
+
+    pub(crate) fn named_by_server(&self) -> BTreeSet<&str> {
+        let Some(server) = &self.server else { return BTreeSet::new() };
+        let mut names = named_by(&server.run);
+        if let Some(Ready::Url(url)) = &server.ready {
+            names.extend(url.names());
+        }
+        self.through_env(names)
+    }
+
+    pub(crate) fn variable_without_a_shell(&self) -> Option<Diagnostic> {
+        let Some(Command::Exec(words)) = &self.run else { return None };
+        let is_shell_flag = |word: &String| word.starts_with('-') && !word.starts_with("--") && word.ends_with('c');
+        let is_written = |name: &&str| {
+            words.iter().any(|word| word.contains(&format!("${name}")) || word.contains(&format!("${{{name}}}")))
+        };
+        let name = self.param_names().into_iter().find(is_written).filter(|_| !words.iter().any(is_shell_flag))?;
+        Some(
+            Diagnostic::new(
+                self.span_of("run"),
+                format!("this command runs with no shell, so `${name}` stays as it is"),
+            )
+            .hint(format!("write `{{{name}}}`")),
+        )
+    }
+
+    pub(crate) fn axes_written_as_one_value(&self) -> Vec<Diagnostic> {
+        let is_numbers = |value: &str, separator: &str, least| {
+            value.split(separator).count() >= least
+                && value.split(separator).all(|part| part.trim().parse::<f64>().is_ok())
+        };
+        let warn = |(name, value): (&str, &str)| {
+            let span = *self
+                .swept
+                .get(name)
+                .filter(|_| is_numbers(value, "..", 2) || is_numbers(value, ",", 3) || is_numbers(value, " ", 3))?;
+            Some(
+                Diagnostic::new(span, format!("`{name}` has the one value `{value}`"))
+                    .hint("an axis is written `[1, 2, 4]` or `{from: 1, to: 4}`"),
+            )
+        };
+        self.sweep.constants().iter().filter_map(warn).collect()
+    }
+
+    pub(crate) fn unused_parameters(&self) -> Vec<Diagnostic> {
+        let mut used = self.named_by_server();
+        let server = self.server.as_ref();
+        used.extend(self.run.iter().chain(server.and_then(|server| server.reset.as_ref())).flat_map(named_by));
+        let fields = self.fields.iter().map(|(_, field)| field).chain(self.env.iter().map(|(_, field)| field));
+        used.extend(
+            fields.chain(server.and_then(|s| s.ready_timeout.as_ref())).flat_map(|field| field.template.names()),
+        );
+        used.extend(self.derive.iter().flat_map(|(_, _, expr)| expr.names()));
+        used.extend(
+            self.filter.iter().chain(&self.check).chain(self.cutoff.iter().map(|c| &c.when)).flat_map(Expr::names),
+        );
+        for metric in &self.metrics {
+            match &metric.source {
+                MetricSource::Regex(_) => {}
+                MetricSource::File { glob, key } => used.extend(glob.names().into_iter().chain(key.names())),
+                MetricSource::Expr(expr) => used.extend(expr.names()),
+            }
+        }
+        let unused = self.swept.iter().filter(|(name, _)| !used.contains(&***name));
+        let warn = |(name, span): (_, &Span)| {
+            Diagnostic::new(*span, format!("the job names the parameter `{name}` nowhere")).hint(format!(
+                "write `${name}` in a script, within single quotes on a command line, or `{{{name}}}` in a list or after `--`"
+            ))
+        };
+        unused.map(warn).collect()
+    }
+}
+
+/// The names that a command seems to read: `$a`, `${a}`, `{a}`, `"a"` as in `environ["a"]`, and any in `$(( ))`.
+fn named_by(command: &Command) -> BTreeSet<&str> {
+    let mut names = BTreeSet::new();
+    for text in command.words() {
+        let (mut at, mut in_arithmetic) = (0, false);
+        while at < text.len() {
+            let (before, rest) = text.split_at(at);
+            let length = name_length(rest);
+            in_arithmetic = (in_arithmetic || rest.starts_with("((")) && !rest.starts_with("))");
+            let within = |open: char, close: char| before.ends_with(open) && rest[length..].starts_with(close);
+            let is_variable = before.ends_with('$') || before.ends_with("${") || before.ends_with("${#");
+            let is_placeholder = matches!(command, Command::Exec(_)) && within('{', '}');
+            if length > 0 && (is_variable || is_placeholder || in_arithmetic || within('"', '"') || within('\'', '\''))
+            {
+                names.insert(&rest[..length]);
+            }
+            at = text.ceil_char_boundary(at + length.max(1));
+        }
+    }
+    names
+}
