@@ -1,7 +1,7 @@
 //! Sends logs to the controller, on a connection of their own, so that a flood can't delay a heartbeat.
 
 use crate::Node;
-use crate::supervisor::{LogReader, Task};
+use crate::supervisor::{HAND_OVER, LogReader, Task};
 use anyhow::{Context, Result, ensure};
 use berth_proto::v1::{LogId, LogUpload, agents_client::AgentsClient, log_id::Kind};
 use berth_proto::{Connection, Dialer};
@@ -84,6 +84,8 @@ async fn upload(route: &Route, log: LogId, task: &Task) -> Result<()> {
         while let Some(data) = reader.next().await? {
             parts.send(LogUpload { data, ..Default::default() }).await?;
         }
+        // Readers have every byte by now. This only has the log synced, which would compete with the store.
+        tokio::time::sleep(HAND_OVER).await;
         anyhow::Ok(parts.send(LogUpload { last: true, ..Default::default() }).await?)
     };
     let (_, last) = tokio::try_join!(send_all, async { Ok(receipts.message().await?) })?;

@@ -62,8 +62,8 @@ impl Dialer {
         }
         #[allow(deprecated, reason = "it lacks post-quantum key exchange, but needs only a C compiler to build")]
         let mut provider = rustls::crypto::ring::default_provider();
-        // The default's first choice, P-384, would add milliseconds to every command.
-        provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+        // If P-384 is on offer at all the server insists on it, which would add milliseconds to every command.
+        provider.kx_groups.retain(|group| group.name() == rustls::NamedGroup::X25519);
         let provider = Arc::new(provider);
         let verifier = Arc::new(PinnedAuthority { fingerprint: token.ca_fingerprint, provider: provider.clone() });
         let versions = ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&rustls::version::TLS13]);

@@ -11,6 +11,8 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 const SPARES: usize = 2;
+/// For the task that has just been launched: a supervisor's start competes for the CPU, and its cgroup holds up forks.
+const HEAD_START: std::time::Duration = std::time::Duration::from_millis(5);
 
 #[derive(Clone, Default)]
 pub struct Launcher(Arc<Mutex<VecDeque<UnixStream>>>);
@@ -30,6 +32,9 @@ impl Launcher {
     pub fn refill(&self) {
         let spares = self.0.clone();
         tokio::task::spawn_blocking(move || {
+            if !lock(&spares).is_empty() {
+                std::thread::sleep(HEAD_START);
+            }
             while lock(&spares).len() < SPARES
                 && let Ok(spare) = spawn()
             {

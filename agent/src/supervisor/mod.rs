@@ -26,6 +26,9 @@ pub const RESTORE_COMMAND: &str = "__restore";
 /// Still the same program after an upgrade has replaced its file.
 const OWN_BINARY: &str = "/proc/self/exe";
 
+/// How long clean-up after a task holds back, to stay out of the way of the next task's start.
+pub const HAND_OVER: Duration = Duration::from_millis(20);
+
 /// From the agent.
 const STOP: u8 = b's';
 /// From the supervisor: the log has grown.

@@ -29,6 +29,7 @@ pub fn supervise() -> io::Result<()> {
     // Entering a cgroup takes milliseconds, which is why supervisors are started ahead of need.
     let cgroup = cgroup::enter();
     let result = take_task(exits, cgroup.clone());
+    std::thread::sleep(HAND_OVER);
     cgroup.inspect(|path| cgroup::leave(path));
     result
 }
