@@ -170,5 +170,12 @@ impl Drop for Shell {
         for socket in files_under(self.root.path()).into_iter().filter(|file| file.ends_with("socket")) {
             let _ = UnixStream::connect(socket).and_then(|mut supervisor| supervisor.write_all(b"s"));
         }
+        for record in files_under(self.root.path())
+            .into_iter()
+            .filter(|file| file.parent().is_some_and(|dir| dir.ends_with("allocations")))
+        {
+            let record: Value = serde_json::from_slice(&fs::read(record).unwrap_or_default()).unwrap_or_default();
+            record["scratch"].as_str().map(fs::remove_dir);
+        }
     }
 }
