@@ -3,7 +3,7 @@
 //! Nothing here is synced. What a power cut loses, the controller settles from the new boot id.
 
 use anyhow::{Context, Result, bail};
-use berth_proto::v1::{AttemptEnded, LogId, log_id::Kind};
+use berth_proto::v1::{AttemptEnded, LogId};
 use prost::Message;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -109,7 +109,7 @@ impl Directory {
     }
 
     pub fn task(&self, log: LogId) -> PathBuf {
-        self.root.join(format!("tasks/{}.{}", log.owner, if log.kind() == Kind::Server { "server" } else { "run" }))
+        self.root.join("tasks").join(log.file_name())
     }
 
     pub fn tasks(&self) -> Result<Vec<LogId>> {

@@ -82,29 +82,32 @@ pub fn detach(command: &mut Command) {
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Locks that belong to the open file, unlike POSIX's, which belong to the process.
-fn byte_lock(file: &File, operation: libc::c_int, kind: libc::c_int, offset: i64) -> io::Result<libc::flock> {
+/// Locks that belong to the open file, unlike POSIX's, which belong to the process. A length of 0 has no end.
+fn range_lock(
+    file: &File,
+    operation: libc::c_int,
+    kind: libc::c_int,
+    offset: i64,
+    length: i64,
+) -> io::Result<libc::flock> {
     let mut lock =
-        libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: offset, l_len: 1, l_pid: 0 };
+        libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: offset, l_len: length, l_pid: 0 };
     // SAFETY: the descriptor is open, and `lock` is valid for the call.
     check(unsafe { libc::fcntl(file.as_raw_fd(), operation, &mut lock) })?;
     Ok(lock)
 }
 
 pub(crate) fn set_shared_lock(file: &File, offset: i64, held: bool) -> io::Result<()> {
-    byte_lock(file, libc::F_OFD_SETLK, if held { libc::F_RDLCK } else { libc::F_UNLCK }, offset).map(drop)
+    range_lock(file, libc::F_OFD_SETLK, if held { libc::F_RDLCK } else { libc::F_UNLCK }, offset, 1).map(drop)
 }
 
 /// Whether any other open file has a lock on this byte.
 pub(crate) fn is_locked(file: &File, offset: i64) -> io::Result<bool> {
-    Ok(libc::c_int::from(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, offset)?.l_type) != libc::F_UNLCK)
+    Ok(libc::c_int::from(range_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, offset, 1)?.l_type) != libc::F_UNLCK)
 }
 
 pub(crate) fn unlock_all(file: &File) -> io::Result<()> {
-    let lock =
-        libc::flock { l_type: libc::F_UNLCK as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 };
-    // SAFETY: the descriptor is open, and `lock` is valid for the call.
-    check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &lock) }).map(drop)
+    range_lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, 0, 0).map(drop)
 }
 
 /// glibc reserves 64 MiB of address space for each thread's arena, which soon runs into `ulimit -v`.

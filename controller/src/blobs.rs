@@ -8,30 +8,9 @@ use berth_proto::store::v1::Definition;
 use berth_spec::Plan;
 use bytes::Bytes;
 use prost::Message;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 
 const PART_BYTES: usize = MAX_VALUE_BYTES / 2;
-
-/// The plans that are in use, by their definition's name, so that equal jobs and queries share one.
-#[derive(Default)]
-pub(crate) struct Plans(Mutex<HashMap<String, Weak<Plan>>>);
-
-impl Plans {
-    pub fn get(&self, name: &str) -> Option<Arc<Plan>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(name)?.upgrade()
-    }
-
-    pub fn share(&self, name: &str, plan: Plan) -> Arc<Plan> {
-        let plan = Arc::new(plan);
-        let mut plans = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if plans.len() == plans.capacity() {
-            plans.retain(|_, plan| plan.strong_count() > 0);
-        }
-        plans.insert(name.to_owned(), Arc::downgrade(&plan));
-        plan
-    }
-}
 
 fn part_key(name: &str, part: usize) -> String {
     format!("blobs/{name}/{part:04}")
@@ -64,10 +43,12 @@ impl Shared {
     }
 
     pub(crate) async fn plan(&self, definition: &str) -> Result<Arc<Plan>> {
-        if let Some(plan) = self.plans.get(definition) {
+        let name = definition.to_owned();
+        if let Some(plan) = self.plans.get(&name) {
             return Ok(plan);
         }
         let Definition { job_json, .. } = self.blob(definition).await?;
-        Ok(self.plans.share(definition, tokio::task::spawn_blocking(move || Plan::from_json(&job_json)).await??))
+        let plan = tokio::task::spawn_blocking(move || Plan::from_json(&job_json)).await??;
+        Ok(self.plans.share(name, || Arc::new(plan)))
     }
 }

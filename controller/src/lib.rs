@@ -10,6 +10,7 @@ mod orders;
 mod records;
 mod reuse;
 mod service;
+mod shared_values;
 pub mod store;
 mod views;
 
@@ -43,7 +44,8 @@ pub struct Config {
 struct Shared {
     store: Arc<dyn Store>,
     keys: Keys,
-    plans: blobs::Plans,
+    /// By their definition's name, so that equal jobs and queries share one.
+    plans: shared_values::SharedValues<String, berth_spec::Plan>,
     logs: logs::Logs,
     live: live::Live,
     /// The way to the task that owns the state, while this controller leads.

@@ -1,13 +1,13 @@
 //! Logs on the controller's disk. One grows in a staging directory, and is moved into place once it is complete.
 
-use berth_proto::v1::{LogId, log_id::Kind};
+use crate::shared_values::SharedValues;
+use berth_proto::v1::LogId;
 use bytes::Bytes;
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 use tokio::sync::watch;
 
 const CHUNK_BYTES: u64 = 256 << 10;
@@ -15,7 +15,7 @@ const CHUNK_BYTES: u64 = 256 << 10;
 pub(crate) struct Logs {
     staging: PathBuf,
     complete: PathBuf,
-    growth: Mutex<HashMap<LogId, Weak<watch::Sender<()>>>>,
+    growth: SharedValues<LogId, watch::Sender<()>>,
 }
 
 pub(crate) struct Upload {
@@ -38,23 +38,17 @@ impl Logs {
         for entry in fs::read_dir(data_dir.join("staging"))? {
             Some(entry?.path()).filter(|path| *path != staging).map_or(Ok(()), fs::remove_dir_all)?;
         }
-        Ok(Logs { staging, complete: data_dir.join("objects/logs"), growth: Mutex::default() })
+        Ok(Logs { staging, complete: data_dir.join("objects/logs"), growth: SharedValues::default() })
     }
 
     fn paths(&self, log: LogId) -> (PathBuf, PathBuf) {
-        let name = format!("{}.{}", log.owner, if log.kind() == Kind::Server { "server" } else { "run" });
+        let name = log.file_name();
         (self.staging.join(&name), self.complete.join((log.owner >> 12).to_string()).join(name))
     }
 
     /// Signals each time that the log grows or is completed, for as long as the caller keeps it.
     pub fn growth(&self, log: LogId) -> Arc<watch::Sender<()>> {
-        let mut growth = self.growth.lock().unwrap_or_else(PoisonError::into_inner);
-        if growth.len() == growth.capacity() {
-            growth.retain(|_, sender| sender.strong_count() > 0);
-        }
-        let sender = growth.get(&log).and_then(Weak::upgrade).unwrap_or_default();
-        growth.insert(log, Arc::downgrade(&sender));
-        sender
+        self.growth.share(log, Arc::default)
     }
 
     pub fn is_complete(&self, log: LogId) -> bool {

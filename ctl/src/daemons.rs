@@ -2,7 +2,7 @@
 
 use crate::failure::misuse;
 use anyhow::{Context, Result};
-use berth_agent::{Agent, Backend, PowerControl};
+use berth_agent::{Agent, Backend, PowerControl, host_name};
 use berth_controller::Controller;
 use berth_proto::Dialer;
 use berth_spec::units;
@@ -112,10 +112,6 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 fn at_least_a_mebibyte(text: &str) -> Result<u64, String> {
     units::mebibytes(text).map(|mib| mib.max(1)).map_err(|wanted| format!("use {wanted}"))
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 impl NodeFlags {

@@ -1,5 +1,6 @@
 //! Writing for people and for programs. Data goes to standard output, and all else to standard error.
 
+pub use berth_spec::units::joined;
 use comfy_table::{CellAlignment, Table, presets};
 use serde_json::Value;
 use std::io::{self, BufWriter, StdoutLock, Write};
@@ -89,8 +90,4 @@ pub fn readable(number: Option<f64>) -> String {
             format!("{number:.decimals$}").trim_end_matches('0').trim_end_matches('.').to_owned()
         }
     }
-}
-
-pub fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }

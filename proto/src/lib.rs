@@ -59,6 +59,11 @@ impl v1::LogId {
         Self { owner: attempt, kind: v1::log_id::Kind::Run.into() }
     }
 
+    /// On the node and on the controller. Both have stored logs under it, so it can't change.
+    pub fn file_name(self) -> String {
+        format!("{}.{}", self.owner, if self.kind() == v1::log_id::Kind::Server { "server" } else { "run" })
+    }
+
     pub fn server(allocation: u64) -> Self {
         Self { owner: allocation, kind: v1::log_id::Kind::Server.into() }
     }

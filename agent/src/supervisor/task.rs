@@ -56,10 +56,13 @@ impl Task {
     async fn follow(self, record: TaskRecord, progress: watch::Sender<Progress>) {
         let exit = loop {
             let connected = async { UnixStream::connect(socket_path(&File::open(&self.directory)?)).await }.await;
-            let is_gone = match connected {
-                Ok(socket) => self.listen(socket, &progress).await,
-                Err(error) => matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound),
-            };
+            // A connection that ends shows nothing: only a refused one shows that the supervisor is gone.
+            let is_gone = connected
+                .as_ref()
+                .is_err_and(|error| matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound));
+            if let Ok(socket) = connected {
+                self.listen(socket, &progress).await;
+            }
             match read_json(&self.directory.join("exit.json")) {
                 Some(exit) => break exit,
                 None if is_gone => break self.clean_up_after_supervisor(&record).await,
@@ -69,15 +72,14 @@ impl Task {
         progress.send_replace(Progress { command_exited: true, exit: Some(exit) });
     }
 
-    /// Gives false when the connection ends: only a refused one shows that the supervisor is gone.
-    async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<Progress>) -> bool {
+    async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<Progress>) {
         let mut events = [0; 1024];
         loop {
             tokio::select! {
                 () = self.stop.notified() => drop(socket.write_all(&[STOP]).await),
                 read = socket.read(&mut events) => match read {
                     Ok(length @ 1..) => progress.send_modify(|progress| progress.command_exited |= events[..length].contains(&COMMAND_EXITED)),
-                    _ => return false,
+                    _ => return,
                 },
             }
         }

@@ -6,7 +6,7 @@ use crate::directory::replace;
 use crate::gpu::Owner;
 use crate::ledger::Stop;
 use crate::shipping::{self, Keep};
-use crate::supervisor::Task;
+use crate::supervisor::{Exit, Task};
 use crate::{Node, lock};
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use prost::Message;
@@ -25,7 +25,7 @@ pub struct Allocation {
     pub owner: Owner,
     pub stop: watch::Receiver<Stop>,
     /// The tasks that must stay on disk for now, since a restarted agent would otherwise run them again.
-    pub run_kept: Option<Keep>,
+    run_kept: Option<Keep>,
     server_kept: Option<Keep>,
 }
 
@@ -107,15 +107,21 @@ impl Allocation {
         report
     }
 
+    /// Waits for all of a task's processes to be gone, and stops them if the allocation is cancelled.
+    pub async fn see_through(&self, task: &Task) -> Exit {
+        tokio::select! {
+            biased;
+            () = cancelled(self.stop.clone()) => task.stop(),
+            _ = task.exit() => {}
+        }
+        task.exit().await
+    }
+
     /// Waits for an attempt that the controller doesn't ask about, and reports nothing.
     async fn see_out(&mut self, attempt: u64) {
         let reset = self.node.directory.reset_task(attempt);
         for task in Task::attach(&reset).into_iter().chain(self.attach_run(attempt)) {
-            tokio::select! {
-                _ = task.exit() => {}
-                () = cancelled(self.stop.clone()) => task.stop(),
-            }
-            task.exit().await;
+            self.see_through(&task).await;
         }
         let _ = std::fs::remove_dir_all(reset);
     }

@@ -7,6 +7,7 @@ use crate::gpu::Vendor;
 use crate::processes::MARKER;
 use crate::supervisor::{Launch, Task};
 use berth_proto::v1::{self, attempt_ended::Outcome};
+use berth_spec::units::joined;
 use berth_spec::{Template, is_set_by_berth};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -33,10 +34,6 @@ pub struct Setting {
 
 fn os(bytes: &[u8]) -> OsString {
     OsStr::from_bytes(bytes).to_owned()
-}
-
-fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
 /// Integers, since UUIDs crash many versions of vLLM. `ROCR_VISIBLE_DEVICES` stays unset: HIP would count within it.

@@ -31,6 +31,10 @@ impl Batch {
         self.replies.push(Box::new(move || _ = reply.send(answer)));
     }
 
+    pub fn stop(&mut self, node: &NodeName, allocation: u64, when_idle: bool) {
+        self.orders.push((node.clone(), order::Kind::Stop(v1::Stop { allocation, when_idle })));
+    }
+
     pub fn touch(&mut self, point: PointId) {
         self.jobs.entry(point.job).or_default().insert(point.point);
     }
@@ -60,9 +64,7 @@ impl Leader {
                 if let Some(point) = holding.filter(|held| held.attempt.is_some()).map(|held| held.point) {
                     self.change_point(point, |record| record.cancelling = true);
                 }
-                self.batch
-                    .orders
-                    .push((node, order::Kind::Stop(v1::Stop { allocation: allocation.0, when_idle: false })));
+                self.batch.stop(&node, allocation.0, false);
             }
             // A point without a record is pending anyway, which keeps the retry of a large sweep cheap.
             Effect::PointChanged(point, status, _)

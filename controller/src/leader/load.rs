@@ -12,7 +12,7 @@ use berth_proto::v1::{self, State};
 use berth_scheduler::{AllocationId, AttemptId, Event, JobEntry, JobId, Placement, PointId, Scheduler};
 use berth_spec::{Plan, WARMUP_POINT};
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 const MAX_NODES: usize = 1_000_000;
 
@@ -87,7 +87,7 @@ impl Leader {
 
     pub(super) async fn load_job(&mut self, record: JobRecord) -> Result<()> {
         let plan = self.shared.plan(&record.definition).await?;
-        let environment = match self.environments.get(&record.environment).and_then(Weak::upgrade) {
+        let environment = match self.environments.get(&record.environment) {
             Some(environment) => environment,
             None => Arc::new(self.shared.blob(&record.environment).await?),
         };
@@ -131,12 +131,7 @@ impl Leader {
         for (number, _) in points.iter().filter(|(number, point)| point.cancelling && *number != WARMUP_POINT) {
             self.apply(Event::Cancel(id, Some(*number)));
         }
-        if self.environments.len() == self.environments.capacity() {
-            self.environments.retain(|_, environment| environment.strong_count() > 0);
-        }
-        let known = self.environments.get(&record.environment).and_then(Weak::upgrade);
-        let environment = known.unwrap_or(environment);
-        self.environments.insert(record.environment.clone(), Arc::downgrade(&environment));
+        let environment = self.environments.share(record.environment.clone(), || environment);
         self.jobs.insert(id, LiveJob { record, plan, environment, points: HashMap::from_iter(points) });
     }
 }

@@ -12,6 +12,7 @@ pub(crate) use load::check_store;
 pub(crate) use nodes::Session;
 
 use crate::Shared;
+use crate::shared_values::SharedValues;
 use crate::store::Term;
 use anyhow::{Result, bail};
 use batch::Batch;
@@ -20,7 +21,7 @@ use berth_proto::v1;
 use berth_scheduler::{AttemptId, Event, JobId, NodeName, PointId, Scheduler};
 use berth_spec::Plan;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -52,7 +53,7 @@ pub(crate) struct Leader {
     nodes: BTreeMap<NodeName, nodes::NodeEntry>,
     running: HashMap<AttemptId, PointId>,
     /// By blob name, so that a thousand jobs from one shell hold one copy.
-    environments: HashMap<String, Weak<v1::Environment>>,
+    environments: SharedValues<String, v1::Environment>,
     batch: Batch,
 }
 

@@ -48,15 +48,11 @@ impl Leader {
 
         let holdings = self.scheduler.holdings(&name);
         for unknown in hello.allocations.iter().filter(|id| holdings.iter().all(|held| held.allocation.0 != **id)) {
-            self.batch
-                .orders
-                .push((name.clone(), order::Kind::Stop(v1::Stop { allocation: *unknown, when_idle: true })));
+            self.batch.stop(&name, *unknown, true);
         }
         for Holding { allocation, attempt, point, stopping, .. } in holdings {
             let Some(attempt) = attempt else {
-                self.batch
-                    .orders
-                    .push((name.clone(), order::Kind::Stop(v1::Stop { allocation: allocation.0, when_idle: false })));
+                self.batch.stop(&name, allocation.0, false);
                 continue;
             };
             let end = match (hello.attempts.contains(&attempt.0), same_instance, same_boot) {
@@ -85,9 +81,7 @@ impl Leader {
                 self.batch.orders.push((name.clone(), self.start_order(point, attempt)?));
             }
             if stopping {
-                self.batch
-                    .orders
-                    .push((name.clone(), order::Kind::Stop(v1::Stop { allocation: allocation.0, when_idle: false })));
+                self.batch.stop(&name, allocation.0, false);
             }
         }
         Ok(Ok(()))

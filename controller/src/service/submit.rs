@@ -42,10 +42,8 @@ impl Service {
                 let checked = move || Plan::from_json(&definition.job_json).and_then(|plan| plan.check().map(|_| plan));
                 let plan =
                     tokio::task::spawn_blocking(checked).await.map_err(|error| Status::internal(error.to_string()))?;
-                shared.plans.share(
-                    &definition_name,
-                    plan.map_err(|error: Diagnostic| Status::invalid_argument(error.to_string()))?,
-                )
+                let plan = plan.map_err(|error: Diagnostic| Status::invalid_argument(error.to_string()))?;
+                shared.plans.share(definition_name.clone(), || plan.into())
             }
         };
         let reused = match reuse {

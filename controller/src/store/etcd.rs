@@ -56,7 +56,7 @@ impl EtcdStore {
             .context("--etcd needs URLs such as http://HOST:2379")?;
         let prefix = format!("{}/", prefix.trim_end_matches('/'));
         let store = EtcdStore { client, prefix, lease_file: data_dir.join(Self::LEASE_FILE) };
-        while let Err(error) = store.get("cluster").await {
+        while let Err(error) = store.get(crate::records::CLUSTER).await {
             tracing::warn!("waiting for etcd at {}: {error:#}", endpoints.join(","));
             tokio::time::sleep(Duration::from_secs(1)).await;
         }

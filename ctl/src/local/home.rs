@@ -2,10 +2,11 @@
 
 use super::{SERVE_COMMAND, logind};
 use crate::client::Client;
-use crate::daemons::{NodeFlags, host_name};
+use crate::daemons::NodeFlags;
 use crate::failure::misuse;
 use crate::output::note;
 use anyhow::{Context, Result, anyhow, bail};
+use berth_agent::host_name;
 use berth_controller::write_private;
 use berth_proto::Dialer;
 use clap::{Args, FromArgMatches};

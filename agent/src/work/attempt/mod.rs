@@ -11,7 +11,7 @@ use super::verdict::{Failure, judge};
 use crate::Node;
 use crate::gpu::Meter;
 use crate::ledger::Stop;
-use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
+use crate::supervisor::{End, Launch, Task, time_since_boot};
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use berth_spec::WARMUP_POINT;
 use std::sync::Arc;
@@ -68,14 +68,6 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Waits for all of a task's processes to be gone, and stops them if the attempt is cancelled.
-    async fn see_through(&self, task: &Task) -> Exit {
-        if self.unless_cancelled(async { Ok(task.exit().await) }).await.is_err() {
-            task.stop();
-        }
-        task.exit().await
-    }
-
     async fn launch(&self, launch: Launch) -> Step {
         if *self.allocation.stop.borrow() == Stop::Now {
             return Err(Failure::cancelled());
@@ -130,11 +122,11 @@ impl<'a> Attempt<'a> {
             } else {
                 self.reuse_server(&server, &setting).await?
             };
-            let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+            let host = crate::host_name();
             let address = setting.port().map_or(host.clone(), |port| format!("{host}:{port}"));
             node.ledger.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
             if self.work.run.is_none() {
-                let exit = self.see_through(&task).await;
+                let exit = self.allocation.see_through(&task).await;
                 return judge(&task, &exit, self.timeout()).map_err(|failure| match failure.outcome {
                     Outcome::Failed => Failure {
                         exit_code: failure.exit_code,
@@ -172,7 +164,7 @@ impl<'a> Attempt<'a> {
             run.command_exited().await;
             meter.map(Meter::finish)
         };
-        let (measured, exit, scanner) = tokio::join!(measure, self.see_through(&run), self.scan(&run));
+        let (measured, exit, scanner) = tokio::join!(measure, self.allocation.see_through(&run), self.scan(&run));
         let mut result = judge(&run, &exit, self.timeout());
         let outcome = result.as_ref().map_or_else(|failure| failure.outcome, |()| Outcome::Succeeded);
         if let Some(server) = &server {

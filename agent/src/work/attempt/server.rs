@@ -70,7 +70,7 @@ impl Attempt<'_> {
             self.launch(Launch { timeout, ..setting.launch(command, directory.clone()) }).await?;
         }
         let reset = Task::attach(&directory).ok_or_else(Failure::declined)?;
-        let exit = self.see_through(&reset).await;
+        let exit = self.allocation.see_through(&reset).await;
         let result = match judge(&reset, &exit, None) {
             Ok(()) => Ok(task),
             Err(failure) if failure.outcome == Outcome::Cancelled => Err(failure),

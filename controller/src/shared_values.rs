@@ -1,0 +1,31 @@
+//! Lets all who need a value at the same time hold one copy of it.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+/// Keeps nothing alive: a value goes with its last holder.
+pub(crate) struct SharedValues<K, V>(Mutex<HashMap<K, Weak<V>>>);
+
+impl<K, V> Default for SharedValues<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq, V> SharedValues<K, V> {
+    pub fn get(&self, key: &K) -> Option<Arc<V>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key)?.upgrade()
+    }
+
+    /// The value that is in use under `key`, or else a new one.
+    pub fn share(&self, key: K, new: impl FnOnce() -> Arc<V>) -> Arc<V> {
+        let mut values = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if values.len() == values.capacity() {
+            values.retain(|_, value| value.strong_count() > 0);
+        }
+        let value = values.get(&key).and_then(Weak::upgrade).unwrap_or_else(new);
+        values.insert(key, Arc::downgrade(&value));
+        value
+    }
+}
