@@ -7,13 +7,19 @@ use berth_proto::v1::{AttemptEnded, LogId};
 use prost::Message;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 /// Raised for any change that an older agent would misread. Each raise needs a migration.
 const FORMAT: u32 = 1;
+/// With less room, a start would fail half-way.
+const LEAST_FREE_BYTES: u64 = 1 << 20;
+/// How long a write that found no room keeps new work away.
+const FULL_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, serde::Deserialize)]
 struct Identity {
@@ -25,6 +31,7 @@ pub struct Directory {
     root: PathBuf,
     pub instance: String,
     pub boot_id: String,
+    found_full: Mutex<Option<(Instant, String)>>,
     _lock: File,
 }
 
@@ -47,7 +54,11 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
 impl Directory {
     pub fn open(root: &Path) -> Result<Directory> {
         let unusable = || format!("can't use {} as the data directory", root.display());
-        for part in ["allocations", "reports", "tasks", "outputs"] {
+        let format = read_json::<serde_json::Value>(&root.join("agent.json")).and_then(|identity| identity["format"].as_u64());
+        if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
+            bail!("{} has format {format}, which is newer than this Berth's {FORMAT}: upgrade this agent", root.display());
+        }
+        for part in ["allocations", "reports", "tasks", "outputs", "shipments"] {
             DirBuilder::new().recursive(true).mode(0o700).create(root.join(part)).with_context(unusable)?;
         }
         let root = root.canonicalize().with_context(unusable)?;
@@ -65,15 +76,22 @@ impl Directory {
             File::open(&root)?.sync_all()?;
         }
         let identity: Identity =
-            read_json(&path).with_context(|| format!("{} is damaged: restore or remove it", path.display()))?;
-        if identity.format > FORMAT {
-            bail!(
-                "{} has format {}, which is newer than this Berth's {FORMAT}: upgrade this agent",
-                root.display(),
-                identity.format
-            );
+            read_json::<Identity>(&path).filter(|identity| identity.instance.get(..8).is_some()).with_context(|| format!("{} is damaged: restore or remove it", path.display()))?;
+        let (boot_id, found_full) = (berth_proto::boot_id()?, Mutex::default());
+        Ok(Directory { root, instance: identity.instance, boot_id, found_full, _lock: lock })
+    }
+
+    /// For the disks and quotas that [`Directory::obstacle`] can't see.
+    pub fn note_full(&self, what_failed: &str) {
+        *crate::lock(&self.found_full) = Some((Instant::now(), format!("has a full disk ({what_failed})")));
+    }
+
+    /// Why nothing can start, completing "node a …".
+    pub fn obstacle(&self) -> Option<String> {
+        if rustix::fs::statvfs(&self.root).is_ok_and(|disk| disk.f_blocks > 0 && disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES) {
+            return Some(format!("has a full disk, under {}", self.root.display()));
         }
-        Ok(Directory { root, instance: identity.instance, boot_id: berth_proto::boot_id()?, _lock: lock })
+        crate::lock(&self.found_full).clone().filter(|(at, _)| at.elapsed() < FULL_FOR).map(|(_, why)| why)
     }
 
     /// The entries of `part` that are named `NUMBER.extension`.
@@ -121,7 +139,38 @@ impl Directory {
         self.root.join(format!("tasks/{attempt}.reset"))
     }
 
+    pub fn outputs(&self) -> PathBuf {
+        self.root.join("outputs")
+    }
+
     pub fn output(&self, job: u64, point: u32, attempt: u64) -> PathBuf {
-        self.root.join(format!("outputs/{job}/{point}-{attempt}"))
+        self.outputs().join(format!("{job}/{point}-{attempt}"))
+    }
+
+    /// A link to an output directory, until the controller has a copy of it.
+    pub fn shipment(&self, attempt: u64) -> PathBuf {
+        self.root.join(format!("shipments/{attempt}.outputs"))
+    }
+
+    pub fn shipments(&self) -> Result<Vec<u64>> {
+        self.numbered("shipments", "outputs")
+    }
+}
+
+/// Also where a job has taken away its own right to write.
+pub fn remove_tree(directory: &Path) {
+    if fs::remove_dir_all(directory).is_ok() {
+        return;
+    }
+    let mut pending = vec![directory.to_owned()];
+    while let Some(next) = pending.pop() {
+        let _ = fs::set_permissions(&next, Permissions::from_mode(0o700));
+        let entries = fs::read_dir(next).into_iter().flatten().flatten();
+        pending.extend(
+            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+        );
+    }
+    if let Err(error) = fs::remove_dir_all(directory) {
+        tracing::warn!("can't remove {}: {error}", directory.display());
     }
 }

@@ -1,17 +1,20 @@
 //! The agent: watches one node's GPUs, and runs what the controller orders there.
 
+mod books;
 mod directory;
+pub mod fence;
 mod gpu;
-mod ledger;
+pub mod ledger;
 mod link;
 mod locks;
+mod outputs;
 mod processes;
 mod shipping;
 mod supervisor;
 mod sys;
 mod work;
 
-pub use gpu::{Backend, PowerControl, restore_settings};
+pub use gpu::{Backend, PowerControl, occupancy, restore_settings};
 pub use supervisor::{RESTORE_COMMAND, SUPERVISE_COMMAND, supervise};
 pub use sys::{RESOURCES, detach, limit_malloc_arenas};
 
@@ -36,6 +39,10 @@ pub struct Config {
     pub power_control: PowerControl,
     pub max_jobs: u64,
     pub log_cap_bytes: u64,
+    /// A larger output directory stays on the node alone.
+    pub output_cap_bytes: u64,
+    /// How long output directories are kept, in place of what the controller says.
+    pub retain: Option<Duration>,
     /// All agents on one machine must use the same.
     pub lock_dir: PathBuf,
 }
@@ -45,9 +52,11 @@ struct Node {
     config: Arc<Config>,
     directory: directory::Directory,
     gpus: Arc<gpu::Gpus>,
-    ledger: ledger::Ledger,
+    books: books::Books,
     supervisors: supervisor::Launcher,
     shipping: shipping::Shipping,
+    /// The controller's `--retain`.
+    retain: watch::Sender<Option<Duration>>,
 }
 
 pub struct Agent {
@@ -66,17 +75,20 @@ impl Agent {
             .with_context(|| format!("can't use {} as --lock-dir", config.lock_dir.display()))?;
         let config = Arc::new(config);
         let directory = directory::Directory::open(&config.data_dir)?;
-        let ledger = ledger::Ledger::new(directory.reports()?);
-        let gpus = gpu::Gpus::open(config.clone(), ledger.news.clone()).await?;
+        let books = books::Books::default();
+        books.lock().ledger = ledger::Ledger::new(directory.reports()?, supervisor::time_since_boot());
+        let gpus = gpu::Gpus::open(config.clone(), books.news.clone()).await?;
         let node = Arc::new(Node {
             config,
             directory,
             gpus,
-            ledger,
+            books,
+            retain: Default::default(),
             supervisors: Default::default(),
             shipping: Default::default(),
         });
         work::resume(&node)?;
+        outputs::resume(&node)?;
         node.gpus.look_at_all().await;
         node.supervisors.refill();
         Ok(Agent { node, connected: watch::Sender::new(false) })
@@ -89,6 +101,7 @@ impl Agent {
     /// Runs until the controller turns this agent away for good. Jobs outlive it either way.
     pub async fn run(self, dialer: Dialer) -> Result<()> {
         tokio::spawn(self.node.gpus.clone().watch());
+        tokio::spawn(outputs::prune_forever(self.node.clone()));
         link::attend_forever(&self.node, dialer, &self.connected).await
     }
 }

@@ -1,5 +1,6 @@
 //! The control stream to the controller.
 
+use crate::supervisor::time_since_boot;
 use crate::{Node, work};
 use anyhow::{Result, anyhow};
 use berth_proto::v1::{self, agents_client::AgentsClient, order, report};
@@ -13,23 +14,32 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
-const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// Short, since a frozen leader has been replaced by then, and leases run out meanwhile.
+const SILENCE_LIMIT: Duration = Duration::from_secs(4);
+/// Longer than a controller takes to notice that this agent's predecessor has gone.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(12);
+/// The pause is a twentieth of the time out of contact, within these.
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
 
 pub async fn attend_forever(node: &Arc<Node>, mut dialer: Dialer, connected: &watch::Sender<bool>) -> Result<()> {
-    let (mut pause, mut last_complaint, mut was_ever_admitted) = (RETRY.start, String::new(), false);
+    let (mut last_contact, mut last_complaint, mut was_ever_admitted) = (Instant::now(), String::new(), false);
+    let (process, mut rival_since) = (berth_proto::random_id()?, None);
     loop {
-        let Err(status) = attend(node, &mut dialer, connected).await;
+        let Err(status) = attend(node, &process, &mut dialer, connected).await;
         node.shipping.disconnect();
         if connected.send_replace(false) {
-            (pause, was_ever_admitted) = (RETRY.start, true);
+            (last_contact, was_ever_admitted) = (Instant::now(), true);
             last_complaint.clear();
         }
         // At first these mean a mistake in the flags. Later on they are the controller's, which may be put right.
-        let is_refusal = matches!(
-            status.code(),
-            Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists | Code::FailedPrecondition
-        );
+        let is_refusal = match status.code() {
+            Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists | Code::FailedPrecondition => true,
+            Code::Aborted => rival_since.get_or_insert_with(Instant::now).elapsed() > RIVAL_PATIENCE,
+            _ => {
+                rival_since = None;
+                false
+            }
+        };
         if is_refusal && !was_ever_admitted {
             return Err(anyhow!("{}", status.message()));
         }
@@ -37,12 +47,15 @@ pub async fn attend_forever(node: &Arc<Node>, mut dialer: Dialer, connected: &wa
             last_complaint = status.message().to_owned();
             tracing::warn!("{last_complaint}; trying again");
         }
-        sleep(pause).await;
-        pause = (pause * 2).min(RETRY.end);
+        sleep((last_contact.elapsed() / 20).clamp(RETRY.start, RETRY.end)).await;
     }
 }
 
-async fn attend(node: &Arc<Node>, dialer: &mut Dialer, connected: &watch::Sender<bool>) -> Result<Infallible, Status> {
+fn status(node: &Node) -> v1::NodeStatus {
+    v1::NodeStatus { obstacle: node.directory.obstacle().unwrap_or_default(), ..node.gpus.status() }
+}
+
+async fn attend(node: &Arc<Node>, process: &str, dialer: &mut Dialer, connected: &watch::Sender<bool>) -> Result<Infallible, Status> {
     let connection = dialer.dial().await.map_err(|error| match error {
         ConnectError::OtherCluster(_) => Status::unauthenticated(format!("{error}: use that controller's join.token")),
         ConnectError::Unreachable(_) => Status::unavailable(error.to_string()),
@@ -53,8 +66,8 @@ async fn attend(node: &Arc<Node>, dialer: &mut Dialer, connected: &watch::Sender
         let sent = timeout(SILENCE_LIMIT, outbox.send(v1::Report { kind: Some(report) })).await;
         sent.ok().and_then(Result::ok).ok_or_else(silent)
     };
-    let (allocations, attempts) = node.ledger.begin_connection();
-    let mut told = node.gpus.status();
+    let (allocations, attempts) = node.books.lock().ledger.begin_connection(time_since_boot());
+    let mut told = status(node);
     send(report::Kind::Hello(v1::Hello {
         protocol: PROTOCOL_VERSION,
         name: node.config.name.clone(),
@@ -63,40 +76,49 @@ async fn attend(node: &Arc<Node>, dialer: &mut Dialer, connected: &watch::Sender
         status: Some(told.clone()),
         allocations,
         attempts,
+        process: process.to_owned(),
     }))
     .await?;
     let mut client = AgentsClient::new(connection).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let mut orders =
         timeout(SILENCE_LIMIT, client.attend(ReceiverStream::new(reports))).await.map_err(|_| silent())??.into_inner();
-    tracing::info!("connected to {} as {}", dialer.address(), node.config.name);
-    node.shipping.connect(dialer.same_controller());
-    connected.send_replace(true);
-    node.ledger.news.notify_one();
-
     let mut heartbeat = tokio::time::interval(HEARTBEAT);
     heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut heard = Instant::now();
     loop {
+        // The GPUs' state goes first, so that the controller never acts on a report with an older one.
+        let reports = node.books.lock().ledger.take_unsent(time_since_boot());
+        let status = status(node);
+        if (&status.inventory, &status.conditions, &status.obstacle) != (&told.inventory, &told.conditions, &told.obstacle) {
+            if status.obstacle != told.obstacle && !status.obstacle.is_empty() {
+                tracing::error!("this node {}, and starts nothing until there is room", status.obstacle);
+            }
+            told = status.clone();
+            send(report::Kind::Status(status)).await?;
+        }
+        for report in reports {
+            send(report).await?;
+        }
+        let renew_in = node.books.lock().ledger.next_deadline().map(|at| at.saturating_sub(time_since_boot()));
         tokio::select! {
+            biased;
             order = orders.message() => {
                 heard = Instant::now();
                 let lost = || Status::unavailable(format!("lost the controller at {}", dialer.address()));
-                match order.ok().flatten().ok_or_else(lost)?.kind {
-                    Some(order::Kind::Start(start)) => work::start(node, start),
-                    Some(order::Kind::Stop(stop)) => work::stop(node, stop),
-                    Some(order::Kind::Acknowledged(attempt)) => work::acknowledge(node, attempt),
-                    Some(order::Kind::Pulse(_)) | None => {}
+                let order = order.ok().flatten().ok_or_else(lost)?;
+                if !*connected.borrow() {
+                    tracing::info!("connected to {} as {}", dialer.address(), node.config.name);
+                    node.shipping.connect(dialer.same_controller());
+                    connected.send_replace(true);
                 }
-            }
-            () = node.ledger.news.notified() => {
-                // The GPUs' state goes first, so that the controller never acts on a report with an older one.
-                let (reports, status) = (node.ledger.take_unsent(), node.gpus.status());
-                if (&status.inventory, &status.conditions) != (&told.inventory, &told.conditions) {
-                    told = status.clone();
-                    send(report::Kind::Status(status)).await?;
-                }
-                for report in reports {
-                    send(report).await?;
+                match order.kind {
+                    Some(order::Kind::Pulse(v1::Pulse { retain_ms })) => {
+                        let period = retain_ms.map(Duration::from_millis);
+                        node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
+                    }
+                    Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
+                    Some(order) => work::obey(node, order),
+                    None => {}
                 }
             }
             _ = heartbeat.tick() => {
@@ -104,9 +126,11 @@ async fn attend(node: &Arc<Node>, dialer: &mut Dialer, connected: &watch::Sender
                     return Err(silent());
                 }
                 let progress = |(attempt, metrics): (&u64, &Vec<_>)| v1::heartbeat::Progress { attempt: *attempt, metrics: metrics.clone() };
-                let attempts = node.ledger.lock().metrics.iter().map(progress).collect();
+                let attempts = node.books.lock().metrics.iter().map(progress).collect();
                 send(report::Kind::Heartbeat(v1::Heartbeat { readings: node.gpus.status().readings, attempts })).await?;
             }
+            () = node.books.news.notified() => {}
+            () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}
         }
     }
 }

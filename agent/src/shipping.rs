@@ -1,4 +1,4 @@
-//! Sends logs to the controller, on a connection of their own, so that a flood can't delay a heartbeat.
+//! Sends logs and outputs to the controller, on a connection of their own, so that a flood can't delay a heartbeat.
 
 use crate::Node;
 use crate::supervisor::{HAND_OVER, LogReader, Task};
@@ -7,10 +7,11 @@ use berth_proto::v1::{LogId, LogUpload, agents_client::AgentsClient, log_id::Kin
 use berth_proto::{Connection, Dialer};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::{OnceCell, mpsc, oneshot, watch};
+use tokio::sync::{OnceCell, Semaphore, mpsc, oneshot, watch};
 use tokio_stream::wrappers::ReceiverStream;
 
-const RETRY: Duration = Duration::from_millis(500);
+/// It grows, since a controller that can't store what it gets may be sent gigabytes each time.
+const RETRY: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(5);
 
 /// A connection to the controller that the control stream is on, dialled when it is first needed.
 struct Route {
@@ -18,42 +19,50 @@ struct Route {
     connection: OnceCell<Connection>,
 }
 
-#[derive(Default)]
-pub struct Shipping(watch::Sender<Option<Arc<Route>>>);
+pub struct Shipping {
+    route: watch::Sender<Option<Arc<Route>>>,
+    /// Each takes a thread.
+    pub outputs_at_once: Semaphore,
+}
+
+impl Default for Shipping {
+    fn default() -> Shipping {
+        Shipping { route: Default::default(), outputs_at_once: Semaphore::new(4) }
+    }
+}
 
 /// While this lives, the task's directory stays. After it, the directory goes once the controller has the log.
 pub struct Keep(#[expect(dead_code, reason = "dropping it is the signal")] oneshot::Sender<()>);
 
 impl Shipping {
     pub fn connect(&self, dialer: Dialer) {
-        self.0.send_replace(Some(Arc::new(Route { dialer, connection: OnceCell::new() })));
+        self.route.send_replace(Some(Arc::new(Route { dialer, connection: OnceCell::new() })));
     }
 
     pub fn disconnect(&self) {
-        self.0.send_replace(None);
+        self.route.send_replace(None);
     }
 
-    async fn ship(&self, log: LogId, task: &Task) {
-        // The report of a run says that its log is empty, which saves quick jobs a file and an fsync each.
-        if log.kind() == Kind::Run && !task.has_output().await {
-            return;
-        }
-        let mut routes = self.0.subscribe();
-        loop {
-            let Some(route) = routes.wait_for(Option::is_some).await.ok().and_then(|route| route.clone()) else {
-                return;
+    /// Calls `upload` until it succeeds, through whichever controller the agent is connected to.
+    pub async fn deliver<F: Future<Output = Result<()>>>(&self, upload: impl Fn(Connection) -> F) {
+        let (mut routes, mut pause) = (self.route.subscribe(), RETRY.start);
+        while let Some(route) = routes.wait_for(Option::is_some).await.ok().and_then(|route| route.clone()) {
+            let try_once = async {
+                let dial = || async { route.dialer.clone().dial().await };
+                let error = async { upload(route.connection.get_or_try_init(dial).await?.clone()).await }.await.err()?;
+                tracing::debug!("an upload broke off: {error:#}");
+                tokio::time::sleep(pause).await;
+                Some(error)
             };
-            tokio::select! {
-                _ = routes.changed() => {}
-                result = upload(&route, log, task) => {
-                    let Err(error) = result else { return };
-                    tracing::debug!("a log upload broke off: {error:#}");
-                    tokio::time::sleep(RETRY).await;
-                    let is_broken = error.downcast_ref::<tonic::Status>().is_some_and(|status| std::error::Error::source(status).is_some());
-                    if is_broken && self.0.borrow().as_ref().is_some_and(|current| Arc::ptr_eq(current, &route)) {
-                        self.connect(route.dialer.clone());
-                    }
-                }
+            let error = tokio::select! {
+                _ = routes.changed() => continue,
+                error = try_once => error,
+            };
+            let Some(error) = error else { return };
+            pause = (pause * 2).min(RETRY.end);
+            let is_broken = error.downcast_ref::<tonic::Status>().is_some_and(|status| std::error::Error::source(status).is_some());
+            if is_broken && self.route.borrow().as_ref().is_some_and(|current| Arc::ptr_eq(current, &route)) {
+                self.connect(route.dialer.clone());
             }
         }
     }
@@ -62,19 +71,21 @@ impl Shipping {
 pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> Keep {
     let (node, (keep, released)) = (node.clone(), oneshot::channel());
     tokio::spawn(async move {
-        node.shipping.ship(log, &task).await;
+        // The report of a run says that its log is empty, which saves quick jobs a file and an fsync each.
+        if log.kind() != Kind::Run || task.has_output().await {
+            node.shipping.deliver(|connection| upload(connection, log, &task)).await;
+        }
         let _ = released.await;
         let _ = tokio::fs::remove_dir_all(node.directory.task(log)).await;
     });
     Keep(keep)
 }
 
-async fn upload(route: &Route, log: LogId, task: &Task) -> Result<()> {
-    let connection = route.connection.get_or_try_init(|| async { route.dialer.clone().dial().await }).await?;
+async fn upload(connection: Connection, log: LogId, task: &Task) -> Result<()> {
     let (parts, to_send) = mpsc::channel(1);
     parts.send(LogUpload { log: Some(log), ..Default::default() }).await?;
     let mut receipts =
-        AgentsClient::new(connection.clone()).upload_log(ReceiverStream::new(to_send)).await?.into_inner();
+        AgentsClient::new(connection).upload_log(ReceiverStream::new(to_send)).await?.into_inner();
     let first = receipts.message().await?.context("no receipt")?;
     if first.complete {
         return Ok(());

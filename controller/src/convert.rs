@@ -2,7 +2,7 @@
 
 use berth_proto::store::v1::{JobRecord, PointRecord, job_record};
 use berth_proto::v1::{self, node_status::condition::Kind};
-use berth_scheduler::{Condition, GpuInfo, Halt, Link, NodeInfo, PointStatus, Progress, State};
+use berth_scheduler::{Condition, GpuInfo, Halt, Link, NodeInfo, Place, PointStatus, Progress, State};
 use berth_spec::{Metrics, Params};
 
 const STATES: [(State, v1::State); 8] = [
@@ -34,6 +34,7 @@ pub fn progress(record: &JobRecord) -> Progress {
         halt: record.halt.as_ref().map(|halt| Halt { state: state(halt.state()), reason: halt.reason.clone() }),
         model: record.gpu_model.clone(),
         pin: record.pin.as_ref().map(|pin| (pin.node.as_str().into(), pin.gpu_ids.clone())),
+        suspects: record.suspects.iter().map(|place| Place { node: place.node.as_str().into(), gpu: place.gpu }).collect(),
     }
 }
 
@@ -43,6 +44,8 @@ pub fn record_progress(record: &mut JobRecord, progress: Progress) {
     record.halt = progress.halt.map(|halt| job_record::Halt { state: wire_state(halt.state), reason: halt.reason });
     record.gpu_model = progress.model;
     record.pin = progress.pin.map(|(node, gpu_ids)| job_record::Pin { node: node.to_string(), gpu_ids });
+    let stored = |Place { node, gpu }| job_record::Place { node: node.to_string(), gpu };
+    record.suspects = progress.suspects.into_iter().map(stored).collect();
 }
 
 pub fn node_info(inventory: &v1::Inventory) -> NodeInfo {
@@ -68,6 +71,7 @@ pub fn node_info(inventory: &v1::Inventory) -> NodeInfo {
         slots: inventory.max_jobs,
         gpus: inventory.gpus.iter().map(gpu).collect(),
         links: inventory.gpus.iter().map(|gpu| gpu.links().map(link).collect()).collect(),
+        fences: inventory.fences,
         problem: Some(inventory.problem.clone()).filter(|problem| !problem.is_empty()),
     }
 }
@@ -76,6 +80,7 @@ pub fn condition(condition: &v1::node_status::Condition) -> Condition {
     match condition.kind() {
         Kind::Free => Condition::Free,
         Kind::Busy => Condition::Busy(condition.reason.clone()),
+        Kind::Unhealthy => Condition::Unhealthy(condition.reason.clone()),
         Kind::Unknown => Condition::Unknown(condition.reason.clone()),
     }
 }

@@ -41,7 +41,7 @@ impl Role {
     }
 }
 
-pub(crate) struct Keys {
+pub struct Keys {
     file: KeyFile,
     master: hmac::Key,
     pub ca_fingerprint: [u8; 32],
@@ -92,10 +92,19 @@ impl KeyFile {
 }
 
 impl Keys {
-    pub fn load_or_create(path: &Path) -> Result<Keys> {
+    pub fn generate() -> Result<Keys> {
+        Keys::parse(&serde_json::to_vec(&KeyFile::generate()?)?, Path::new("a new key file"))
+    }
+
+    pub fn file_contents(&self) -> Result<Vec<u8>> {
+        Ok(serde_json::to_vec_pretty(&self.file)?)
+    }
+
+    /// `new` gives the keys to write if there is no such file.
+    pub fn load_or_create(path: &Path, new: impl FnOnce() -> Result<Keys>) -> Result<Keys> {
         let shown = path.display();
         if !path.exists() {
-            let contents = serde_json::to_vec_pretty(&KeyFile::generate()?)?;
+            let contents = new()?.file_contents()?;
             // Replicas that start together race to create it, and all use the winner's.
             match stage(path, &contents).and_then(|file| Ok(file.persist_noclobber(path)?)) {
                 Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
@@ -104,11 +113,15 @@ impl Keys {
                 _ => std::fs::File::open(directory_of(path))?.sync_all()?,
             }
         }
-        let contents = std::fs::read(path).with_context(|| format!("can't read the key file {shown}"))?;
+        Keys::parse(&std::fs::read(path).with_context(|| format!("can't read the key file {shown}"))?, path)
+    }
+
+    pub fn parse(contents: &[u8], path: &Path) -> Result<Keys> {
+        let shown = path.display();
         let damaged = || {
             anyhow!("{shown} isn't a Berth key file: restore it, or name a path that doesn't exist to get a new one")
         };
-        let file: KeyFile = serde_json::from_slice(&contents).map_err(|_| damaged())?;
+        let file: KeyFile = serde_json::from_slice(contents).map_err(|_| damaged())?;
         if file.format > KEY_FILE_FORMAT {
             bail!("the key file {shown} is from a newer Berth: upgrade this one");
         }
@@ -125,7 +138,7 @@ impl Keys {
         derived
     }
 
-    fn token(&self, role: Role) -> Token {
+    pub(crate) fn token(&self, role: Role) -> Token {
         Token { ca_fingerprint: self.ca_fingerprint, secret: self.derive("token", role.name().as_bytes()) }
     }
 
@@ -142,7 +155,7 @@ impl Keys {
     }
 
     /// Admits only this role's token.
-    pub fn gate(&self, role: Role) -> impl FnMut(Request<()>) -> Result<Request<()>, Status> + Clone + use<> {
+    pub(crate) fn gate(&self, role: Role) -> impl FnMut(Request<()>) -> Result<Request<()>, Status> + Clone + use<> {
         // Comparing hashes keeps the time taken from telling anything about the secret.
         let accepted = [Role::Admin, Role::Join].map(|role| (role.name(), fingerprint(&self.token(role).secret)));
         move |request| {

@@ -1,55 +1,64 @@
 //! The controller: carries out the scheduler's decisions through a store, and serves clients and agents.
 
+mod archive;
+mod backup;
 mod blobs;
 mod convert;
+mod forward;
+mod housekeeping;
 mod keys;
-mod leader;
+pub mod leader;
+mod leadership;
 mod live;
 mod logs;
+mod objects;
 mod orders;
-mod records;
+pub mod records;
 mod reuse;
 mod service;
 mod shared_values;
+mod storage;
 pub mod store;
+mod submission;
 mod views;
 
-pub use keys::write_private;
+pub use archive::{Archive, Move};
+pub use backup::{Restored, back_up, restore};
+pub use keys::{Keys, write_private};
+pub use objects::Objects;
+pub use storage::{Storage, StorageConfig};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use berth_proto::MAX_MESSAGE_BYTES;
 use berth_proto::v1::{agents_server::AgentsServer, cluster_server::ClusterServer};
-use keys::{Keys, Role};
-use std::fs::{DirBuilder, File};
-use std::net::SocketAddr;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use keys::Role;
+use leadership::Route;
+use std::fs::File;
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
-use store::{EtcdStore, RedbStore, Store};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{RwLock, watch};
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 
 pub struct Config {
     pub listen: String,
-    pub data_dir: PathBuf,
-    /// With none, the embedded store is used.
-    pub etcd: Vec<String>,
-    pub etcd_prefix: String,
-    pub key_file: Option<PathBuf>,
+    /// Where the other controllers reach this one.
+    pub advertise: Option<String>,
+    pub storage: StorageConfig,
+    /// How long logs and outputs are kept.
+    pub retain: Option<Duration>,
 }
 
 /// What the services and the leader's task share.
 struct Shared {
-    store: Arc<dyn Store>,
-    keys: Keys,
-    /// By their definition's name, so that equal jobs and queries share one.
-    plans: shared_values::SharedValues<String, berth_spec::Plan>,
+    storage: Arc<Storage>,
     logs: logs::Logs,
-    live: live::Live,
-    /// The way to the task that owns the state, while this controller leads.
-    leader: watch::Sender<Option<mpsc::Sender<leader::Command>>>,
+    live: Arc<live::Live>,
+    route: watch::Sender<Route>,
+    retain: Option<Duration>,
+    /// Written to by housekeeping, and read by backups.
+    housekeeping: RwLock<()>,
 }
 
 #[derive(Clone)]
@@ -58,8 +67,13 @@ pub struct Handle(Arc<Shared>);
 impl Handle {
     /// Whether no job is live, and no client has been served for this long.
     pub async fn is_idle_for(&self, period: Duration) -> bool {
-        let no_jobs = || async { self.0.store.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
+        let no_jobs = || async { self.0.storage.archive.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
         self.0.live.quiet_for() >= period && no_jobs().await
+    }
+
+    /// Lets a standby take over at once. The process must exit next.
+    pub async fn resign(&self) {
+        self.0.storage.archive.store.resign().await
     }
 }
 
@@ -70,46 +84,44 @@ pub struct Controller {
     _lock: File,
 }
 
+/// For one that listens everywhere: the address from which it reaches etcd, or else its host name.
+fn own_address(listening: SocketAddr, config: &StorageConfig) -> String {
+    let towards = |endpoint: &String| {
+        // Connecting a UDP socket only looks up the route.
+        let socket = UdpSocket::bind((listening.ip(), 0)).ok()?;
+        socket.connect(endpoint.rsplit("://").next()?.trim_end_matches('/')).ok()?;
+        Some(socket.local_addr().ok()?.ip().to_canonical()).filter(|ip| !ip.is_loopback())
+    };
+    if !listening.ip().is_unspecified() {
+        listening.to_string()
+    } else if let Some(ip) = config.etcd.iter().flat_map(|etcd| &etcd.endpoints).find_map(towards) {
+        SocketAddr::new(ip, listening.port()).to_string()
+    } else {
+        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listening.port())
+    }
+}
+
 impl Controller {
     /// Opens the data directory and the port. Nothing is served before [`Controller::run`].
     pub async fn open(config: Config) -> Result<Controller> {
-        let dir = &config.data_dir;
-        let lock = DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(dir)
-            .and_then(|()| File::create(dir.join("controller.lock")));
-        let lock = lock.with_context(|| format!("can't use {} as the data directory", dir.display()))?;
-        if lock.try_lock().is_err() {
-            bail!("another controller is using {}: stop it, or give this one another --data-dir", dir.display());
-        }
+        let (dir, lock) = (&config.storage.data_dir, config.storage.lock()?);
         let listener = tokio::net::TcpListener::bind(&config.listen).await;
         let listener = listener
             .with_context(|| format!("can't listen on {}; choose another HOST:PORT with --listen", config.listen))?;
-        let keys = Keys::load_or_create(&config.key_file.unwrap_or_else(|| dir.join("cluster.key")))?;
-        let embedded = dir.join("store.redb");
-        let store: Arc<dyn Store> = match config.etcd.is_empty() {
-            true if dir.join(EtcdStore::LEASE_FILE).exists() => {
-                bail!("{} belongs to a cluster on etcd: pass --etcd, or use another --data-dir", dir.display())
-            }
-            true => Arc::new(RedbStore::open(&embedded)?),
-            false if embedded.exists() => {
-                bail!("{} holds an embedded store: leave out --etcd, or use another --data-dir", dir.display())
-            }
-            false => Arc::new(EtcdStore::connect(&config.etcd, &config.etcd_prefix, dir).await?),
-        };
-        leader::check_store(&*store, &keys).await?;
-        let logs = logs::Logs::open(dir).with_context(|| format!("can't keep logs in {}", dir.display()))?;
-        keys.publish(dir)?;
+        let address = listener.local_addr()?;
+        let advertised = config.advertise.unwrap_or_else(|| own_address(address, &config.storage));
+        let storage = Arc::new(Storage::open(&config.storage, &advertised).await?);
+        let logs = logs::Logs::open(dir, storage.archive.objects.clone());
+        let logs = logs.with_context(|| format!("can't keep logs in {}", dir.display()))?;
+        storage.keys.publish(dir)?;
         let shared = Shared {
-            store,
-            keys,
-            plans: Default::default(),
+            storage,
             logs,
             live: Default::default(),
-            leader: watch::Sender::new(None),
+            route: watch::Sender::new(Route::Nowhere("this one has only just started".to_owned())),
+            retain: config.retain,
+            housekeeping: RwLock::default(),
         };
-        let address = listener.local_addr()?;
         let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
         Ok(Controller { shared: Arc::new(shared), incoming, address, _lock: lock })
     }
@@ -121,20 +133,27 @@ impl Controller {
     /// Serves until it is dropped. That is safe at any moment: all that was acknowledged is in the store.
     pub async fn run(self) -> Result<()> {
         let Controller { shared, incoming, _lock, .. } = self;
-        let service = service::Service(shared.clone());
+        let (service, keys) = (service::Service(shared.clone()), &shared.storage.keys);
         let cluster = ClusterServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let agents = AgentsServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let server = tonic::transport::Server::builder()
-            .tls_config(shared.keys.tls())?
-            .http2_keepalive_interval(Some(Duration::from_secs(30)))
+            .tls_config(keys.tls())?
+            .http2_keepalive_interval(Some(Duration::from_secs(10)))
             .max_concurrent_streams(Some(4096))
             .initial_connection_window_size(16 << 20)
-            .add_service(InterceptedService::new(cluster, shared.keys.gate(Role::Admin)))
-            .add_service(InterceptedService::new(agents, shared.keys.gate(Role::Join)))
+            .layer(forward::layer(shared.clone()))
+            .add_service(InterceptedService::new(cluster, keys.gate(Role::Admin)))
+            .add_service(InterceptedService::new(agents, keys.gate(Role::Join)))
             .serve_with_incoming(incoming);
         let mut tasks = tokio::task::JoinSet::new();
-        tasks.spawn(leader::lead_forever(shared));
+        tasks.spawn(leadership::lead_forever(shared.clone()));
         tasks.spawn(async { server.await.context("the server stopped") });
+        tasks.spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_secs(5)).await;
+                let _ = shared.logs.store_abandoned().await.inspect_err(|error| tracing::debug!("{error:#}"));
+            }
+        });
         tasks.join_next().await.context("nothing to run")??
     }
 }

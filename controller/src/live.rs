@@ -11,13 +11,13 @@ use tokio::sync::broadcast;
 const WATCH_BACKLOG: usize = 64;
 
 /// What one commit changed in a job.
-pub(crate) struct JobChange {
+pub struct JobChange {
     pub job: JobRecord,
     pub points: Vec<(u32, PointRecord)>,
 }
 
 #[derive(Default)]
-pub(crate) struct Live(Mutex<Inner>);
+pub struct Live(Mutex<Inner>);
 
 #[derive(Default)]
 struct Inner {

@@ -53,6 +53,7 @@ pub fn start(plan: &Plan, number: u32) -> anyhow::Result<v1::Start> {
         stop_signal: point.limits.stop_signal,
         stop_grace_ms: point.limits.stop_grace.as_millis() as u64,
         ready_timeout_ms: point.limits.ready_timeout.as_millis() as u64,
+        requeue_after_ms: plan.spec.requeue_after.map(|period| period.as_millis() as u64),
     };
     Ok(v1::Start {
         point: number,

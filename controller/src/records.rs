@@ -1,17 +1,23 @@
 //! Where each record lies in the store.
 
-use crate::store::{Store, Write};
+use crate::archive::Archive;
+use crate::store::Write;
 use anyhow::{Context, Result};
-use berth_proto::store::v1::JobRecord;
+use berth_proto::store::v1::{JobRecord, PointRecord};
 use prost::Message;
 
 /// Raised for any change that an older controller would misread. Each raise needs a migration.
-pub const FORMAT: u32 = 1;
+/// Format 2 only adds to format 1, which is read as it is.
+pub const FORMAT: u32 = 2;
 
 pub const CLUSTER: &str = "cluster";
 pub const LIVE: &str = "live/";
 pub const ENDED: &str = "ended/";
 pub const NODES: &str = "nodes/";
+pub const POINTS: &str = "points/";
+pub const REQUESTS: &str = "requests/";
+pub const BLOBS: &str = "blobs/";
+pub const SEGMENTS: &str = "segments/";
 const PAGE: usize = 500;
 
 /// Padded, so that key order is numeric order.
@@ -24,7 +30,7 @@ pub fn job_key(prefix: &str, job: u64) -> String {
 }
 
 pub fn points_prefix(job: u64) -> String {
-    format!("points/{}/", padded(job))
+    format!("{POINTS}{}/", padded(job))
 }
 
 pub fn point_key(job: u64, point: u32) -> String {
@@ -32,7 +38,7 @@ pub fn point_key(job: u64, point: u32) -> String {
 }
 
 pub fn request_key(key: &str) -> String {
-    format!("requests/{key}")
+    format!("{REQUESTS}{key}")
 }
 
 pub fn put(key: String, record: &impl Message) -> Write {
@@ -43,35 +49,43 @@ pub fn decode<R: Message + Default>(key: &str, value: bytes::Bytes) -> Result<R>
     R::decode(value).with_context(|| format!("the stored record {key} is damaged"))
 }
 
-pub async fn get<R: Message + Default>(store: &dyn Store, key: &str) -> Result<Option<R>> {
-    store.get(key).await?.map(|value| decode(key, value)).transpose()
+pub async fn get<R: Message + Default>(archive: &Archive, key: &str) -> Result<Option<R>> {
+    archive.get(key).await?.map(|value| decode(key, value)).transpose()
 }
 
-pub async fn get_job(store: &dyn Store, job: u64) -> Result<Option<JobRecord>> {
+pub async fn get_job(archive: &Archive, job: u64) -> Result<Option<JobRecord>> {
     // In this order, a job that ends between the two reads is still found.
-    match get(store, &job_key(LIVE, job)).await? {
-        None => get(store, &job_key(ENDED, job)).await,
+    match get(archive, &job_key(LIVE, job)).await? {
+        None => get(archive, &job_key(ENDED, job)).await,
         live => Ok(live),
     }
 }
 
+pub async fn get_points(archive: &Archive, job: u64) -> Result<Vec<(u32, PointRecord)>> {
+    let (mut pages, mut points) = (Pages::new(archive, points_prefix(job), 0), Vec::new());
+    while let Some(page) = pages.next().await? {
+        points.extend(page.into_iter().map(|(number, record)| (number as u32, record)));
+    }
+    Ok(points)
+}
+
 /// Reads numbered records a page at a time.
 pub struct Pages<'a> {
-    store: &'a dyn Store,
+    archive: &'a Archive,
     prefix: String,
     next: Option<u64>,
 }
 
 impl<'a> Pages<'a> {
-    pub fn new(store: &'a dyn Store, prefix: impl Into<String>, from: u64) -> Self {
-        Pages { store, prefix: prefix.into(), next: Some(from) }
+    pub fn new(archive: &'a Archive, prefix: impl Into<String>, from: u64) -> Self {
+        Pages { archive, prefix: prefix.into(), next: Some(from) }
     }
 
     /// `None` after the last page. A page is never empty.
     pub async fn next<R: Message + Default>(&mut self) -> Result<Option<Vec<(u64, R)>>> {
         let Some(from) = self.next else { return Ok(None) };
         let mut page = Vec::new();
-        for (number, value) in self.store.scan(&self.prefix, &padded(from), PAGE).await? {
+        for (number, value) in self.archive.scan(&self.prefix, &padded(from), PAGE).await? {
             let key = format!("{}{number}", self.prefix);
             page.push((
                 number.parse().with_context(|| format!("the store has a stray key {key}"))?,

@@ -27,11 +27,11 @@ impl Shared {
         plan: &Plan,
         directory: &[u8],
     ) -> Result<Vec<(u32, PointRecord)>> {
-        let old_plan = self.plan(&old.definition).await?;
-        let old_directory = self.blob::<v1::Environment>(&old.environment).await?.directory;
+        let old_plan = self.storage.plan(&old.definition).await?;
+        let old_directory = self.storage.blob::<v1::Environment>(&old.environment).await?.directory;
         // Each result is used once, so that more repeats mean more runs.
         let mut results = BTreeMap::<_, VecDeque<v1::Attempt>>::new();
-        let mut pages = Pages::new(&*self.store, records::points_prefix(old.id), u64::from(WARMUP_POINT) + 1);
+        let mut pages = Pages::new(&self.storage.archive, records::points_prefix(old.id), u64::from(WARMUP_POINT) + 1);
         while let Some(page) = pages.next::<PointRecord>().await? {
             for (number, mut record) in page.into_iter().filter(|(_, record)| record.state() == v1::State::Succeeded) {
                 let Some(mut attempt) = record.attempts.pop() else { continue };
@@ -81,12 +81,14 @@ impl Shared {
             }
         }
         let (mut scanner, mut offset) = (MetricScanner::new(regexes), 0);
-        while !scanner.is_empty()
-            && let chunk = self.logs.read(v1::LogId::run(attempt.id), offset).await?
-            && !chunk.is_empty()
-        {
-            offset += chunk.len() as u64;
-            scanner.feed(&chunk);
+        if !scanner.is_empty() {
+            let log = self.logs.view(v1::LogId::run(attempt.id)).await?;
+            while let chunk = log.read(offset).await?
+                && !chunk.is_empty()
+            {
+                offset += chunk.len() as u64;
+                scanner.feed(&chunk);
+            }
         }
         scanner.finish();
         for (name, value) in scanner.values() {

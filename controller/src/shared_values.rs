@@ -18,6 +18,12 @@ impl<K: Hash + Eq, V> SharedValues<K, V> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key)?.upgrade()
     }
 
+    /// Runs `work` if nobody holds the value, and lets nobody take it meanwhile.
+    pub fn while_absent<T>(&self, key: &K, work: impl FnOnce() -> T) -> Option<T> {
+        let values = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        values.get(key).is_none_or(|value| value.strong_count() == 0).then(work)
+    }
+
     /// The value that is in use under `key`, or else a new one.
     pub fn share(&self, key: K, new: impl FnOnce() -> Arc<V>) -> Arc<V> {
         let mut values = self.0.lock().unwrap_or_else(PoisonError::into_inner);

@@ -22,6 +22,18 @@ pub fn point(job: &JobRecord, number: u32, record: Option<PointRecord>) -> v1::P
     v1::Point { number, state, reason, attempts, params: Vec::new() }
 }
 
+fn suspects(record: &JobRecord) -> impl Iterator<Item = String> {
+    let is_whole_node = |name: &str| record.suspects.iter().any(|place| place.node == name && place.gpu.is_none());
+    let named = record.suspects.iter().filter(move |place| place.gpu.is_none() || !is_whole_node(&place.node));
+    named.map(|place| {
+        let gpu = place.gpu.map(|index| format!("GPU {index} of ")).unwrap_or_default();
+        format!(
+            "points failed at once on {gpu}node {}, several in a row, so later ones kept off it; `ctl retry {}` runs them again",
+            place.node, record.id
+        )
+    })
+}
+
 /// `only_point` is the record of a job that isn't a sweep. Why a job waits is the leader's to add.
 pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
     let counts = record.points.unwrap_or_default();
@@ -59,6 +71,7 @@ pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
         attempts,
         has_server: record.has_server,
         is_service: record.is_service,
+        warnings: suspects(record).filter(|_| counts.succeeded > 0).collect(),
         ..Default::default()
     }
 }

@@ -1,6 +1,6 @@
 //! The commands. Each one's flags are beside its code.
 
-use crate::{daemons, logs, metrics, report, results, submit};
+use crate::{backup, daemons, logs, metrics, nodes, pull, report, results, submit};
 use berth_proto::v1::Target;
 use clap::{Parser, Subcommand};
 
@@ -20,7 +20,7 @@ pub enum Command {
     #[command(flatten)]
     Client(ClientCommand),
     /// Run a cluster's controller
-    Controller(daemons::ControllerFlags),
+    Controller(Box<daemons::ControllerFlags>),
     /// Offer this machine's GPUs to a controller
     Agent(daemons::AgentFlags),
 }
@@ -48,6 +48,8 @@ pub enum ClientCommand {
     Nodes {
         #[arg(long)]
         json: bool,
+        #[command(subcommand)]
+        command: Option<nodes::Command>,
     },
     /// Print a job's output
     Logs(logs::Flags),
@@ -68,10 +70,25 @@ pub enum ClientCommand {
         #[arg(value_parser = target)]
         id: Target,
     },
+    /// Delete ended jobs, with their results, logs and outputs
+    Rm {
+        #[arg(value_parser = job, required = true, value_name = "ID")]
+        ids: Vec<u64>,
+    },
+    /// Copy a job's output directories here
+    Pull(pull::Flags),
     /// Print a table of parameters and metrics
     Results(results::Flags),
     /// Write a page of plots, as one HTML file
     Report(report::Flags),
+    /// Start nothing more on a node or a GPU. What runs there goes on
+    Drain(nodes::Place),
+    /// Put a node or a GPU back into service. For a GPU, this also clears its errors so far
+    Undrain(nodes::Place),
+    /// Write all jobs, results, logs and outputs, and the keys, to one file
+    Backup(Box<backup::BackupFlags>),
+    /// Fill a new controller's store from a backup
+    Restore(Box<backup::RestoreFlags>),
     /// Start this machine's own cluster in the background, until `ctl down`
     Up(daemons::NodeFlags),
     /// Stop this machine's own cluster. Running jobs go on, unless --cancel is given
@@ -88,4 +105,8 @@ pub fn target(text: &str) -> Result<Target, String> {
         (Ok(job), Ok(point)) => Ok(Target { job, point }),
         _ => Err("an id is a job's number, such as 12, or a point's, such as 12.7".to_owned()),
     }
+}
+
+pub fn job(text: &str) -> Result<u64, String> {
+    text.parse().map_err(|_| "give the number of a whole job, such as 12".to_owned())
 }

@@ -14,7 +14,7 @@ use tonic::{Code, Status};
 /// For a controller that has never answered this command, and for one that has.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(15);
-const RETRY: Duration = Duration::from_millis(100);
+const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
 
 pub type Api = ClusterClient<Connection>;
 
@@ -23,6 +23,8 @@ pub struct Client {
     route: Mutex<Route>,
     was_reached: Cell<bool>,
     has_complained: Cell<bool>,
+    /// So that a sweep's logs don't each say the same.
+    last_note: Cell<String>,
 }
 
 struct Route {
@@ -40,6 +42,11 @@ fn variable(name: &str) -> Option<String> {
 fn is_transient(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::Unknown)
         || std::error::Error::source(status).is_some()
+}
+
+/// Whether a call that failed may have been carried out.
+pub fn leaves_doubt(status: &Status) -> bool {
+    is_transient(status) && !status.metadata().contains_key(berth_proto::NOTHING_DONE)
 }
 
 impl Client {
@@ -72,7 +79,7 @@ impl Client {
 
     pub fn new(dialer: Dialer, home: Option<Home>) -> Client {
         let route = Mutex::new(Route { dialer, api: None, dialled: 0 });
-        Client { home, route, was_reached: Cell::new(false), has_complained: Cell::new(false) }
+        Client { home, route, was_reached: Cell::new(false), has_complained: Cell::new(false), last_note: Cell::default() }
     }
 
     pub fn home(&self) -> Option<&Home> {
@@ -115,6 +122,7 @@ impl Client {
         let began = Instant::now();
         let mut first_failure = None;
         loop {
+            let called = Instant::now();
             let status = match self.api().await? {
                 Err(status) => status,
                 Ok((number, api)) => match call(api).await.map_err(anyhow::Error::downcast::<Status>) {
@@ -123,6 +131,8 @@ impl Client {
                     Err(Ok(status)) if status.code() == Code::InvalidArgument => return Err(misuse(status.message())),
                     Err(Ok(status)) if !is_transient(&status) => bail!("{}", status.message()),
                     Err(Ok(status)) => {
+                        // A stream that worked for a while starts a new outage.
+                        first_failure.take_if(|_| called.elapsed() > PATIENCE);
                         self.route.lock().await.api.take_if(|(current, _)| *current == number);
                         status
                     }
@@ -133,11 +143,11 @@ impl Client {
                 false if began.elapsed() >= FIRST_PATIENCE => bail!("{}", status.message()),
                 true if failing_for >= PATIENCE && !for_ever => bail!("{}", status.message()),
                 true if failing_for >= FIRST_PATIENCE && !self.has_complained.replace(true) => {
-                    note("waiting for the controller to come back")
+                    note(format!("waiting for the controller to come back: {}", status.message()))
                 }
                 _ => {}
             }
-            tokio::time::sleep(RETRY.max(failing_for / 20).min(10 * RETRY)).await;
+            tokio::time::sleep((failing_for / 20).clamp(RETRY.start, RETRY.end)).await;
         }
     }
 
@@ -223,6 +233,9 @@ impl Client {
             let mut chunks = api.read_log(request).await?.into_inner();
             while let Some(chunk) = chunks.message().await? {
                 take(&chunk.data)?;
+                if !chunk.note.is_empty() && self.last_note.replace(chunk.note.clone()) != chunk.note {
+                    note(format!("note: {}", chunk.note));
+                }
                 (request.offset, request.tail_lines) = (chunk.offset + chunk.data.len() as u64, None);
             }
             Ok(())

@@ -1,10 +1,10 @@
-//! `ctl cancel` and `ctl retry`.
+//! `ctl cancel`, `ctl retry` and `ctl rm`.
 
 use crate::client::Client;
 use crate::failure;
 use crate::output::note;
 use anyhow::Result;
-use berth_proto::v1::{RetryRequest, Target};
+use berth_proto::v1::{RemoveJobsRequest, RetryRequest, Target};
 use berth_spec::units::plural;
 
 /// One wrong id doesn't spare the others.
@@ -29,4 +29,9 @@ pub async fn retry(target: Target) -> Result<()> {
         count => format!("queued {} of job {} again", plural(count, "point"), target.job),
     });
     Ok(())
+}
+
+pub async fn remove(jobs: Vec<u64>) -> Result<()> {
+    let request = RemoveJobsRequest { jobs, key: berth_proto::random_id()? };
+    Client::connect().await?.call(async |mut api| Ok(api.remove_jobs(request.clone()).await.map(drop)?)).await
 }

@@ -1,6 +1,7 @@
 //! `ctl controller` and `ctl agent`.
 
 use crate::failure::misuse;
+use crate::storage::StorageFlags;
 use anyhow::{Context, Result};
 use berth_agent::{Agent, Backend, PowerControl, host_name};
 use berth_controller::Controller;
@@ -25,15 +26,14 @@ pub struct ControllerFlags {
     /// Holds the store, the logs, admin.token and join.token
     #[arg(long, env = "BERTH_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
-    /// Keep the state in etcd, in place of the embedded store
-    #[arg(long, env = "BERTH_ETCD", value_name = "URL,…", value_delimiter = ',')]
-    etcd: Vec<String>,
-    /// Where the cluster's keys lie in etcd
-    #[arg(long, env = "BERTH_ETCD_PREFIX", default_value = "/berth", value_name = "PREFIX")]
-    etcd_prefix: String,
-    /// The cluster's keys, created if missing [default: DIR/cluster.key]
-    #[arg(long, env = "BERTH_KEY_FILE", value_name = "FILE")]
-    key_file: Option<PathBuf>,
+    /// Where the other controllers reach it [default: from --listen]
+    #[arg(long, env = "BERTH_ADVERTISE", value_name = "HOST:PORT", value_parser = address)]
+    advertise: Option<String>,
+    /// Delete logs and outputs this long after their job, such as 30d. Results stay [default: never]
+    #[arg(long, env = "BERTH_RETAIN", value_name = "DURATION", value_parser = duration)]
+    retain: Option<Duration>,
+    #[command(flatten)]
+    storage: StorageFlags,
 }
 
 #[derive(Args)]
@@ -90,6 +90,13 @@ pub struct NodeFlags {
     /// The most that is kept of one log: its head and its tail
     #[arg(long, env = "BERTH_LOG_CAP", default_value = "1GiB", value_name = "SIZE", value_parser = at_least_a_mebibyte)]
     log_cap: u64,
+    /// A larger output directory stays on the node, and isn't copied to the controller
+    #[arg(long, env = "BERTH_OUTPUT_CAP", default_value = "1GiB", value_name = "SIZE", value_parser = at_least_a_mebibyte)]
+    #[serde(default = "default_output_cap")]
+    output_cap: u64,
+    /// Delete output directories this long after their job, such as 30d [default: as the controller does]
+    #[arg(long, env = "BERTH_RETAIN", value_name = "DURATION", value_parser = duration)]
+    pub retain: Option<Duration>,
     /// A directory on which all of this machine's agents lock GPUs and ports. Nothing is written there
     #[arg(long, env = "BERTH_LOCK_DIR", default_value = "/dev", value_name = "DIR")]
     lock_dir: PathBuf,
@@ -100,6 +107,15 @@ enum Permission {
     Auto,
     On,
     Off,
+}
+
+fn default_output_cap() -> u64 {
+    1024
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    (has_port && !text.contains(['/', ','])).then(|| text.to_owned()).ok_or("write HOST:PORT")
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
@@ -151,14 +167,15 @@ impl NodeFlags {
             },
             max_jobs: flags.max_jobs,
             log_cap_bytes: flags.log_cap << 20,
+            output_cap_bytes: flags.output_cap << 20,
+            retain: flags.retain,
             lock_dir: flags.lock_dir,
         })
         .await
     }
 }
 
-/// Runs a daemon until it fails or is told to stop. It needs no orderly shutdown, since it must survive `kill -9`.
-pub fn run(daemon: impl Future<Output = Result<()>> + Send + 'static) -> Result<u8> {
+pub fn log_to_stderr() {
     let filter = EnvFilter::try_from_env("BERTH_LOG").unwrap_or_else(|_| EnvFilter::new("warn,berth=info,ctl=info"));
     let is_terminal = std::io::stderr().is_terminal();
     tracing_subscriber::fmt()
@@ -168,6 +185,20 @@ pub fn run(daemon: impl Future<Output = Result<()>> + Send + 'static) -> Result<
         .with_ansi(is_terminal)
         .log_internal_errors(false)
         .init();
+}
+
+/// Ends when the daemon fails or is told to stop. It needs no orderly shutdown, since it must survive `kill -9`.
+pub async fn until_stopped(daemon: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tokio::select! {
+        result = tokio::spawn(daemon) => result?,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+pub fn run(daemon: impl Future<Output = Result<()>>) -> Result<u8> {
+    log_to_stderr();
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(
         Resource::Nofile,
@@ -180,26 +211,27 @@ pub fn run(daemon: impl Future<Output = Result<()>> + Send + 'static) -> Result<
         .max_blocking_threads(128)
         .enable_all()
         .build()?;
-    let result = runtime.block_on(async {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        tokio::select! {
-            result = tokio::spawn(daemon) => result?,
-            _ = terminate.recv() => Ok(()),
-            _ = interrupt.recv() => Ok(()),
-        }
-    });
+    let result = runtime.block_on(daemon);
     // Dropping tasks one by one would run their clean-up, such as deleting logs, on work that isn't done.
     std::mem::forget(runtime);
     result.map(|()| 0)
 }
 
 pub async fn controller(flags: ControllerFlags) -> Result<()> {
-    let ControllerFlags { listen, data_dir, etcd, etcd_prefix, key_file } = flags;
-    let controller =
-        Controller::open(berth_controller::Config { listen, data_dir: data_dir.clone(), etcd, etcd_prefix, key_file })
-            .await?;
-    tracing::info!("listening on {}; admin.token and join.token are in {}", controller.address, data_dir.display());
-    controller.run().await
+    let ControllerFlags { listen, data_dir, advertise, retain, storage } = flags;
+    let config = berth_controller::Config { listen, advertise, retain, storage: storage.config(data_dir.clone())? };
+    let (opened, mut handle) = tokio::sync::oneshot::channel();
+    let result = until_stopped(async move {
+        let controller = Controller::open(config).await?;
+        tracing::info!("listening on {}; admin.token and join.token are in {}", controller.address, data_dir.display());
+        let _ = opened.send(controller.handle());
+        controller.run().await
+    })
+    .await;
+    if let Ok(handle) = handle.try_recv() {
+        handle.resign().await;
+    }
+    result
 }
 
 pub async fn agent(flags: AgentFlags) -> Result<()> {

@@ -41,6 +41,7 @@ impl Subject {
             reason: point.reason,
             points: Some(points),
             is_sweep: false,
+            warnings: Vec::new(),
             attempts: point.attempts,
             ..job
         };
@@ -80,6 +81,7 @@ impl Subject {
             "started_at": timestamp(job.started_at_ms),
             "finished_at": timestamp(job.finished_at_ms),
             "params": Map::from_iter(self.params.iter().map(|param| (param.name.clone(), param.value.clone().into()))),
+            "warnings": job.warnings,
             "attempts": job.attempts.iter().zip(1..).map(attempt_json).collect::<Value>(),
             "points": Map::from_iter(by_state.into_iter().chain([("total".to_owned(), counts.total().into())])),
         })
@@ -105,7 +107,7 @@ impl Subject {
             ("elapsed", self.elapsed().unwrap_or_default()),
             ("output", attempt.output_dir.clone()),
             ("metrics", joined(metrics.map(|metric| format!("{}={}", metric.name, readable(metric.value))), " ")),
-            ("warnings", attempt.warnings.join("\n")),
+            ("warnings", [&job.warnings[..], &attempt.warnings].concat().join("\n")),
         ];
         let earlier = job.attempts.iter().zip(1..).filter(|(earlier, _)| earlier.id != attempt.id);
         let earlier = earlier.map(|(earlier, number): (_, u32)| {

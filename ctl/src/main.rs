@@ -1,5 +1,6 @@
 //! `ctl`: the client, the controller and the agent, in one binary.
 
+mod backup;
 mod cli;
 mod client;
 mod control;
@@ -12,8 +13,10 @@ mod logs;
 mod metrics;
 mod nodes;
 mod output;
+mod pull;
 mod report;
 mod results;
+mod storage;
 mod submit;
 mod wait;
 
@@ -31,7 +34,7 @@ fn main() -> ExitCode {
         Some(berth_agent::RESTORE_COMMAND) => {
             berth_agent::restore_settings(arguments.next().unwrap_or_default().as_ref()).map(|()| 0)
         }
-        Some(local::SERVE_COMMAND) => daemons::run(local::serve()),
+        Some(local::SERVE_COMMAND) => daemons::run(daemons::until_stopped(local::serve())),
         _ => run(Cli::parse().command),
     };
     ExitCode::from(result.unwrap_or_else(|error| failure::report(&error)))
@@ -41,9 +44,12 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<u8> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match command {
-        Command::Controller(flags) => daemons::run(daemons::controller(flags)),
-        Command::Agent(flags) => daemons::run(daemons::agent(flags)),
+        Command::Controller(flags) => daemons::run(daemons::controller(*flags)),
+        Command::Agent(flags) => daemons::run(daemons::until_stopped(daemons::agent(flags))),
         Command::Client(command) => {
+            if matches!(command, cli::ClientCommand::Backup(_) | cli::ClientCommand::Restore(_)) {
+                daemons::log_to_stderr();
+            }
             let runtime = runtime()?;
             let status = runtime.block_on(run_client(command));
             // A name lookup that hangs mustn't hold up the exit.
@@ -64,7 +70,14 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Retry { id } => control::retry(id).await?,
         Jobs { all, json } => jobs::list(all, json).await?,
         Show { id, json } => jobs::show(id, json).await?,
-        Nodes { json } => nodes::list(json).await?,
+        Rm { ids } => control::remove(ids).await?,
+        Pull(flags) => return pull::pull(flags).await,
+        Nodes { json, command: None } => nodes::list(json).await?,
+        Nodes { command: Some(nodes::Command::Remove { node }), .. } => nodes::remove(node).await?,
+        Drain(place) => nodes::drain(place, false).await?,
+        Undrain(place) => nodes::drain(place, true).await?,
+        Backup(flags) => backup::backup(*flags).await?,
+        Restore(flags) => backup::restore(*flags).await?,
         Results(flags) => results::results(flags).await?,
         Report(flags) => report::report(flags).await?,
         Up(flags) => local::up(flags).await?,

@@ -1,13 +1,40 @@
-//! `ctl nodes`.
+//! `ctl nodes`, `ctl drain` and `ctl undrain`.
 
 use crate::client::Client;
 use crate::output::{self, joined, json_number, json_text, note, readable, stdout};
 use anyhow::Result;
 use berth_proto::v1;
+use berth_spec::units::plural;
+use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
+#[derive(Subcommand)]
+pub enum Command {
+    /// Forget a node that is gone for good. Berth takes your word that nothing runs there any more
+    Remove { node: String },
+}
+
+#[derive(Args)]
+pub struct Place {
+    node: String,
+    /// Only this GPU, by its index in `ctl nodes`
+    #[arg(long, value_name = "I")]
+    gpu: Option<u32>,
+}
+
 fn state(node: &v1::Node) -> &'static str {
-    if node.reachable { "ready" } else { "unreachable" }
+    match (node.reachable, node.draining) {
+        (false, _) => "unreachable",
+        (true, true) => "draining",
+        (true, false) => "ready",
+    }
+}
+
+fn reason(node: &v1::Node) -> String {
+    match &node.inventory {
+        _ if !node.obstacle.is_empty() => format!("the node {}", node.obstacle),
+        inventory => inventory.iter().map(|inventory| inventory.problem.clone()).collect(),
+    }
 }
 
 fn gpu_state(gpu: &v1::node::Gpu) -> String {
@@ -35,7 +62,8 @@ fn to_json(node: &v1::Node) -> Value {
     json!({
         "name": node.name,
         "state": state(node),
-        "reason": json_text(&inventory.problem),
+        "reason": json_text(&reason(node)),
+        "draining": node.draining,
         "labels": inventory.labels,
         "cpus": inventory.millicpus / 1000,
         "memory_mib": inventory.memory_mib,
@@ -50,8 +78,8 @@ fn rows(node: &v1::Node) -> Vec<Vec<String>> {
     let labels = joined(inventory.labels.iter().map(|(key, value)| format!("{key}={value}")), ",");
     let name = if labels.is_empty() { node.name.clone() } else { format!("{} ({labels})", node.name) };
     if node.gpus.is_empty() {
-        let why = if inventory.problem.is_empty() { "no GPUs" } else { &inventory.problem };
-        return vec![[&name, "-", "-", state(node), "-", "-", "-", why].map(str::to_owned).to_vec()];
+        let why = Some(reason(node)).filter(|why| !why.is_empty()).unwrap_or("no GPUs".to_owned());
+        return vec![[&name, "-", "-", state(node), "-", "-", "-", &why].map(str::to_owned).to_vec()];
     }
     let whole = |number: Option<f64>| readable(number.map(f64::round));
     let row = |(info, gpu): (&v1::GpuInfo, &v1::node::Gpu)| {
@@ -84,6 +112,37 @@ pub async fn list(as_json: bool) -> Result<()> {
     } else {
         let header = ["node", "gpu", "model", "state", "memory MiB", "use %", "power W", "reason"];
         output::table(&mut stdout(), &header, nodes.iter().flat_map(rows))?;
+    }
+    Ok(())
+}
+
+pub async fn drain(Place { node, gpu }: Place, undo: bool) -> Result<()> {
+    let request = v1::DrainRequest { node, gpu, undo };
+    let node = Client::connect().await?.call(async |mut api| Ok(api.drain(request.clone()).await?.into_inner())).await?;
+    let (name, inventory) = (&node.name, node.inventory.clone().unwrap_or_default());
+    let having = |state| {
+        let chosen = inventory.gpus.iter().zip(&node.gpus).filter(|(info, _)| gpu.is_none_or(|index| index == info.index));
+        chosen.filter(|(_, gpu)| gpu.state() == state).map(|(info, _)| info.index).collect::<Vec<_>>()
+    };
+    match (having(v1::node::gpu::State::Allocated).len(), having(v1::node::gpu::State::Drained).first()) {
+        (count @ 1.., _) if !undo => note(format!("what runs on {} goes on, and nothing new starts", plural(count, "GPU"))),
+        _ if undo && node.draining => note(format!("node {name} as a whole is still draining: `ctl undrain {name}`")),
+        (_, Some(index)) if undo => note(format!("GPU {index} is still drained: `ctl undrain {name} --gpu {index}`")),
+        _ if undo && gpu.is_some() && !node.reachable => {
+            note(format!("node {name} is unreachable; to clear the GPU's errors too, run this again once it is back"))
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+pub async fn remove(node: String) -> Result<()> {
+    let request = v1::RemoveNodeRequest { node, key: berth_proto::random_id()? };
+    let remove = async |mut api: crate::client::Api| Ok(api.remove_node(request.clone()).await?.into_inner());
+    let lost = Client::connect().await?.call(remove).await?.lost_attempts;
+    note(format!("removed node {}, taking your word that nothing runs there any more", request.node));
+    if lost > 0 {
+        note(format!("it had {}: a sweep's points run again, and a single job does if it has `retries`", plural(lost, "attempt")));
     }
     Ok(())
 }

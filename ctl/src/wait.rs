@@ -78,6 +78,7 @@ pub fn conclude(target: Target, end: &v1::JobUpdate) -> u8 {
     if state == State::Succeeded {
         return 0;
     }
+    job.warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
     let word = state.word().replace('_', " ");
     note(if reason.starts_with(&word) || reason.is_empty() {
         format!("job {target} {}", reason.as_str().max(&word))

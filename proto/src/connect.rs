@@ -1,6 +1,7 @@
 //! Dials a controller over TLS, trusting only the CA that the token names.
 
 use crate::token::{Token, fingerprint};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper_util::rt::TokioIo;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -20,7 +21,9 @@ use tonic::transport::{Channel, Endpoint};
 /// The name in every controller's certificate. Identity comes from the CA, so any address may lead there.
 pub const SERVER_NAME: &str = "berth";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const KEEP_ALIVE: Duration = Duration::from_secs(5);
+/// How long an address may take before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+const KEEP_ALIVE: Duration = Duration::from_secs(2);
 
 pub type Connection = InterceptedService<Channel, Bearer>;
 
@@ -47,7 +50,7 @@ pub struct Dialer {
     addresses: Vec<String>,
     tls: TlsConnector,
     bearer: Bearer,
-    /// Where the next dial starts, so that a controller that answers but doesn't lead is passed over.
+    /// Where the next dial starts, so that a controller that answers but can't reach the leader is passed over.
     next: usize,
 }
 
@@ -91,21 +94,36 @@ impl Dialer {
 
     /// Tries each address once.
     pub async fn dial(&mut self) -> Result<Connection, ConnectError> {
-        let mut causes = Vec::new();
-        let mut other_cluster = None;
-        for _ in 0..self.addresses.len() {
-            let address = self.addresses[self.next].clone();
-            self.next = (self.next + 1) % self.addresses.len();
-            let timed_out = || io::Error::other(format!("no answer within {} s", CONNECT_TIMEOUT.as_secs()));
-            match tokio::time::timeout(CONNECT_TIMEOUT, self.open(&address)).await.unwrap_or_else(|_| Err(timed_out()))
-            {
-                Ok(channel) => return Ok(InterceptedService::new(channel, self.bearer.clone())),
-                Err(error) => match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                    Some(rustls::Error::InvalidCertificate(_)) => other_cluster = Some(address),
-                    Some(_) => causes.push(format!("{address} (what listens there isn't a Berth controller)")),
-                    None => causes
-                        .push(format!("{address} ({})", error.to_string().split(" (os").next().unwrap_or_default())),
-                },
+        Ok(InterceptedService::new(self.dial_without_token().await?, self.bearer.clone()))
+    }
+
+    /// For calls that bring their own token.
+    pub async fn dial_without_token(&mut self) -> Result<Channel, ConnectError> {
+        let (position, channel) = self.first_to_answer().await?;
+        self.next = (position + 1) % self.addresses.len();
+        Ok(channel)
+    }
+
+    async fn first_to_answer(&self) -> Result<(usize, Channel), ConnectError> {
+        let open = |position: usize| async move {
+            let timed_out = |_| Err(io::Error::other(format!("no answer within {} s", CONNECT_TIMEOUT.as_secs())));
+            let opened = tokio::time::timeout(CONNECT_TIMEOUT, self.open(&self.addresses[position])).await;
+            (position, opened.unwrap_or_else(timed_out))
+        };
+        let mut untried = (self.next..self.addresses.len()).chain(0..self.next);
+        let (mut tries, mut causes, mut other_cluster) = (FuturesUnordered::new(), Vec::new(), None);
+        loop {
+            tries.extend(untried.next().map(open));
+            let (address, error) = match tokio::time::timeout(HEAD_START, tries.next()).await {
+                Ok(Some((position, Ok(channel)))) => return Ok((position, channel)),
+                Ok(Some((position, Err(error)))) => (&self.addresses[position], error),
+                Ok(None) => break,
+                Err(_) => continue,
+            };
+            match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(_)) => other_cluster = Some(address.clone()),
+                Some(_) => causes.push(format!("{address} (what listens there isn't a Berth controller)")),
+                None => causes.push(format!("{address} ({})", error.to_string().split(" (os").next().unwrap_or_default())),
             }
         }
         Err(other_cluster.map_or_else(|| ConnectError::Unreachable(causes.join(" or ")), ConnectError::OtherCluster))

@@ -8,6 +8,8 @@ pub use token::{Token, fingerprint};
 
 /// Raised only for a change that an older agent would get wrong. Added fields don't count.
 pub const PROTOCOL_VERSION: u32 = 1;
+/// In the metadata of an UNAVAILABLE, for a call that reached no leader.
+pub const NOTHING_DONE: &str = "berth-nothing-done";
 /// A job with a million values read from a file must fit.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 

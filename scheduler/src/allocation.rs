@@ -31,6 +31,7 @@ impl Allocation {
     pub fn holding(&self, allocation: AllocationId) -> Holding {
         Holding {
             allocation,
+            node: self.node.clone(),
             attempt: self.attempt,
             point: self.point,
             gpus: self.gpus.clone(),

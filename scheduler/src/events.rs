@@ -24,9 +24,18 @@ impl Scheduler {
                 _ = self.nodes.entry(name).and_modify(|node| node.set_conditions(conditions))
             }
             Event::Unreachable(name) => _ = self.nodes.entry(name).and_modify(|node| node.reachable = false),
+            Event::Closed(name, why) => _ = self.nodes.entry(name).and_modify(|node| node.closed = why),
+            Event::RemoveNode(name) => self.remove_node(&name),
             Event::ServerReady(allocation) => self.server_ready(allocation, now),
             Event::AttemptEnded(end) => self.attempt_ended(end, now),
             Event::Released(allocation) => self.release(allocation),
+        }
+    }
+
+    fn remove_node(&mut self, name: &NodeName) {
+        if self.nodes.get(name).is_some_and(|node| node.allocations.is_empty()) {
+            self.nodes.remove(name);
+            self.jobs.values_mut().for_each(|job| _ = job.warm.remove(name));
         }
     }
 

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 /// Beyond this many, nodes are only counted.
 const NODES_NAMED: usize = 3;
+const SHUNNED: &str = "passed over, since its points fail at once there";
 
 /// Why no known node could ever run some of a job's points.
 #[derive(Debug)]
@@ -78,7 +79,7 @@ impl Scheduler {
         let queued = job.lanes.iter().filter_map(|lane| Some(lane.queued.as_ref()?.1.point.point)).min();
         let point = point.or(queued).or_else(|| job.points().find(is_pending)).filter(is_pending)?;
         let lane = job.plan.lane_of(point);
-        let warming = job.warm.iter().filter(|(_, done)| !**done).map(|(node, _)| node.to_string());
+        let warming = self.warming_nodes(job).map(|node| node.to_string());
         Some(if !job.waits_for.is_empty() {
             format!("waits for job {} to end", list(job.waits_for.iter().map(JobId::to_string)))
         } else if warming.clone().next().is_some() && job.count(State::Running) == 0 {
@@ -91,7 +92,9 @@ impl Scheduler {
             "waits its turn on a shared server".to_owned()
         } else {
             let warmup = job.warmup_need(lane).filter(|_| job.warm.is_empty());
-            self.why_no_room(job, &warmup.unwrap_or_else(|| job.need(job.lanes[lane].request.clone())))
+            let allowed = |node: &Node| !job.was_refused_by(point, &node.name);
+            let need = || self.shunning_suspects(job, job.need(job.lanes[lane].request.clone()), allowed);
+            self.why_no_room(job, &warmup.unwrap_or_else(need))
         })
     }
 
@@ -157,6 +160,7 @@ fn advice(misfit: Misfit) -> (&'static str, &'static str) {
     match misfit {
         Misfit::OtherNode => ("node", "name one of those"),
         Misfit::Labels => ("labels", "see the labels with `ctl nodes`"),
+        Misfit::OldAgent => ("requeue_after", "upgrade its agent, remove `requeue_after`"),
         Misfit::Cpus => ("cpus", "ask for fewer"),
         Misfit::Memory => ("memory", "ask for less"),
         Misfit::GpuIds => ("gpu_ids", "see the indexes with `ctl nodes`"),
@@ -190,6 +194,7 @@ fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
         Misfit::OtherNode => "is another node".to_owned(),
         Misfit::Labels if node.info.labels.is_empty() => "has no labels".to_owned(),
         Misfit::Labels => format!("has {}", list(node.info.labels.iter().map(|(key, value)| format!("{key}={value}")))),
+        Misfit::OldAgent => "has an agent that is too old for `requeue_after`".to_owned(),
         Misfit::Cpus => format!("has {}", plural(node.info.millicpus / 1000, "CPU")),
         Misfit::Memory => format!("has {} of memory", show_mebibytes(node.info.memory_mib)),
         Misfit::GpuCount => format!("has {}", plural(node.info.gpus.len(), "GPU")),
@@ -213,6 +218,8 @@ fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
         }
         Misfit::SlowLinks => format!("has no {} GPUs that are all joined by fast links", need.request.gpus),
         Misfit::Unreachable => "is unreachable".to_owned(),
+        Misfit::Closed => node.closed.clone().unwrap_or_default(),
+        Misfit::Shunned => format!("is {SHUNNED}"),
         Misfit::Exclusive => format!("is taken by an exclusive job{kept}"),
         Misfit::NotEmpty => format!("has {}{kept}", plural(claimed.slots, "other job")),
         Misfit::CpusInUse => {
@@ -225,28 +232,32 @@ fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
             )
         }
         Misfit::SlotsInUse => format!("is at its `--max-jobs` of {}", node.info.slots),
-        Misfit::GpusInUse => {
-            tally_gpus(node, node.pools(need).unwrap_or_default().iter().fold(0, |all, pool| all | pool), job)
-        }
+        Misfit::GpusInUse => tally_gpus(node, need, job),
     }
 }
 
-fn tally_gpus(node: &Node, gpus: GpuSet, job: JobId) -> String {
+fn tally_gpus(node: &Node, need: &Need, job: JobId) -> String {
+    let suitable: GpuSet = node.pools(need).unwrap_or_default().iter().fold(0, |all, pool| all | pool);
+    let gpus = suitable & !node.shunned_gpus(need);
     let (holder, reserved) = node.reserved_against(job).unwrap_or_default();
     let idle = gpus & !node.used.gpus;
     let mut parts = vec![format!("has {} free", (idle & node.usable & !reserved.gpus).count_ones())];
     let mut add = |count: usize, what: String| parts.extend((count > 0).then(|| format!("{count} {what}")));
     add((idle & node.usable & reserved.gpus).count_ones() as usize, format!("kept for job {holder}"));
     add((gpus & node.used.gpus).count_ones() as usize, "running Berth jobs".to_owned());
-    let (mut busy, mut unknown) = (Vec::new(), Vec::new());
+    add((suitable & !gpus).count_ones() as usize, SHUNNED.to_owned());
+    let (mut busy, mut unknown, mut unhealthy, mut drained) = (Vec::new(), Vec::new(), Vec::new(), 0);
     for position in members(idle) {
         match &node.conditions[position] {
             Condition::Free => {}
             Condition::Busy(why) => busy.push(why.as_str()),
             Condition::Unknown(why) => unknown.push(why.as_str()),
+            Condition::Unhealthy(why) => unhealthy.push(why.as_str()),
+            Condition::Drained => drained += 1,
         }
     }
-    for (whys, what) in [(busy, "in use outside Berth"), (unknown, "unreadable")] {
+    add(drained, "drained".to_owned());
+    for (whys, what) in [(busy, "in use outside Berth"), (unknown, "unreadable"), (unhealthy, "unhealthy")] {
         let distinct: Vec<&str> = BTreeSet::from_iter(whys.iter().copied()).into_iter().take(4).collect();
         add(whys.len(), format!("{what} ({})", distinct.join("; ")));
     }

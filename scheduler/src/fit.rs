@@ -2,7 +2,7 @@
 
 use crate::gpu_set::{GpuSet, Quality, members};
 use crate::node::{GpuInfo, Link, Node, Usage};
-use crate::types::{JobId, NodeName};
+use crate::types::{JobId, NodeName, Place};
 use berth_spec::Request;
 use std::sync::Arc;
 
@@ -12,11 +12,14 @@ pub(crate) struct Need {
     pub request: Arc<Request>,
     pub model: Option<String>,
     pub pin: Option<(NodeName, Vec<u32>)>,
+    /// Whether the job has `requeue_after`.
+    pub fenced: bool,
+    pub shunned: Vec<Place>,
 }
 
 impl From<Arc<Request>> for Need {
     fn from(request: Arc<Request>) -> Need {
-        Need { request, model: None, pin: None }
+        Need { request, model: None, pin: None, fenced: false, shunned: Vec::new() }
     }
 }
 
@@ -35,6 +38,7 @@ pub(crate) enum When {
 pub(crate) enum Misfit {
     OtherNode,
     Labels,
+    OldAgent,
     Cpus,
     Memory,
     GpuCount,
@@ -47,6 +51,8 @@ pub(crate) enum Misfit {
     SweepModel,
     SlowLinks,
     Unreachable,
+    Closed,
+    Shunned,
     Exclusive,
     NotEmpty,
     GpusInUse,
@@ -64,7 +70,7 @@ impl Misfit {
 /// Lower is better: away from a failure, then the best links, then the tightest fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Fit {
-    avoided: u32,
+    pub avoided: u32,
     still_held: u32,
     worst_link: Link,
     left_over: u32,
@@ -92,6 +98,8 @@ impl Node {
             return Err(Misfit::OtherNode);
         } else if request.labels.iter().any(|(key, value)| self.info.labels.get(key) != Some(value)) {
             return Err(Misfit::Labels);
+        } else if need.fenced && !self.info.fences {
+            return Err(Misfit::OldAgent);
         } else if u64::from(request.millicpus) > self.info.millicpus {
             return Err(Misfit::Cpus);
         } else if request.memory_mib > self.info.memory_mib {
@@ -140,9 +148,14 @@ impl Node {
         }
     }
 
+    pub fn shunned_gpus(&self, need: &Need) -> GpuSet {
+        let here = need.shunned.iter().filter(|place| place.node == self.name);
+        here.fold(0, |set, place| set | self.with_indexes(place.gpu.as_slice()))
+    }
+
     /// A quick test that most full nodes fail.
     pub fn may_fit_now(&self, need: &Need) -> bool {
-        self.reachable && (self.usable & !self.used.gpus).count_ones() >= need.request.gpus
+        self.takes_work() && (self.usable & !self.used.gpus).count_ones() >= need.request.gpus
     }
 
     pub fn fit(&self, need: &Need, when: When) -> Result<Fit, Misfit> {
@@ -191,6 +204,8 @@ impl Node {
         let exceeds = |wanted: u64, used: u64, total: u64| wanted > total.saturating_sub(used);
         let obstacles = [
             (!self.reachable, Misfit::Unreachable),
+            (self.closed.is_some(), Misfit::Closed),
+            (need.shunned.iter().any(|place| place.node == self.name && place.gpu.is_none()), Misfit::Shunned),
             (claimed.exclusive, Misfit::Exclusive),
             (request.exclusive && claimed.slots > 0, Misfit::NotEmpty),
             (exceeds(request.millicpus.into(), claimed.millicpus, self.info.millicpus), Misfit::CpusInUse),
@@ -199,7 +214,7 @@ impl Node {
         ];
         match obstacles.into_iter().find(|(applies, _)| *applies) {
             Some((_, misfit)) => Err(misfit),
-            None => choose(self.usable & !claimed.gpus).ok_or(Misfit::GpusInUse),
+            None => choose(self.usable & !claimed.gpus & !self.shunned_gpus(need)).ok_or(Misfit::GpusInUse),
         }
     }
 }

@@ -3,6 +3,7 @@
 use crate::fit::Need;
 use crate::queue::{Shape, Ticket};
 use crate::servers::ServerHistory;
+use crate::suspects::Suspects;
 use crate::types::*;
 use berth_spec::{Plan, Request, WARMUP_POINT};
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,6 +28,7 @@ pub(crate) struct Job {
     /// The points for which `cutoff` held.
     pub series_ends: BTreeSet<u32>,
     pub servers: ServerHistory,
+    pub suspects: Suspects,
     /// Whether its lanes were last queued with leave to start something.
     pub was_open: bool,
 }
@@ -49,7 +51,7 @@ pub(crate) struct Setbacks {
 }
 
 impl Job {
-    pub fn new(id: JobId, plan: Arc<Plan>, Progress { halt, model, pin, .. }: Progress) -> Job {
+    pub fn new(id: JobId, plan: Arc<Plan>, Progress { halt, model, pin, suspects, .. }: Progress) -> Job {
         let lane = |(index, lane): (usize, &berth_spec::Lane)| Lane {
             request: Arc::new(lane.request.clone()),
             pending: plan.lane_len(index),
@@ -75,13 +77,14 @@ impl Job {
             setbacks: BTreeMap::new(),
             series_ends: BTreeSet::new(),
             servers: ServerHistory::default(),
+            suspects: Suspects::new(suspects),
             was_open: false,
             plan,
         }
     }
 
     pub fn progress(&self) -> Progress {
-        Progress { counts: self.counts, halt: self.halt.clone(), model: self.model.clone(), pin: self.pin.clone() }
+        Progress { counts: self.counts, halt: self.halt.clone(), model: self.model.clone(), pin: self.pin.clone(), suspects: self.suspects.to_store() }
     }
 
     pub fn state(&self, point: u32) -> State {
@@ -154,6 +157,10 @@ impl Job {
         None
     }
 
+    pub fn was_refused_by(&self, point: u32, node: &NodeName) -> bool {
+        self.setbacks.get(&point).is_some_and(|setbacks| setbacks.refused_by.contains(node))
+    }
+
     pub fn is_full(&self) -> bool {
         self.plan.spec.max_parallel.is_some_and(|most| self.allocations.len() >= most as usize)
     }
@@ -178,7 +185,7 @@ impl Job {
             .pin
             .as_ref()
             .map(|(node, gpus)| (node.clone(), gpus.iter().copied().take(request.gpus as usize).collect()));
-        Need { model: self.model.clone().filter(|_| pin.is_none()), pin, request }
+        Need { model: self.model.clone().filter(|_| pin.is_none()), pin, fenced: self.plan.spec.requeue_after.is_some(), ..request.into() }
     }
 
     /// The warm-up's amounts, on the kind of node and GPU that the lane needs.

@@ -15,6 +15,7 @@ mod outcome;
 mod pass;
 mod queue;
 mod servers;
+mod suspects;
 mod types;
 
 pub use explain::Refusal;
@@ -73,6 +74,10 @@ impl Scheduler {
 
     pub fn pending_points(&self, id: JobId) -> u32 {
         self.jobs.get(&id).map_or(0, |job| job.count(State::Pending))
+    }
+
+    pub fn holding(&self, id: AllocationId) -> Option<Holding> {
+        Some(self.allocations.get(&id)?.holding(id))
     }
 
     /// What holds GPUs on a node.

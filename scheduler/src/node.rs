@@ -34,6 +34,8 @@ pub struct NodeInfo {
     pub slots: u64,
     pub gpus: Vec<GpuInfo>,
     pub links: Vec<Vec<Link>>,
+    /// Whether its agent is new enough to honour `requeue_after`.
+    pub fences: bool,
     /// Why the inventory may lack GPUs or facts about them. Such a node is no ground for refusing a job.
     pub problem: Option<String>,
 }
@@ -44,6 +46,8 @@ pub enum Condition {
     Free,
     Busy(String),
     Unknown(String),
+    Unhealthy(String),
+    Drained,
 }
 
 /// A sum of claims on a node.
@@ -79,6 +83,8 @@ pub(crate) struct Node {
     pub info: NodeInfo,
     pub topology: Topology,
     pub reachable: bool,
+    /// Why it takes no new work.
+    pub closed: Option<String>,
     pub conditions: Vec<Condition>,
     /// The GPUs whose condition is free.
     pub usable: GpuSet,
@@ -103,6 +109,10 @@ impl Node {
         self.usable = set_of((0..conditions.len()).filter(|position| conditions[*position] == Condition::Free));
         self.conditions = conditions;
         self.reachable = true;
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.reachable && self.closed.is_none()
     }
 
     pub fn select(&self, keep: impl Fn(&GpuInfo) -> bool) -> GpuSet {

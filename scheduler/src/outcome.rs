@@ -2,6 +2,7 @@
 
 use crate::Scheduler;
 use crate::fit::When;
+use crate::suspects::AT_ONCE;
 use crate::types::*;
 use berth_spec::{OnFailure, WARMUP_POINT};
 use std::time::Duration;
@@ -39,12 +40,26 @@ impl Scheduler {
         {
             job.servers.note_run(group, now.saturating_sub(allocation.since));
         }
+        // A server that came up shows that the GPUs work, and a failure that `cutoff` catches is a finding.
+        let failed_at_once = matches!(end.outcome, Outcome::Failed | Outcome::ServerDidNotStart { timed_out: false })
+            && !(allocation.server_ready || was_stopped || end.cutoff.is_some())
+            && now.saturating_sub(allocation.since) < AT_ONCE;
+        let was_wary = job.suspects.shunned().next().is_some();
+        if end.outcome == Outcome::Succeeded {
+            job.suspects.note_success(&place.0, &place.1);
+        } else if failed_at_once {
+            job.suspects.note_quick_failure(&place.0, &place.1);
+        }
+        let changes_shape = was_wary != job.suspects.shunned().next().is_some();
         if point.point == WARMUP_POINT {
             // A warm-up that fails is a warning on the rows, not a reason to run nothing.
             match end.outcome {
-                Outcome::Declined | Outcome::Rebooted | Outcome::Cancelled => job.warm.remove(&place.0),
+                Outcome::Declined | Outcome::NodeLost | Outcome::Fenced | Outcome::Cancelled => job.warm.remove(&place.0),
                 _ => job.warm.insert(place.0.clone(), true),
             };
+        }
+        if changes_shape {
+            self.requeue_all(point.job);
         }
         if !end.keeps_server {
             self.release(id);
@@ -56,14 +71,14 @@ impl Scheduler {
             Outcome::Succeeded => self.conclude(point, State::Succeeded, end),
             _ if was_stopped => self.set_point(point, State::Cancelled, "cancelled".to_owned()),
             Outcome::Cancelled => self.set_point(point, State::Cancelled, end.reason),
-            Outcome::Declined => self.set_point(point, State::Pending, String::new()),
-            Outcome::Rebooted if self.jobs[&point.job].plan.spec.is_sweep => {
+            Outcome::Declined | Outcome::Fenced => self.set_point(point, State::Pending, String::new()),
+            Outcome::NodeLost if self.jobs[&point.job].plan.spec.is_sweep => {
                 self.set_point(point, State::Pending, String::new())
             }
             Outcome::Forgotten => self.conclude(point, State::Lost, end),
             Outcome::Refused => self.refused(point, place.0, end),
             Outcome::TimedOut => self.failed(point, State::TimedOut, place, end),
-            Outcome::Lost | Outcome::Rebooted => self.failed(point, State::Lost, place, end),
+            Outcome::Lost | Outcome::NodeLost => self.failed(point, State::Lost, place, end),
             Outcome::Failed | Outcome::ServerDidNotStart { .. } => self.failed(point, State::Failed, place, end),
         }
     }
@@ -88,7 +103,7 @@ impl Scheduler {
         if retries > 0 && job.halt.is_none() {
             let setbacks = job.setbacks.entry(point.point).or_default();
             setbacks.failures += 1;
-            setbacks.failed_on.push(place);
+            setbacks.failed_on.push(place.clone());
             if setbacks.failures <= retries {
                 return self.set_point(point, State::Pending, String::new());
             }
@@ -96,7 +111,7 @@ impl Scheduler {
         let (outcome, reason, is_caught) = (end.outcome.clone(), end.reason.clone(), end.cutoff.is_some());
         self.conclude(point, state, end);
         if let (Outcome::ServerDidNotStart { timed_out }, false) = (outcome, is_caught) {
-            self.server_did_not_start(point, timed_out, &reason);
+            self.server_did_not_start(point, place, timed_out, &reason);
         }
     }
 

@@ -37,13 +37,12 @@ impl Scheduler {
             return false;
         }
         let job = &self.jobs[&point.job];
-        let need = job.need(job.lanes[lane].request.clone());
-        let refused_by = job.setbacks.get(&point.point).map(|setbacks| &setbacks.refused_by);
-        let allowed = |node: &Node| refused_by.is_none_or(|refused| !refused.contains(&node.name));
+        let allowed = |node: &Node| !job.was_refused_by(point.point, &node.name);
+        let need = self.shunning_suspects(job, job.need(job.lanes[lane].request.clone()), allowed);
         let is_warm = |node: &Node| allowed(node) && (job.warmup.is_none() || job.warm.get(&node.name) == Some(&true));
         let is_cold =
             |node: &Node| allowed(node) && !job.warm.contains_key(&node.name) && node.fit(&need, When::Ever).is_ok();
-        let warming = job.warm.values().filter(|done| !**done).count() as u32;
+        let warming = self.warming_nodes(job).count() as u32;
         let warmup = job.warmup_need(lane).filter(|_| warming < job.count(State::Pending));
 
         let search = |when| {
@@ -71,6 +70,12 @@ impl Scheduler {
         false
     }
 
+    /// A warm-up on a node that is out of contact is nothing to wait for.
+    pub(crate) fn warming_nodes<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a NodeName> + Clone {
+        let is_reachable = |name: &NodeName| self.nodes.get(name).is_some_and(|node| node.reachable);
+        job.warm.iter().filter(move |(name, done)| !**done && is_reachable(name)).map(|(name, _)| name)
+    }
+
     /// The best place for a point. A pinned job's first gets as many GPUs as its widest will need.
     fn search(
         &self,
@@ -92,9 +97,10 @@ impl Scheduler {
         let models =
             (is_first && job.keeps_to_one_model()).then(|| self.models_that_run_all(job)).filter(|m| !m.is_empty());
         let failed_on = job.setbacks.get(&point).map_or(&[][..], |setbacks| &setbacks.failed_on);
+        let failed_starts = job.failed_starts(point);
 
         let fit = |node: &Node| -> Option<Fit> {
-            let here = failed_on.iter().filter(|(name, _)| *name == node.name);
+            let here = failed_on.iter().chain(failed_starts).filter(|(name, _)| *name == node.name);
             let avoid = here.fold(0, |set, (_, gpus)| set | node.with_indexes(gpus));
             let accepts = |pool| {
                 let runs_here = |request: &Arc<Request>| {
@@ -111,7 +117,8 @@ impl Scheduler {
         let is_open =
             |node: &&Node| if when == When::Eventually { node.reservation.is_none() } else { node.may_fit_now(&need) };
         let candidates = self.nodes.values().filter(is_open).filter(|node| allowed(node));
-        let (best, node) = candidates.filter_map(|node| Some((fit(node)?, node))).min_by_key(|(fit, _)| *fit)?;
+        let rank = |(fit, node): &(Fit, &Node)| (fit.avoided, failed_starts.iter().any(|(name, _)| *name == node.name), *fit);
+        let (best, node) = candidates.filter_map(|node| Some((fit(node)?, node))).min_by_key(rank)?;
         Some((node, need.request.clone(), best.gpus))
     }
 

@@ -55,6 +55,7 @@ impl Queues {
         let spec = &job.plan.spec;
         let is_particular = spec.server.is_some()
             || spec.has_warmup()
+            || job.suspects.shunned().next().is_some()
             || (spec.pin && job.pin.is_none())
             || (job.lanes.len() > 1 && job.model.is_none())
             || job.setbacks.get(&point).is_some_and(|setbacks| !setbacks.refused_by.is_empty());

@@ -1,7 +1,7 @@
 //! Shared servers: handing one its next point, starting another copy, and giving up on one that can't start.
 
 use crate::Scheduler;
-use crate::fit::Need;
+use crate::fit::{Need, When};
 use crate::job::Job;
 use crate::types::*;
 use std::collections::BTreeMap;
@@ -13,8 +13,8 @@ const LEAST_SAVING: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(crate) struct ServerHistory {
     by_group: BTreeMap<u32, Timings>,
-    /// Starts that failed in a row, by [`berth_spec::Plan::server_identity`]. Zero once one has worked.
-    failed_starts: BTreeMap<String, u32>,
+    /// Where starts failed in a row, by [`berth_spec::Plan::server_identity`]. Empty once one has worked.
+    failed_starts: BTreeMap<String, Vec<(NodeName, Vec<u32>)>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -32,6 +32,14 @@ impl ServerHistory {
     }
 }
 
+impl Job {
+    /// Where the point's server has failed to start since it last did.
+    pub fn failed_starts(&self, point: u32) -> &[(NodeName, Vec<u32>)] {
+        let all = Some(&self.servers.failed_starts).filter(|all| all.values().any(|places| !places.is_empty()));
+        all.and_then(|all| all.get(&self.plan.server_identity(point))).map_or(&[], Vec::as_slice)
+    }
+}
+
 impl Scheduler {
     pub(crate) fn server_ready(&mut self, id: AllocationId, now: Duration) {
         let Some(allocation) = self.allocations.get_mut(&id).filter(|allocation| !allocation.server_ready) else {
@@ -40,7 +48,7 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&allocation.point.job) else { return };
         let load = now.saturating_sub(std::mem::replace(&mut allocation.since, now));
         allocation.server_ready = true;
-        job.servers.failed_starts.insert(job.plan.server_identity(allocation.point.point), 0);
+        job.servers.failed_starts.insert(job.plan.server_identity(allocation.point.point), Vec::new());
         if let Some(group) = allocation.server_group {
             job.servers.by_group.entry(group).or_default().load = load;
         }
@@ -62,9 +70,9 @@ impl Scheduler {
                     (wanted.millicpus > 0 && held.millicpus > 0) || (wanted.memory_mib > 0 && held.memory_mib > 0);
                 wanted.gpus & held.gpus != 0 || wanted.exclusive || held.exclusive || competes
             });
-            let was_refused = job.setbacks.get(&point.point).is_some_and(|s| s.refused_by.contains(&node.name));
+            let is_open = node.takes_work() && held.gpus & !node.usable == 0 && !job.was_refused_by(point.point, &node.name);
             let eligible = node.eligible(&Need::from(job.request_of(point.point)));
-            node.reachable && !must_yield && !was_refused && eligible.is_ok_and(|eligible| held.gpus & !eligible == 0)
+            is_open && !must_yield && eligible.is_ok_and(|eligible| held.gpus & !eligible == 0)
         };
         let Some(&id) = self.idle.iter().find(suits) else { return false };
         let allocation = &self.allocations[&id];
@@ -107,18 +115,31 @@ impl Scheduler {
         }
     }
 
+    /// Whether all the failed starts share a node or a GPU, and the point could run without that.
+    fn may_start_elsewhere(&self, job: &Job, point: u32) -> bool {
+        let Some(((node, gpus), others)) = job.failed_starts(point).split_first() else { return false };
+        let is_common = |gpu: &Option<u32>| {
+            others.iter().all(|(name, used)| name == node && gpu.is_none_or(|gpu| used.contains(&gpu)))
+        };
+        gpus.iter().copied().map(Some).chain([None]).filter(is_common).any(|gpu| {
+            let need = Need { shunned: vec![Place { node: node.clone(), gpu }], ..job.need(job.request_of(point)) };
+            self.nodes.values().any(|node| node.fit(&need, When::Eventually).is_ok())
+        })
+    }
+
     /// Fails the waiting points whose server is started in the same way, once it is clear that it can't start.
-    pub(crate) fn server_did_not_start(&mut self, point: PointId, timed_out: bool, reason: &str) {
+    pub(crate) fn server_did_not_start(&mut self, point: PointId, place: (NodeName, Vec<u32>), timed_out: bool, reason: &str) {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
         let identity = job.plan.server_identity(point.point);
         let is_shared = job.plan.server_group(point.point).is_some();
         let never_started = !job.servers.failed_starts.contains_key(&identity);
         let failures = job.servers.failed_starts.entry(identity.clone()).or_default();
-        *failures += 1;
+        failures.push(place);
         // Only `per` says for sure which parameters a server reads. Without it, one that exits may try for each point.
-        let is_hopeless = (*failures >= 2 && (is_shared || timed_out)) || (never_started && timed_out && is_shared);
+        let is_hopeless = (failures.len() >= 2 && (is_shared || timed_out)) || (never_started && timed_out && is_shared);
         let job = &self.jobs[&point.job];
-        if !is_hopeless || self.server_copies(job, job.plan.lane_of(point.point)) > 0 {
+        let may_be_the_place = !timed_out && self.may_start_elsewhere(job, point.point);
+        if !is_hopeless || may_be_the_place || self.server_copies(job, job.plan.lane_of(point.point)) > 0 {
             return;
         }
         let is_alike =

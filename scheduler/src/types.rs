@@ -62,6 +62,13 @@ pub struct Halt {
     pub reason: String,
 }
 
+/// One GPU, or a whole node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub node: NodeName,
+    pub gpu: Option<u32>,
+}
+
 /// What must be stored about a job, besides its points.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Progress {
@@ -70,6 +77,8 @@ pub struct Progress {
     /// The GPU model that the sweep keeps to.
     pub model: Option<String>,
     pub pin: Option<(NodeName, Vec<u32>)>,
+    /// Where its points fail at once.
+    pub suspects: Vec<Place>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -113,8 +122,10 @@ pub enum Outcome {
     Lost,
     /// Its node no longer knows it, and it may still be running, so it isn't retried.
     Forgotten,
-    /// The node restarted under it, which isn't the point's fault.
-    Rebooted,
+    /// The node restarted under it or was removed, which isn't the point's fault.
+    NodeLost,
+    /// Its node was out of contact for `requeue_after`, so it has been stopped.
+    Fenced,
     ServerDidNotStart {
         timed_out: bool,
     },
@@ -145,6 +156,10 @@ pub enum Event {
     /// One for each GPU of the inventory.
     Conditions(NodeName, Vec<Condition>),
     Unreachable(NodeName),
+    /// Why the node takes no new work, completing "node a …"; `None` once it does again.
+    Closed(NodeName, Option<String>),
+    /// Its allocations must have ended.
+    RemoveNode(NodeName),
     ServerReady(AllocationId),
     AttemptEnded(AttemptEnd),
     Released(AllocationId),
@@ -164,6 +179,7 @@ pub enum Effect {
 #[derive(Clone, Debug)]
 pub struct Holding {
     pub allocation: AllocationId,
+    pub node: NodeName,
     pub attempt: Option<AttemptId>,
     pub point: PointId,
     pub gpus: Vec<u32>,

@@ -6,7 +6,7 @@ use crate::params::Params;
 use crate::template::Template;
 
 /// One value for the whole job.
-pub(crate) const JOB_FIELDS: [&str; 11] = [
+pub(crate) const JOB_FIELDS: [&str; 12] = [
     "name",
     "inherit_env",
     "secrets",
@@ -18,6 +18,7 @@ pub(crate) const JOB_FIELDS: [&str; 11] = [
     "on_failure",
     "mix_gpu_models",
     "pin",
+    "requeue_after",
 ];
 
 /// What a point asks of a node.
@@ -45,7 +46,7 @@ pub(crate) const OTHER_FIELDS: [&str; 10] =
     ["run", "env", "sweep", "derive", "where", "cutoff", "warmup", "server", "metrics", "check"];
 
 /// Reserved by the interface, and refused rather than ignored.
-pub(crate) const UNBUILT_FIELDS: [&str; 5] = ["image", "mounts", "sync", "requeue_after", "preemptible"];
+pub(crate) const UNBUILT_FIELDS: [&str; 4] = ["image", "mounts", "sync", "preemptible"];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Field {

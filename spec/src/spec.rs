@@ -10,6 +10,7 @@ use crate::plan::MAX_POINTS;
 use crate::sweep::{Names, Sweep};
 use crate::template::{Template, name_length};
 use crate::units;
+use std::time::Duration;
 
 #[derive(Debug)]
 pub struct Spec {
@@ -27,6 +28,7 @@ pub struct Spec {
     pub on_failure: OnFailure,
     pub mix_gpu_models: bool,
     pub pin: bool,
+    pub requeue_after: Option<Duration>,
     pub metrics: Vec<Metric>,
     pub check: Option<Expr>,
     /// Whether the job has `sweep` or `repeat`. Its points then have ids of their own, even if there is just one.
@@ -101,6 +103,11 @@ impl Spec {
             "stop" => Ok(OnFailure::Stop),
             _ => Err("`continue` or `stop`".to_owned()),
         };
+        let requeue_after = |text: &str| match units::duration(text) {
+            _ if text == "never" => Ok(None),
+            Ok(period) if period >= Duration::from_secs(1) => Ok(Some(period)),
+            _ => Err("`never`, or a duration of a second or more, such as `2m`".to_owned()),
+        };
         let job_id = |text: &str| text.parse().map_err(|_| "the id of a whole job, such as `12`".to_owned());
         let derived = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, expression(&entry.key, &entry.value)?));
         let variable = |entry: &Entry| match entry.value.kind {
@@ -119,6 +126,7 @@ impl Spec {
             on_failure: constant(root, "on_failure", on_failure)?.unwrap_or(OnFailure::Continue),
             mix_gpu_models: constant(root, "mix_gpu_models", units::boolean)?.unwrap_or(false),
             pin: constant(root, "pin", units::boolean)?.unwrap_or(false),
+            requeue_after: constant(root, "requeue_after", requeue_after)?.flatten(),
             metrics: Metric::parse_all(entries(root, "metrics")?)?,
             check: root.get("check").map(|node| expression("check", node)).transpose()?,
             is_sweep: root.get("sweep").is_some() || repeat > 1,

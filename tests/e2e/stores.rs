@@ -1,6 +1,6 @@
 //! One conformance suite for both stores.
 
-use berth_controller::store::{EtcdStore, MAX_VALUE_BYTES, RedbStore, Store, Unit};
+use berth_controller::store::{EtcdConfig, EtcdStore, MAX_VALUE_BYTES, RedbStore, Store, Unit};
 use berth_tests::Etcd;
 
 fn put(key: &str, value: impl Into<Vec<u8>>) -> Unit {
@@ -12,7 +12,7 @@ async fn value(store: &dyn Store, key: &str) -> Option<String> {
 }
 
 async fn conforms(store: &dyn Store) {
-    let mut term = store.lead().await.unwrap();
+    let mut term = store.lead(&|_| {}).await.unwrap();
     assert_eq!(value(store, "a/1").await, None);
 
     let writes = vec![
@@ -46,7 +46,21 @@ async fn conforms(store: &dyn Store) {
         6 * MAX_VALUE_BYTES
     );
 
-    let mut successor = store.lead().await.unwrap();
+    let (sender, mut entries) = tokio::sync::mpsc::channel(1);
+    let count_while_deleting = async {
+        let mut count = 0;
+        while entries.recv().await.is_some() {
+            count += 1;
+            if count == 1 {
+                term.commit(vec![vec![("many/0999".into(), None)]]).await.unwrap();
+            }
+        }
+        count
+    };
+    assert_eq!(tokio::join!(store.snapshot(sender), count_while_deleting).1, 1009, "a snapshot is of one moment");
+
+    term.confirm().await.unwrap();
+    let mut successor = store.lead(&|_| {}).await.unwrap();
     assert!(term.commit(vec![put("a/2", "stale")]).await.is_err(), "a former leader wrote");
     successor.commit(vec![put("a/1", "next")]).await.unwrap();
     assert_eq!(value(store, "a/2").await.as_deref(), Some("new"));
@@ -62,12 +76,16 @@ async fn the_embedded_store_conforms_and_keeps_its_data() {
 #[tokio::test]
 async fn etcd_conforms_and_keeps_its_data() {
     let Some(mut etcd) = Etcd::start() else { return };
-    let (dir, endpoints) = (tempfile::tempdir().unwrap(), [etcd.url.clone()]);
-    conforms(&EtcdStore::connect(&endpoints, "/one", dir.path()).await.unwrap()).await;
+    let (dir, endpoints) = (tempfile::tempdir().unwrap(), vec![etcd.url.clone()]);
+    let connect = async |prefix: &str| {
+        let config = EtcdConfig { endpoints: endpoints.clone(), prefix: prefix.to_owned(), ..Default::default() };
+        EtcdStore::connect(&config, dir.path(), "").await.unwrap()
+    };
+    conforms(&connect("/one").await).await;
     etcd.daemon.restart();
     for (prefix, expected) in [("/one", Some("next")), ("/on", None)] {
         assert_eq!(
-            value(&EtcdStore::connect(&endpoints, prefix, dir.path()).await.unwrap(), "a/1").await.as_deref(),
+            value(&connect(prefix).await, "a/1").await.as_deref(),
             expected
         );
     }

@@ -8,17 +8,20 @@
 //   N/limit_mw, N/clock_mhz  what was set; N/set_error refuses a change, and N/sticky ignores it
 //   N/power                  lines of "UNIX_NS WATTS", after 50 W; N/no_counter and N/no_power hide a sensor
 //   N/throttle, N/nvlink     the reasons' bits; GPUs with the same number above 0 are linked
+//   N/mig, N/ecc_errors      1 for MIG mode; the uncorrected errors so far
+//   N/xid                    an Xid, which is delivered once and then removed
 //
 // As on real GPUs, the energy counter moves every 100 ms, and power is the mean over the last second.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, UNKNOWN = 999 };
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, UNKNOWN = 999 };
 enum { LEAST_MW = 100000, MOST_MW = 400000, DEFAULT_MW = 350000, TOP_CLOCK = 1410, IDLE_WATTS = 50, NO_GPU = 0 };
 static const long long SECOND = 1000000000, EPOCH = 1700000000LL * 1000000000;
 
@@ -157,4 +160,29 @@ int nvmlDeviceGetP2PStatus(Device gpu, Device other, int capability, int *out) {
 int nvmlDeviceGetTopologyCommonAncestor(Device gpu, Device other, int *out) {
   enum { ONE_SWITCH = 10, SYSTEM = 50 };
   ANSWER((gpu - 1) / 2 == (other - 1) / 2 ? ONE_SWITCH : SYSTEM);
+}
+
+int nvmlDeviceGetMigMode(Device gpu, unsigned *out, unsigned *pending) { ANSWER(*pending = number(gpu, "mig", 0)); }
+
+int nvmlDeviceGetTotalEccErrors(Device gpu, int kind, int counter, unsigned long long *out) {
+  enum { UNCORRECTED = 1, VOLATILE = 0, CORRECTED_OR_OLD = 77 };
+  ANSWER(kind == UNCORRECTED && counter == VOLATILE ? number(gpu, "ecc_errors", 0) : CORRECTED_OR_OLD);
+}
+
+// An event set is the one GPU that was registered with it.
+typedef struct { Device gpu; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;
+enum { XID_EVENT = 8 };
+
+int nvmlEventSetCreate(Device **out) { return (*out = calloc(1, sizeof(Device))) ? OK : UNKNOWN; }
+int nvmlEventSetFree(Device *set) { return free(set), OK; }
+int nvmlDeviceRegisterEvents(Device gpu, unsigned long long types, Device *out) { ANSWER(types & XID_EVENT ? gpu : NO_GPU); }
+
+int nvmlEventSetWait_v2(Device *set, Event *out, unsigned timeout_ms) {
+  char path[4096];
+  locate(path, *set, "xid");
+  for (unsigned waited = 0; waited < timeout_ms; waited += 100, usleep(100000)) {
+    long long xid = number(*set, "xid", 0);
+    if (xid && !unlink(path)) return *out = (Event){*set, XID_EVENT, xid, UINT32_MAX, UINT32_MAX}, OK;
+  }
+  return TIMEOUT;
 }

@@ -68,7 +68,18 @@ pub struct Reading {
     pub too_hot: bool,
 }
 
+#[derive(Default)]
+pub struct Health {
+    /// Why it can't be used, for as long as that lasts.
+    pub out_of_service: Option<String>,
+    /// The last hardware Xid, after a number that is higher for each event.
+    pub last_xid: Option<(u64, u64)>,
+    /// Since the driver was loaded, or the GPU reset.
+    pub uncorrected_errors: Option<u64>,
+}
+
 pub trait Device: Send + Sync {
+    fn health(&self) -> Health;
     /// Fails if it can't tell whether the GPU is in use.
     fn read(&self) -> DriverResult<Reading>;
     /// Cheap enough to call many times a second.

@@ -6,10 +6,16 @@ use berth_proto::v1::GpuInfo;
 use std::sync::Arc;
 use std::time::Duration;
 
-const DEADLINE: Duration = Duration::from_secs(3);
+pub(super) const DEADLINE: Duration = Duration::from_secs(3);
+
+pub(super) fn no_answer() -> String {
+    format!("the driver gave no answer within {} s", DEADLINE.as_secs())
+}
 
 pub struct Gpu {
     pub info: GpuInfo,
+    /// Its UUID or, until that is known, its index.
+    pub(super) key: String,
     pub ordinal: u32,
     vendor: Vendor,
     device: Arc<dyn Device>,
@@ -19,15 +25,21 @@ pub struct Gpu {
 
 impl Gpu {
     pub(super) fn new(found: Found, vendor: Vendor) -> Gpu {
-        Gpu { info: found.info, ordinal: found.ordinal, vendor, device: found.device, turn: Arc::default() }
+        let key = if found.info.uuid.is_empty() { found.info.index.to_string() } else { found.info.uuid.clone() };
+        Gpu { key, info: found.info, ordinal: found.ordinal, vendor, device: found.device, turn: Arc::default() }
     }
 
     pub async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&dyn Device) -> DriverResult<T> + Send + 'static,
     ) -> DriverResult<T> {
+        self.try_call(call).await.unwrap_or_else(|| Err(no_answer()))
+    }
+
+    /// `None` if the driver hangs.
+    pub(super) async fn try_call<T: Send + 'static>(&self, call: impl FnOnce(&dyn Device) -> T + Send + 'static) -> Option<T> {
         if self.vendor == Vendor::Simulated {
-            return call(&*self.device);
+            return Some(call(&*self.device));
         }
         let in_turn = async {
             let (turn, device) = (self.turn.clone().lock_owned().await, self.device.clone());
@@ -35,10 +47,9 @@ impl Gpu {
                 let _turn = turn;
                 call(&*device)
             };
-            tokio::task::spawn_blocking(in_driver).await.map_err(|error| error.to_string())?
+            tokio::task::spawn_blocking(in_driver).await.ok()
         };
-        let hangs = |_| format!("the driver gave no answer within {} s", DEADLINE.as_secs());
-        tokio::time::timeout(DEADLINE, in_turn).await.map_err(hangs)?
+        tokio::time::timeout(DEADLINE, in_turn).await.ok()?
     }
 
     pub(super) async fn restore(&self, earlier: Earlier) -> DriverResult<()> {

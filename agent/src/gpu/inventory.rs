@@ -39,6 +39,7 @@ impl Offer {
             gpus: gpus.iter().map(|gpu| gpu.info.clone()).collect(),
             driver,
             simulated: vendor == Vendor::Simulated,
+            fences: true,
             problem: problem.unwrap_or_default(),
         };
         Offer { vendor, inventory, gpus }

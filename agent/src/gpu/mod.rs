@@ -3,10 +3,12 @@
 mod device;
 mod energy;
 mod handle;
+mod health;
 mod inventory;
 mod meter;
 mod nvml;
-mod occupancy;
+mod nvml_events;
+pub mod occupancy;
 mod settings;
 mod simulated;
 mod sysfs;
@@ -23,7 +25,7 @@ use crate::{Config, lock};
 use anyhow::{Result, anyhow, bail};
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{GpuReading, NodeStatus};
-use device::{GpuProcess, Reading};
+use device::{GpuProcess, Health, Reading};
 use inventory::Offer;
 use occupancy::{Departed, Occupancy, Rules, Sight};
 use std::collections::{BTreeSet, HashMap};
@@ -45,12 +47,14 @@ pub enum PowerControl {
     Off,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Holder {
     pub allocation: u64,
     pub job: u64,
     /// The controller doesn't know this allocation, so it must be told that the GPU is busy.
     pub disowned: bool,
+    /// Its processes outlast SIGKILL.
+    pub is_stuck: bool,
 }
 
 #[derive(Default)]
@@ -61,6 +65,9 @@ struct State {
     occupancy: Occupancy,
     verdict: Option<Verdict>,
     reading: Option<Reading>,
+    faults: health::Faults,
+    /// Why it is unhealthy, held or not.
+    fault: Option<String>,
     unrestored: Option<settings::Earlier>,
 }
 
@@ -95,6 +102,7 @@ impl Gpus {
         let (offer, locks) = (Mutex::new(Offer::new(&config, discovery)), Locks::open(&config.lock_dir)?);
         let gpus = Gpus { config, offer, states: Mutex::default(), locks, news };
         gpus.load_unrestored();
+        gpus.load_faults();
         Ok(Arc::new(gpus))
     }
 
@@ -134,11 +142,15 @@ impl Gpus {
         })
     }
 
-    pub fn disown(&self, allocation: u64) {
+    fn change_holders(&self, allocation: u64, change: impl FnMut(&mut Holder)) {
         let mut states = lock(&self.states);
         let holders = states.values_mut().filter_map(|state| state.holder.as_mut());
-        holders.filter(|holder| holder.allocation == allocation).for_each(|holder| holder.disowned = true);
+        holders.filter(|holder| holder.allocation == allocation).for_each(change);
         self.news.notify_one();
+    }
+
+    pub fn disown(&self, allocation: u64) {
+        self.change_holders(allocation, |holder| holder.disowned = true);
     }
 
     /// `pids` are those of the holder's processes that were seen on a GPU.
@@ -173,20 +185,25 @@ impl Gpus {
 
     /// Reads the GPU now. One that is held is judged only once it is released.
     pub async fn look(&self, gpu: &Gpu) -> Verdict {
-        let generation = self.change(&gpu.info.uuid, |state| state.generation);
-        let reading = async { self.retry_restore(gpu).await.and(gpu.call(|device| device.read()).await) }.await;
+        let generation = self.change(&gpu.key, |state| state.generation);
+        let restored = self.retry_restore(gpu).await;
+        let hangs = || (Health { out_of_service: Some(handle::no_answer()), ..Default::default() }, Err(handle::no_answer()));
+        let (health, reading) = gpu.try_call(|device| (device.health(), device.read())).await.unwrap_or_else(hangs);
+        let fault = self.note_health(gpu, health);
+        let reading = restored.and(reading);
         let sight = match &reading {
             Ok(_) if gpu.info.uuid.is_empty() => Err("it isn't identified yet".to_owned()),
             Ok(reading) => Ok(self.sight(gpu, reading)),
             Err(cause) => Err(cause.clone()),
         };
         let rules = Rules { threshold_mib: self.config.busy_threshold_mib, settle: self.config.settle };
-        self.change(&gpu.info.uuid, |state| {
+        self.change(&gpu.key, |state| {
             state.reading = reading.ok();
             if state.holder.is_some() || state.generation != generation {
                 return Verdict::Busy("held by another job".to_owned());
             }
             let verdict = state.occupancy.judge(sight, &rules, Instant::now());
+            let verdict = fault.map_or(verdict, Verdict::Unhealthy);
             if state.verdict.replace(verdict.clone()).as_ref() != Some(&verdict) {
                 self.news.notify_one();
             }
@@ -236,22 +253,29 @@ impl Gpus {
     }
 
     pub fn status(&self) -> NodeStatus {
-        let inventory = lock(&self.offer).inventory.clone();
-        let describe = |gpu: &berth_proto::v1::GpuInfo| {
-            self.change(&gpu.uuid, |state| {
+        let (inventory, gpus) = {
+            let offer = lock(&self.offer);
+            (offer.inventory.clone(), offer.gpus.clone())
+        };
+        let describe = |gpu: &Arc<Gpu>| {
+            self.change(&gpu.key, |state| {
                 let (kind, reason) = match (state.holder, &state.verdict) {
+                    _ if let Some(fault) = &state.fault => (Kind::Unhealthy, fault.clone()),
+                    (Some(Holder { is_stuck: true, job, .. }), _) => {
+                        (Kind::Unhealthy, format!("processes of job {job} can't be killed"))
+                    }
                     (Some(Holder { disowned: true, job, .. }), _) => {
                         (Kind::Busy, format!("job {job}, which the controller doesn't know"))
                     }
                     (Some(_), _) | (None, Some(Verdict::Free)) => (Kind::Free, String::new()),
                     (None, Some(Verdict::Draining)) => (Kind::Free, "the last job's memory is draining".to_owned()),
                     (None, Some(Verdict::Busy(why))) => (Kind::Busy, why.clone()),
-                    (None, Some(Verdict::Unknown(why))) => (Kind::Unknown, why.clone()),
+                    (None, Some(Verdict::Unknown(why) | Verdict::Unhealthy(why))) => (Kind::Unknown, why.clone()),
                     (None, None) => (Kind::Unknown, "not read yet".to_owned()),
                 };
                 let reading = state.reading.clone().unwrap_or_default();
                 let reading = GpuReading {
-                    index: gpu.index,
+                    index: gpu.info.index,
                     memory_used_mib: reading.memory_used_mib,
                     utilization_pct: reading.utilization_pct,
                     power_w: reading.power.watts,
@@ -262,7 +286,7 @@ impl Gpus {
                 (Condition { kind: kind.into(), reason }, reading)
             })
         };
-        let (conditions, readings) = inventory.gpus.iter().map(describe).unzip();
-        NodeStatus { inventory: Some(inventory), conditions, readings }
+        let (conditions, readings) = gpus.iter().map(describe).unzip();
+        NodeStatus { inventory: Some(inventory), conditions, readings, obstacle: String::new() }
     }
 }

@@ -1,14 +1,19 @@
 //! NVIDIA GPUs, through NVML, which is loaded at run time.
 
 use super::device::*;
+use super::handle::{DEADLINE, no_answer};
+use super::nvml_events::{self, LastXid};
+use crate::lock;
 use berth_proto::v1::{GpuInfo, Link, Range};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
-use nvml_wrapper::enum_wrappers::device::{Clock, P2pCapabilitiesIndex, P2pStatus, TemperatureSensor, TopologyLevel};
+use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, P2pCapabilitiesIndex, P2pStatus, TemperatureSensor, TopologyLevel};
 use nvml_wrapper::enums::device::{GpuLockedClocksSetting, UsedGpuMemory};
 use nvml_wrapper::error::NvmlError;
+use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::time::Instant;
 
 /// The bit in `CapEff` that changing a GPU's settings needs.
 const CAP_SYS_ADMIN: u64 = 1 << 21;
@@ -17,7 +22,11 @@ struct NvmlDevice {
     nvml: Arc<Nvml>,
     index: u32,
     uuid: String,
+    xids: OnceLock<Arc<LastXid>>,
 }
+
+/// The GPUs that a thread is describing, so that one which hangs costs one thread however often it is looked for.
+static BEING_DESCRIBED: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
 fn supported<T>(result: Result<T, NvmlError>) -> DriverResult<Option<T>> {
     match result {
@@ -54,33 +63,62 @@ pub(super) fn discover(library: &Path) -> DriverResult<Discovery> {
         }
         Err(error) => return Ok(Discovery { problem: Some(explain(error)), ..Default::default() }),
     };
-    let (mut problem, controllable) = (None, may_change_settings());
-    let gpus = (0..count).map(|index| {
-        let info = describe(&nvml, index, count).unwrap_or_else(|cause| {
+    let (mut problem, controllable, described) = (None, may_change_settings(), describe_all(&nvml, count));
+    let answers: Vec<bool> = described.iter().map(Result::is_ok).collect();
+    let gpus = (0..count).zip(described).map(|(index, described)| {
+        let info = described.unwrap_or_else(|cause| {
             problem = Some(format!("GPU {index}: {cause}"));
             GpuInfo { index, model: "unknown".to_owned(), ..Default::default() }
         });
-        let device = Arc::new(NvmlDevice { nvml: nvml.clone(), index, uuid: info.uuid.clone() });
-        Found { info: GpuInfo { controllable, ..info }, ordinal: index, device }
+        let can_ask = |other: u32| other != index && answers[index as usize] && answers[other as usize];
+        let links = (0..count).map(|other| can_ask(other).then(|| link(&nvml, index, other)).flatten().unwrap_or(Link::System).into());
+        let device = Arc::new(NvmlDevice { nvml: nvml.clone(), index, uuid: info.uuid.clone(), xids: OnceLock::new() });
+        Found { info: GpuInfo { controllable, links: links.collect(), ..info }, ordinal: index, device }
     });
     let gpus = gpus.collect();
     Ok(Discovery { vendor: Vendor::Nvidia, driver: nvml.sys_driver_version().unwrap_or_default(), gpus, problem })
 }
 
-fn describe(nvml: &Nvml, index: u32, count: u32) -> DriverResult<GpuInfo> {
-    let device = nvml.device_by_index(index).map_err(explain)?;
-    let link = |other: u32| {
-        let other = nvml.device_by_index(other).ok().filter(|_| other != index)?;
-        // Unlike a link's far end, this is right behind an NVSwitch too.
-        if matches!(device.p2p_status(&other, P2pCapabilitiesIndex::NvLink), Ok(P2pStatus::Ok)) {
-            return Some(Link::Fast);
+/// Each on its own thread, so that one which hangs doesn't hide the others.
+fn describe_all(nvml: &Arc<Nvml>, count: u32) -> Vec<DriverResult<GpuInfo>> {
+    let begin = |index| {
+        let ((sender, receiver), nvml) = (mpsc::channel(), nvml.clone());
+        if lock(&BEING_DESCRIBED).insert(index) {
+            let spawned = std::thread::Builder::new().spawn(move || {
+                let described = describe(&nvml, index);
+                lock(&BEING_DESCRIBED).remove(&index);
+                sender.send(described).is_ok()
+            });
+            let _ = spawned.inspect_err(|_| _ = lock(&BEING_DESCRIBED).remove(&index));
         }
-        Some(match device.topology_common_ancestor(other).ok()? {
-            TopologyLevel::Internal | TopologyLevel::Single | TopologyLevel::Multiple => Link::Switch,
-            TopologyLevel::HostBridge | TopologyLevel::Node => Link::Numa,
-            TopologyLevel::System => Link::System,
-        })
+        receiver
     };
+    let (answers, deadline): (Vec<_>, _) = ((0..count).map(begin).collect(), Instant::now() + DEADLINE);
+    let wait = |answer: mpsc::Receiver<_>| answer.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+    answers.into_iter().map(|answer| wait(answer).unwrap_or_else(|_| Err(no_answer()))).collect()
+}
+
+fn link(nvml: &Nvml, index: u32, other: u32) -> Option<Link> {
+    let (device, other) = (nvml.device_by_index(index).ok()?, nvml.device_by_index(other).ok()?);
+    // Unlike a link's far end, this is right behind an NVSwitch too.
+    if matches!(device.p2p_status(&other, P2pCapabilitiesIndex::NvLink), Ok(P2pStatus::Ok)) {
+        return Some(Link::Fast);
+    }
+    Some(match device.topology_common_ancestor(other).ok()? {
+        TopologyLevel::Internal | TopologyLevel::Single | TopologyLevel::Multiple => Link::Switch,
+        TopologyLevel::HostBridge | TopologyLevel::Node => Link::Numa,
+        TopologyLevel::System => Link::System,
+    })
+}
+
+fn is_in_mig_mode(device: &nvml_wrapper::Device<'_>) -> bool {
+    device.mig_mode().is_ok_and(|mode| mode.current != 0)
+}
+
+fn describe(nvml: &Nvml, index: u32) -> DriverResult<GpuInfo> {
+    let device = nvml.device_by_index(index).map_err(explain)?;
+    // In MIG mode, reading the memory needs privileges.
+    let memory = supported(device.memory_info()).or_else(|cause| if is_in_mig_mode(&device) { Ok(None) } else { Err(cause) });
     let power_range = device.power_management_limit_constraints().ok();
     let least_clock = || {
         device
@@ -95,14 +133,13 @@ fn describe(nvml: &Nvml, index: u32, count: u32) -> DriverResult<GpuInfo> {
         index,
         uuid: device.uuid().map_err(explain)?,
         model: device.name().map_err(explain)?,
-        memory_total_mib: supported(device.memory_info())?.map(|memory| memory.total >> 20),
+        memory_total_mib: memory?.map(|memory| memory.total >> 20),
         power_range_mw: power_range.map(|range| Range { least: range.min_limit, most: range.max_limit }),
         clock_range_mhz: device
             .max_clock_info(Clock::Graphics)
             .ok()
             .map(|most| Range { least: least_clock().unwrap_or(1), most }),
-        controllable: false,
-        links: (0..count).map(|other| link(other).unwrap_or(Link::System).into()).collect(),
+        ..Default::default()
     })
 }
 
@@ -126,6 +163,19 @@ fn power_of(device: &nvml_wrapper::Device<'_>) -> Power {
 }
 
 impl Device for NvmlDevice {
+    fn health(&self) -> Health {
+        let last_xid = *lock(self.xids.get_or_init(|| nvml_events::listen(self.nvml.clone(), self.index)));
+        let device = self.nvml.device_by_index(self.index);
+        let out_of_service = match device.as_ref().map(|device| (device, device.memory_info())) {
+            Err(NvmlError::GpuLost) | Ok((_, Err(NvmlError::GpuLost))) => Some(explain(NvmlError::GpuLost)),
+            Err(NvmlError::ResetRequired) | Ok((_, Err(NvmlError::ResetRequired))) => Some("NVML: the GPU needs a reset".to_owned()),
+            Ok((device, _)) if is_in_mig_mode(device) => Some("it is in MIG mode, and Berth uses only whole GPUs".to_owned()),
+            _ => None,
+        };
+        let errors = device.and_then(|device| device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile));
+        Health { out_of_service, last_xid, uncorrected_errors: errors.ok() }
+    }
+
     fn read(&self) -> DriverResult<Reading> {
         let device = self.handle()?;
         let process = |process: nvml_wrapper::struct_wrappers::device::ProcessInfo| GpuProcess {

@@ -1,6 +1,7 @@
 //! Decides from readings whether a GPU is free. No I/O: time and facts are arguments.
 
-use super::device::{DriverResult, GpuProcess};
+use super::device::DriverResult;
+pub use super::device::GpuProcess;
 use berth_spec::units::show_mebibytes;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ pub enum Verdict {
     Draining,
     Busy(String),
     Unknown(String),
+    Unhealthy(String),
 }
 
 /// One look at a GPU, with the ignored processes and their memory taken out.

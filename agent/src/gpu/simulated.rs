@@ -33,6 +33,10 @@ pub(super) fn discover(count: u32) -> Discovery {
 }
 
 impl Device for SimulatedDevice {
+    fn health(&self) -> Health {
+        Health::default()
+    }
+
     fn read(&self) -> DriverResult<Reading> {
         Ok(Reading { enforced_limit_mw: self.power_limit_mw()?, ..Default::default() })
     }

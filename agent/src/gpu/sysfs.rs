@@ -162,6 +162,15 @@ impl SysfsDevice {
 }
 
 impl Device for SysfsDevice {
+    fn health(&self) -> Health {
+        let memory_errors = text(self.device.join("ras/umc_err_count")).unwrap_or_default();
+        Health {
+            out_of_service: (!self.device.exists()).then(|| "the GPU is gone from sysfs".to_owned()),
+            last_xid: None,
+            uncorrected_errors: memory_errors.lines().find_map(|line| line.strip_prefix("ue:")?.trim().parse().ok()),
+        }
+    }
+
     fn read(&self) -> DriverResult<Reading> {
         if !self.device.exists() {
             return Err("the GPU is gone from sysfs".to_owned());

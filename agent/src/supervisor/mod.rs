@@ -3,6 +3,7 @@
 //! The agent hands over a [`Launch`] through a socket, so that no secret touches a file. From then on the two share
 //! only the task's directory: `task.json`, `log`, `exit.json`, and `socket`, over which single bytes travel.
 
+mod agents;
 mod cgroup;
 mod launcher;
 mod process;
@@ -13,6 +14,7 @@ pub use launcher::Launcher;
 pub use process::supervise;
 pub use task::{LogReader, Task};
 
+use crate::fence::Fence;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::fs::File;
@@ -29,8 +31,15 @@ const OWN_BINARY: &str = "/proc/self/exe";
 /// How long clean-up after a task holds back, to stay out of the way of the next task's start.
 pub const HAND_OVER: Duration = Duration::from_millis(20);
 
+/// How long processes may outlast SIGKILL before that is reported. Freeing much memory takes seconds.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
+
 /// From the agent.
 const STOP: u8 = b's';
+/// From the agent, after digits: until when the task may run, in milliseconds since boot.
+const EXTEND: u8 = b'x';
+/// From the supervisor: SIGKILL has no effect.
+const STUCK: u8 = b'k';
 /// From the supervisor: the log has grown.
 const OUTPUT: u8 = b'o';
 /// From the supervisor: the command itself has exited, though others of its processes may remain.
@@ -53,6 +62,7 @@ pub struct Launch {
     pub locks: Vec<i64>,
     /// The GPU settings to put back, if the task ends while no agent is there to do it.
     pub settings: Option<PathBuf>,
+    pub fence: Option<Fence>,
 }
 
 /// `task.json`: how to find the task's processes if its supervisor is gone.
@@ -88,6 +98,7 @@ pub enum End {
 pub enum StopCause {
     Timeout,
     Asked,
+    Fenced,
 }
 
 pub fn time_since_boot() -> Duration {

@@ -1,8 +1,9 @@
 //! The supervisor process itself: one thread that owns a process tree, its timeout, its log and its exit record.
 
+use super::agents::Agents;
 use super::spool::Spool;
 use super::*;
-use crate::directory::write_json;
+use crate::fence::Phase;
 use crate::locks::Locks;
 use crate::{processes, sys};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -10,6 +11,7 @@ use rustix::process::{Pid, Rlimit, Signal, WaitOptions};
 use std::fs;
 use std::io::{self, BufRead, ErrorKind, PipeReader, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -19,6 +21,11 @@ use std::time::Instant;
 const LINGER: Duration = Duration::from_millis(200);
 /// Killing is repeated, since a process may fork between the listing and the signal.
 const KILL_INTERVAL: Duration = Duration::from_millis(20);
+/// For what gives no signal: room on a full disk, and time that passed while the machine was suspended.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
+/// Set aside for `exit.json`, since the task may fill the disk.
+const EXIT_RECORD_BYTES: usize = 2048;
+const STAGED_EXIT: &str = "exit.json.room";
 
 /// Waits for one launch on standard input, and sees it through.
 pub fn supervise() -> io::Result<()> {
@@ -46,30 +53,42 @@ fn take_task(exits: File, cgroup: Option<PathBuf>) -> io::Result<()> {
         locks.share(&launch.locks)?;
         Ok((locks, claim(&launch.directory, cgroup)?))
     });
-    // An empty line means that the directory is there, whichever supervisor made it.
-    let problem = claimed.as_ref().err().filter(|_| !launch.directory.exists()).map(|error| error.to_string());
+    // An empty line means that the directory is there, whichever supervisor made it. A number is an errno.
+    let problem = claimed.as_ref().err().filter(|_| !launch.directory.exists());
+    let problem = problem.map(|error| error.raw_os_error().map_or(error.to_string(), |errno| errno.to_string()));
     let _ = writeln!(agent, "{}", problem.unwrap_or_default());
     let (locks, (listener, log)) = claimed?;
 
     let spool = Spool::new(log, launch.secrets.clone(), launch.log_cap_bytes);
-    let mut watch =
-        Watch { launch: &launch, listener, agents: Vec::new(), spool, stopped: None, command_exited: false };
-    let (end, duration) = match start(&launch) {
+    let mut watch = Watch { launch: &launch, agents: Agents::new(listener), spool, stopped: None };
+    let started = if launch.fence.is_some_and(|fence| fence.phase(time_since_boot()) != Phase::Run) {
+        watch.stopped = Some(StopCause::Fenced);
+        Err(End::NotStarted { reason: "its lease ran out".to_owned(), exit_code: None })
+    } else {
+        start(&launch)
+    };
+    let (end, duration) = match started {
         Ok((command, output, began)) => watch.until_all_are_gone(command, output, exits, began)?,
         Err(end) => (end, None),
     };
-    let has_agent = watch.has_agent();
+    let has_agent = watch.agents.are_there();
     if let Some(settings) = launch.settings.as_ref().filter(|settings| !has_agent && settings.exists()) {
         let _ = Command::new(OWN_BINARY).arg(RESTORE_COMMAND).arg(settings).stdin(Stdio::null()).status();
     }
     drop(locks);
     let exit =
         Exit { end, stopped: watch.stopped, duration, ended_at: time_since_boot(), warnings: watch.spool.finish() };
-    // On a full disk the status waits here for room, rather than being lost.
-    while write_json(&launch.directory.join("exit.json"), &exit).is_err() && launch.directory.exists() {
-        std::thread::sleep(Duration::from_secs(1));
+    // Where even the room that was set aside isn't enough, the status waits here rather than being lost.
+    while write_exit(&launch.directory, &exit).is_err() && launch.directory.exists() {
+        std::thread::sleep(LOOK_AGAIN);
     }
     Ok(())
+}
+
+fn write_exit(directory: &Path, exit: &Exit) -> io::Result<()> {
+    let staged = directory.join(STAGED_EXIT);
+    File::options().write(true).create(true).truncate(false).open(&staged)?.write_all_at(&serde_json::to_vec(exit)?, 0)?;
+    fs::rename(staged, directory.join("exit.json"))
 }
 
 /// The directory appears complete or not at all, and only once, so a task can't be started twice.
@@ -81,6 +100,7 @@ fn claim(directory: &Path, cgroup: Option<PathBuf>) -> io::Result<(UnixListener,
         listener.set_nonblocking(true)?;
         let record = TaskRecord { boot_id: berth_proto::boot_id()?, supervisor: std::process::id(), cgroup };
         fs::write(staged.join("task.json"), serde_json::to_vec(&record)?)?;
+        fs::write(staged.join(STAGED_EXIT), [b' '; EXIT_RECORD_BYTES])?;
         let log = File::create(staged.join("log"))?;
         fs::rename(&staged, directory)?;
         Ok((listener, log))
@@ -127,11 +147,9 @@ fn start(launch: &Launch) -> Result<(Pid, PipeReader, Instant), End> {
 
 struct Watch<'a> {
     launch: &'a Launch,
-    listener: UnixListener,
-    agents: Vec<UnixStream>,
+    agents: Agents,
     spool: Spool<File>,
     stopped: Option<StopCause>,
-    command_exited: bool,
 }
 
 impl Watch<'_> {
@@ -146,13 +164,13 @@ impl Watch<'_> {
         let mut buffer = vec![0; 64 << 10];
         let mut result = None;
         let mut stop_at = self.launch.timeout.map(|timeout| began + timeout);
-        let mut kill_at = None;
+        let (mut kill_at, mut killing_since, mut fence) = (None, None, self.launch.fence);
         loop {
-            let wait = kill_at
-                .or(stop_at)
-                .and_then(|at: Instant| at.saturating_duration_since(Instant::now()).try_into().ok());
-            let sources = [exits.as_fd(), self.listener.as_fd()].into_iter().chain(output.iter().map(AsFd::as_fd));
-            let sources = sources.chain(self.agents.iter().map(AsFd::as_fd));
+            let next_step = kill_at.or(stop_at).map(|at: Instant| at.saturating_duration_since(Instant::now()));
+            let next_phase = fence.and_then(|fence| fence.until_next_phase(time_since_boot()));
+            let next_look = (fence.is_some() || self.spool.is_behind()).then_some(LOOK_AGAIN);
+            let wait = [next_step, next_phase, next_look].into_iter().flatten().min().and_then(|wait| wait.try_into().ok());
+            let sources = [exits.as_fd()].into_iter().chain(output.iter().map(AsFd::as_fd)).chain(self.agents.files());
             match poll(
                 &mut sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect::<Vec<_>>(),
                 wait.as_ref(),
@@ -161,7 +179,7 @@ impl Watch<'_> {
                 _ => {}
             }
             self.copy_output(&mut output, &mut buffer);
-            let is_asked_to_stop = self.hear_agents();
+            self.agents.hear();
             let _ = exits.read(&mut buffer);
             loop {
                 match rustix::process::wait(WaitOptions::NOHANG) {
@@ -171,8 +189,7 @@ impl Watch<'_> {
                             .map_or(End::Killed(status.terminating_signal().unwrap_or(0)), End::Exited);
                         result = Some((end, Some(began.elapsed())));
                         stop_at = Some(Instant::now() + LINGER);
-                        self.command_exited = true;
-                        self.tell_agents(COMMAND_EXITED);
+                        self.agents.announce(COMMAND_EXITED);
                     }
                     Ok(Some(_)) => {}
                     Ok(None) => break,
@@ -184,61 +201,41 @@ impl Watch<'_> {
                 }
             }
             let now = Instant::now();
-            if kill_at.is_some_and(|at| at <= now) {
-                processes::signal(&descendants(), Signal::KILL);
-                kill_at = Some(now + KILL_INTERVAL);
-            } else if kill_at.is_none() && (is_asked_to_stop || stop_at.is_some_and(|at| at <= now)) {
-                self.stopped =
-                    result.is_none().then_some(if is_asked_to_stop { StopCause::Asked } else { StopCause::Timeout });
+            fence.iter_mut().for_each(|fence| fence.extend(self.agents.lease));
+            let phase = fence.map_or(Phase::Run, |fence| fence.phase(time_since_boot()));
+            let causes = [
+                (self.agents.ask_to_stop, StopCause::Asked),
+                (stop_at.is_some_and(|at| at <= now), StopCause::Timeout),
+                (phase != Phase::Run, StopCause::Fenced),
+            ];
+            if let Some((_, cause)) = causes.into_iter().find(|(holds, _)| *holds && kill_at.is_none()) {
+                self.stopped = result.is_none().then_some(cause);
                 let all = descendants();
                 processes::signal_groups(&all, Signal::from_named_raw(self.launch.stop_signal).unwrap_or(Signal::TERM));
                 // A stopped process acts on the signal only once it runs again.
                 processes::signal(&all, Signal::CONT);
                 kill_at = Some(now + self.launch.stop_grace);
             }
+            if kill_at.is_some_and(|at| at <= now) || (phase == Phase::Kill && killing_since.is_none()) {
+                processes::signal(&descendants(), Signal::KILL);
+                let is_stuck = now - *killing_since.get_or_insert(now) > STUCK_AFTER;
+                kill_at = Some(now + if is_stuck { LOOK_AGAIN } else { KILL_INTERVAL });
+                if is_stuck {
+                    self.agents.announce(STUCK);
+                }
+            }
         }
     }
 
     /// Whether there was any.
     fn copy_output(&mut self, output: &mut Option<PipeReader>, buffer: &mut [u8]) -> bool {
-        match output.as_mut().map(|pipe| pipe.read(buffer)) {
-            Some(Ok(0)) => *output = None,
-            Some(Ok(length)) => {
-                self.spool.write(&buffer[..length]);
-                self.tell_agents(OUTPUT);
-                return true;
-            }
-            _ => {}
+        let read = output.as_mut().and_then(|pipe| pipe.read(buffer).ok());
+        output.take_if(|_| read == Some(0));
+        let length = read.unwrap_or(0);
+        if self.spool.write(&buffer[..length]) {
+            self.agents.tell(OUTPUT);
         }
-        false
-    }
-
-    /// Never blocks: an agent that is behind has enough unread bytes to wake it.
-    fn tell_agents(&mut self, event: u8) {
-        self.agents.iter_mut().for_each(|agent| _ = agent.write(&[event]));
-    }
-
-    /// Admits new agents, forgets those that have gone, and says whether one asks to stop.
-    fn hear_agents(&mut self) -> bool {
-        while let Ok((mut agent, _)) = self.listener.accept() {
-            // It may have looked at the log just before output that it was too late to be told of.
-            let _ = agent.write(if self.command_exited { &[OUTPUT, COMMAND_EXITED] } else { &[OUTPUT] });
-            self.agents.extend(agent.set_nonblocking(true).ok().map(|()| agent));
-        }
-        let (mut heard, mut is_asked) = ([0; 16], false);
-        self.agents.retain_mut(|agent| match agent.read(&mut heard) {
-            Ok(length) => {
-                is_asked |= heard[..length].contains(&STOP);
-                length > 0
-            }
-            Err(error) => error.kind() == ErrorKind::WouldBlock,
-        });
-        is_asked
-    }
-
-    fn has_agent(&mut self) -> bool {
-        self.hear_agents();
-        !self.agents.is_empty()
+        length > 0
     }
 }
 

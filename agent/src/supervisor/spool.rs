@@ -6,6 +6,8 @@ use std::io::Write;
 
 const MASK: &[u8] = b"***";
 const MAX_TAIL_BYTES: u64 = 16 << 20;
+/// Output that waits in memory while the disk is full. What comes after that is lost, since the job mustn't block.
+const MAX_BACKLOG_BYTES: usize = 16 << 20;
 
 pub struct Spool<W> {
     log: W,
@@ -19,6 +21,11 @@ pub struct Spool<W> {
     tail_room: usize,
     dropped: u64,
     cap: u64,
+    backlog: Vec<u8>,
+    /// What the backlog had no room for: since the log last said so, and in all.
+    gap: u64,
+    lost: u64,
+    written: u64,
     failure: Option<std::io::Error>,
 }
 
@@ -37,16 +44,28 @@ impl<W: Write> Spool<W> {
             tail_room: tail_room as usize,
             dropped: 0,
             cap,
+            backlog: Vec::new(),
+            gap: 0,
+            lost: 0,
+            written: 0,
             failure: None,
         }
     }
 
-    pub fn write(&mut self, output: &[u8]) {
+    /// Says whether the log has grown. With no output, it only tries the backlog again.
+    pub fn write(&mut self, output: &[u8]) -> bool {
+        let before = self.written;
         if self.secrets.is_empty() {
-            return self.store(output);
+            self.store(output);
+        } else {
+            self.held.extend_from_slice(output);
+            self.release(false);
         }
-        self.held.extend_from_slice(output);
-        self.release(false);
+        self.written > before
+    }
+
+    pub fn is_behind(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
     fn release(&mut self, is_end: bool) {
@@ -79,11 +98,38 @@ impl<W: Write> Spool<W> {
         self.dropped += excess as u64;
     }
 
-    /// A full disk loses output, but mustn't block or kill the job.
-    fn append(&mut self, bytes: &[u8]) {
-        if let Err(error) = self.log.write_all(bytes) {
-            self.failure = Some(error);
+    /// Gives how much the log took.
+    fn write_some(&mut self, bytes: &[u8]) -> usize {
+        let mut taken = 0;
+        while taken < bytes.len() {
+            match self.log.write(&bytes[taken..]).map_err(|error| self.failure = Some(error)) {
+                Ok(length @ 1..) => taken += length,
+                _ => break,
+            }
         }
+        self.written += taken as u64;
+        taken
+    }
+
+    fn append(&mut self, mut bytes: &[u8]) {
+        while self.is_behind() {
+            let mut backlog = std::mem::take(&mut self.backlog);
+            backlog.drain(..self.write_some(&backlog));
+            if !backlog.is_empty() {
+                self.backlog = backlog;
+                break;
+            } else if let gap @ 1.. = std::mem::take(&mut self.gap) {
+                self.backlog = format!("\n[berth: {gap} bytes of output were lost here]\n").into_bytes();
+            }
+        }
+        if !self.is_behind() {
+            bytes = &bytes[self.write_some(bytes)..];
+        }
+        let room = if self.gap > 0 { 0 } else { MAX_BACKLOG_BYTES.saturating_sub(self.backlog.len()) };
+        let (kept, excess) = bytes.split_at(bytes.len().min(room));
+        self.backlog.extend_from_slice(kept);
+        self.gap += excess.len() as u64;
+        self.lost += excess.len() as u64;
     }
 
     /// Gives the warnings about what the log lacks.
@@ -99,7 +145,8 @@ impl<W: Write> Spool<W> {
         }
         let tail = Vec::from(std::mem::take(&mut self.tail));
         self.append(&tail);
-        let lost = self.failure.map(|error| format!("some output is missing from the log: {error}"));
+        let missing = self.lost + self.backlog.len() as u64;
+        let lost = self.failure.filter(|_| missing > 0).map(|error| format!("{missing} bytes of output are missing from the log: {error}"));
         (self.dropped > 0).then_some(cut).into_iter().chain(lost).collect()
     }
 }
@@ -111,7 +158,7 @@ mod tests {
     fn spool(output: &str, chunk: usize, secrets: &[&str], cap: u64) -> (String, Vec<String>) {
         let mut log = Vec::new();
         let mut spool = Spool::new(&mut log, secrets.iter().map(|secret| secret.as_bytes().to_vec()).collect(), cap);
-        output.as_bytes().chunks(chunk).for_each(|chunk| spool.write(chunk));
+        output.as_bytes().chunks(chunk).for_each(|chunk| _ = spool.write(chunk));
         let warnings = spool.finish();
         (String::from_utf8(log).unwrap(), warnings)
     }
@@ -124,6 +171,28 @@ mod tests {
                 "hf_*** *** ***c hf_"
             );
         }
+    }
+
+    #[test]
+    fn output_waits_for_room_on_a_full_disk_and_the_log_says_where_some_was_lost() {
+        struct Disk(Vec<u8>, usize);
+        impl Write for &mut Disk {
+            fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+                let length = bytes.len().min(self.1 - self.0.len());
+                self.0.extend_from_slice(&bytes[..length]);
+                if length > 0 { Ok(length) } else { Err(std::io::ErrorKind::StorageFull.into()) }
+            }
+            fn flush(&mut self) -> std::io::Result<()> {
+                Ok(())
+            }
+        }
+        let mut disk = Disk(Vec::new(), 3);
+        let mut spool = Spool::new(&mut disk, Vec::new(), 1 << 30);
+        assert!(spool.write(b"12345") && !spool.write(&vec![b'x'; MAX_BACKLOG_BYTES]));
+        spool.log.1 = usize::MAX;
+        assert!(spool.write(b"") && spool.write(b"end"));
+        assert!(spool.finish()[0].starts_with("2 bytes of output are missing"));
+        assert!(disk.0.starts_with(b"12345x") && disk.0.ends_with(b"x\n[berth: 2 bytes of output were lost here]\nend"));
     }
 
     #[test]

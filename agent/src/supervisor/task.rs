@@ -20,6 +20,7 @@ const CHUNK_BYTES: u64 = 256 << 10;
 #[derive(Default)]
 struct Progress {
     command_exited: bool,
+    is_stuck: bool,
     exit: Option<Exit>,
 }
 
@@ -30,6 +31,7 @@ pub struct Task {
     /// Also signalled when the log grows.
     progress: watch::Receiver<Progress>,
     stop: Arc<Notify>,
+    lease: Option<watch::Receiver<Duration>>,
 }
 
 impl Task {
@@ -40,13 +42,13 @@ impl Task {
         )
     }
 
-    /// `None` if no such task was launched.
-    pub fn attach(directory: &Path) -> Option<Task> {
+    /// `None` if no such task was launched. Each new `lease` is passed on to the supervisor.
+    pub fn attach(directory: &Path, lease: Option<watch::Receiver<Duration>>) -> Option<Task> {
         let directory: Arc<Path> = directory.exists().then(|| directory.into())?;
         let record: TaskRecord = read_json(&directory.join("task.json")).unwrap_or_default();
         let exit = read_json::<Exit>(&directory.join("exit.json"));
-        let (sender, progress) = watch::channel(Progress { command_exited: exit.is_some(), exit });
-        let task = Task { directory, supervisor: record.supervisor, progress, stop: Arc::default() };
+        let (sender, progress) = watch::channel(Progress { command_exited: exit.is_some(), is_stuck: false, exit });
+        let task = Task { directory, supervisor: record.supervisor, progress, stop: Arc::default(), lease };
         if !task.has_exited() {
             tokio::spawn(task.clone().follow(record, sender));
         }
@@ -65,20 +67,30 @@ impl Task {
             }
             match read_json(&self.directory.join("exit.json")) {
                 Some(exit) => break exit,
-                None if is_gone => break self.clean_up_after_supervisor(&record).await,
+                None if is_gone => break self.clean_up_after_supervisor(&record, &progress).await,
                 None => tokio::time::sleep(Duration::from_millis(20)).await,
             }
         };
-        progress.send_replace(Progress { command_exited: true, exit: Some(exit) });
+        progress.send_replace(Progress { command_exited: true, is_stuck: false, exit: Some(exit) });
     }
 
     async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<Progress>) {
-        let mut events = [0; 1024];
+        let (mut events, mut lease) = ([0; 1024], self.lease.clone());
+        // Supervisors from before there were leases are never sent one, since theirs stays at zero.
+        lease.iter_mut().filter(|lease| !lease.borrow().is_zero()).for_each(watch::Receiver::mark_changed);
         loop {
+            let renewed = async {
+                let lease = lease.as_mut()?;
+                lease.changed().await.ok().map(|()| *lease.borrow())
+            };
             tokio::select! {
                 () = self.stop.notified() => drop(socket.write_all(&[STOP]).await),
+                Some(until) = renewed => drop(socket.write_all(&[until.as_millis().to_string().as_bytes(), &[EXTEND]].concat()).await),
                 read = socket.read(&mut events) => match read {
-                    Ok(length @ 1..) => progress.send_modify(|progress| progress.command_exited |= events[..length].contains(&COMMAND_EXITED)),
+                    Ok(length @ 1..) => progress.send_modify(|progress| {
+                        progress.command_exited |= events[..length].contains(&COMMAND_EXITED);
+                        progress.is_stuck |= events[..length].contains(&STUCK);
+                    }),
                     _ => return,
                 },
             }
@@ -86,7 +98,8 @@ impl Task {
     }
 
     /// A task counts as ended only once its processes are shown to be gone.
-    async fn clean_up_after_supervisor(&self, record: &TaskRecord) -> Exit {
+    async fn clean_up_after_supervisor(&self, record: &TaskRecord, progress: &watch::Sender<Progress>) -> Exit {
+        let began = std::time::Instant::now();
         let rebooted = berth_proto::boot_id().is_ok_and(|boot| boot != record.boot_id);
         let (_, marker) = Task::marker(&self.directory);
         loop {
@@ -101,7 +114,9 @@ impl Task {
             if matches!(tokio::task::spawn_blocking(kill_all).await, Ok(0)) {
                 break;
             }
-            tokio::time::sleep(Duration::from_millis(20)).await;
+            let is_stuck = began.elapsed() > STUCK_AFTER;
+            progress.send_modify(|progress| progress.is_stuck = is_stuck);
+            tokio::time::sleep(Duration::from_millis(if is_stuck { 500 } else { 20 })).await;
         }
         record.cgroup.iter().for_each(|path| cgroup::remove(path));
         let end = if rebooted { End::Rebooted } else { End::SupervisorDied };
@@ -120,6 +135,12 @@ impl Task {
 
     pub async fn command_exited(&self) {
         let _ = self.progress.clone().wait_for(|progress| progress.command_exited).await;
+    }
+
+    /// Resolves to false if it ends without that.
+    pub async fn gets_stuck(&self) -> bool {
+        let mut progress = self.progress.clone();
+        progress.wait_for(|progress| progress.is_stuck || progress.exit.is_some()).await.is_ok_and(|progress| progress.is_stuck)
     }
 
     /// Resolves once all its processes are gone.

@@ -2,14 +2,16 @@
 
 use super::attempt::Attempt;
 use super::holding::Holding;
+use crate::books::Handle;
 use crate::directory::replace;
 use crate::gpu::Owner;
 use crate::ledger::Stop;
 use crate::shipping::{self, Keep};
 use crate::supervisor::{Exit, Task};
-use crate::{Node, lock};
+use crate::{Node, lock, outputs};
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use prost::Message;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -24,22 +26,38 @@ pub struct Allocation {
     pub server: Option<Task>,
     pub owner: Owner,
     pub stop: watch::Receiver<Stop>,
+    pub lease: watch::Receiver<Duration>,
     /// The tasks that must stay on disk for now, since a restarted agent would otherwise run them again.
     run_kept: Option<Keep>,
     server_kept: Option<Keep>,
 }
 
 impl Allocation {
-    pub fn new(node: Arc<Node>, id: u64, holding: Option<Holding>, stop: watch::Receiver<Stop>) -> Allocation {
+    pub fn new(node: Arc<Node>, id: u64, holding: Option<Holding>, handle: &Handle) -> Allocation {
+        let (stop, lease) = (handle.stop.subscribe(), handle.lease.subscribe());
         let owner =
             Owner { marker: format!("{}-{id}", &node.directory.instance[..8]), supervisors: Default::default() };
-        Allocation { node, id, holding, server: None, owner, stop, run_kept: None, server_kept: None }
+        Allocation { node, id, holding, server: None, owner, stop, lease, run_kept: None, server_kept: None }
+    }
+
+    /// Keeps the task's lease fresh, and says so on its GPUs while its processes can't be killed.
+    pub fn attach(&self, directory: &Path) -> Option<Task> {
+        let task = Task::attach(directory, Some(self.lease.clone()))?;
+        let (gpus, id, watched) = (self.node.gpus.clone(), self.id, task.clone());
+        tokio::spawn(async move {
+            if watched.gets_stuck().await {
+                gpus.set_stuck(id, true);
+                watched.exit().await;
+                gpus.set_stuck(id, false);
+            }
+        });
+        Some(task)
     }
 
     pub fn attach_server(&mut self) {
         let log = LogId::server(self.id);
         if self.server.is_none()
-            && let Some(task) = Task::attach(&self.node.directory.task(log))
+            && let Some(task) = self.attach(&self.node.directory.task(log))
         {
             *lock(&self.owner.supervisors) = vec![task.supervisor];
             self.server_kept = Some(shipping::ship(&self.node, log, task.clone()));
@@ -49,7 +67,7 @@ impl Allocation {
 
     pub fn attach_run(&mut self, attempt: u64) -> Option<Task> {
         let log = LogId::run(attempt);
-        let task = Task::attach(&self.node.directory.task(log))?;
+        let task = self.attach(&self.node.directory.task(log))?;
         *lock(&self.owner.supervisors) = self.server.iter().chain([&task]).map(|task| task.supervisor).collect();
         self.run_kept = Some(shipping::ship(&self.node, log, task.clone()));
         Some(task)
@@ -71,24 +89,31 @@ impl Allocation {
             if !report.keeps_server {
                 report.warnings.extend(self.release().await);
             }
+            outputs::hand_in(&self.node, &mut report).await;
             if report.outcome() == Outcome::Declined {
+                if !report.reason.is_empty() {
+                    self.node.directory.note_full(&report.reason);
+                }
                 tokio::time::sleep(PAUSE_BEFORE_DECLINING).await;
             }
-            if let Err(error) = replace(&self.node.directory.report(report.attempt), &report.encode_to_vec()) {
-                tracing::warn!("can't store the result of attempt {}: {error}", report.attempt);
+            let (attempt, keeps_server) = (report.attempt, report.keeps_server);
+            let stored = replace(&self.node.directory.report(attempt), &report.encode_to_vec());
+            self.node.books.send(report::Kind::AttemptEnded(report));
+            if let Err(error) = stored {
+                // Until the controller has the report, the task's own files must keep it from being run again.
+                tracing::warn!("can't store the result of attempt {attempt}: {error}");
+                self.node.books.acknowledged(attempt).await;
             }
-            if !report.keeps_server {
-                return self.close(report::Kind::AttemptEnded(report));
+            if !keeps_server {
+                return self.close();
             }
-            self.node.ledger.send(report::Kind::AttemptEnded(report));
             self.run_kept = None;
         }
         if let Some(earlier) = inherited {
             self.see_out(earlier).await;
         }
         self.release().await;
-        let released = report::Kind::Released(self.id);
-        self.close(released);
+        self.close();
     }
 
     /// Stopping a server can take its whole grace, so a draft of the report covers a restart meanwhile.
@@ -120,7 +145,7 @@ impl Allocation {
     /// Waits for an attempt that the controller doesn't ask about, and reports nothing.
     async fn see_out(&mut self, attempt: u64) {
         let reset = self.node.directory.reset_task(attempt);
-        for task in Task::attach(&reset).into_iter().chain(self.attach_run(attempt)) {
+        for task in self.attach(&reset).into_iter().chain(self.attach_run(attempt)) {
             self.see_through(&task).await;
         }
         let _ = std::fs::remove_dir_all(reset);
@@ -131,7 +156,7 @@ impl Allocation {
         self.attach_server();
         // A reset is still there only if an earlier agent left it.
         let reset = self.holding.as_ref().map(|holding| self.node.directory.reset_task(holding.record.attempt));
-        for task in reset.iter().filter_map(|reset| Task::attach(reset)).chain(self.server.clone()) {
+        for task in reset.iter().filter_map(|reset| self.attach(reset)).chain(self.server.clone()) {
             task.stop();
             task.exit().await;
         }
@@ -143,14 +168,9 @@ impl Allocation {
         warnings
     }
 
-    fn close(self, last: report::Kind) {
-        // An attempt must be known at every moment, or a new connection would have it started again.
-        self.node.ledger.send(last);
+    fn close(self) {
         let _ = std::fs::remove_file(self.node.directory.allocation(self.id));
-        if self.node.ledger.lock().allocations.remove(&self.id).is_some_and(|handle| *handle.stop.borrow() == Stop::Now)
-        {
-            self.node.ledger.send(report::Kind::Released(self.id));
-        }
+        self.node.books.close(self.id);
     }
 }
 

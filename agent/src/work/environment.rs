@@ -145,6 +145,7 @@ impl Setting {
             lock_dir: self.node.config.lock_dir.clone(),
             locks: self.locks.clone(),
             settings: None,
+            fence: None,
         }
     }
 }

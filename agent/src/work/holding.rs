@@ -2,7 +2,7 @@
 
 use super::verdict::Failure;
 use crate::Node;
-use crate::directory::write_json;
+use crate::directory::{remove_tree, write_json};
 use crate::gpu::{Gpu, Holder, Verdict};
 use crate::locks::{Locks, gpu_offset};
 use berth_proto::v1::{self, attempt_ended::Outcome};
@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ impl Holding {
                 match node.gpus.look(&gpu).await {
                     Verdict::Free => break gpus.push(gpu),
                     Verdict::Draining => tokio::time::sleep(DRAIN_POLL).await,
-                    Verdict::Busy(_) | Verdict::Unknown(_) => return Err(Failure::declined()),
+                    Verdict::Busy(_) | Verdict::Unknown(_) | Verdict::Unhealthy(_) => return Err(Failure::declined()),
                 }
             }
         }
@@ -70,7 +70,7 @@ impl Holding {
     }
 
     fn claim(&mut self, node: &Node, start: &v1::Start) -> Result<(), Failure> {
-        let holder = Holder { allocation: start.allocation, job: start.job, disowned: false };
+        let holder = Holder { allocation: start.allocation, job: start.job, ..Default::default() };
         let claim = |uuid: &String| {
             node.gpus.hold(uuid, holder) && (node.gpus.is_simulated() || self.locks.claim(gpu_offset(uuid)))
         };
@@ -94,7 +94,7 @@ impl Holding {
     pub fn adopt(node: &Node, allocation: u64, record: Record) -> io::Result<Holding> {
         let holding = Holding { record, pids: BTreeSet::new(), locks: Locks::open(&node.config.lock_dir)? };
         for uuid in &holding.record.gpu_uuids {
-            node.gpus.hold(uuid, Holder { allocation, job: holding.record.job, disowned: false });
+            node.gpus.hold(uuid, Holder { allocation, job: holding.record.job, ..Default::default() });
         }
         holding.locks.share(&holding.lock_offsets(node))?;
         Ok(holding)
@@ -125,23 +125,5 @@ impl Holding {
         for uuid in gpu_uuids {
             node.gpus.release(&uuid, allocation, &pids).await;
         }
-    }
-}
-
-/// Also where the job has taken away its own right to write.
-fn remove_tree(directory: &Path) {
-    if fs::remove_dir_all(directory).is_ok() {
-        return;
-    }
-    let mut pending = vec![directory.to_owned()];
-    while let Some(next) = pending.pop() {
-        let _ = fs::set_permissions(&next, Permissions::from_mode(0o700));
-        let entries = fs::read_dir(next).into_iter().flatten().flatten();
-        pending.extend(
-            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
-        );
-    }
-    if let Err(error) = fs::remove_dir_all(directory) {
-        tracing::warn!("can't remove {}: {error}", directory.display());
     }
 }

@@ -3,6 +3,7 @@
 use crate::supervisor::{End, Exit, StopCause, Task};
 use berth_proto::v1::attempt_ended::Outcome;
 use berth_spec::units::{show_duration, show_signal};
+use std::io::ErrorKind;
 use std::time::Duration;
 
 const SERVER_LINES: usize = 10;
@@ -31,8 +32,14 @@ impl Failure {
         Failure::new(Outcome::Rebooted, "the node restarted")
     }
 
+    pub fn fenced() -> Failure {
+        Failure::new(Outcome::Fenced, "stopped, since its node was out of contact for most of `requeue_after`")
+    }
+
+    /// A full disk is no fault of the point, which is declined with a reason.
     pub fn io(action: &str, error: std::io::Error) -> Failure {
-        Failure::new(Outcome::Failed, format!("the agent couldn't {action}: {error}"))
+        let is_full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+        Failure::new(if is_full { Outcome::Declined } else { Outcome::Failed }, format!("the agent couldn't {action}: {error}"))
     }
 
     /// For a server or a reset, whose log isn't the one that a user looks at first.
@@ -47,6 +54,7 @@ impl Failure {
     pub fn of_helper(outcome: Outcome, what_happened: &str, task: &Task, exit: &Exit) -> Failure {
         match (&exit.end, exit.stopped) {
             (End::Rebooted, _) => Failure::rebooted(),
+            (_, Some(StopCause::Fenced)) => Failure::fenced(),
             (_, Some(StopCause::Timeout)) => {
                 Failure::with_last_lines(outcome, &format!("{what_happened} (timed out)"), task)
             }
@@ -79,6 +87,7 @@ pub fn judge(task: &Task, exit: &Exit, timeout: Option<Duration>) -> Result<(), 
             let reason = format!("timed out after {}", show_duration(timeout.unwrap_or_default()));
             Err(Failure { outcome: Outcome::TimedOut, reason, exit_code: Some(124) })
         }
+        (Some(StopCause::Fenced), _) => Err(Failure::fenced()),
         (Some(StopCause::Asked), _) => failure(Outcome::Cancelled, "cancelled".to_owned()),
         (None, End::Exited(0)) => Ok(()),
         // The shell's own statuses for a command that it can't run. Its last line says which.

@@ -4,10 +4,10 @@ use super::Leader;
 use crate::{convert, orders};
 use anyhow::{Context, Result};
 use berth_proto::store::v1::PointRecord;
-use berth_proto::unix_time_ms;
 use berth_proto::v1::{self, State, attempt_ended::Outcome as Reported, order};
 use berth_scheduler::{AllocationId, AttemptEnd, AttemptId, Event, JobId, Outcome, Placement, PointId};
 use berth_spec::WARMUP_POINT;
+use berth_spec::units::show_duration;
 use prost::Message;
 
 /// Past this size, a point's older attempts give up their details, so that its record fits the store.
@@ -46,7 +46,7 @@ impl Leader {
     }
 
     /// Why a live job or point isn't getting on.
-    pub(crate) fn reason(&self, id: JobId, point: Option<u32>) -> Option<String> {
+    pub fn reason(&self, id: JobId, point: Option<u32>) -> Option<String> {
         let job = self.jobs.get(&id)?;
         let chosen = job.points.iter().filter(|(number, _)| point.is_none_or(|point| point == **number));
         let running: Vec<&v1::Attempt> = chosen
@@ -55,10 +55,16 @@ impl Leader {
             .collect();
         let is_cut_off =
             |attempt: &&&v1::Attempt| self.nodes.get(attempt.node.as_str()).is_none_or(|node| node.session.is_none());
+        let fault = |attempt: &&v1::Attempt| {
+            let fault = self.nodes.get(attempt.node.as_str())?.fault_among(&attempt.gpu_ids)?;
+            Some(format!("on node {}, {fault}", attempt.node))
+        };
         match running.iter().filter(is_cut_off).map(|attempt| &attempt.node).min() {
-            Some(node) => {
-                Some(format!("node {node} is unreachable; what runs there goes on, and reports when it is back"))
-            }
+            Some(node) => Some(match job.plan.spec.requeue_after.map(show_duration) {
+                Some(period) => format!("node {node} is unreachable; after {period}, what runs there is run elsewhere"),
+                None => format!("node {node} is unreachable; what runs there goes on, and reports when it is back"),
+            }),
+            None if let Some(fault) = running.iter().filter_map(fault).min() => Some(fault),
             None if job.record.has_server
                 && !running.is_empty()
                 && running.iter().all(|attempt| attempt.address.is_empty()) =>
@@ -81,7 +87,7 @@ impl Leader {
             gpu_model: Vec::from_iter(models).join(" + "),
             gpu_ids: gpus,
             state: State::Running.into(),
-            started_at_ms: unix_time_ms(),
+            started_at_ms: self.now.unix_ms,
             ..Default::default()
         };
         if let Some(job) = self.jobs.get_mut(&point.job).filter(|job| job.record.started_at_ms == 0) {
@@ -89,6 +95,8 @@ impl Leader {
         }
         self.cluster.next_attempt = self.cluster.next_attempt.max(id.0 + 1);
         self.running.insert(id, point);
+        self.batch.begun.insert(id.0);
+        self.extend_lease(point.job, allocation);
         self.change_point(point, |record| record.attempts.push(attempt));
         self.batch.orders.push((node, self.start_order(point, id)?));
         Ok(())
@@ -125,8 +133,11 @@ impl Leader {
 
     pub(super) fn end_attempt(&mut self, node: &str, report: v1::AttemptEnded) {
         let id = AttemptId(report.attempt);
-        let Some((point, _)) = self.running_on(node, id) else { return };
+        let Some((point, known)) = self.running_on(node, id) else { return };
+        let fault = self.nodes.get(node).and_then(|node| node.fault_among(&known.gpu_ids));
         self.running.remove(&id);
+        self.batch.vacated.insert(point);
+        let now_ms = self.now.unix_ms;
         let job = &self.jobs[&point.job];
         let (mut outcome, mut state) = meaning(report.outcome());
         if point.point == WARMUP_POINT && outcome == Outcome::TimedOut {
@@ -137,6 +148,7 @@ impl Leader {
             &convert::metrics(&report.metrics),
             outcome == Outcome::Succeeded,
         );
+        verdict.warnings.extend(fault);
         let mut reason = report.reason;
         if let Some(why) = verdict.failed_check.filter(|_| point.point != WARMUP_POINT) {
             (outcome, state, reason) = (Outcome::Failed, State::Failed, why);
@@ -160,11 +172,12 @@ impl Leader {
         } else {
             self.change_attempt(point, id, |attempt| {
                 (attempt.state, attempt.reason, attempt.exit_code) = (state.into(), reason.clone(), report.exit_code);
-                attempt.finished_at_ms = unix_time_ms().saturating_sub(report.age_ms).max(attempt.started_at_ms);
+                attempt.finished_at_ms = now_ms.saturating_sub(report.age_ms).max(attempt.started_at_ms);
                 attempt.metrics = convert::wire_metrics(verdict.metrics);
                 attempt.warnings = [report.warnings, verdict.warnings].concat();
                 (attempt.telemetry, attempt.output_dir, attempt.log_bytes) =
                     (report.telemetry, report.output_dir, report.log_bytes);
+                attempt.has_outputs = report.has_outputs;
             });
         }
         // A point that was lost says nothing about its parameters.
@@ -187,7 +200,8 @@ fn meaning(reported: Reported) -> (Outcome, State) {
         Reported::Cancelled => (Outcome::Cancelled, State::Cancelled),
         Reported::Lost => (Outcome::Lost, State::Lost),
         Reported::Forgotten => (Outcome::Forgotten, State::Lost),
-        Reported::Rebooted => (Outcome::Rebooted, State::Lost),
+        Reported::Rebooted => (Outcome::NodeLost, State::Lost),
+        Reported::Fenced => (Outcome::Fenced, State::Lost),
         Reported::ServerExitedEarly => (Outcome::ServerDidNotStart { timed_out: false }, State::Failed),
         Reported::ServerNeverReady => (Outcome::ServerDidNotStart { timed_out: true }, State::Failed),
         Reported::Declined => (Outcome::Declined, State::Pending),

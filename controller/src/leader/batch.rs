@@ -6,8 +6,7 @@ use crate::live::JobChange;
 use crate::records::{self, ENDED, LIVE, NODES, put};
 use crate::store::Unit;
 use anyhow::Result;
-use berth_proto::store::v1::RequestRecord;
-use berth_proto::unix_time_ms;
+use berth_proto::store::v1::{PointRecord, RequestRecord};
 use berth_proto::v1::{self, order};
 use berth_scheduler::{Effect, JobId, NodeName, PointId, State};
 use berth_spec::WARMUP_POINT;
@@ -16,11 +15,16 @@ use tonic::Status;
 
 #[derive(Default)]
 pub(super) struct Batch {
-    pub blobs: Vec<Unit>,
+    /// Blobs and deletions, on which the rest may build.
+    pub first: Vec<Unit>,
     /// The jobs that changed, each with its points that did.
     pub jobs: BTreeMap<JobId, BTreeSet<u32>>,
+    /// The attempts that began, and the points of which one ended.
+    pub begun: BTreeSet<u64>,
+    pub vacated: BTreeSet<PointId>,
     pub submits: BTreeMap<JobId, (String, RequestRecord)>,
-    pub retries: BTreeMap<String, RequestRecord>,
+    /// For the other requests, by key.
+    pub answers: BTreeMap<String, RequestRecord>,
     pub nodes: BTreeSet<NodeName>,
     pub orders: Vec<(NodeName, order::Kind)>,
     replies: Vec<Box<dyn FnOnce() + Send + Sync>>,
@@ -42,13 +46,16 @@ impl Batch {
 
 impl Leader {
     pub(super) async fn finish_batch(&mut self) -> Result<()> {
-        for effect in self.scheduler.decide(self.began.elapsed()) {
+        for effect in self.scheduler.decide(self.now.since_election) {
             self.carry_out(effect)?;
         }
         let mut batch = std::mem::take(&mut self.batch);
-        if !batch.jobs.is_empty() || !batch.nodes.is_empty() {
+        if !(batch.jobs.is_empty() && batch.nodes.is_empty() && batch.first.is_empty()) {
             let units = self.writes(&mut batch);
             self.term.commit(units).await?;
+        } else if !(batch.orders.is_empty() && batch.replies.is_empty()) {
+            // A deposed leader would renew leases, and order again what has since been run and forgotten.
+            self.term.confirm().await?;
         }
         batch.orders.into_iter().for_each(|(node, order)| self.send(&node, order));
         batch.replies.into_iter().for_each(|reply| reply());
@@ -60,7 +67,7 @@ impl Leader {
         match effect {
             Effect::Start(point, placement) => self.begin_attempt(point, placement)?,
             Effect::Stop(node, allocation) => {
-                let holding = self.scheduler.holdings(&node).into_iter().find(|held| held.allocation == allocation);
+                let holding = self.scheduler.holding(allocation);
                 if let Some(point) = holding.filter(|held| held.attempt.is_some()).map(|held| held.point) {
                     self.change_point(point, |record| record.cancelling = true);
                 }
@@ -89,7 +96,7 @@ impl Leader {
                 let finished = attempts.and_then(|attempts| attempts.last()).map(|attempt| attempt.finished_at_ms);
                 // A retry that found nothing to run leaves the time as it was.
                 if job.record.finished_at_ms == 0 {
-                    job.record.finished_at_ms = finished.unwrap_or_else(unix_time_ms);
+                    job.record.finished_at_ms = finished.unwrap_or(self.now.unix_ms);
                 }
                 job.record.final_state = convert::wire_state(state);
             }
@@ -98,35 +105,45 @@ impl Leader {
     }
 
     /// In an order such that a store which commits in parts is valid after each: a job's halt comes before the
-    /// failure that caused it, and its end after its last point.
+    /// failure that caused it, every attempt's end before any start on its GPUs, and a job's end after its last point.
     fn writes(&self, batch: &mut Batch) -> Vec<Unit> {
         let request = |key: &str, record: &RequestRecord| put(records::request_key(key), record);
         let mut units = vec![vec![put(records::CLUSTER.to_owned(), &self.cluster)]];
-        units.append(&mut batch.blobs);
-        let (mut points, mut endings) = (Vec::new(), Vec::new());
+        units.append(&mut batch.first);
+        let (mut points, mut starts, mut endings) = (Vec::new(), Vec::new(), Vec::new());
         for (id, changed, job) in batch.jobs.iter().filter_map(|(id, changed)| Some((id, changed, self.jobs.get(id)?)))
         {
             let live_key = records::job_key(LIVE, id.0);
             let submit = batch.submits.get(id).map(|(key, record)| request(key, record));
             units.push([put(live_key.clone(), &job.record)].into_iter().chain(submit).collect());
-            points.extend(
-                changed
-                    .iter()
-                    .filter_map(|number| Some(vec![put(records::point_key(id.0, *number), job.points.get(number)?)])),
-            );
+            for (number, record) in changed.iter().filter_map(|number| Some((*number, job.points.get(number)?))) {
+                let write = |record: &PointRecord| vec![put(records::point_key(id.0, number), record)];
+                if record.attempts.last().is_none_or(|attempt| !batch.begun.contains(&attempt.id)) {
+                    points.push(write(record));
+                    continue;
+                } else if batch.vacated.contains(&PointId { job: *id, point: number }) {
+                    let mut in_between = PointRecord { state: v1::State::Pending.into(), cancelling: false, ..record.clone() };
+                    in_between.attempts.retain(|attempt| !batch.begun.contains(&attempt.id));
+                    points.push(write(&in_between));
+                }
+                starts.push(write(record));
+            }
             if job.record.final_state().has_ended() {
                 endings.push(vec![put(records::job_key(ENDED, id.0), &job.record), (live_key, None)]);
             }
         }
-        units.extend(points.into_iter().chain(endings));
-        units.extend(batch.retries.iter().map(|(key, record)| vec![request(key, record)]));
-        units.extend(batch.nodes.iter().map(|name| vec![put(format!("{NODES}{name}"), &self.nodes[name].record)]));
+        units.extend(points.into_iter().chain(starts).chain(endings));
+        for (name, record) in batch.nodes.iter().map(|name| (name, &self.nodes[name].record)) {
+            let (key, value) = put(format!("{NODES}{name}"), record);
+            units.push(vec![(key, value.filter(|_| !record.removed || !record.abandoned.is_empty()))]);
+        }
+        units.extend(batch.answers.iter().map(|(key, record)| vec![request(key, record)]));
         units
     }
 
     fn publish_and_forget(&mut self, id: JobId, changed: BTreeSet<u32>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        self.shared.live.publish(id.0, || JobChange {
+        self.live.publish(id.0, || JobChange {
             job: job.record.clone(),
             points: changed.iter().filter_map(|number| Some((*number, job.points.get(number)?.clone()))).collect(),
         });

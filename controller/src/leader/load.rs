@@ -1,11 +1,12 @@
 //! Builds the leader's state from the store.
 
 use super::nodes::NodeEntry;
-use super::{Leader, LiveJob};
-use crate::keys::Keys;
+use super::{Leader, LiveJob, Now};
+use crate::convert;
+use crate::live::Live;
 use crate::records::{self, CLUSTER, FORMAT, LIVE, NODES, Pages};
-use crate::store::{Store, Term};
-use crate::{Shared, convert};
+use crate::storage::Storage;
+use crate::store::Term;
 use anyhow::Result;
 use berth_proto::store::v1::{ClusterRecord, JobRecord, NodeRecord, PointRecord};
 use berth_proto::v1::{self, State};
@@ -16,82 +17,60 @@ use std::sync::Arc;
 
 const MAX_NODES: usize = 1_000_000;
 
-/// Trying again won't help.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum WrongStore {
-    #[error("the store has format {0}, which is newer than this Berth's {FORMAT}: upgrade this controller")]
-    Newer(u32),
-    #[error(
-        "the store was made with another key file: pass that cluster's with --key-file, or for a second cluster in one etcd, set --etcd-prefix"
-    )]
-    OtherKey,
-}
-
-pub(crate) async fn check_store(store: &dyn Store, keys: &Keys) -> Result<Option<ClusterRecord>> {
-    match records::get::<ClusterRecord>(store, CLUSTER).await? {
-        Some(cluster) if cluster.format > FORMAT => Err(WrongStore::Newer(cluster.format).into()),
-        Some(cluster) if cluster.ca_fingerprint != keys.ca_fingerprint[..] => Err(WrongStore::OtherKey.into()),
-        cluster => Ok(cluster),
-    }
-}
-
 impl Leader {
-    pub(super) async fn load(shared: Arc<Shared>, mut term: Box<dyn Term>) -> Result<Leader> {
-        let cluster = match check_store(&*shared.store, &shared.keys).await? {
-            Some(cluster) => cluster,
-            None => {
-                // Above the ids of any earlier cluster, whose attempts an agent may still hold.
-                let next_attempt = berth_proto::unix_time_ms() * 1000;
-                let ca_fingerprint = shared.keys.ca_fingerprint.to_vec().into();
-                let cluster = ClusterRecord { format: FORMAT, ca_fingerprint, next_job: 1, next_attempt };
-                term.commit(vec![vec![records::put(CLUSTER.to_owned(), &cluster)]]).await?;
-                cluster
-            }
+    /// `now` must have been read after the term began.
+    pub async fn load(storage: Arc<Storage>, live: Arc<Live>, mut term: Box<dyn Term>, now: Now) -> Result<Leader> {
+        let stored = storage.check().await?;
+        let first = || ClusterRecord {
+            ca_fingerprint: storage.keys.ca_fingerprint.to_vec().into(),
+            next_job: 1,
+            // Above the ids of any earlier cluster, whose attempts an agent may still hold.
+            next_attempt: now.unix_ms * 1000,
+            ..Default::default()
         };
+        let cluster =
+            ClusterRecord { format: FORMAT, object_store: storage.mark.clone(), ..stored.clone().unwrap_or_else(first) };
+        if stored.as_ref() != Some(&cluster) {
+            term.commit(vec![vec![records::put(CLUSTER.to_owned(), &cluster)]]).await?;
+        }
         let mut leader = Leader {
-            shared: shared.clone(),
+            storage: storage.clone(),
+            live,
             term,
-            began: tokio::time::Instant::now(),
+            now,
             scheduler: Scheduler::new(cluster.next_attempt),
             cluster,
             jobs: Default::default(),
             nodes: Default::default(),
             running: Default::default(),
+            leases: Default::default(),
             environments: Default::default(),
             batch: Default::default(),
         };
-        for (name, value) in shared.store.scan(NODES, "", MAX_NODES).await? {
+        for (name, value) in storage.archive.scan(NODES, "", MAX_NODES).await? {
             let record: NodeRecord = records::decode(&name, value)?;
-            leader.apply(Event::Inventory(
-                name.as_str().into(),
-                convert::node_info(&record.inventory.clone().unwrap_or_default()),
-            ));
+            if let Some(inventory) = &record.inventory {
+                leader.apply(Event::Inventory(name.as_str().into(), convert::node_info(inventory)));
+            }
             leader.nodes.insert(name.into(), NodeEntry { record, ..Default::default() });
         }
-        let mut pages = Pages::new(&*shared.store, LIVE, 0);
+        let mut pages = Pages::new(&storage.archive, LIVE, 0);
         while let Some(page) = pages.next::<JobRecord>().await? {
             for (_, record) in page {
                 leader.load_job(record).await?;
             }
         }
+        leader.finish_batch().await?;
         Ok(leader)
     }
 
-    pub(super) async fn stored_points(&self, job: JobId) -> Result<Vec<(u32, PointRecord)>> {
-        let (mut pages, mut points) = (Pages::new(&*self.shared.store, records::points_prefix(job.0), 0), Vec::new());
-        while let Some(page) = pages.next().await? {
-            points.extend(page.into_iter().map(|(number, record)| (number as u32, record)));
-        }
-        Ok(points)
-    }
-
     pub(super) async fn load_job(&mut self, record: JobRecord) -> Result<()> {
-        let plan = self.shared.plan(&record.definition).await?;
+        let plan = self.storage.plan(&record.definition).await?;
         let environment = match self.environments.get(&record.environment) {
             Some(environment) => environment,
-            None => Arc::new(self.shared.blob(&record.environment).await?),
+            None => Arc::new(self.storage.blob(&record.environment).await?),
         };
-        let points = self.stored_points(JobId(record.id)).await?;
+        let points = records::get_points(&self.storage.archive, record.id).await?;
         self.add_job(record, plan, environment, points, None);
         Ok(())
     }
@@ -127,11 +106,14 @@ impl Leader {
                 entry.warmed_nodes.push(node);
             }
         }
+        let allocations: Vec<AllocationId> = entry.running.iter().map(|(_, placed)| placed.allocation).collect();
         self.apply(Event::Add(Box::new(entry)));
         for (number, _) in points.iter().filter(|(number, point)| point.cancelling && *number != WARMUP_POINT) {
             self.apply(Event::Cancel(id, Some(*number)));
         }
         let environment = self.environments.share(record.environment.clone(), || environment);
         self.jobs.insert(id, LiveJob { record, plan, environment, points: HashMap::from_iter(points) });
+        // An earlier leader may have renewed these just before this one took over.
+        allocations.into_iter().for_each(|allocation| self.extend_lease(id, allocation));
     }
 }

@@ -1,20 +1,27 @@
-//! The one task that owns the state. It takes the commands that are waiting, lets the scheduler decide, commits
-//! once, and only then answers clients and tells agents. After any error it starts again from the store.
+//! The state, and all that changes it. A step takes the commands that are waiting, lets the scheduler decide, commits
+//! once, and only then answers clients and tells agents. After any error the leader must be loaded anew.
+//!
+//! It reads no clock and knows no network, so the simulation drives it as the controller does.
 
+mod admin;
+mod admission;
 mod attempts;
 mod batch;
+mod fencing;
 mod jobs;
+mod listing;
 mod load;
 mod nodes;
 
-pub(crate) use jobs::NewJob;
-pub(crate) use load::check_store;
-pub(crate) use nodes::Session;
+pub use jobs::NewJob;
+pub use nodes::Session;
 
-use crate::Shared;
+use crate::archive::Move;
+use crate::live::Live;
 use crate::shared_values::SharedValues;
+use crate::storage::Storage;
 use crate::store::Term;
-use anyhow::{Result, bail};
+use anyhow::Result;
 use batch::Batch;
 use berth_proto::store::v1::{ClusterRecord, JobRecord, PointRecord};
 use berth_proto::v1;
@@ -23,19 +30,23 @@ use berth_spec::Plan;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::sync::oneshot;
 use tonic::Status;
 
-/// Commands that one commit may cover. Senders wait when as many again are queued.
-const BATCH_COMMANDS: usize = 1024;
+pub type Reply<T> = oneshot::Sender<Result<T, Status>>;
 
-pub(crate) type Reply<T> = oneshot::Sender<Result<T, Status>>;
-
-pub(crate) enum Command {
+/// The text is a request's key, which makes it safe to send twice.
+pub enum Command {
     Submit(Box<NewJob>, Reply<v1::SubmitResponse>),
     Cancel(v1::Target, Reply<v1::CancelResponse>),
     Retry(v1::Target, String, Reply<v1::RetryResponse>),
+    /// Answered with the attempts that the jobs ran themselves.
+    RemoveJobs(Vec<u64>, String, Reply<Vec<v1::Attempt>>),
+    Drain(v1::DrainRequest, Reply<v1::Node>),
+    RemoveNode(v1::RemoveNodeRequest, Reply<v1::RemoveNodeResponse>),
+    MoveOut(Move, Reply<()>),
+    /// Deletes keys that have never moved out. With none, it only confirms that this controller leads.
+    Delete(Vec<String>, Reply<()>),
     /// Reads the state as the last commit left it.
     Inspect(Box<dyn FnOnce(&Leader) + Send>),
     Connect(v1::Hello, Session, Reply<()>),
@@ -43,15 +54,25 @@ pub(crate) enum Command {
     Disconnect(NodeName, u64),
 }
 
-pub(crate) struct Leader {
-    shared: Arc<Shared>,
+#[derive(Clone, Copy)]
+pub struct Now {
+    /// On a clock that never jumps. Every decision goes by this.
+    pub since_election: Duration,
+    /// Only for records that people read.
+    pub unix_ms: u64,
+}
+
+pub struct Leader {
+    storage: Arc<Storage>,
+    live: Arc<Live>,
     term: Box<dyn Term>,
-    began: Instant,
+    now: Now,
     cluster: ClusterRecord,
     scheduler: Scheduler,
     jobs: HashMap<JobId, LiveJob>,
     nodes: BTreeMap<NodeName, nodes::NodeEntry>,
     running: HashMap<AttemptId, PointId>,
+    leases: fencing::Leases,
     /// By blob name, so that a thousand jobs from one shell hold one copy.
     environments: SharedValues<String, v1::Environment>,
     batch: Batch,
@@ -65,64 +86,90 @@ struct LiveJob {
     points: HashMap<u32, PointRecord>,
 }
 
-/// Ends only if the store can't be used at all.
-pub(crate) async fn lead_forever(shared: Arc<Shared>) -> Result<()> {
-    loop {
-        let Err(error) = lead(&shared).await;
-        shared.leader.send_replace(None);
-        shared.live.end_watches();
-        if error.is::<load::WrongStore>() {
-            return Err(error);
-        }
-        tracing::warn!("not leading: {error:#}");
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
-}
-
-async fn lead(shared: &Arc<Shared>) -> Result<std::convert::Infallible> {
-    let mut leader = Leader::load(shared.clone(), shared.store.lead().await?).await?;
-    leader.finish_batch().await?;
-    tracing::info!(jobs = leader.jobs.len(), nodes = leader.nodes.len(), "leading");
-    let (sender, mut inbox) = mpsc::channel(BATCH_COMMANDS);
-    shared.leader.send_replace(Some(sender));
-    let mut commands = Vec::new();
-    loop {
-        let deadline = leader.scheduler.next_deadline().map(|deadline| leader.began + deadline);
-        tokio::select! {
-            _ = inbox.recv_many(&mut commands, BATCH_COMMANDS) => {}
-            () = tokio::time::sleep_until(deadline.unwrap_or(leader.began)), if deadline.is_some() => {}
-            () = leader.term.lost() => bail!("the leader's lease ran out"),
-        }
-        let mut inspections = Vec::new();
-        let waiting = commands.len();
-        for command in commands.drain(..) {
+impl Leader {
+    /// `now` must have been read after the commands arrived.
+    pub async fn step(&mut self, commands: Vec<Command>, now: Now) -> Result<()> {
+        self.now = now;
+        let (waiting, mut inspections) = (commands.len(), Vec::new());
+        for command in commands {
             match command {
-                Command::Submit(job, reply) => {
-                    leader.submit(*job).await.map(|answer| leader.batch.reply(reply, answer))?
-                }
-                Command::Cancel(target, reply) => {
-                    leader.cancel(target).await.map(|answer| leader.batch.reply(reply, answer))?
-                }
-                Command::Retry(target, key, reply) => {
-                    leader.retry(target, key).await.map(|answer| leader.batch.reply(reply, answer))?
-                }
                 Command::Inspect(inspect) => inspections.push(inspect),
-                Command::Connect(hello, session, reply) => {
-                    leader.connect(hello, session).map(|answer| leader.batch.reply(reply, answer))?
-                }
-                Command::Report(node, session, report) => leader.report(&node, session, report),
-                Command::Disconnect(node, session) => leader.disconnect(&node, session),
+                command => self.obey(command).await?,
             }
         }
-        if waiting == 0 || inspections.len() < waiting {
-            leader.finish_batch().await?;
+        if waiting == 0 || inspections.len() < waiting || self.next_deadline().is_some_and(|at| at <= now.since_election) {
+            self.give_up_on_silent_allocations();
+            self.finish_batch().await?;
         }
-        inspections.into_iter().for_each(|inspect| inspect(&leader));
+        inspections.into_iter().for_each(|inspect| inspect(self));
+        Ok(())
     }
-}
 
-impl Leader {
+    async fn obey(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Submit(job, reply) => {
+                let answer = self.submit(*job).await;
+                self.batch.reply(reply, answer)
+            }
+            Command::Cancel(target, reply) => {
+                let answer = self.cancel(target).await;
+                self.batch.reply(reply, answer)
+            }
+            Command::Retry(target, key, reply) => {
+                let answer = self.retry(target, key).await;
+                self.batch.reply(reply, answer)
+            }
+            Command::RemoveJobs(jobs, key, reply) => {
+                let answer = self.remove_jobs(jobs, key).await;
+                self.batch.reply(reply, answer);
+                // Later commands read the store, and mustn't find these jobs there.
+                self.finish_batch().await?
+            }
+            Command::Drain(request, reply) => {
+                let answer = self.drain(request);
+                self.batch.reply(reply, answer)
+            }
+            Command::RemoveNode(request, reply) => {
+                let answer = self.remove_node(request).await;
+                self.batch.reply(reply, answer)
+            }
+            Command::MoveOut(moved, reply) => {
+                self.batch.first.extend(moved.writes(&self.storage.archive).await?);
+                self.batch.reply(reply, Ok(()))
+            }
+            Command::Delete(keys, reply) => {
+                self.batch.first.extend(keys.into_iter().map(|key| vec![(key, None)]));
+                self.batch.reply(reply, Ok(()))
+            }
+            Command::Connect(hello, session, reply) => {
+                let answer = self.admit(&hello, session.id);
+                if answer.is_ok() {
+                    self.connect(hello, session)?;
+                }
+                self.batch.reply(reply, answer)
+            }
+            Command::Report(node, session, report) => self.report(&node, session, report),
+            Command::Disconnect(node, session) => self.disconnect(&node, session),
+            Command::Inspect(_) => {}
+        }
+        Ok(())
+    }
+
+    /// When to step again even if no command has come.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.scheduler.next_deadline().into_iter().chain(self.leases.next_expiry()).min()
+    }
+
+    /// Resolves when another controller may have taken over.
+    pub async fn deposed(&self) {
+        self.term.lost().await
+    }
+
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
+    }
+
     fn apply(&mut self, event: Event) {
-        self.scheduler.apply(event, self.began.elapsed());
+        self.scheduler.apply(event, self.now.since_election);
     }
 }

@@ -1,19 +1,16 @@
-//! Agents' sessions: reconciling when one connects, its reports, and the listing of nodes.
+//! Agents' sessions: reconciling when one connects, and its reports.
 
 use super::Leader;
 use crate::convert;
 use anyhow::Result;
 use berth_proto::store::v1::NodeRecord;
 use berth_proto::v1::attempt_ended::Outcome;
-use berth_proto::v1::node::gpu::State as GpuState;
-use berth_proto::v1::node_status::{Condition, condition};
-use berth_proto::v1::{self, order, report};
-use berth_scheduler::{AllocationId, Event, Holding, NodeName};
-use berth_spec::WARMUP_POINT;
+use berth_proto::v1::{self, node_status, order, report};
+use berth_scheduler::{AllocationId, Condition, Event, Holding, NodeName};
 use tokio::sync::mpsc;
-use tonic::Status;
 
-pub(crate) struct Session {
+pub struct Session {
+    /// Higher for each Hello that arrives.
     pub id: u64,
     pub orders: mpsc::Sender<v1::Order>,
 }
@@ -22,69 +19,97 @@ pub(crate) struct Session {
 pub(super) struct NodeEntry {
     pub record: NodeRecord,
     pub session: Option<Session>,
-    pub conditions: Vec<Condition>,
+    pub last_session: u64,
+    pub process: String,
+    pub conditions: Vec<node_status::Condition>,
+    pub obstacle: String,
+}
+
+pub(super) fn drain_key(gpu: &v1::GpuInfo) -> String {
+    if gpu.uuid.is_empty() { gpu.index.to_string() } else { gpu.uuid.clone() }
+}
+
+impl NodeEntry {
+    pub fn gpus(&self) -> &[v1::GpuInfo] {
+        self.record.inventory.as_ref().map_or(&[], |inventory| &inventory.gpus)
+    }
+
+    /// One that was drained before it could be identified stays so once it is.
+    pub fn is_drained(&self, gpu: &v1::GpuInfo) -> bool {
+        self.record.drained_gpus.iter().any(|key| *key == gpu.uuid || key.parse() == Ok(gpu.index))
+    }
+
+    /// Says which of these GPUs is unhealthy, and why.
+    pub fn fault_among(&self, indexes: &[u32]) -> Option<String> {
+        let mut chosen = self.gpus().iter().zip(&self.conditions).filter(|(gpu, _)| indexes.contains(&gpu.index));
+        let (gpu, condition) = chosen.find(|(_, condition)| condition.kind() == node_status::condition::Kind::Unhealthy)?;
+        Some(format!("GPU {} is unhealthy: {}", gpu.index, condition.reason))
+    }
 }
 
 impl Leader {
-    pub(super) fn connect(&mut self, hello: v1::Hello, session: Session) -> Result<Result<(), Status>> {
+    pub(super) fn connect(&mut self, hello: v1::Hello, session: Session) -> Result<()> {
         let name: NodeName = hello.name.as_str().into();
         let node = self.nodes.entry(name.clone()).or_default();
-        let (same_instance, same_boot) = (node.record.instance == hello.instance, node.record.boot_id == hello.boot_id);
-        if node.session.is_some() && !same_instance {
-            return Ok(Err(Status::already_exists(format!(
-                "another agent is connected as `{name}`: give this one another --name"
-            ))));
-        }
-        if !same_instance || !same_boot {
-            (node.record.instance, node.record.boot_id) = (hello.instance, hello.boot_id);
+        let earlier = node.record.clone();
+        (node.record.instance, node.record.boot_id) = (hello.instance.clone(), hello.boot_id.clone());
+        node.record.abandoned.retain(|id| hello.allocations.contains(id));
+        node.record.removed = false;
+        if node.record != earlier {
             self.batch.nodes.insert(name.clone());
         }
-        node.session = Some(session);
+        (node.last_session, node.session, node.process) = (session.id, Some(session), hello.process.clone());
         tracing::info!(node = %name, "connected");
         self.batch.orders.retain(|(node, _)| *node != name);
-        self.batch.orders.push((name.clone(), order::Kind::Pulse(v1::Pulse {})));
-        self.update_status(&name, hello.status.unwrap_or_default());
+        self.batch.orders.push((name.clone(), order::Kind::Pulse(v1::Pulse::default())));
+        self.update_status(&name, hello.status.clone().unwrap_or_default());
         self.show_nodes();
 
-        let holdings = self.scheduler.holdings(&name);
-        for unknown in hello.allocations.iter().filter(|id| holdings.iter().all(|held| held.allocation.0 != **id)) {
-            self.batch.stop(&name, *unknown, true);
+        for held in self.scheduler.holdings(&name) {
+            self.reconcile(&held, &hello, &earlier)?;
         }
-        for Holding { allocation, attempt, point, stopping, .. } in holdings {
-            let Some(attempt) = attempt else {
-                self.batch.stop(&name, allocation.0, false);
-                continue;
-            };
-            let end = match (hello.attempts.contains(&attempt.0), same_instance, same_boot) {
-                (true, ..) => None,
-                (_, false, _) => Some((
-                    Outcome::Forgotten,
-                    format!("node {name} came back with another data directory; its processes may still run"),
-                )),
-                (_, _, false) => Some((Outcome::Rebooted, format!("node {name} restarted"))),
-                _ => stopping.then(|| (Outcome::Cancelled, "cancelled".to_owned())),
-            };
-            if let Some((outcome, reason)) = end {
-                let keeps_server = hello.allocations.contains(&allocation.0);
-                self.end_attempt(
-                    &name,
-                    v1::AttemptEnded {
-                        attempt: attempt.0,
-                        outcome: outcome.into(),
-                        reason,
-                        keeps_server,
-                        ..Default::default()
-                    },
-                );
-            } else {
-                // Either the order never arrived, or a restarted agent needs it, since it stores none.
-                self.batch.orders.push((name.clone(), self.start_order(point, attempt)?));
-            }
-            if stopping {
-                self.batch.stop(&name, allocation.0, false);
-            }
+        for id in hello.allocations.iter().filter(|id| self.scheduler.holding(AllocationId(**id)).is_none()) {
+            self.batch.stop(&name, *id, !earlier.abandoned.contains(id));
         }
-        Ok(Ok(()))
+        Ok(())
+    }
+
+    fn reconcile(&mut self, held: &Holding, hello: &v1::Hello, earlier: &NodeRecord) -> Result<()> {
+        let name = &held.node;
+        let Some(attempt) = held.attempt else {
+            self.batch.stop(name, held.allocation.0, false);
+            return Ok(());
+        };
+        let end = if hello.attempts.contains(&attempt.0) {
+            None
+        } else if earlier.instance != hello.instance {
+            let reason = format!("node {name} came back with another data directory; its processes may still run");
+            Some((Outcome::Forgotten, reason))
+        } else if earlier.boot_id != hello.boot_id {
+            Some((Outcome::Rebooted, format!("node {name} restarted")))
+        } else if attempt.0 < self.cluster.restored_below {
+            Some((Outcome::Rebooted, "its result isn't in the backup that was restored".to_owned()))
+        } else {
+            held.stopping.then(|| (Outcome::Cancelled, "cancelled".to_owned()))
+        };
+        match end {
+            Some((outcome, reason)) => self.declare_gone(held, outcome, reason),
+            // Either the order never arrived, or a restarted agent needs it, since it stores none.
+            None => self.batch.orders.push((name.clone(), self.start_order(held.point, attempt)?)),
+        }
+        if held.stopping {
+            self.batch.stop(name, held.allocation.0, false);
+        }
+        Ok(())
+    }
+
+    /// Ends an allocation, and its attempt, without a report from its node.
+    pub(super) fn declare_gone(&mut self, held: &Holding, outcome: Outcome, reason: String) {
+        if let Some(attempt) = held.attempt {
+            let report = v1::AttemptEnded { attempt: attempt.0, outcome: outcome.into(), reason, ..Default::default() };
+            self.end_attempt(&held.node, report);
+        }
+        self.apply(Event::Released(held.allocation));
     }
 
     fn is_current(&self, name: &NodeName, session: u64) -> bool {
@@ -126,58 +151,40 @@ impl Leader {
                 self.end_attempt(name, end);
             }
             report::Kind::Released(allocation) => self.apply(Event::Released(AllocationId(allocation))),
+            report::Kind::Renew(renewal) => self.renew(name, renewal),
             report::Kind::Hello(_) | report::Kind::Heartbeat(_) => {}
         }
     }
 
     fn update_status(&mut self, name: &NodeName, status: v1::NodeStatus) {
-        let Some(node) = self.nodes.get_mut(name) else { return };
-        let conditions = status.conditions.iter().map(convert::condition).collect();
-        node.conditions = status.conditions;
+        let Some(node) = self.nodes.get(name) else { return };
         let inventory = status.inventory.unwrap_or_default();
-        if node.record.inventory.as_ref() != Some(&inventory) {
+        let is_new = node.record.inventory.as_ref() != Some(&inventory);
+        // A driver that came up late. The agent hears why when it connects again.
+        if let Some(session) = node.session.as_ref().map(|session| session.id)
+            && is_new
+            && self.check_gpus_are_its_own(name, &node.record.boot_id, &inventory).is_err()
+        {
+            return self.disconnect(name, session);
+        }
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        (node.conditions, node.obstacle) = (status.conditions, status.obstacle);
+        if is_new {
             let info = convert::node_info(node.record.inventory.insert(inventory));
             self.batch.nodes.insert(name.clone());
             self.apply(Event::Inventory(name.clone(), info));
         }
+        self.tell_scheduler(name);
+    }
+
+    /// What the agent reports, less what an admin has drained.
+    pub(super) fn tell_scheduler(&mut self, name: &NodeName) {
+        let Some(node) = self.nodes.get(name).filter(|node| node.session.is_some()) else { return };
+        let condition = |(gpu, reported)| if node.is_drained(gpu) { Condition::Drained } else { convert::condition(reported) };
+        let conditions = node.gpus().iter().zip(&node.conditions).map(condition).collect();
+        let obstacle = Some(node.obstacle.clone()).filter(|obstacle| !obstacle.is_empty());
+        let closed = node.record.draining.then(|| "is draining".to_owned()).or(obstacle);
         self.apply(Event::Conditions(name.clone(), conditions));
-    }
-
-    pub(crate) fn is_simulated(&self, node: &str) -> bool {
-        self.nodes
-            .get(node)
-            .and_then(|node| node.record.inventory.as_ref())
-            .is_some_and(|inventory| inventory.simulated)
-    }
-
-    pub(crate) fn list_nodes(&self) -> Vec<v1::Node> {
-        self.nodes.iter().map(|(name, node)| self.describe_node(name, node)).collect()
-    }
-
-    fn describe_node(&self, name: &NodeName, node: &NodeEntry) -> v1::Node {
-        let (holdings, heartbeat) = (self.scheduler.holdings(name), self.shared.live.heartbeat(name));
-        let reachable = node.session.is_some();
-        let gpu = |(position, gpu): (usize, &v1::GpuInfo)| {
-            let holder = holdings.iter().find(|held| held.gpus.contains(&gpu.index)).map(|held| held.point);
-            let (state, reason) = match (holder, node.conditions.get(position).filter(|_| reachable)) {
-                (Some(point), _) if point.point == WARMUP_POINT => {
-                    (GpuState::Allocated, format!("job {} (warm-up)", point.job))
-                }
-                (Some(point), _) if self.jobs[&point.job].record.is_sweep => {
-                    (GpuState::Allocated, format!("job {}.{}", point.job, point.point))
-                }
-                (Some(point), _) => (GpuState::Allocated, format!("job {}", point.job)),
-                (None, None) => (GpuState::Unknown, "the node is unreachable".to_owned()),
-                (None, Some(condition)) => match condition.kind() {
-                    condition::Kind::Free => (GpuState::Free, condition.reason.clone()),
-                    condition::Kind::Busy => (GpuState::Busy, condition.reason.clone()),
-                    condition::Kind::Unknown => (GpuState::Unknown, condition.reason.clone()),
-                },
-            };
-            let reading = heartbeat.readings.iter().find(|reading| reachable && reading.index == gpu.index).copied();
-            v1::node::Gpu { state: state.into(), reason, reading }
-        };
-        let gpus = node.record.inventory.iter().flat_map(|inventory| &inventory.gpus).enumerate().map(gpu).collect();
-        v1::Node { name: name.to_string(), reachable, inventory: node.record.inventory.clone(), gpus }
+        self.apply(Event::Closed(name.clone(), closed));
     }
 }

@@ -1,10 +1,11 @@
 //! The agents' service: one control stream for each node, and one stream for each log.
 
-use super::{Answer, Service, Sink, Stream, not_leading, stream};
+use super::{Answer, Service, Stream, inspect, stream};
 use crate::leader::{Command, Session};
 use berth_proto::PROTOCOL_VERSION;
 use berth_proto::v1::{self, agents_server::Agents, order, report};
 use berth_scheduler::NodeName;
+use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -38,34 +39,12 @@ impl Agents for Service {
             );
             return Err(Status::failed_precondition(message));
         }
-        let (name, leader) = (NodeName::from(hello.name.as_str()), self.leader().await?);
+        let (name, leader) = (NodeName::from(hello.name.as_str()), self.leader()?);
         let (id, (orders, to_send)) = (NEXT_SESSION.fetch_add(1, Ordering::Relaxed), mpsc::channel(ORDER_BACKLOG));
-        // Weak, so that the stream ends when the leader drops the session.
-        let (pulses, (reply, admitted)) = (orders.downgrade(), oneshot::channel());
-        let readings = hello.status.as_ref().map(|status| status.readings.clone()).unwrap_or_default();
-        leader.send(Command::Connect(hello, Session { id, orders }, reply)).await.map_err(|_| not_leading())?;
-        admitted.await.map_err(|_| not_leading())??;
-        self.0.live.set_heartbeat(&name, v1::Heartbeat { readings, attempts: Vec::new() });
+        let hello = inspect(&leader, move |leader| leader.admit(&hello, id).map(|()| hello)).await??;
         let service = self.clone();
         tokio::spawn(async move {
-            while let Ok(Ok(Some(report))) = timeout(SILENCE_LIMIT, reports.message()).await
-                && let Some(orders) = pulses.upgrade()
-            {
-                match report.kind {
-                    Some(report::Kind::Heartbeat(heartbeat)) => {
-                        service.0.live.set_heartbeat(&name, heartbeat);
-                        let _ = orders.try_send(v1::Order { kind: Some(order::Kind::Pulse(v1::Pulse {})) });
-                    }
-                    Some(report) => {
-                        if let report::Kind::Status(v1::NodeStatus { readings, .. }) = &report {
-                            let attempts = service.0.live.heartbeat(&name).attempts.clone();
-                            service.0.live.set_heartbeat(&name, v1::Heartbeat { readings: readings.clone(), attempts });
-                        }
-                        let _ = leader.send(Command::Report(name.clone(), id, report)).await;
-                    }
-                    None => {}
-                }
-            }
+            service.relay(&leader, hello, Session { id, orders }, reports).await;
             let _ = leader.send(Command::Disconnect(name, id)).await;
         });
         Ok(Response::new(Box::pin(ReceiverStream::new(to_send).map(Ok))))
@@ -76,30 +55,49 @@ impl Agents for Service {
     async fn upload_log(&self, request: Request<Streaming<v1::LogUpload>>) -> Answer<Response<Self::UploadLogStream>> {
         stream(|sink| self.clone().receive_log(request.into_inner(), sink))
     }
+
+    async fn upload_outputs(&self, request: Request<Streaming<v1::OutputsUpload>>) -> Answer<Response<v1::OutputsReceipt>> {
+        self.receive_outputs(request.into_inner()).await.map(|()| Response::new(v1::OutputsReceipt {}))
+    }
 }
 
 impl Service {
-    async fn receive_log(self, mut parts: Streaming<v1::LogUpload>, sink: Sink<v1::LogReceipt>) -> Answer<()> {
-        let unwritable = |error: std::io::Error| {
-            tracing::error!("can't store a log: {error}");
-            Status::unavailable(format!("the controller can't store this log: {error}"))
-        };
-        let log = parts
-            .message()
-            .await?
-            .and_then(|first| first.log)
-            .ok_or_else(|| Status::invalid_argument("name the log first"))?;
-        self.leader().await?;
-        if let Some(mut upload) = self.0.logs.upload(log).await.map_err(unwritable)? {
-            sink.send(v1::LogReceipt { offset: upload.offset, complete: false }).await?;
-            let mut is_last = false;
-            while !is_last {
-                let part = parts.message().await?.ok_or_else(|| Status::cancelled("the upload broke off"))?;
-                is_last = part.last;
-                upload.append(part.data).await.map_err(unwritable)?;
+    /// A Hello may be long out of date, so the leader gets it only once the agent has spoken after the call's answer.
+    async fn relay(
+        &self,
+        leader: &mpsc::Sender<Command>,
+        hello: v1::Hello,
+        session: Session,
+        mut reports: Streaming<v1::Report>,
+    ) -> Option<Infallible> {
+        let mut next = async || timeout(SILENCE_LIMIT, reports.message()).await.ok()?.ok()?;
+        let (name, id, live) = (NodeName::from(hello.name.as_str()), session.id, &self.0.live);
+        // Weak, so that the stream ends when the leader drops the session.
+        let (pulses, (reply, admitted)) = (session.orders.downgrade(), oneshot::channel());
+        let mut report = next().await?;
+        let readings = hello.status.as_ref().map(|status| status.readings.clone()).unwrap_or_default();
+        live.set_heartbeat(&name, v1::Heartbeat { readings, attempts: Vec::new() });
+        leader.send(Command::Connect(hello, session, reply)).await.ok()?;
+        admitted.await.ok()?.ok()?;
+        loop {
+            let orders = pulses.upgrade()?;
+            match report.kind {
+                Some(report::Kind::Heartbeat(heartbeat)) => {
+                    live.set_heartbeat(&name, heartbeat);
+                    let pulse = v1::Pulse { retain_ms: self.0.retain.map(|period| period.as_millis() as u64) };
+                    let _ = orders.try_send(v1::Order { kind: Some(order::Kind::Pulse(pulse)) });
+                }
+                Some(report) => {
+                    if let report::Kind::Status(v1::NodeStatus { readings, .. }) = &report {
+                        let attempts = live.heartbeat(&name).attempts.clone();
+                        live.set_heartbeat(&name, v1::Heartbeat { readings: readings.clone(), attempts });
+                    }
+                    leader.send(Command::Report(name.clone(), id, report)).await.ok()?;
+                }
+                None => {}
             }
-            upload.complete().await.map_err(unwritable)?;
+            drop(orders);
+            report = next().await?;
         }
-        sink.send(v1::LogReceipt { offset: 0, complete: true }).await
     }
 }

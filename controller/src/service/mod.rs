@@ -4,21 +4,19 @@ mod agents;
 mod cluster;
 mod queries;
 mod read_log;
-mod submit;
+mod removal;
+mod uploads;
 mod watch;
 
 use crate::leader::{Command, Leader, Reply};
+use crate::leadership::Route;
 use crate::{Shared, records};
 use berth_proto::store::v1::JobRecord;
 use berth_proto::v1;
 use std::sync::Arc;
-use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status};
-
-/// Covers a controller that has just started. A standby then sends the client on to another.
-const LEADER_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub(crate) struct Service(pub Arc<Shared>);
@@ -54,12 +52,12 @@ where
     Ok(Response::new(ReceiverStream::new(receiver)))
 }
 
-fn store_failed(error: anyhow::Error) -> Status {
+pub(crate) fn store_failed(error: anyhow::Error) -> Status {
     Status::unavailable(format!("the controller can't use its store: {error:#}"))
 }
 
 fn not_leading() -> Status {
-    Status::unavailable("this controller isn't the leader, or can't write to its store")
+    Status::unavailable("the leader lost its place, or its store, in the middle of the call")
 }
 
 pub(crate) fn no_such_job(id: u64) -> Status {
@@ -79,28 +77,41 @@ pub(crate) fn check_target(job: &JobRecord, target: v1::Target) -> Answer<()> {
     }
 }
 
+pub(crate) async fn ask<T>(leader: &mpsc::Sender<Command>, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
+    let (reply, answer) = oneshot::channel();
+    leader.send(command(reply)).await.map_err(|_| not_leading())?;
+    answer.await.map_err(|_| not_leading())?
+}
+
+async fn inspect<T: Send + 'static>(leader: &mpsc::Sender<Command>, look: impl FnOnce(&Leader) -> T + Send + 'static) -> Answer<T> {
+    ask(leader, |reply| Command::Inspect(Box::new(move |leader| _ = reply.send(Ok(look(leader)))))).await
+}
+
 impl Service {
-    async fn leader(&self) -> Answer<mpsc::Sender<Command>> {
-        let mut leader = self.0.leader.subscribe();
-        let found = tokio::time::timeout(LEADER_PATIENCE, leader.wait_for(Option::is_some)).await;
-        found.ok().and_then(Result::ok).and_then(|sender| sender.clone()).ok_or_else(not_leading)
+    fn leader(&self) -> Answer<mpsc::Sender<Command>> {
+        let mut status = Status::unavailable(match &*self.0.route.borrow() {
+            Route::Here(leader) => return Ok(leader.clone()),
+            Route::There(address) => format!("this controller can't reach the leader at {address}"),
+            Route::Nowhere(why) => format!("no controller leads: {why}"),
+        });
+        status.metadata_mut().insert(berth_proto::NOTHING_DONE, tonic::metadata::MetadataValue::from_static("1"));
+        Err(status)
     }
 
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
         self.0.live.note_call();
-        let (reply, answer) = oneshot::channel();
-        self.leader().await?.send(command(reply)).await.map_err(|_| not_leading())?;
-        answer.await.map_err(|_| not_leading())?
+        ask(&self.leader()?, command).await
     }
 
     async fn inspect<T: Send + 'static>(&self, look: impl FnOnce(&Leader) -> T + Send + 'static) -> Answer<T> {
-        self.ask(|reply| Command::Inspect(Box::new(move |leader| _ = reply.send(Ok(look(leader)))))).await
+        self.0.live.note_call();
+        inspect(&self.leader()?, look).await
     }
 
     async fn job_record(&self, target: v1::Target) -> Answer<JobRecord> {
         self.0.live.note_call();
-        self.leader().await?;
-        let record = records::get_job(&*self.0.store, target.job)
+        self.leader()?;
+        let record = records::get_job(&self.0.storage.archive, target.job)
             .await
             .map_err(store_failed)?
             .ok_or_else(|| no_such_job(target.job))?;

@@ -13,7 +13,7 @@ const POINTS_PER_PAGE: usize = 500;
 
 impl Service {
     pub(super) async fn point_record(&self, job: u64, point: u32) -> Answer<Option<PointRecord>> {
-        records::get(&*self.0.store, &records::point_key(job, point)).await.map_err(store_failed)
+        records::get(&self.0.storage.archive, &records::point_key(job, point)).await.map_err(store_failed)
     }
 
     pub(super) async fn job_views(&self, records: &[JobRecord]) -> Answer<Vec<v1::Job>> {
@@ -43,8 +43,8 @@ impl Service {
         let record = self.job_record(v1::Target { job: request.job, point: None }).await?;
         let mut job = self.job_view(&record).await?;
         if request.with_definition {
-            let plan = self.0.plan(&record.definition).await.map_err(store_failed)?;
-            job.job_file = self.0.blob::<Definition>(&record.definition).await.map_err(store_failed)?.job_file;
+            let plan = self.0.storage.plan(&record.definition).await.map_err(store_failed)?;
+            job.job_file = self.0.storage.blob::<Definition>(&record.definition).await.map_err(store_failed)?.job_file;
             job.param_names = plan.spec.param_names().into_iter().map(str::to_owned).collect();
             for metric in &plan.spec.metrics {
                 if let berth_spec::MetricSource::Expr(expr) = &metric.source {
@@ -59,11 +59,11 @@ impl Service {
     pub(super) async fn send_jobs(self, with_ended: bool, sink: Sink<v1::JobPage>) -> Answer<()> {
         self.inspect(|_| ()).await?;
         // Live jobs are read first: one that ends meanwhile is then seen twice, and not never.
-        let (mut live, mut pages) = (BTreeMap::new(), Pages::new(&*self.0.store, LIVE, 0));
+        let (mut live, mut pages) = (BTreeMap::new(), Pages::new(&self.0.storage.archive, LIVE, 0));
         while let Some(page) = pages.next::<JobRecord>().await.map_err(store_failed)? {
             live.extend(page);
         }
-        let mut pages = Pages::new(&*self.0.store, ENDED, 0);
+        let mut pages = Pages::new(&self.0.storage.archive, ENDED, 0);
         let mut is_last = false;
         while !is_last {
             let page = if with_ended { pages.next::<JobRecord>().await.map_err(store_failed)? } else { None };
@@ -80,7 +80,7 @@ impl Service {
 
     pub(super) async fn send_points(self, target: v1::Target, sink: Sink<v1::PointPage>) -> Answer<()> {
         let job = self.job_record(target).await?;
-        let plan = self.0.plan(&job.definition).await.map_err(store_failed)?;
+        let plan = self.0.storage.plan(&job.definition).await.map_err(store_failed)?;
         let view = |number, record| v1::Point {
             params: convert::pairs(&plan.params(number)),
             ..views::point(&job, number, record)
@@ -93,7 +93,7 @@ impl Service {
             }
             return sink.send(v1::PointPage { points: vec![point] }).await;
         }
-        let mut pages = Pages::new(&*self.0.store, records::points_prefix(job.id), 1);
+        let mut pages = Pages::new(&self.0.storage.archive, records::points_prefix(job.id), 1);
         let mut recorded = BTreeMap::<u64, PointRecord>::new();
         let mut points = Vec::new();
         for number in 1..=plan.total() {

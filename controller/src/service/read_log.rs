@@ -1,12 +1,17 @@
-//! Streams a log from the controller's disk, so that a reader's pace never reaches the job.
+//! Streams a log or outputs from what the controller has stored, so that a reader's pace never reaches the job.
 
-use super::{Answer, Service, Sink};
+use super::{Answer, Service, Sink, store_failed};
+use crate::logs::View;
 use berth_proto::v1::{self, State, log_id::Kind};
+use berth_spec::units::show_duration;
 use std::time::Duration;
+use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 /// How long the end of a log may fail to arrive, after its attempt has ended, before a reader is told.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Outputs, and a log that another controller completes, come with no signal.
+const LOOK_AGAIN: Duration = Duration::from_millis(200);
 
 enum Length {
     Growing,
@@ -15,60 +20,107 @@ enum Length {
     Unknown,
 }
 
-fn unreadable(error: std::io::Error) -> Status {
-    Status::internal(format!("the controller can't read this log: {error}"))
+impl Sink<v1::LogChunk> {
+    async fn note(&self, offset: u64, note: String) -> Answer<()> {
+        self.send(v1::LogChunk { offset, note, ..Default::default() }).await
+    }
+
+    async fn send_rest(&self, view: &View, offset: &mut u64) -> Answer<()> {
+        while *offset < view.length {
+            let data = view.read(*offset).await.map_err(store_failed)?;
+            let offset = std::mem::replace(offset, *offset + data.len() as u64);
+            self.send(v1::LogChunk { offset, data, note: String::new() }).await?;
+        }
+        Ok(())
+    }
 }
 
 impl Service {
-    async fn final_length(&self, target: v1::Target, log: v1::LogId) -> Answer<(Length, String)> {
+    /// Gives the last attempt of the point that `owns` chooses, and whether the job has ended.
+    async fn find_attempt(&self, target: v1::Target, owns: impl Fn(&v1::Attempt) -> bool) -> Answer<(Option<v1::Attempt>, bool)> {
         let job = self.job_record(target).await?;
         let attempts = self.point_record(job.id, target.point.unwrap_or(1)).await?.unwrap_or_default().attempts;
-        let owns =
-            |attempt: &v1::Attempt| log.owner == if log.kind() == Kind::Run { attempt.id } else { attempt.allocation };
-        // An attempt that was declined leaves no record, and no log.
-        let Some(attempt) = attempts.into_iter().rfind(owns) else { return Ok((Length::Known(0), String::new())) };
-        let length = match log.kind() {
-            _ if self.0.logs.is_complete(log) => Length::Known(self.0.logs.length(log).await.map_err(unreadable)?),
-            Kind::Run if attempt.state() != State::Running => Length::Known(attempt.log_bytes),
-            Kind::Server if job.final_state().has_ended() => Length::Unknown,
-            _ => Length::Growing,
+        Ok((attempts.into_iter().rfind(owns), job.final_state().has_ended()))
+    }
+
+    /// For what an ended attempt left that hasn't arrived. Gives a note if it never will, and fails if it is overdue.
+    async fn give_up_on(&self, what: &str, attempt: &v1::Attempt, since: Instant, is_patient: bool) -> Answer<Option<String>> {
+        let age = Duration::from_millis(berth_proto::unix_time_ms().saturating_sub(attempt.finished_at_ms));
+        if let Some(period) = self.0.retain.filter(|period| age > *period) {
+            return Ok(Some(format!("{what} isn't kept, since `--retain` is {}", show_duration(period))));
+        }
+        let (node, problem) = (attempt.node.clone(), self.0.logs.problem.borrow().clone());
+        let late = match (self.inspect(move |leader| leader.is_reachable(&node)).await?, problem) {
+            (None, _) => return Ok(Some(format!("{what} is incomplete, since node {} was removed", attempt.node))),
+            (Some(false), _) | (_, Some(_)) if is_patient => return Ok(None),
+            (_, Some(problem)) => problem,
+            (Some(false), _) => format!("{what} hasn't all arrived from node {}: try again once it is back", attempt.node),
+            (Some(true), _) => format!("{what} is still on its way from node {}, or has been deleted", attempt.node),
         };
-        Ok((length, attempt.node))
+        if since.elapsed() < PATIENCE { Ok(None) } else { Err(Status::data_loss(late)) }
     }
 
     pub(super) async fn send_log(self, request: v1::ReadLogRequest, sink: Sink<v1::LogChunk>) -> Answer<()> {
         let (target, log, logs) = (request.target.unwrap_or_default(), request.log.unwrap_or_default(), &self.0.logs);
         let (growth, mut changes) = (logs.growth(log), self.0.live.watch(target.job));
-        let mut grown = growth.subscribe();
-        let mut offset = request.tail_lines.is_none().then_some(request.offset);
+        let (mut grown, mut problems) = (growth.subscribe(), logs.problem.subscribe());
+        problems.mark_changed();
+        let (mut offset, mut last_news) = (request.tail_lines.is_none().then_some(request.offset), Instant::now());
+        let owns = |attempt: &v1::Attempt| log.owner == if log.kind() == Kind::Run { attempt.id } else { attempt.allocation };
+        let mut found = self.find_attempt(target, owns).await?;
         loop {
-            let (length, node) = self.final_length(target, log).await?;
-            let arrived = logs.length(log).await.map_err(unreadable)?;
-            let is_whole = matches!(length, Length::Known(length) if arrived >= length);
+            // An attempt that was declined leaves no record, and no log.
+            let (Some(attempt), job_has_ended) = &found else { return Ok(()) };
+            let view = logs.view(log).await.map_err(store_failed)?;
+            let length = match log.kind() {
+                _ if view.is_complete => Length::Known(view.length),
+                Kind::Run if attempt.state() != State::Running => Length::Known(attempt.log_bytes),
+                Kind::Server if attempt.state() == State::Lost => Length::Known(0),
+                Kind::Server if *job_has_ended => Length::Unknown,
+                _ => Length::Growing,
+            };
+            let is_whole = matches!(length, Length::Known(length) if view.length >= length);
             let is_growing = matches!(length, Length::Growing);
             if offset.is_none() && (is_whole || is_growing) {
-                let start = logs.tail_offset(log, request.tail_lines.unwrap_or_default()).await.map_err(unreadable)?;
+                let start = view.tail_offset(request.tail_lines.unwrap_or_default()).await.map_err(store_failed)?;
                 // An empty chunk tells the client where to go on from after a broken connection.
-                sink.send(v1::LogChunk { offset: *offset.insert(start), data: Default::default() }).await?;
+                sink.note(*offset.insert(start), String::new()).await?;
             }
-            while let Some(offset) = offset.as_mut().filter(|offset| **offset < arrived) {
-                let data = logs.read(log, *offset).await.map_err(unreadable)?;
-                if data.is_empty() {
-                    return Err(Status::data_loss("the log was removed from the controller's disk"));
+            if let Some(offset) = &mut offset {
+                sink.send_rest(&view, offset).await?;
+                let problem = Some(problems.borrow_and_update()).filter(|problem| problem.has_changed()).and_then(|problem| problem.clone());
+                if let Some(problem) = problem.filter(|_| is_growing || (request.follow && !is_whole)) {
+                    sink.note(*offset, problem).await?;
                 }
-                sink.send(v1::LogChunk { offset: std::mem::replace(offset, *offset + data.len() as u64), data })
-                    .await?;
             }
             if is_whole || (is_growing && !request.follow) {
                 return Ok(());
+            } else if !is_growing && let Some(note) = self.give_up_on("the log", attempt, last_news, request.follow).await? {
+                return sink.note(offset.unwrap_or_default(), note).await;
             }
             tokio::select! {
-                _ = grown.changed() => {}
-                _ = changes.recv(), if is_growing => changes = self.0.live.watch(target.job),
-                () = tokio::time::sleep(PATIENCE), if !is_growing => {
-                    return Err(Status::data_loss(format!("the end of this log hasn't arrived from node {node}: try again once its agent is back")));
+                _ = grown.changed() => last_news = Instant::now(),
+                _ = changes.recv(), if is_growing => {
+                    (changes, last_news) = (self.0.live.watch(target.job), Instant::now());
+                    found = self.find_attempt(target, owns).await?;
                 }
+                () = sleep(if is_growing { PATIENCE } else { LOOK_AGAIN }) => drop(self.leader()?),
             }
+        }
+    }
+
+    pub(super) async fn send_outputs(self, request: v1::ReadOutputsRequest, sink: Sink<v1::LogChunk>) -> Answer<()> {
+        let v1::ReadOutputsRequest { target, attempt: id, mut offset } = request;
+        let (attempt, _) = self.find_attempt(target.unwrap_or_default(), |attempt| attempt.id == id).await?;
+        let (Some(attempt), began) = (attempt.filter(|attempt| attempt.has_outputs), Instant::now()) else { return Ok(()) };
+        loop {
+            let view = self.0.logs.view_outputs(id).await.map_err(store_failed)?;
+            if view.is_complete {
+                return sink.send_rest(&view, &mut offset).await;
+            } else if let Some(note) = self.give_up_on("the output directory", &attempt, began, false).await? {
+                return sink.note(offset, note).await;
+            }
+            sleep(LOOK_AGAIN).await;
         }
     }
 }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use tokio::sync::mpsc;
 
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
 const SEQUENCE: TableDefinition<(), u64> = TableDefinition::new("sequence");
@@ -66,7 +67,9 @@ impl File {
 impl RedbStore {
     pub fn open(path: &Path) -> Result<RedbStore> {
         let file = File { path: path.to_owned(), database: Mutex::new(None) };
-        file.write(None, Vec::new())?;
+        if file.database()?.begin_read()?.open_table(RECORDS).is_err() {
+            file.write(None, Vec::new())?;
+        }
         Ok(RedbStore(Arc::new(file)))
     }
 
@@ -99,7 +102,18 @@ impl Store for RedbStore {
         .await
     }
 
-    async fn lead(&self) -> Result<Box<dyn Term>> {
+    async fn snapshot(&self, entries: mpsc::Sender<(String, Bytes)>) -> Result<()> {
+        self.blocking(move |file| {
+            for entry in file.database()?.begin_read()?.open_table(RECORDS)?.iter()? {
+                let (key, value) = entry?;
+                entries.blocking_send((key.value().to_owned(), Bytes::copy_from_slice(value.value())))?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn lead(&self, _: &(dyn for<'a> Fn(&'a str) + Sync)) -> Result<Box<dyn Term>> {
         let sequence = self.blocking(|file| file.write(None, Vec::new())).await?.ok_or_else(superseded)?;
         Ok(Box::new(RedbTerm { store: self.clone(), sequence }))
     }
@@ -110,6 +124,11 @@ impl Term for RedbTerm {
     async fn commit(&mut self, units: Vec<Unit>) -> Result<()> {
         let expected = Some(self.sequence);
         self.sequence = self.store.blocking(move |file| file.write(expected, units)).await?.ok_or_else(superseded)?;
+        Ok(())
+    }
+
+    /// No other process can open the file.
+    async fn confirm(&mut self) -> Result<()> {
         Ok(())
     }
 

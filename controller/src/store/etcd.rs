@@ -1,25 +1,36 @@
 //! The store in etcd. Every write is conditional on leadership and on a sequence number.
 
+use super::etcd_election::campaign;
 use super::etcd_leases::{self, Lease};
+use super::etcd_members::{EtcdConfig, Members, Refused};
 use super::{MAX_VALUE_BYTES, Store, Term, Unit, superseded};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
-use etcd_client::{Client, Compare, CompareOp, ConnectOptions, GetOptions, KvClient, Txn, TxnOp};
+use etcd_client::{Compare, CompareOp, GetOptions, GetResponse, Txn, TxnOp, TxnOpResponse};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// etcd's default limit is 128, and the sequence number takes one.
 const MAX_TRANSACTION_WRITES: usize = 120;
+const SNAPSHOT_PAGE: i64 = 200;
 
 #[derive(Clone)]
-pub struct EtcdStore {
-    client: Client,
+pub struct EtcdStore(Arc<Inner>);
+
+struct Inner {
+    members: Arc<Members>,
     prefix: String,
+    address: String,
+    /// The latest lease, which the next campaign revokes so that it needn't wait for it. The file has it too.
+    lease: AtomicI64,
     lease_file: PathBuf,
+    /// The revision to compact up to next; `None` if that isn't wanted.
+    compactable: Option<AtomicI64>,
 }
 
 struct EtcdTerm {
@@ -32,100 +43,155 @@ struct EtcdTerm {
     _mirror: JoinSet<()>,
 }
 
-pub(super) async fn request<T>(call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T> {
-    match tokio::time::timeout(REQUEST_TIMEOUT, call).await {
-        Ok(Err(etcd_client::Error::GRpcStatus(status))) => Err(anyhow!("etcd: {}", status.message())),
-        Ok(answer) => answer.context("etcd"),
-        Err(_) => Err(anyhow!("etcd gave no answer within {} s", REQUEST_TIMEOUT.as_secs())),
-    }
-}
-
 impl EtcdStore {
     pub(crate) const LEASE_FILE: &str = "etcd.lease";
 
-    /// `data_dir` must be this controller's alone.
-    pub async fn connect(endpoints: &[String], prefix: &str, data_dir: &Path) -> Result<EtcdStore> {
-        if let Some(endpoint) = endpoints.iter().find(|endpoint| endpoint.starts_with("https:")) {
-            bail!("etcd over TLS isn't supported yet: use an http:// endpoint in place of {endpoint}");
-        }
-        let options = ConnectOptions::new()
-            .with_connect_timeout(REQUEST_TIMEOUT)
-            .with_keep_alive(2 * REQUEST_TIMEOUT, REQUEST_TIMEOUT);
-        let client = request(Client::connect(endpoints, Some(options)))
-            .await
-            .context("--etcd needs URLs such as http://HOST:2379")?;
-        let prefix = format!("{}/", prefix.trim_end_matches('/'));
-        let store = EtcdStore { client, prefix, lease_file: data_dir.join(Self::LEASE_FILE) };
+    /// `data_dir` must be this controller's alone. `address` is where the others reach it while it leads.
+    pub async fn connect(config: &EtcdConfig, data_dir: &Path, address: &str) -> Result<EtcdStore> {
+        let lease_file = data_dir.join(Self::LEASE_FILE);
+        let store = EtcdStore(Arc::new(Inner {
+            members: Arc::new(Members::new(config)?),
+            prefix: format!("{}/", config.prefix.trim_end_matches('/')),
+            address: address.to_owned(),
+            lease: std::fs::read_to_string(&lease_file).ok().and_then(|text| text.parse().ok()).unwrap_or(0).into(),
+            lease_file,
+            compactable: config.compact.then(AtomicI64::default),
+        }));
         while let Err(error) = store.get(crate::records::CLUSTER).await {
-            tracing::warn!("waiting for etcd at {}: {error:#}", endpoints.join(","));
-            tokio::time::sleep(Duration::from_secs(1)).await;
+            if error.is::<Refused>() {
+                bail!("{error}: check --etcd (URLs such as http://HOST:2379), --etcd-user and the TLS files");
+            }
+            tracing::warn!("waiting for etcd: {error:#}");
         }
         Ok(store)
     }
 
-    fn kv(&self) -> KvClient {
-        self.client.kv_client().max_decoding_message_size(usize::MAX)
-    }
-
     fn record_key(&self, key: &str) -> String {
-        format!("{}records/{key}", self.prefix)
+        format!("{}records/{key}", self.0.prefix)
     }
 
     fn sequence_key(&self) -> String {
-        format!("{}sequence", self.prefix)
+        format!("{}sequence", self.0.prefix)
     }
 
-    /// Advances the sequence along with `writes`, and gives its new revision.
-    async fn transact(&self, conditions: Vec<Compare>, writes: BTreeMap<String, Option<Bytes>>) -> Result<i64> {
-        let operation = |(key, value): (String, Option<Bytes>)| match value {
-            Some(value) => TxnOp::put(self.record_key(&key), value, None),
-            None => TxnOp::delete(self.record_key(&key), None),
+    async fn read(&self, key: &str, options: Option<GetOptions>) -> Result<GetResponse> {
+        let options = &options;
+        let read = |etcd: etcd_client::Client| async move {
+            etcd.kv_client().max_decoding_message_size(usize::MAX).get(key, options.clone()).await
         };
-        let operations: Vec<TxnOp> =
-            writes.into_iter().map(operation).chain([TxnOp::put(self.sequence_key(), "", None)]).collect();
-        let response = request(self.kv().txn(Txn::new().when(conditions).and_then(operations))).await?;
-        response.header().filter(|_| response.succeeded()).map(|header| header.revision()).ok_or_else(superseded)
-    }
-}
-
-#[tonic::async_trait]
-impl Store for EtcdStore {
-    async fn get(&self, key: &str) -> Result<Option<Bytes>> {
-        let response = request(self.kv().get(self.record_key(key), None)).await?;
-        Ok(response.kvs().first().map(|entry| Bytes::copy_from_slice(entry.value())))
+        self.0.members.ask(read).await
     }
 
-    async fn scan(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>> {
+    /// A `revision` of 0 is the present.
+    async fn page(&self, prefix: &str, from: &str, limit: i64, revision: i64) -> Result<Vec<(String, Bytes)>> {
         let prefix = self.record_key(prefix);
         // No key has the byte 0xff, since keys are UTF-8.
-        let options = GetOptions::new().with_range([prefix.as_bytes(), &[0xff]].concat()).with_limit(limit as i64);
-        let response = request(self.kv().get(format!("{prefix}{from}"), Some(options))).await?;
+        let range = GetOptions::new().with_range([prefix.as_bytes(), &[0xff]].concat());
+        let response = self.read(&format!("{prefix}{from}"), Some(range.with_limit(limit).with_revision(revision))).await?;
         let entry = |entry: &etcd_client::KeyValue| {
             (String::from_utf8_lossy(&entry.key()[prefix.len()..]).into_owned(), Bytes::copy_from_slice(entry.value()))
         };
         Ok(response.kvs().iter().map(entry).collect())
     }
 
-    async fn lead(&self) -> Result<Box<dyn Term>> {
-        let mut client = self.client.clone();
-        let lease = Lease::replace(&client, &self.lease_file).await?;
-        let campaign =
-            client.campaign(format!("{}leader", self.prefix), format!("pid {}", std::process::id()), lease.id);
-        let elected = tokio::select! {
-            elected = campaign => elected.context("etcd")?,
-            () = lease.expired() => bail!("the lease in etcd ran out during the election"),
+    /// etcd's present revision, and the one at which the sequence key was last written.
+    async fn revisions(&self) -> Result<(i64, i64)> {
+        let response = self.read(&self.sequence_key(), None).await?;
+        let present = response.header().context("etcd gave no revision")?.revision();
+        Ok((present, response.kvs().first().map_or(0, |sequence| sequence.mod_revision())))
+    }
+}
+
+#[tonic::async_trait]
+impl Store for EtcdStore {
+    async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        let response = self.read(&self.record_key(key), None).await?;
+        Ok(response.kvs().first().map(|entry| Bytes::copy_from_slice(entry.value())))
+    }
+
+    async fn scan(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>> {
+        self.page(prefix, from, limit as i64, 0).await
+    }
+
+    async fn snapshot(&self, entries: mpsc::Sender<(String, Bytes)>) -> Result<()> {
+        let ((revision, _), mut from) = (self.revisions().await?, String::new());
+        while let page = self.page("", &from, SNAPSHOT_PAGE, revision).await?
+            && let Some((last, _)) = page.last()
+        {
+            from = format!("{last}\0");
+            for entry in page {
+                entries.send(entry).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn lead(&self, standing_by: &(dyn for<'a> Fn(&'a str) + Sync)) -> Result<Box<dyn Term>> {
+        let Inner { members, prefix, address, lease_file, .. } = &*self.0;
+        self.resign().await;
+        let lease = Lease::new(members.clone()).await?;
+        self.0.lease.store(lease.id, Ordering::Relaxed);
+        // A full disk is no reason not to lead.
+        let _ = std::fs::write(lease_file, lease.id.to_string());
+        let candidates = format!("{prefix}leader/");
+        let is_leader = tokio::select! {
+            elected = campaign(members, &candidates, &lease, address, standing_by) => elected?,
+            () = lease.expired() => bail!("etcd has no quorum, or can't be reached (its lease there ran out)"),
         };
-        let leader = elected.leader().context("etcd named no leader")?;
-        let is_leader = Compare::create_revision(leader.key(), CompareOp::Equal, leader.rev());
-        let sequence = self.transact(vec![is_leader.clone()], BTreeMap::new()).await?;
         let (nodes, mut mirror) = (watch::Sender::new(Vec::new()), JoinSet::new());
-        mirror.spawn(etcd_leases::mirror_nodes(
-            client,
-            format!("{}alive/", self.prefix),
-            is_leader.clone(),
-            nodes.subscribe(),
-        ));
+        let alive = format!("{prefix}alive/");
+        mirror.spawn(etcd_leases::mirror_nodes(members.clone(), alive, is_leader.clone(), nodes.subscribe()));
+        // Earlier leaders' keys are gone, so none of their commits can land any more.
+        let (_, sequence) = self.revisions().await?;
         Ok(Box::new(EtcdTerm { store: self.clone(), lease, is_leader, sequence, nodes, _mirror: mirror }))
+    }
+
+    async fn resign(&self) {
+        let lease = self.0.lease.load(Ordering::Relaxed);
+        if lease != 0 {
+            let _ = tokio::time::timeout(Duration::from_secs(1), etcd_leases::revoke(&self.0.members, lease)).await;
+        }
+    }
+
+    async fn compact(&self) -> Result<()> {
+        let Some(compactable) = &self.0.compactable else { return Ok(()) };
+        let (present, _) = self.revisions().await?;
+        if let earlier @ 1.. = compactable.swap(present, Ordering::Relaxed) {
+            // It refuses if that much has been compacted already.
+            let compacted = self.0.members.ask(|mut etcd| async move { etcd.compact(earlier, None).await }).await;
+            compacted.map(drop).or_else(|error| if error.to_string().contains("compacted") { Ok(()) } else { Err(error) })?;
+        }
+        Ok(())
+    }
+}
+
+impl EtcdTerm {
+    fn conditions(&self) -> Txn {
+        let in_sequence = Compare::mod_revision(self.store.sequence_key(), CompareOp::Equal, self.sequence);
+        Txn::new().when([self.is_leader.clone(), in_sequence])
+    }
+
+    /// Advances the sequence along with `writes`.
+    async fn transact(&mut self, writes: BTreeMap<String, Option<Bytes>>) -> Result<()> {
+        let operation = |(key, value): (String, Option<Bytes>)| match value {
+            Some(value) => TxnOp::put(self.store.record_key(&key), value, None),
+            None => TxnOp::delete(self.store.record_key(&key), None),
+        };
+        // It may be sent to several members. One copy lands, and the others find its stamp.
+        let (key, stamp) = (self.store.sequence_key(), format!("{:x} {}", self.lease.id, self.sequence));
+        let operations: Vec<TxnOp> =
+            writes.into_iter().map(operation).chain([TxnOp::put(key.clone(), stamp.clone(), None)]).collect();
+        let txn = &self.conditions().and_then(operations).or_else([TxnOp::get(key, None)]);
+        let response = self.store.0.members.ask(|mut etcd| async move { etcd.txn(txn.clone()).await }).await?;
+        let landed_at = match response.op_responses().first() {
+            _ if response.succeeded() => response.header().map(|header| header.revision()),
+            Some(TxnOpResponse::Get(found)) => {
+                found.kvs().iter().find(|entry| entry.value() == stamp.as_bytes()).map(|entry| entry.mod_revision())
+            }
+            _ => None,
+        };
+        self.sequence = landed_at.ok_or_else(superseded)?;
+        Ok(())
     }
 }
 
@@ -146,10 +212,16 @@ impl Term for EtcdTerm {
                 bytes += size(&unit);
                 writes.extend(unit);
             }
-            let in_sequence = Compare::mod_revision(self.store.sequence_key(), CompareOp::Equal, self.sequence);
-            self.sequence = self.store.transact(vec![self.is_leader.clone(), in_sequence], writes).await?;
+            self.transact(writes).await?;
         }
         Ok(())
+    }
+
+    async fn confirm(&mut self) -> Result<()> {
+        // Without a read in it, a member would answer from its own, perhaps old, state.
+        let txn = &self.conditions().and_then([TxnOp::get(self.store.sequence_key(), None)]);
+        let response = self.store.0.members.ask(|mut etcd| async move { etcd.txn(txn.clone()).await }).await?;
+        response.succeeded().then_some(()).ok_or_else(superseded)
     }
 
     async fn lost(&self) {

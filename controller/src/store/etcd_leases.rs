@@ -1,16 +1,17 @@
 //! The leader's lease, and the leases that show which nodes are alive.
 
-use super::etcd::request;
-use anyhow::{Context, Result, ensure};
-use etcd_client::{Client, Compare, PutOptions, Txn, TxnOp};
+use super::etcd_members::Members;
+use anyhow::{Result, ensure};
+use etcd_client::{Compare, PutOptions, Txn, TxnOp};
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-const LEADER_TTL: Duration = Duration::from_secs(5);
+/// Most of the time that a failover takes. Less wouldn't outlast an election among etcd's own members.
+const LEADER_TTL: Duration = Duration::from_secs(3);
 const NODE_TTL: Duration = Duration::from_secs(60);
 
 /// Kept alive until it is dropped.
@@ -21,28 +22,32 @@ pub(super) struct Lease {
     _keeper: JoinSet<()>,
 }
 
-async fn renew(client: &mut Client, id: i64) -> Result<()> {
+async fn grant(members: &Members, ttl: Duration) -> Result<i64> {
+    Ok(members.ask(|mut etcd| async move { etcd.lease_grant(ttl.as_secs() as i64, None).await }).await?.id())
+}
+
+async fn renew(members: &Members, id: i64) -> Result<()> {
     // Opening the stream renews once, and fails if the lease is gone.
-    request(client.lease_keep_alive(id)).await.map(drop)
+    members.ask(|mut etcd| async move { etcd.lease_keep_alive(id).await }).await.map(drop)
+}
+
+/// One that can't be revoked runs out.
+pub(super) async fn revoke(members: &Members, id: i64) {
+    let _ = members.ask(|mut etcd| async move { etcd.lease_revoke(id).await }).await;
 }
 
 impl Lease {
-    /// Revokes the lease that `file` names, so that a restarted controller needn't wait for its own to run out.
-    pub async fn replace(client: &Client, file: &Path) -> Result<Lease> {
-        let mut client = client.clone();
-        if let Some(old) = std::fs::read_to_string(file).ok().and_then(|text| text.parse().ok()) {
-            let _ = request(client.lease_revoke(old)).await;
-        }
+    pub async fn new(members: Arc<Members>) -> Result<Lease> {
+        let id = grant(&members, LEADER_TTL).await?;
+        // No write rests on this: it only says when to stop trying.
         let mut expires = Instant::now() + LEADER_TTL;
-        let id = request(client.lease_grant(LEADER_TTL.as_secs() as i64, None)).await?.id();
-        std::fs::write(file, id.to_string()).with_context(|| format!("can't write {}", file.display()))?;
         let ((held, alive), mut keeper) = (watch::channel(()), JoinSet::new());
         keeper.spawn(async move {
             let _held = held;
             while Instant::now() < expires {
-                sleep(LEADER_TTL / 5).await;
+                sleep(LEADER_TTL / 6).await;
                 let sent = Instant::now();
-                if let Ok(Ok(())) = timeout_at(expires, renew(&mut client, id)).await {
+                if let Ok(Ok(())) = timeout_at(expires, renew(&members, id)).await {
                     expires = sent + LEADER_TTL;
                 }
             }
@@ -57,7 +62,7 @@ impl Lease {
 
 /// Keeps a leased key under `prefix` for each of `nodes`.
 pub(super) async fn mirror_nodes(
-    mut client: Client,
+    members: Arc<Members>,
     prefix: String,
     is_leader: Compare,
     mut nodes: watch::Receiver<Vec<String>>,
@@ -66,13 +71,13 @@ pub(super) async fn mirror_nodes(
     while !matches!(timeout(NODE_TTL / 6, nodes.changed()).await, Ok(Err(_))) {
         let names = nodes.borrow_and_update().clone();
         for (_, (id, _)) in leases.extract_if(.., |name, _| !names.contains(name)).collect::<Vec<_>>() {
-            let _ = request(client.lease_revoke(id)).await;
+            revoke(&members, id).await;
         }
         for name in names {
             let lease = match leases.get(&name) {
                 Some((_, renewed)) if renewed.elapsed() < NODE_TTL / 3 => continue,
-                Some((id, _)) => renew(&mut client, *id).await.map(|()| *id),
-                None => announce(&mut client, format!("{prefix}{name}"), is_leader.clone()).await,
+                Some((id, _)) => renew(&members, *id).await.map(|()| *id),
+                None => announce(&members, format!("{prefix}{name}"), is_leader.clone()).await,
             };
             match lease {
                 Ok(id) => leases.insert(name, (id, Instant::now())),
@@ -82,12 +87,9 @@ pub(super) async fn mirror_nodes(
     }
 }
 
-async fn announce(client: &mut Client, key: String, is_leader: Compare) -> Result<i64> {
-    let id = request(client.lease_grant(NODE_TTL.as_secs() as i64, None)).await?.id();
-    let put = TxnOp::put(key, "", Some(PutOptions::new().with_lease(id)));
-    ensure!(
-        request(client.txn(Txn::new().when([is_leader]).and_then([put]))).await?.succeeded(),
-        "no longer the leader"
-    );
+async fn announce(members: &Members, key: String, is_leader: Compare) -> Result<i64> {
+    let id = grant(members, NODE_TTL).await?;
+    let txn = &Txn::new().when([is_leader]).and_then([TxnOp::put(key, "", Some(PutOptions::new().with_lease(id)))]);
+    ensure!(members.ask(|mut etcd| async move { etcd.txn(txn.clone()).await }).await?.succeeded(), "no longer the leader");
     Ok(id)
 }

@@ -2,13 +2,17 @@
 
 mod embedded;
 mod etcd;
+mod etcd_election;
 mod etcd_leases;
+mod etcd_members;
 
 pub use embedded::RedbStore;
 pub use etcd::EtcdStore;
+pub use etcd_members::EtcdConfig;
 
 use anyhow::Result;
 use bytes::Bytes;
+use tokio::sync::mpsc;
 
 /// No value may be larger. It leaves room in one etcd transaction.
 pub const MAX_VALUE_BYTES: usize = 1 << 20;
@@ -26,8 +30,20 @@ pub trait Store: Send + Sync {
     /// In key order, up to `limit` entries under `prefix`, from `prefix + from` on. Keys come without the prefix.
     async fn scan(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>>;
 
+    /// Sends every entry as it was at one moment.
+    async fn snapshot(&self, entries: mpsc::Sender<(String, Bytes)>) -> Result<()>;
+
     /// Waits until this process may write. No earlier commit, whoever sent it, can land after this returns.
-    async fn lead(&self) -> Result<Box<dyn Term>>;
+    /// Meanwhile `standing_by` is told the address of each controller that leads.
+    async fn lead(&self, standing_by: &(dyn for<'a> Fn(&'a str) + Sync)) -> Result<Box<dyn Term>>;
+
+    /// Lets another controller take over at once. This one is about to exit.
+    async fn resign(&self) {}
+
+    /// Drops the history from before the last call.
+    async fn compact(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The right to write, until a commit fails or it is lost.
@@ -35,6 +51,9 @@ pub trait Store: Send + Sync {
 pub trait Term: Send + Sync {
     /// Durable when it returns. After an error, some first part of `units` may have landed, and the term is over.
     async fn commit(&mut self, units: Vec<Unit>) -> Result<()>;
+
+    /// Fails if another process took over before this was called.
+    async fn confirm(&mut self) -> Result<()>;
 
     /// Resolves when another process may have taken over.
     async fn lost(&self);

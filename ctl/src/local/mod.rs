@@ -74,10 +74,9 @@ pub async fn serve() -> Result<()> {
     let simulated_gpus = flags.simulate_gpus;
     let config = berth_controller::Config {
         listen: "127.0.0.1:0".to_owned(),
-        data_dir: home.path("controller"),
-        etcd: Vec::new(),
-        etcd_prefix: String::new(),
-        key_file: None,
+        advertise: None,
+        retain: flags.retain,
+        storage: berth_controller::StorageConfig { data_dir: home.path("controller"), ..Default::default() },
     };
     let (controller, agent) = tokio::try_join!(Controller::open(config), flags.open_agent(home.path("agent")))?;
     let running = Running { pid: std::process::id(), address: controller.address.to_string(), simulated_gpus };

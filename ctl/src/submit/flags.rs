@@ -106,6 +106,9 @@ pub struct Fields {
     /// Further attempts after a failure
     #[arg(long, value_name = "N")]
     retries: Option<String>,
+    /// How long its node may be out of contact before it is stopped and run elsewhere [default: never]
+    #[arg(long, value_name = "DURATION")]
+    requeue_after: Option<String>,
     /// A job that must succeed first
     #[arg(long, value_name = "ID")]
     after: Vec<String>,
@@ -177,6 +180,7 @@ impl Fields {
             ("stop_signal", &self.stop_signal),
             ("stop_grace", &self.stop_grace),
             ("retries", &self.retries),
+            ("requeue_after", &self.requeue_after),
             ("priority", &self.priority),
             ("where", &self.filter),
             ("repeat", &self.repeat),

@@ -84,7 +84,19 @@ pub async fn submit(flags: Flags) -> Result<u8> {
         reuse: flags.reuse.map(|target| target.job),
     };
     let client = Client::connect_or_start(flags.simulate_gpus).await?;
-    let response = client.call(async |mut api| Ok(api.submit(request.clone()).await?.into_inner())).await?;
+    // Only a controller that is certain of it says that a job wasn't made.
+    let mut is_in_doubt = false;
+    let submit = async |mut api: crate::client::Api| {
+        let answer = api.submit(request.clone()).await;
+        is_in_doubt |= answer.as_ref().is_err_and(crate::client::leaves_doubt);
+        Ok(answer?.into_inner())
+    };
+    let response = client.call(submit).await;
+    let response = response.inspect_err(|_| {
+        if is_in_doubt {
+            note("note: the job may have been queued all the same: look at `ctl jobs` before you submit it again");
+        }
+    })?;
     if let Some(refusal) = response.refusal {
         let has_no_gpus = client.home().is_some() && refusal.message.ends_with("has 0 GPUs");
         let hint = if has_no_gpus {

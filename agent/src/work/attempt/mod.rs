@@ -9,6 +9,7 @@ use super::git;
 use super::holding::Holding;
 use super::verdict::{Failure, judge};
 use crate::Node;
+use crate::fence::{Fence, Phase};
 use crate::gpu::Meter;
 use crate::ledger::Stop;
 use crate::supervisor::{End, Launch, Task, time_since_boot};
@@ -68,10 +69,17 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// With `requeue_after`, waits for a lease that leaves the task time to run.
+    async fn fence(&self) -> Step<Option<Fence>> {
+        let Some(period) = self.limits.requeue_after_ms.map(Duration::from_millis) else { return Ok(None) };
+        let fence = |until: &Duration| Fence::new(*until, period, Duration::from_millis(self.limits.stop_grace_ms));
+        let mut lease = self.allocation.lease.clone();
+        let renewed = lease.wait_for(|until| fence(until).phase(time_since_boot()) == Phase::Run).await;
+        renewed.map(|until| Some(fence(&until))).map_err(|_| Failure::fenced())
+    }
+
     async fn launch(&self, launch: Launch) -> Step {
-        if *self.allocation.stop.borrow() == Stop::Now {
-            return Err(Failure::cancelled());
-        }
+        let launch = Launch { fence: self.unless_cancelled(self.fence()).await?, ..launch };
         self.node.supervisors.launch(&launch).await.map_err(|error| Failure::io("start it", error))
     }
 
@@ -101,7 +109,8 @@ impl<'a> Attempt<'a> {
             return Err(Failure::rebooted());
         }
         let gpus = holding.gpus(&node);
-        if gpus.len() != self.start.gpu_ids.len() && self.allocation.server.is_none() {
+        let is_new = self.allocation.server.is_none();
+        if is_new && (gpus.len() != self.start.gpu_ids.len() || node.directory.obstacle().is_some()) {
             return Err(Failure::declined());
         }
         holding.note_attempt(&node, &self.start)?;
@@ -124,7 +133,7 @@ impl<'a> Attempt<'a> {
             };
             let host = crate::host_name();
             let address = setting.port().map_or(host.clone(), |port| format!("{host}:{port}"));
-            node.ledger.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
+            node.books.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
             if self.work.run.is_none() {
                 let exit = self.allocation.see_through(&task).await;
                 return judge(&task, &exit, self.timeout()).map_err(|failure| match failure.outcome {

@@ -69,7 +69,7 @@ impl Attempt<'_> {
             let timeout = Some(Duration::from_millis(self.limits.ready_timeout_ms));
             self.launch(Launch { timeout, ..setting.launch(command, directory.clone()) }).await?;
         }
-        let reset = Task::attach(&directory).ok_or_else(Failure::declined)?;
+        let reset = self.allocation.attach(&directory).ok_or_else(Failure::declined)?;
         let exit = self.allocation.see_through(&reset).await;
         let result = match judge(&reset, &exit, None) {
             Ok(()) => Ok(task),

@@ -1,7 +1,8 @@
 //! The part of a submit that needn't hold up the leader's task.
 
-use super::{Answer, Service, store_failed};
 use crate::leader::NewJob;
+use crate::service::store_failed;
+use crate::storage::{Storage, off_thread};
 use berth_proto::store::v1::{Definition, JobRecord};
 use berth_proto::v1;
 use berth_spec::{Diagnostic, Plan};
@@ -10,7 +11,7 @@ use tonic::Status;
 /// More than the kernel lets a process have by default.
 const MAX_ENVIRONMENT_BYTES: usize = 2 << 20;
 
-pub(super) fn check_key(key: &str) -> Answer<()> {
+pub(crate) fn check_key(key: &str) -> Result<(), Status> {
     match key.len() {
         8..=128 => Ok(()),
         _ => Err(Status::invalid_argument("`key` must be random text of 8 to 128 bytes")),
@@ -21,37 +22,30 @@ fn label(text: &str) -> String {
     text.chars().take(200).collect()
 }
 
-impl Service {
-    pub(super) async fn prepare(&self, request: v1::SubmitRequest) -> Answer<NewJob> {
-        let v1::SubmitRequest { key, job_json, job_file, environment, user, allow_unplaceable, reuse } = request;
+impl Storage {
+    /// All but `reuse`, which needs the logs.
+    pub async fn prepare(&self, request: v1::SubmitRequest) -> Result<NewJob, Status> {
+        let v1::SubmitRequest { key, job_json, job_file, environment, user, allow_unplaceable, .. } = request;
         check_key(&key)?;
-        let (shared, environment) = (&self.0, environment.unwrap_or_default());
+        let environment = environment.unwrap_or_default();
         if prost::Message::encoded_len(&environment) > MAX_ENVIRONMENT_BYTES {
             return Err(Status::invalid_argument(
                 "the environment is larger than the limit of 2 MiB: set `inherit_env: false`",
             ));
         }
-        self.leader().await?;
         let definition = Definition { job_json, job_file };
-        let (definition_name, mut blobs) = shared.prepare_blob(&definition).await.map_err(store_failed)?;
-        let (environment_name, more_blobs) = shared.prepare_blob(&environment).await.map_err(store_failed)?;
+        let (definition_name, mut blobs) = self.prepare_blob(&definition).await.map_err(store_failed)?;
+        let (environment_name, more_blobs) = self.prepare_blob(&environment).await.map_err(store_failed)?;
         blobs.extend(more_blobs);
-        let plan = match shared.plans.get(&definition_name) {
+        let plan = match self.plans.get(&definition_name) {
             Some(plan) => plan,
             None => {
                 let checked = move || Plan::from_json(&definition.job_json).and_then(|plan| plan.check().map(|_| plan));
                 let plan =
-                    tokio::task::spawn_blocking(checked).await.map_err(|error| Status::internal(error.to_string()))?;
+                    off_thread(checked).await.map_err(|error| Status::internal(error.to_string()))?;
                 let plan = plan.map_err(|error: Diagnostic| Status::invalid_argument(error.to_string()))?;
-                shared.plans.share(definition_name.clone(), || plan.into())
+                self.plans.share(definition_name.clone(), || plan.into())
             }
-        };
-        let reused = match reuse {
-            Some(job) => {
-                let old = self.job_record(v1::Target { job, point: None }).await?;
-                shared.reusable_points(&old, &plan, &environment.directory).await.map_err(store_failed)?
-            }
-            None => Vec::new(),
         };
         let record = JobRecord {
             name: label(&plan.spec.name),
@@ -65,6 +59,6 @@ impl Service {
             environment: environment_name,
             ..Default::default()
         };
-        Ok(NewJob { key, record, plan, environment, blobs, reused, allow_unplaceable })
+        Ok(NewJob { key, record, plan, environment, blobs, reused: Vec::new(), allow_unplaceable })
     }
 }

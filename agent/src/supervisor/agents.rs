@@ -1,0 +1,68 @@
+//! A supervisor's connections to agents, which come and go. Nothing here blocks.
+
+use super::{EXTEND, OUTPUT, STOP};
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
+
+pub struct Agents {
+    listener: UnixListener,
+    /// Each with the number that it is in the middle of sending.
+    connections: Vec<(UnixStream, u64)>,
+    /// What an agent that connects later must be told too.
+    standing_news: Vec<u8>,
+    pub ask_to_stop: bool,
+    pub lease: Duration,
+}
+
+impl Agents {
+    pub fn new(listener: UnixListener) -> Agents {
+        // A new agent may have looked at the log just before output that it was too late to be told of.
+        Agents { listener, connections: Vec::new(), standing_news: vec![OUTPUT], ask_to_stop: false, lease: Duration::ZERO }
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.connections.iter().map(|(agent, _)| agent.as_fd()).chain([self.listener.as_fd()])
+    }
+
+    /// An agent that is behind has enough unread bytes to wake it.
+    pub fn tell(&mut self, event: u8) {
+        self.connections.iter_mut().for_each(|(agent, _)| _ = agent.write(&[event]));
+    }
+
+    pub fn announce(&mut self, event: u8) {
+        if !self.standing_news.contains(&event) {
+            self.standing_news.push(event);
+            self.tell(event);
+        }
+    }
+
+    /// Admits new agents, forgets those that have gone, and takes in what they say.
+    pub fn hear(&mut self) {
+        while let Ok((mut agent, _)) = self.listener.accept() {
+            let _ = agent.write(&self.standing_news);
+            self.connections.extend(agent.set_nonblocking(true).ok().map(|()| (agent, 0)));
+        }
+        let mut heard = [0; 4096];
+        self.connections.retain_mut(|(agent, number)| match agent.read(&mut heard) {
+            Ok(length) => {
+                for byte in &heard[..length] {
+                    match *byte {
+                        STOP => self.ask_to_stop = true,
+                        EXTEND => self.lease = self.lease.max(Duration::from_millis(std::mem::take(number))),
+                        digit @ b'0'..=b'9' => *number = number.saturating_mul(10).saturating_add((digit - b'0').into()),
+                        _ => {}
+                    }
+                }
+                length > 0
+            }
+            Err(error) => error.kind() == ErrorKind::WouldBlock,
+        });
+    }
+
+    pub fn are_there(&mut self) -> bool {
+        self.hear();
+        !self.connections.is_empty()
+    }
+}

@@ -1,0 +1,120 @@
+//! Moves records out of the store. New objects count only once the leader's commit points to them.
+
+use super::{Archive, TOMBSTONE};
+use crate::records::{self, BLOBS, ENDED, POINTS, SEGMENTS, put};
+use crate::store::Unit;
+use anyhow::Result;
+use berth_proto::store::v1::{Entry, Segment, SegmentRecord};
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use prost::Message;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+const SEGMENT_BYTES: usize = 1 << 20;
+/// With `MOVE_BYTES`, few enough that one segment's new pointers fit in one transaction.
+const MOVE_RECORDS: usize = 500;
+const MOVE_BYTES: usize = 8 << 20;
+/// Blobs are large, and each takes a call of its own.
+const MOVE_BLOBS: usize = 32;
+
+/// Records that are in the object store now, and the pointers that say so.
+pub struct Move {
+    prefix: &'static str,
+    records: Vec<(String, Bytes)>,
+    pointers: Vec<Unit>,
+}
+
+impl Move {
+    pub const PREFIXES: [&str; 3] = [ENDED, POINTS, BLOBS];
+
+    /// Whether it had to leave records behind.
+    pub fn is_full(&self) -> bool {
+        self.records.len() == if self.prefix == BLOBS { MOVE_BLOBS } else { MOVE_RECORDS }
+    }
+
+    /// Only the one who writes may call this, and must commit the result next. A record that has changed stays.
+    pub(crate) async fn writes(self, archive: &Archive) -> Result<Vec<Unit>> {
+        let Move { prefix, records, pointers } = self;
+        let first = records.first().map_or("", |(key, _)| key);
+        let present = BTreeMap::from_iter(archive.store.scan(prefix, first, records.len()).await?);
+        let unchanged = records.iter().filter(|(key, value)| present.get(key) == Some(value));
+        Ok(pointers.into_iter().chain(unchanged.map(|(key, _)| vec![(format!("{prefix}{key}"), None)])).collect())
+    }
+}
+
+impl Archive {
+    async fn pointers(&self) -> Result<BTreeMap<String, SegmentRecord>> {
+        let all = self.store.scan(SEGMENTS, "", i32::MAX as usize).await?;
+        all.into_iter().map(|(last_key, value)| Ok((last_key.clone(), records::decode(&last_key, value)?))).collect()
+    }
+
+    /// The result must be committed, in this term, before the next is prepared.
+    pub async fn prepare_move(&self, prefix: &'static str) -> Result<Option<Move>> {
+        let mut records = self.store.scan(prefix, "", if prefix == BLOBS { MOVE_BLOBS } else { MOVE_RECORDS }).await?;
+        let mut bytes = 0;
+        records.retain(|(_, value)| {
+            bytes += value.len();
+            bytes <= MOVE_BYTES
+        });
+        let whole_keys = records.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone()));
+        let mut pointers = Vec::new();
+        if records.is_empty() {
+            return Ok(None);
+        } else if prefix == BLOBS {
+            for (key, value) in whole_keys {
+                self.objects.put(&key, value).await?;
+            }
+        } else {
+            let index = self.pointers().await?;
+            let mut by_segment = BTreeMap::<Option<&String>, Vec<_>>::new();
+            for (key, value) in whole_keys {
+                let home = index.range(key.clone()..).next().or(index.last_key_value());
+                by_segment.entry(home.map(|(last_key, _)| last_key)).or_default().push((key, value));
+            }
+            for (last_key, changes) in by_segment {
+                pointers.push(self.rewrite(last_key.map(|last_key| (last_key, &index[last_key])), changes).await?);
+            }
+        }
+        Ok(Some(Move { prefix, records, pointers }))
+    }
+
+    /// Writes the segments that replace `old`, and gives the change of pointers.
+    async fn rewrite(&self, old: Option<(&String, &SegmentRecord)>, changes: Vec<(String, Bytes)>) -> Result<Unit> {
+        let (mut entries, mut unit) = (BTreeMap::new(), Unit::new());
+        if let Some((last_key, pointer)) = old {
+            let segment = self.segment(pointer).await?;
+            entries.extend(segment.entries.iter().map(|entry| (entry.key.clone(), entry.value.clone())));
+            unit.push((format!("{SEGMENTS}{last_key}"), None));
+        }
+        entries.extend(changes);
+        entries.retain(|_, value| *value != TOMBSTONE);
+        // Even parts, since growth in the middle would otherwise split off one crumb after another.
+        let total: usize = entries.iter().map(|(key, value)| key.len() + value.len()).sum();
+        let part_bytes = total.div_ceil(total / SEGMENT_BYTES + 1);
+        while !entries.is_empty() {
+            let (mut segment, mut bytes) = (Segment::default(), 0);
+            while bytes < part_bytes
+                && let Some((key, value)) = entries.pop_first()
+            {
+                bytes += key.len() + value.len();
+                segment.entries.push(Entry { key, value });
+            }
+            let [first_key, last_key] = [0, segment.entries.len() - 1].map(|at| segment.entries[at].key.clone());
+            let (object, contents) = (format!("{SEGMENTS}{}", berth_proto::random_id()?), segment.encode_to_vec());
+            let sha256 = berth_proto::fingerprint(&contents).to_vec().into();
+            self.objects.put(&object, contents.into()).await?;
+            self.cached(&object, Some(Arc::new(segment)));
+            unit.push(put(format!("{SEGMENTS}{last_key}"), &SegmentRecord { first_key, object, sha256 }));
+        }
+        Ok(unit)
+    }
+
+    /// The segments that nothing points to. If leadership is confirmed after this, nothing ever will.
+    pub async fn unused_segments(&self) -> Result<BTreeSet<String>> {
+        let names = self.objects.list(SEGMENTS).map_ok(|object| object.location.to_string());
+        let mut names: BTreeSet<String> = names.try_collect().await?;
+        self.pointers().await?.values().for_each(|pointer| _ = names.remove(&pointer.object));
+        Ok(names)
+    }
+}

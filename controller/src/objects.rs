@@ -1,0 +1,172 @@
+//! The object store: a directory or S3. It holds logs, outputs, and the records that have moved out of etcd.
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::buffered::BufWriter;
+use object_store::{ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use tokio::io::AsyncWriteExt;
+
+/// Under the 4 MiB that gRPC clients accept by default.
+const CHUNK_BYTES: u64 = 2 << 20;
+/// For the calls that the leader's task may wait for.
+const SMALL_CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Objects {
+    store: Arc<dyn ObjectStore>,
+    directory: Option<PathBuf>,
+    pub url: String,
+}
+
+fn s3(bucket: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
+    #[allow(deprecated, reason = "as for Berth's own connections")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
+    let is_plain = builder.get_config_value(&AmazonS3ConfigKey::Endpoint).is_some_and(|url| url.starts_with("http://"));
+    // Callers try again themselves, and would rather hear of an outage.
+    let retry = RetryConfig { max_retries: 2, retry_timeout: SMALL_CALL_TIMEOUT, ..Default::default() };
+    let builder = builder.with_retry(retry).with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "5m");
+    let store = if is_plain { builder.with_allow_http(true) } else { builder }.build()?;
+    Ok(Arc::new(object_store::prefix::PrefixStore::new(store, prefix)))
+}
+
+fn found<T>(result: object_store::Result<T>) -> object_store::Result<Option<T>> {
+    match result {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+impl Objects {
+    pub fn open(url: &str) -> Result<Objects> {
+        match url.split_once("://") {
+            Some(("s3", rest)) => {
+                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+                let store = s3(bucket, prefix).with_context(|| format!("can't use the object store {url}"))?;
+                Ok(Objects { store, directory: None, url: url.to_owned() })
+            }
+            Some(("file", path)) => Objects::in_directory(path.as_ref()),
+            Some(_) => bail!("`{url}` isn't an object store: give --object-store a directory, or s3://BUCKET/PREFIX"),
+            None => Objects::in_directory(url.as_ref()),
+        }
+    }
+
+    pub fn in_directory(path: &Path) -> Result<Objects> {
+        use std::os::unix::fs::DirBuilderExt;
+        let unusable = || format!("can't use {} as the object store", path.display());
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
+        let store = object_store::local::LocalFileSystem::new_with_prefix(path).with_context(unusable)?.with_fsync(true);
+        Ok(Objects { store: Arc::new(store), directory: Some(path.canonicalize()?), url: path.display().to_string() })
+    }
+
+    pub fn in_memory() -> Objects {
+        Objects { store: Arc::new(object_store::memory::InMemory::new()), directory: None, url: "memory".to_owned() }
+    }
+
+    /// Whether one lies within the other.
+    pub fn overlaps(&self, other: &Objects) -> bool {
+        let both = self.directory.as_ref().zip(other.directory.as_ref());
+        both.is_some_and(|(own, other)| own.starts_with(other) || other.starts_with(own))
+    }
+
+    fn failed(&self) -> String {
+        format!("the object store {} failed", self.url)
+    }
+
+    async fn small_call<T>(&self, call: impl Future<Output = object_store::Result<T>>) -> Result<Option<T>> {
+        // The simulation runs without a runtime, and so without timers.
+        let answer = match tokio::runtime::Handle::try_current() {
+            Ok(_) => tokio::time::timeout(SMALL_CALL_TIMEOUT, call).await.with_context(|| self.failed())?,
+            Err(_) => call.await,
+        };
+        found(answer).with_context(|| self.failed())
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Option<Bytes>> {
+        self.small_call(async { self.store.get(&name.into()).await?.bytes().await }).await
+    }
+
+    pub async fn describe(&self, name: &str) -> Result<Option<ObjectMeta>> {
+        self.small_call(self.store.head(&name.into())).await
+    }
+
+    /// The next bytes of an object that has `length`; none at its end.
+    pub async fn read(&self, name: &str, offset: u64, length: u64) -> Result<Bytes> {
+        if offset >= length {
+            return Ok(Bytes::new());
+        }
+        let range = offset..length.min(offset + CHUNK_BYTES);
+        self.store.get_range(&name.into(), range).await.with_context(|| self.failed())
+    }
+
+    pub async fn put(&self, name: &str, contents: Bytes) -> Result<()> {
+        self.store.put(&name.into(), contents.into()).await.map(drop).with_context(|| self.failed())
+    }
+
+    /// Gives what the object holds afterwards, which is another's contents if that came first.
+    pub async fn create(&self, name: &str, contents: Bytes) -> Result<Bytes> {
+        match self.store.put_opts(&name.into(), contents.into(), PutMode::Create.into()).await {
+            Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => self.get(name).await?.with_context(|| self.failed()),
+            Err(error) => Err(error).with_context(|| self.failed()),
+        }
+    }
+
+    /// The object appears once the writer is shut down.
+    pub fn writer(&self, name: &str) -> BufWriter {
+        BufWriter::new(self.store.clone(), name.into()).with_max_concurrency(2)
+    }
+
+    /// Makes the file an object, durably, and removes it.
+    pub async fn move_in(&self, name: &str, file: &Path) -> Result<()> {
+        if let Some(directory) = &self.directory {
+            let (from, to) = (file.to_owned(), directory.join(name));
+            match tokio::task::spawn_blocking(move || rename_durably(&from, &to)).await? {
+                Err(error) if error.kind() == std::io::ErrorKind::CrossesDevices => {}
+                result => return result.with_context(|| self.failed()),
+            }
+        }
+        let mut writer = self.writer(name);
+        let mut contents = tokio::io::BufReader::with_capacity(1 << 20, tokio::fs::File::open(file).await?);
+        if let Err(error) = tokio::io::copy_buf(&mut contents, &mut writer).await {
+            let _ = writer.abort().await;
+            return Err(error).with_context(|| self.failed());
+        }
+        writer.shutdown().await.with_context(|| self.failed())?;
+        Ok(tokio::fs::remove_file(file).await?)
+    }
+
+    pub async fn copy_to(&self, other: &Objects, object: &ObjectMeta) -> Result<()> {
+        let (name, mut offset) = (object.location.as_ref(), 0);
+        let mut writer = other.writer(name);
+        while offset < object.size {
+            let chunk = self.read(name, offset, object.size).await?;
+            offset += chunk.len() as u64;
+            writer.put(chunk).await.with_context(|| other.failed())?;
+        }
+        writer.shutdown().await.with_context(|| other.failed())
+    }
+
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        self.small_call(self.store.delete(&name.into())).await.map(drop)
+    }
+
+    pub fn list(&self, folder: &str) -> BoxStream<'_, Result<ObjectMeta>> {
+        self.store.list(Some(&folder.into())).map_err(|error| anyhow::Error::from(error).context(self.failed())).boxed()
+    }
+}
+
+fn rename_durably(from: &Path, to: &Path) -> std::io::Result<()> {
+    let (file, folder) = (File::options().write(true).open(from)?, to.parent().unwrap_or(to));
+    // `--retain` counts from here.
+    file.set_modified(SystemTime::now())?;
+    file.sync_data()?;
+    fs::create_dir_all(folder)?;
+    fs::rename(from, to)?;
+    File::open(folder)?.sync_all()
+}

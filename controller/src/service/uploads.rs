@@ -1,0 +1,55 @@
+//! Takes in logs and outputs. What can't be stored stays on its node, which sends it again.
+
+use super::{Answer, Service, Sink};
+use berth_proto::v1;
+use tonic::{Status, Streaming};
+
+fn broke_off() -> Status {
+    Status::cancelled("the upload broke off")
+}
+
+impl Service {
+    /// Reports a cause once, and not for each of the agents' tries.
+    fn unwritable(&self, error: anyhow::Error) -> Status {
+        let problem = format!("the controller can't store logs and outputs, so they wait on their nodes: {error:#}");
+        if self.0.logs.problem.send_replace(Some(problem.clone())).is_none() {
+            tracing::error!("{problem}");
+        }
+        Status::unavailable(problem)
+    }
+
+    fn note_stored(&self) {
+        self.0.logs.problem.send_if_modified(|problem| problem.take().is_some());
+    }
+
+    pub(super) async fn receive_log(self, mut parts: Streaming<v1::LogUpload>, sink: Sink<v1::LogReceipt>) -> Answer<()> {
+        let log = parts.message().await?.and_then(|first| first.log);
+        let log = log.ok_or_else(|| Status::invalid_argument("name the log first"))?;
+        self.leader()?;
+        let mut upload = self.0.logs.upload(log).map_err(|error| self.unwritable(error))?;
+        sink.send(v1::LogReceipt { offset: upload.offset, complete: false }).await?;
+        let mut is_last = false;
+        while !is_last {
+            let part = parts.message().await?.ok_or_else(broke_off)?;
+            is_last = part.last;
+            upload.append(part.data).await.map_err(|error| self.unwritable(error))?;
+        }
+        self.0.logs.complete(log, upload).await.map_err(|error| self.unwritable(error))?;
+        self.note_stored();
+        sink.send(v1::LogReceipt { offset: 0, complete: true }).await
+    }
+
+    pub(super) async fn receive_outputs(&self, mut parts: Streaming<v1::OutputsUpload>) -> Answer<()> {
+        self.leader()?;
+        let mut upload = self.0.logs.upload_outputs().map_err(|error| self.unwritable(error))?;
+        loop {
+            let v1::OutputsUpload { attempt, data, last } = parts.message().await?.ok_or_else(broke_off)?;
+            upload.append(data).await.map_err(|error| self.unwritable(error))?;
+            if last {
+                self.0.logs.complete_outputs(attempt, upload).await.map_err(|error| self.unwritable(error))?;
+                self.note_stored();
+                return Ok(());
+            }
+        }
+    }
+}

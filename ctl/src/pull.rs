@@ -1,0 +1,81 @@
+//! `ctl pull`.
+
+use crate::cli;
+use crate::client::Client;
+use crate::output::{note, plain, stdout};
+use anyhow::{Context, Result};
+use berth_proto::v1::{self, ReadOutputsRequest, Target};
+use clap::Args;
+use std::fs::{self, File};
+use std::io::{BufReader, Seek, Write};
+use std::path::{Path, PathBuf};
+
+#[derive(Args)]
+pub struct Flags {
+    #[arg(value_parser = cli::target)]
+    id: Target,
+    /// Where to put them. A sweep's points get a numbered directory each [default: outputs-ID]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+}
+
+/// Prints each directory that it has filled. Fails, after the rest, if some outputs couldn't be had.
+pub async fn pull(Flags { id, output }: Flags) -> Result<u8> {
+    let client = Client::connect().await?;
+    let has_folders = client.job(id.job, false).await?.is_sweep && id.point.is_none();
+    let root = output.unwrap_or_else(|| format!("outputs-{id}").into());
+    let (mut last_attempts, mut status, mut pulled) = (Vec::new(), 0, 0);
+    client.points(id, |mut point| last_attempts.extend(point.attempts.pop().map(|attempt| (point.number, attempt)))).await?;
+    for (point, attempt) in last_attempts {
+        let target = Target { point: Some(point), ..id };
+        let (name, directory) = if has_folders { (target, root.join(point.to_string())) } else { (id, root.clone()) };
+        let problem = if !attempt.state().has_ended() {
+            Some(format!("it is still running, and writes to {} on node {}", attempt.output_dir, attempt.node))
+        } else if attempt.has_outputs {
+            let problem = fetch(&client, target, &attempt, &directory).await?;
+            if problem.is_none() {
+                pulled += 1;
+                let mut out = stdout();
+                writeln!(out, "{}", plain(&directory.to_string_lossy())).and_then(|()| out.flush())?;
+            }
+            problem
+        } else {
+            let is_only_there = attempt.warnings.iter().find(|warning| warning.contains("--output-cap"));
+            is_only_there.map(|why| format!("{why}: {}:{}", attempt.node, attempt.output_dir))
+        };
+        if let Some(problem) = problem {
+            note(format!("job {name}: {problem}"));
+            status = 1;
+        }
+    }
+    if pulled == 0 && status == 0 {
+        note(format!("job {id} has left nothing in $BERTH_OUTPUT_DIR"));
+    }
+    Ok(status)
+}
+
+/// Gives the controller's note if it has no such outputs.
+async fn fetch(client: &Client, target: Target, attempt: &v1::Attempt, directory: &Path) -> Result<Option<String>> {
+    let unwritable = || format!("can't write to {}", directory.display());
+    let mut archive: File = fs::create_dir_all(directory).and_then(|()| tempfile::tempfile_in(directory)).with_context(unwritable)?;
+    let mut request = ReadOutputsRequest { target: Some(target), attempt: attempt.id, offset: 0 };
+    let download = async |mut api: crate::client::Api| {
+        let mut chunks = api.read_outputs(request).await?.into_inner();
+        while let Some(chunk) = chunks.message().await? {
+            if !chunk.note.is_empty() {
+                return Ok(Some(chunk.note));
+            }
+            archive.write_all(&chunk.data).with_context(unwritable)?;
+            request.offset += chunk.data.len() as u64;
+        }
+        Ok(None)
+    };
+    if let Some(problem) = client.call(download).await? {
+        let _ = fs::remove_dir(directory);
+        return Ok(Some(problem));
+    }
+    archive.rewind()?;
+    // This follows no link out of the directory, and drops set-user-id bits.
+    tar::Archive::new(BufReader::new(archive)).unpack(directory).with_context(unwritable)?;
+    Ok(None)
+}

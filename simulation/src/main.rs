@@ -1,0 +1,57 @@
+//! `berth-simulation FIRST [COUNT]` plays those seeds, and stops at the first that fails. One alone prints its story.
+
+mod clients;
+mod controller;
+mod machine;
+mod network;
+mod promises;
+mod store;
+mod worker;
+mod world;
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+/// How often each kind of thing happened.
+type Tally = BTreeMap<&'static str, u64>;
+
+fn play(seeds: std::ops::Range<u64>) -> Result<Tally, String> {
+    let (keys, mut total) = (std::sync::Arc::new(berth_controller::Keys::generate().unwrap()), Tally::new());
+    for seed in seeds.clone() {
+        let run = std::panic::AssertUnwindSafe(|| world::World::new(seed, keys.clone(), seeds.end - seeds.start == 1).run());
+        let replay = |_| format!("seed {seed} failed; `cargo run -p berth-simulation -- {seed}` tells its story");
+        std::panic::catch_unwind(run).map_err(replay)?.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+    }
+    Ok(total)
+}
+
+fn main() -> ExitCode {
+    let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|word| word.parse()).collect();
+    let result = match numbers.as_deref() {
+        Ok(&[first]) => play(first..first + 1),
+        Ok(&[first, count]) => play(first..first + count),
+        _ => Err("usage: berth-simulation FIRST_SEED [COUNT]".to_owned()),
+    };
+    match result {
+        Ok(tally) => tally.iter().for_each(|(what, count)| println!("{count:>10}  {what}")),
+        Err(message) => {
+            eprintln!("{message}");
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+#[test]
+fn the_promises_hold_through_every_kind_of_fault() {
+    let tally = play(0..500).unwrap();
+    let must_happen = ["reboots", "elections", "repeated submits", "tasks stopped by their lease", "declines", "nodes removed"];
+    for what in must_happen.into_iter().chain(["commits that landed late", "commits that failed in part", "moves out of the store"]) {
+        assert!(tally.get(what) >= Some(&20), "too few {what}: {tally:?}");
+    }
+}
+
+#[test]
+fn a_seed_always_tells_the_same_story() {
+    assert_eq!(play(1000..1030), play(1000..1030));
+}

@@ -1,0 +1,163 @@
+//! Time, faults, and whose turn it is. First faults rain down; then they stop, and all work must finish.
+
+use crate::Tally;
+use crate::clients::Clients;
+use crate::controller::Controller;
+use crate::machine::Machine;
+use crate::network::Connection;
+use crate::promises::Witness;
+use crate::store::SimulatedStore;
+use berth_controller::{Archive, Keys, Objects, Storage};
+use std::sync::Arc;
+use std::time::Duration;
+
+const STORMY_TICKS: u32 = 800;
+const CALM_TICKS: u32 = 20_000;
+
+/// What every part of the world may use.
+pub struct Common {
+    pub random: fastrand::Rng,
+    /// The true time, which no part of Berth sees.
+    pub now: Duration,
+    /// One second, or many, so that long leases meet long outages.
+    pub second: Duration,
+    pub is_stormy: bool,
+    pub connections: Vec<Connection>,
+    pub witness: Witness,
+    pub store: Arc<SimulatedStore>,
+    objects: Objects,
+    keys: Arc<Keys>,
+    tally: Tally,
+    tells_story: bool,
+}
+
+/// Runs up to 0.9% fast or slow.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    start: Duration,
+    pace: f64,
+}
+
+impl Clock {
+    pub fn start(common: &mut Common) -> Clock {
+        Clock { start: common.now, pace: [0.991, 1.0, 1.009][common.random.usize(..3)] }
+    }
+
+    pub fn read(&self, common: &Common) -> Duration {
+        (common.now - self.start).mul_f64(self.pace)
+    }
+}
+
+impl Common {
+    pub fn one_in(&mut self, times: u32) -> bool {
+        self.random.u32(..times) == 0
+    }
+
+    pub fn fault(&mut self, times: u32) -> bool {
+        self.is_stormy && self.one_in(times)
+    }
+
+    pub fn up_to(&mut self, seconds: u32) -> Duration {
+        (self.second * seconds).mul_f64(self.random.f64())
+    }
+
+    pub fn count(&mut self, what: &'static str) {
+        *self.tally.entry(what).or_default() += 1;
+    }
+
+    pub fn tell(&self, what: impl FnOnce() -> String) {
+        if self.tells_story {
+            println!("{:>9.3}  {}", self.now.as_secs_f64(), what());
+        }
+    }
+
+    /// With empty caches, as a controller has when it starts.
+    pub fn storage(&self) -> Arc<Storage> {
+        Arc::new(Storage::new(Archive::new(self.store.clone(), self.objects.clone(), true), self.keys.clone()))
+    }
+}
+
+pub struct World {
+    common: Common,
+    controllers: Vec<Controller>,
+    machines: Vec<Machine>,
+    clients: Clients,
+    /// One tick in this many brings a fault.
+    quiet: u32,
+}
+
+impl World {
+    pub fn new(seed: u64, keys: Arc<Keys>, tells_story: bool) -> World {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut common = Common {
+            store: Arc::new(SimulatedStore::new(random.fork())),
+            second: Duration::from_secs([1, 1, 100][random.usize(..3)]),
+            random,
+            now: Duration::ZERO,
+            is_stormy: true,
+            connections: Vec::new(),
+            witness: Witness::default(),
+            objects: Objects::in_memory(),
+            keys,
+            tally: Tally::new(),
+            tells_story,
+        };
+        let machines = (0..common.random.usize(2..=3)).map(|number| Machine::new(number, &mut common)).collect();
+        let quiet = [8, 25, 60][common.random.usize(..3)];
+        World { controllers: (0..3).map(Controller::new).collect(), machines, clients: Clients::default(), quiet, common }
+    }
+
+    pub fn run(mut self) -> Tally {
+        (0..STORMY_TICKS).for_each(|_| self.tick());
+        self.common.is_stormy = false;
+        self.common.store.calm_down();
+        self.common.tell(|| "the faults stop".to_owned());
+        for _ in 0..CALM_TICKS {
+            self.tick();
+            if self.clients.are_done() && !self.common.store.has_live_jobs() && self.machines.iter().all(Machine::is_idle) {
+                self.common.witness.check_the_end(&self.common.storage().archive);
+                self.common.tally.extend(self.common.store.tally());
+                return self.common.tally;
+            }
+        }
+        let stuck: Vec<String> = self.controllers.iter().flat_map(|controller| controller.waits(self.common.witness.jobs())).collect();
+        panic!("the faults have stopped, but the work doesn't finish: {stuck:?}");
+    }
+
+    fn tick(&mut self) {
+        let common = &mut self.common;
+        let pause = common.up_to(1) / 12;
+        common.now += pause;
+        // Supervisors go first: `requeue_after` assumes that they get to run.
+        self.machines.iter_mut().for_each(|machine| machine.supervise(common));
+        if common.fault(self.quiet) {
+            self.strike();
+        }
+        let common = &mut self.common;
+        common.store.tick();
+        let is_led = self.controllers.iter().any(|controller| controller.leads(common));
+        if (!is_led && common.one_in(10)) || common.fault(self.quiet * 12) {
+            self.controllers[common.random.usize(..3)].stand_for_election(common);
+        }
+        for controller in &mut self.controllers {
+            controller.act(common);
+            common.witness.check_writes(common.store.take_writes());
+        }
+        for machine in &mut self.machines {
+            machine.act(common, &self.controllers);
+        }
+        self.clients.act(common, &mut self.controllers, &mut self.machines);
+        common.witness.check_tasks(&self.machines);
+    }
+
+    fn strike(&mut self) {
+        let common = &mut self.common;
+        match common.random.u32(..10) {
+            0..=2 => self.controllers[common.random.usize(..3)].strike(common),
+            _ => {
+                let chosen = common.random.usize(..self.machines.len());
+                self.machines[chosen].strike(common)
+            }
+        }
+    }
+}
