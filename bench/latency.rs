@@ -1,24 +1,15 @@
 //! From a submit to the job's start, and from one job's exit to the next one's start, with the embedded store.
 
+use crate::samples::{now_ms, percentile};
 use berth_tests::{Cluster, FakeNvml, binary};
 use std::fs::File;
 use std::io::Write;
 use std::process::Stdio;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 const SAMPLES: usize = 200;
 /// Long enough for the cluster to be idle again, and for a job to outlast the start of the next supervisor.
 const PAUSE: Duration = Duration::from_millis(50);
-
-fn now_ms() -> f64 {
-    UNIX_EPOCH.elapsed().unwrap().as_secs_f64() * 1e3
-}
-
-fn percentile(samples: &[f64], share: f64) -> f64 {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[((sorted.len() - 1) as f64 * share) as usize]
-}
 
 fn stamps_ms(text: &str) -> Vec<f64> {
     text.split_whitespace().map(|seconds| seconds.parse::<f64>().unwrap() * 1e3).collect()

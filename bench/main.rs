@@ -1,11 +1,13 @@
 //! Berth's benchmarks: `cargo bench`, or `cargo bench -- NAME` for one. Each runs beside its baseline.
 
+mod failover;
 mod latency;
+mod samples;
 mod sweep;
 
 fn main() {
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    for (name, run) in [("latency", latency::run as fn()), ("sweep", sweep::run)] {
+    for (name, run) in [("latency", latency::run as fn()), ("sweep", sweep::run), ("failover", failover::run)] {
         if chosen.is_empty() || chosen.iter().any(|wanted| wanted == name) {
             run();
         }

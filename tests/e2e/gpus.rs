@@ -24,7 +24,7 @@ fn nodes_shows_what_each_gpu_is_doing_and_why() {
     nvml.set(3, "error", 0);
     nvml.set(0, "hang", 1);
     nvml.set(2, "processes", "");
-    wait_until("the hang is noticed", || cluster.gpu_states().starts_with("unknown busy free"));
+    wait_until("the hang is noticed", || cluster.gpu_states().starts_with("unhealthy busy free"));
     nvml.set(0, "hang", 0);
     cluster.await_gpus("free busy free free free allocated");
 }

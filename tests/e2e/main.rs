@@ -2,18 +2,26 @@
 
 mod access;
 mod amd;
+mod backups;
+mod chaos;
+mod disks;
 mod examples;
+mod failover;
+mod fencing;
 mod gpus;
+mod health;
 mod jobs;
 mod local;
 mod logs;
 mod measurement;
 mod models;
+mod objects;
 mod power;
 mod restarts;
 mod results;
 mod servers;
 mod stores;
+mod upgrades;
 
 use serde_json::Value;
 

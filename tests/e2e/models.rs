@@ -7,8 +7,7 @@ use std::path::PathBuf;
 
 /// Where `tests/install-models` put them.
 fn models() -> Option<PathBuf> {
-    let default = || std::env::home_dir().unwrap_or_default().join(".cache/berth-tests");
-    let cache = std::env::var_os("BERTH_TEST_CACHE").map_or_else(default, PathBuf::from);
+    let cache = berth_tests::cache();
     has("PyTorch, llama.cpp and a model", cache.join("models-ready").exists()).then_some(cache)
 }
 

@@ -80,32 +80,6 @@ fn a_cancel_reaches_a_node_that_was_away_even_through_a_new_controller() {
 }
 
 #[test]
-fn a_paused_leader_is_replaced_and_can_change_nothing_when_it_wakes() {
-    let Some(etcd) = Etcd::start() else { return };
-    let mut cluster = Cluster::new(Some(etcd));
-    wait_until("the first leads", || cluster.controller.log().contains("leading"));
-    let first = cluster.variables["BERTH_ADDR"].clone();
-    let standby = cluster.add_standby();
-    cluster.add_agent("a", &["--simulate-gpus", "1"]);
-    let keys = |cluster: &Cluster| {
-        cluster.etcd.as_ref().unwrap().ctl(&["get", "--prefix", "/berth/alive/", "-w", "fields"]).unwrap()
-    };
-    wait_until("the node has a lease", || keys(&cluster).contains("/berth/alive/a"));
-    assert!(!keys(&cluster).contains("\"Lease\" : 0"));
-    cluster.submit(&format!("run: echo > started; {AWAIT_GO}; exit 5"));
-    cluster.await_line("started");
-
-    signal(cluster.controller.pid(), Signal::STOP);
-    wait_until("the standby leads", || standby.log().contains("leading"));
-    signal(cluster.controller.pid(), Signal::CONT);
-    assert_has(cluster.fails(1, &format!("BERTH_ADDR={first} ctl submit -- true")), "isn't the leader");
-    cluster.fails(5, "touch go; ctl wait 1");
-    assert_eq!(cluster.ok("ctl submit -- true"), "2");
-    cluster.agents[0].kill();
-    wait_until("the node's lease is gone", || !keys(&cluster).contains("/berth/alive/a"));
-}
-
-#[test]
 fn a_job_that_a_new_cluster_does_not_know_keeps_its_gpu_until_it_ends() {
     let mut cluster = Cluster::simulated(1);
     cluster.submit(&format!("run: echo > started; {AWAIT_GO}; echo > finished"));

@@ -24,7 +24,7 @@ impl DerefMut for Cluster {
     }
 }
 
-pub(crate) fn start_controller(shell: &Shell, name: &str, address: &str, etcd: Option<&Etcd>) -> Daemon {
+fn start_controller(shell: &Shell, name: &str, address: &str, etcd: Option<&Etcd>) -> Daemon {
     let mut command = shell.command(binary());
     command.args(["controller", "--listen", address, "--data-dir"]).arg(shell.state(name));
     command.arg("--key-file").arg(shell.state("cluster.key")).args(etcd.iter().flat_map(|etcd| ["--etcd", &etcd.url]));
@@ -36,7 +36,12 @@ pub(crate) fn start_controller(shell: &Shell, name: &str, address: &str, etcd: O
 impl Cluster {
     /// With no agent yet.
     pub fn new(etcd: Option<Etcd>) -> Cluster {
-        let (mut shell, address) = (Shell::default(), free_address());
+        Cluster::in_shell(Shell::default(), etcd)
+    }
+
+    /// The daemons take their further flags from the shell's variables.
+    pub fn in_shell(mut shell: Shell, etcd: Option<Etcd>) -> Cluster {
+        let address = free_address();
         let controller = start_controller(&shell, "controller", &address, etcd.as_ref());
         shell.export("BERTH_ADDR", address);
         shell.export("BERTH_TOKEN", std::fs::read_to_string(shell.state("controller/admin.token")).unwrap().trim());
@@ -70,13 +75,5 @@ impl Cluster {
         let agent = Daemon::start(command, self.state(&format!("{name}.log")));
         wait_until("the agent connects", || agent.log().contains("connected to"));
         self.agents.push(agent);
-    }
-
-    /// A second controller on the same etcd. Clients and later agents try both.
-    pub fn add_standby(&mut self) -> Daemon {
-        let address = free_address();
-        let both = format!("{},{address}", self.variables["BERTH_ADDR"]);
-        self.export("BERTH_ADDR", both);
-        start_controller(&self.shell, "standby", &address, self.etcd.as_ref())
     }
 }

@@ -36,6 +36,16 @@ impl Daemon {
         self.child = self.command.spawn().unwrap();
     }
 
+    /// Starts it again with further arguments.
+    pub fn restart_with(&mut self, arguments: &[&str]) {
+        self.command.args(arguments);
+        self.restart();
+    }
+
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        crate::signal(self.pid(), signal);
+    }
+
     pub fn wait(&mut self) -> Option<i32> {
         crate::wait_until("the process exits", || self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap().code()

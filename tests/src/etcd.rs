@@ -8,19 +8,26 @@ pub struct Etcd {
     pub url: String,
     pub daemon: Daemon,
     pub dir: TempDir,
+    variables: Vec<(String, String)>,
 }
 
 impl Etcd {
     /// `None` if etcd isn't installed.
     pub fn start() -> Option<Etcd> {
+        Etcd::start_with("http", &[])
+    }
+
+    /// `variables` go to both `etcd` and `etcdctl`.
+    pub fn start_with(scheme: &str, variables: &[(&str, String)]) -> Option<Etcd> {
         (has_program("etcd") && has_program("etcdctl")).then_some(())?;
         let (dir, url, peer) =
-            (TempDir::new().unwrap(), format!("http://{}", free_address()), format!("http://{}", free_address()));
+            (TempDir::new().unwrap(), format!("{scheme}://{}", free_address()), format!("http://{}", free_address()));
         let mut command = Command::new("etcd");
-        command.arg("--data-dir").arg(dir.path().join("data"));
+        let variables: Vec<_> = variables.iter().map(|(name, value)| (name.to_string(), value.clone())).collect();
+        command.envs(variables.clone()).arg("--data-dir").arg(dir.path().join("data"));
         command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url, "--listen-peer-urls", &peer]);
         command.args(["--initial-advertise-peer-urls", &peer, "--initial-cluster", &format!("default={peer}")]);
-        let etcd = Etcd { url, daemon: Daemon::start(command, dir.path().join("etcd.log")), dir };
+        let etcd = Etcd { url, daemon: Daemon::start(command, dir.path().join("etcd.log")), dir, variables };
         wait_until("etcd answers", || etcd.ctl(&["get", "anything"]).is_some());
         Some(etcd)
     }
@@ -31,6 +38,7 @@ impl Etcd {
         let output = command
             .env_clear()
             .env("PATH", std::env::var_os("PATH")?)
+            .envs(self.variables.clone())
             .args(["--endpoints", &self.url])
             .args(arguments)
             .output()

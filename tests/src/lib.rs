@@ -2,14 +2,22 @@
 
 mod cluster;
 mod daemon;
+mod disk;
 mod etcd;
+mod network;
 mod nvml;
+mod replicas;
+mod s3;
 mod shell;
 
 pub use cluster::Cluster;
 pub use daemon::Daemon;
+pub use disk::SmallDisk;
 pub use etcd::Etcd;
+pub use network::{Host, Network};
 pub use nvml::FakeNvml;
+pub use replicas::{Member, Replicas};
+pub use s3::S3;
 pub use shell::{Outcome, Shell};
 
 use std::io::Write;
@@ -21,6 +29,12 @@ const PATIENCE: Duration = Duration::from_secs(90);
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// Where `tests/install-components` puts what Debian doesn't have.
+pub fn cache() -> PathBuf {
+    let default = || std::env::home_dir().unwrap_or_default().join(".cache/berth-tests");
+    std::env::var_os("BERTH_TEST_CACHE").map_or_else(default, PathBuf::from)
 }
 
 /// The `ctl` that cargo built beside the running test or benchmark.
@@ -48,12 +62,17 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn has(component: &str, is_present: bool) -> bool {
     if !is_present {
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        let message = format!("{test} needs {component}, which `tests/install-components` installs");
+        let message = format!("{test} needs {component}; `tests/install-components` installs the programs");
         assert!(std::env::var_os("CI").is_none(), "{message}");
         // Not `eprintln!`, which the test runner would hide.
         let _ = writeln!(std::io::stderr(), "SKIPPED: {message}");
     }
     is_present
+}
+
+/// As [`has`], for what only root can do, and only outside most containers.
+pub fn may(what: &str, command: &mut std::process::Command) -> bool {
+    has(&format!("the right to {what}"), command.output().is_ok_and(|output| output.status.success()))
 }
 
 pub fn has_program(name: &str) -> bool {

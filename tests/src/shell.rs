@@ -1,6 +1,6 @@
 //! A user at a shell: a working directory, some variables, and `ctl`.
 
-use crate::{Daemon, binary, files_under, wait_until};
+use crate::{Daemon, Host, binary, files_under, wait_until};
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,6 +13,7 @@ use tempfile::TempDir;
 
 pub struct Shell {
     root: TempDir,
+    pub host: Host,
     pub variables: BTreeMap<String, String>,
 }
 
@@ -26,7 +27,7 @@ pub struct Outcome {
 impl Default for Shell {
     /// Nothing of the caller's environment but `PATH` gets in, so no test can reach a real cluster.
     fn default() -> Shell {
-        let mut shell = Shell { root: TempDir::new().unwrap(), variables: BTreeMap::new() };
+        let mut shell = Shell { root: TempDir::new().unwrap(), host: Host::default(), variables: BTreeMap::new() };
         fs::create_dir_all(shell.path("bin")).unwrap();
         let path = format!(
             "{}:{}:{}",
@@ -74,7 +75,11 @@ impl Shell {
     }
 
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = Command::new(program);
+        self.command_on(&self.host, program)
+    }
+
+    pub fn command_on(&self, host: &Host, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = host.command(program);
         command.env_clear().envs(&self.variables).current_dir(self.path("")).stdin(Stdio::null());
         command
     }
@@ -141,6 +146,17 @@ impl Shell {
         wait_until(&format!("job {id} waits for `{part}`"), || {
             self.show(id)["reason"].as_str().is_some_and(|reason| reason.contains(part))
         });
+    }
+
+    #[track_caller]
+    pub fn await_node(&self, name: &str, state: &str) {
+        let has_it = |node: &Value| node["name"] == name && node["state"] == state;
+        wait_until(&format!("node {name} is {state}"), || self.json("ctl nodes --json").as_array().unwrap().iter().any(has_it));
+    }
+
+    /// Of a GPU of the first node.
+    pub fn gpu_reason(&self, position: usize) -> Value {
+        self.json("ctl nodes --json")[0]["gpus"][position]["reason"].clone()
     }
 
     /// The state of each GPU of the first node, separated by spaces.

@@ -1,0 +1,43 @@
+//! A real S3 server: SeaweedFS.
+
+use crate::{Daemon, Shell, cache, free_address, has, wait_until};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+use tempfile::TempDir;
+
+const CREDENTIALS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "testtest")];
+
+pub struct S3 {
+    pub daemon: Daemon,
+    address: String,
+    _dir: TempDir,
+}
+
+impl S3 {
+    /// `None` if it isn't installed. Only one can run in a process, since it takes fixed ports.
+    pub fn start() -> Option<S3> {
+        let (weed, dir) = (cache().join("s3/bin/weed"), TempDir::new().unwrap());
+        has("SeaweedFS", weed.exists()).then_some(())?;
+        let ip = free_address().split_once(':').unwrap().0.to_owned();
+        let mut command = Command::new(weed);
+        command.env_clear().envs(CREDENTIALS).current_dir(&dir).args(["server", "-dir=.", "-s3", "-master.telemetry=false"]);
+        command.args([format!("-ip={ip}"), format!("-ip.bind={ip}"), format!("-s3.ip.bind={ip}")]);
+        command.args(["-master.volumeSizeLimitMB=64", "-volume.max=100", "-volume.minFreeSpace=0"]);
+        let s3 = S3 { daemon: Daemon::start(command, dir.path().join("log")), address: format!("{ip}:8333"), _dir: dir };
+        wait_until("the S3 server answers", || s3.is_healthy().unwrap_or(false));
+        Some(s3)
+    }
+
+    fn is_healthy(&self) -> std::io::Result<bool> {
+        let (mut stream, mut answer) = (TcpStream::connect(&self.address)?, String::new());
+        stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n")?;
+        stream.read_to_string(&mut answer).map(|_| answer.contains(" 200 "))
+    }
+
+    pub fn export(&self, shell: &mut Shell) {
+        CREDENTIALS.iter().for_each(|(name, value)| shell.export(name, value));
+        shell.export("AWS_ENDPOINT_URL", format!("http://{}", self.address));
+        shell.export("BERTH_OBJECT_STORE", "s3://berth/cluster");
+    }
+}
