@@ -12,7 +12,12 @@ pub fn run() {
     cluster.add_agent("a", &["--simulate-gpus", "1"]);
     println!("| the leader gets | {SAMPLES} samples: median ms | longest ms | ratio |\n| --- | ---: | ---: | ---: |");
     let mut baseline = None;
-    for (what, signal) in [("nothing", None), ("SIGTERM", Some(Signal::TERM)), ("SIGKILL", Some(Signal::KILL)), ("SIGSTOP", Some(Signal::STOP))] {
+    for (what, signal) in [
+        ("nothing", None),
+        ("SIGTERM", Some(Signal::TERM)),
+        ("SIGKILL", Some(Signal::KILL)),
+        ("SIGSTOP", Some(Signal::STOP)),
+    ] {
         let mut samples = Vec::new();
         for sample in 0..SAMPLES {
             let leader = cluster.await_all_candidates()[0];
@@ -24,7 +29,11 @@ pub fn run() {
             let started: f64 = cluster.ok("ctl submit --follow --run 'echo $EPOCHREALTIME'").parse().unwrap();
             samples.push(started * 1e3 - began);
             signal.inspect(|_| cluster.controllers[leader].daemon.restart());
-            signal.inspect(|_| berth_tests::wait_until("it stands by", || cluster.candidate_addresses().last() == Some(&cluster.controllers[leader].address)));
+            signal.inspect(|_| {
+                berth_tests::wait_until("it stands by", || {
+                    cluster.candidate_addresses().last() == Some(&cluster.controllers[leader].address)
+                })
+            });
         }
         let (median, longest) = (percentile(&samples, 0.5), percentile(&samples, 1.0));
         println!("| {what} | {median:.0} | {longest:.0} | {:.1} |", median / *baseline.get_or_insert(median));

@@ -54,9 +54,13 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
 impl Directory {
     pub fn open(root: &Path) -> Result<Directory> {
         let unusable = || format!("can't use {} as the data directory", root.display());
-        let format = read_json::<serde_json::Value>(&root.join("agent.json")).and_then(|identity| identity["format"].as_u64());
+        let format =
+            read_json::<serde_json::Value>(&root.join("agent.json")).and_then(|identity| identity["format"].as_u64());
         if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
-            bail!("{} has format {format}, which is newer than this Berth's {FORMAT}: upgrade this agent", root.display());
+            bail!(
+                "{} has format {format}, which is newer than this Berth's {FORMAT}: upgrade this agent",
+                root.display()
+            );
         }
         for part in ["allocations", "reports", "tasks", "outputs", "shipments"] {
             DirBuilder::new().recursive(true).mode(0o700).create(root.join(part)).with_context(unusable)?;
@@ -75,8 +79,9 @@ impl Directory {
             file.persist(&path)?;
             File::open(&root)?.sync_all()?;
         }
-        let identity: Identity =
-            read_json::<Identity>(&path).filter(|identity| identity.instance.get(..8).is_some()).with_context(|| format!("{} is damaged: restore or remove it", path.display()))?;
+        let identity: Identity = read_json::<Identity>(&path)
+            .filter(|identity| identity.instance.get(..8).is_some())
+            .with_context(|| format!("{} is damaged: restore or remove it", path.display()))?;
         let (boot_id, found_full) = (berth_proto::boot_id()?, Mutex::default());
         Ok(Directory { root, instance: identity.instance, boot_id, found_full, _lock: lock })
     }
@@ -88,7 +93,9 @@ impl Directory {
 
     /// Why nothing can start, completing "node a …".
     pub fn obstacle(&self) -> Option<String> {
-        if rustix::fs::statvfs(&self.root).is_ok_and(|disk| disk.f_blocks > 0 && disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES) {
+        if rustix::fs::statvfs(&self.root)
+            .is_ok_and(|disk| disk.f_blocks > 0 && disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES)
+        {
             return Some(format!("has a full disk, under {}", self.root.display()));
         }
         crate::lock(&self.found_full).clone().filter(|(at, _)| at.elapsed() < FULL_FOR).map(|(_, why)| why)

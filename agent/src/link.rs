@@ -55,7 +55,12 @@ fn status(node: &Node) -> v1::NodeStatus {
     v1::NodeStatus { obstacle: node.directory.obstacle().unwrap_or_default(), ..node.gpus.status() }
 }
 
-async fn attend(node: &Arc<Node>, process: &str, dialer: &mut Dialer, connected: &watch::Sender<bool>) -> Result<Infallible, Status> {
+async fn attend(
+    node: &Arc<Node>,
+    process: &str,
+    dialer: &mut Dialer,
+    connected: &watch::Sender<bool>,
+) -> Result<Infallible, Status> {
     let connection = dialer.dial().await.map_err(|error| match error {
         ConnectError::OtherCluster(_) => Status::unauthenticated(format!("{error}: use that controller's join.token")),
         ConnectError::Unreachable(_) => Status::unavailable(error.to_string()),
@@ -89,7 +94,9 @@ async fn attend(node: &Arc<Node>, process: &str, dialer: &mut Dialer, connected:
         // The GPUs' state goes first, so that the controller never acts on a report with an older one.
         let reports = node.books.lock().ledger.take_unsent(time_since_boot());
         let status = status(node);
-        if (&status.inventory, &status.conditions, &status.obstacle) != (&told.inventory, &told.conditions, &told.obstacle) {
+        if (&status.inventory, &status.conditions, &status.obstacle)
+            != (&told.inventory, &told.conditions, &told.obstacle)
+        {
             if status.obstacle != told.obstacle && !status.obstacle.is_empty() {
                 tracing::error!("this node {}, and starts nothing until there is room", status.obstacle);
             }

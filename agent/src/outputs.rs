@@ -30,7 +30,8 @@ pub async fn hand_in(node: &Arc<Node>, report: &mut AttemptEnded) {
     }
     let link = node.directory.shipment(report.attempt);
     let is_within_cap = move || {
-        let mut sizes = WalkDir::new(&directory).into_iter().flatten().map(|entry| entry.metadata().map_or(0, |file| file.len()));
+        let mut sizes =
+            WalkDir::new(&directory).into_iter().flatten().map(|entry| entry.metadata().map_or(0, |file| file.len()));
         let fits = sizes.try_fold(cap, |room, size| room.checked_sub(size.saturating_add(ENTRY_BYTES))).is_some();
         // Without the link, on a full disk, they are still sent unless the agent restarts first.
         let _ = fits.then(|| std::os::unix::fs::symlink(&directory, link));
@@ -41,7 +42,9 @@ pub async fn hand_in(node: &Arc<Node>, report: &mut AttemptEnded) {
         ship(node, report.attempt, report.output_dir.clone().into());
     } else {
         let cap = show_mebibytes(cap >> 20);
-        report.warnings.push(format!("its output directory is over the `--output-cap` of {cap}, so it is only on its node"));
+        report
+            .warnings
+            .push(format!("its output directory is over the `--output-cap` of {cap}, so it is only on its node"));
     }
 }
 
@@ -93,11 +96,13 @@ async fn upload(connection: Connection, attempt: u64, directory: PathBuf) -> Res
 fn pack(directory: &Path, out: impl Write) -> io::Result<()> {
     use rustix::fs::{Mode, OFlags};
     let mut archive = tar::Builder::new(out);
-    for entry in WalkDir::new(directory).follow_root_links(false).min_depth(1).sort_by_file_name().into_iter().flatten() {
+    for entry in WalkDir::new(directory).follow_root_links(false).min_depth(1).sort_by_file_name().into_iter().flatten()
+    {
         let (Ok(metadata), Ok(name)) = (entry.metadata(), entry.path().strip_prefix(directory)) else { continue };
         let mut header = tar::Header::new_gnu();
         header.set_metadata(&metadata);
-        let open = || rustix::fs::open(entry.path(), OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
+        let open =
+            || rustix::fs::open(entry.path(), OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
         if metadata.is_dir() {
             archive.append_data(&mut header, name, io::empty())?;
         } else if let Ok(target) = fs::read_link(entry.path()) {
@@ -125,7 +130,9 @@ pub async fn prune_forever(node: Arc<Node>) {
 
 fn prune(node: &Node, period: Duration) {
     for entry in WalkDir::new(node.directory.outputs()).min_depth(2).max_depth(2).into_iter().flatten() {
-        let Some(attempt) = entry.file_name().to_str().and_then(|name| name.split_once('-')?.1.parse().ok()) else { continue };
+        let Some(attempt) = entry.file_name().to_str().and_then(|name| name.split_once('-')?.1.parse().ok()) else {
+            continue;
+        };
         let is_in_use = || {
             let entries = node.books.lock();
             entries.handles.contains_key(&attempt) || entries.ledger.attempts().contains(&attempt)

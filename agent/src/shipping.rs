@@ -49,7 +49,8 @@ impl Shipping {
         while let Some(route) = routes.wait_for(Option::is_some).await.ok().and_then(|route| route.clone()) {
             let try_once = async {
                 let dial = || async { route.dialer.clone().dial().await };
-                let error = async { upload(route.connection.get_or_try_init(dial).await?.clone()).await }.await.err()?;
+                let error =
+                    async { upload(route.connection.get_or_try_init(dial).await?.clone()).await }.await.err()?;
                 tracing::debug!("an upload broke off: {error:#}");
                 tokio::time::sleep(pause).await;
                 Some(error)
@@ -60,7 +61,8 @@ impl Shipping {
             };
             let Some(error) = error else { return };
             pause = (pause * 2).min(RETRY.end);
-            let is_broken = error.downcast_ref::<tonic::Status>().is_some_and(|status| std::error::Error::source(status).is_some());
+            let is_broken =
+                error.downcast_ref::<tonic::Status>().is_some_and(|status| std::error::Error::source(status).is_some());
             if is_broken && self.route.borrow().as_ref().is_some_and(|current| Arc::ptr_eq(current, &route)) {
                 self.connect(route.dialer.clone());
             }
@@ -84,8 +86,7 @@ pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> Keep {
 async fn upload(connection: Connection, log: LogId, task: &Task) -> Result<()> {
     let (parts, to_send) = mpsc::channel(1);
     parts.send(LogUpload { log: Some(log), ..Default::default() }).await?;
-    let mut receipts =
-        AgentsClient::new(connection).upload_log(ReceiverStream::new(to_send)).await?.into_inner();
+    let mut receipts = AgentsClient::new(connection).upload_log(ReceiverStream::new(to_send)).await?.into_inner();
     let first = receipts.message().await?.context("no receipt")?;
     if first.complete {
         return Ok(());

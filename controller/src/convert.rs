@@ -34,7 +34,11 @@ pub fn progress(record: &JobRecord) -> Progress {
         halt: record.halt.as_ref().map(|halt| Halt { state: state(halt.state()), reason: halt.reason.clone() }),
         model: record.gpu_model.clone(),
         pin: record.pin.as_ref().map(|pin| (pin.node.as_str().into(), pin.gpu_ids.clone())),
-        suspects: record.suspects.iter().map(|place| Place { node: place.node.as_str().into(), gpu: place.gpu }).collect(),
+        suspects: record
+            .suspects
+            .iter()
+            .map(|place| Place { node: place.node.as_str().into(), gpu: place.gpu })
+            .collect(),
     }
 }
 

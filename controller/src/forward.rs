@@ -79,10 +79,16 @@ async fn replaced(route: &mut watch::Receiver<Route>, address: &str) {
 }
 
 /// `None` if the call stays here.
-async fn find_leader(shared: &Shared, connections: &Connections, caller: Option<SocketAddr>, may_forward: bool) -> Option<Upstream> {
+async fn find_leader(
+    shared: &Shared,
+    connections: &Connections,
+    caller: Option<SocketAddr>,
+    may_forward: bool,
+) -> Option<Upstream> {
     let (mut route, deadline) = (shared.route.subscribe(), Instant::now() + PATIENCE);
     loop {
-        let is_known = |route: &Route| matches!(route, Route::Here(_)) || (may_forward && matches!(route, Route::There(_)));
+        let is_known =
+            |route: &Route| matches!(route, Route::Here(_)) || (may_forward && matches!(route, Route::There(_)));
         let address = match &*timeout_at(deadline, route.wait_for(is_known)).await.ok()?.ok()? {
             Route::There(address) => address.clone(),
             _ => return None,

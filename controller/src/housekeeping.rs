@@ -32,8 +32,14 @@ struct Chores {
 }
 
 pub(crate) async fn keep_house(shared: Arc<Shared>, leader: mpsc::Sender<Command>) {
-    let mut chores = Chores { shared: shared.clone(), leader, unused_segments: Some(BTreeSet::new()), due_requests: BTreeSet::new() };
-    let (mut next_sweep, mut next_pruning, mut last_complaints) = (Instant::now() + REQUEST_SWEEP, Instant::now(), Vec::new());
+    let mut chores = Chores {
+        shared: shared.clone(),
+        leader,
+        unused_segments: Some(BTreeSet::new()),
+        due_requests: BTreeSet::new(),
+    };
+    let (mut next_sweep, mut next_pruning, mut last_complaints) =
+        (Instant::now() + REQUEST_SWEEP, Instant::now(), Vec::new());
     loop {
         sleep(TICK).await;
         let _no_backup = shared.housekeeping.write().await;
@@ -46,7 +52,8 @@ pub(crate) async fn keep_house(shared: Arc<Shared>, leader: mpsc::Sender<Command
             next_pruning = Instant::now() + (period / 10).clamp(PRUNING.start, PRUNING.end);
             results.push(chores.prune(period).await);
         }
-        let complaints: Vec<String> = results.into_iter().filter_map(|result| Some(format!("{:#}", result.err()?))).collect();
+        let complaints: Vec<String> =
+            results.into_iter().filter_map(|result| Some(format!("{:#}", result.err()?))).collect();
         for complaint in complaints.iter().filter(|complaint| !last_complaints.contains(*complaint)) {
             tracing::warn!("housekeeping is held up: {complaint}");
         }
@@ -143,10 +150,14 @@ mod tests {
     async fn a_requests_key_outlives_its_job_by_a_day() {
         let (dir, day) = (tempfile::tempdir().unwrap(), REQUEST_LIFE.as_millis() as u64);
         let store = Arc::new(RedbStore::open(&dir.path().join("store")).unwrap());
-        let ended = |finished_at_ms| JobRecord { final_state: State::Failed.into(), finished_at_ms, ..Default::default() };
-        let mut writes = vec![put(job_key(LIVE, 1), &JobRecord::default()), put(job_key(ENDED, 2), &ended(9 * day + 1))];
+        let ended =
+            |finished_at_ms| JobRecord { final_state: State::Failed.into(), finished_at_ms, ..Default::default() };
+        let mut writes =
+            vec![put(job_key(LIVE, 1), &JobRecord::default()), put(job_key(ENDED, 2), &ended(9 * day + 1))];
         writes.push(put(job_key(ENDED, 3), &ended(8 * day)));
-        for (key, job, made_at_ms) in [("live", 1, 0), ("just ended", 2, 0), ("old", 3, 0), ("new", 3, 10 * day), ("removed", 4, 0)] {
+        for (key, job, made_at_ms) in
+            [("live", 1, 0), ("just ended", 2, 0), ("old", 3, 0), ("new", 3, 10 * day), ("removed", 4, 0)]
+        {
             writes.push(put(request_key(key), &RequestRecord { job, points: 0, made_at_ms }));
         }
         store.lead(&|_| {}).await.unwrap().commit(vec![writes]).await.unwrap();

@@ -79,7 +79,9 @@ async fn lead(shared: &Arc<Shared>, term: Box<dyn Term>) -> Result<Infallible> {
     let elected = Instant::now();
     let now = || Now { since_election: elected.elapsed(), unix_ms: berth_proto::unix_time_ms() };
     shared.route.send_if_modified(|route| {
-        matches!(route, Route::There(_)).then(|| *route = Route::Nowhere("this one is taking over".to_owned())).is_some()
+        matches!(route, Route::There(_))
+            .then(|| *route = Route::Nowhere("this one is taking over".to_owned()))
+            .is_some()
     });
     let mut leader = Leader::load(shared.storage.clone(), shared.live.clone(), term, now()).await?;
     tracing::info!("leading");

@@ -67,7 +67,8 @@ pub struct Handle(Arc<Shared>);
 impl Handle {
     /// Whether no job is live, and no client has been served for this long.
     pub async fn is_idle_for(&self, period: Duration) -> bool {
-        let no_jobs = || async { self.0.storage.archive.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
+        let no_jobs =
+            || async { self.0.storage.archive.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
         self.0.live.quiet_for() >= period && no_jobs().await
     }
 

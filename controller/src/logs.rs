@@ -123,7 +123,9 @@ impl Logs {
     pub async fn view(&self, log: LogId) -> Result<View> {
         // Opened first, since it may become the complete log at any moment.
         let staged = match File::open(self.staging.join(log.file_name())) {
-            Ok(file) => View { length: file.metadata()?.len(), source: Some(Source::Staged(file.into())), is_complete: false },
+            Ok(file) => {
+                View { length: file.metadata()?.len(), source: Some(Source::Staged(file.into())), is_complete: false }
+            }
             Err(error) if error.kind() == io::ErrorKind::NotFound => View::default(),
             Err(error) => return Err(error.into()),
         };
@@ -132,7 +134,11 @@ impl Logs {
         } else if let Some(complete) = self.stored(object_name(log), true).await? {
             return Ok(complete);
         }
-        Ok(self.stored(partial_name(log), false).await?.filter(|partial| partial.length > staged.length).unwrap_or(staged))
+        Ok(self
+            .stored(partial_name(log), false)
+            .await?
+            .filter(|partial| partial.length > staged.length)
+            .unwrap_or(staged))
     }
 
     pub async fn view_outputs(&self, attempt: u64) -> Result<View> {
@@ -151,11 +157,12 @@ impl Logs {
     /// Keeps what has arrived of the logs whose nodes have gone silent, which may be for good.
     pub async fn store_abandoned(&self) -> Result<()> {
         for entry in fs::read_dir(&self.staging)?.flatten() {
-            let log = match entry.file_name().to_string_lossy().split_once('.').map(|(owner, kind)| (owner.parse(), kind)) {
-                Some((Ok(owner), "run")) => LogId::run(owner),
-                Some((Ok(owner), "server")) => LogId::server(owner),
-                _ => continue,
-            };
+            let log =
+                match entry.file_name().to_string_lossy().split_once('.').map(|(owner, kind)| (owner.parse(), kind)) {
+                    Some((Ok(owner), "run")) => LogId::run(owner),
+                    Some((Ok(owner), "server")) => LogId::server(owner),
+                    _ => continue,
+                };
             let Ok(staged) = entry.metadata() else { continue };
             if self.uploads.get(&log).is_some() || staged.modified()?.elapsed().is_ok_and(|age| age < ABANDONED_AFTER) {
                 continue;
@@ -219,7 +226,10 @@ impl Upload {
         blocking(move || {
             let disk = rustix::fs::fstatvfs(&file)?;
             let reserve = RESERVE_BYTES.min(disk.f_blocks * disk.f_frsize / 10);
-            ensure!(data.is_empty() || disk.f_bavail * disk.f_frsize >= reserve, "the disk of its data directory is full");
+            ensure!(
+                data.is_empty() || disk.f_bavail * disk.f_frsize >= reserve,
+                "the disk of its data directory is full"
+            );
             Ok(file.write_all_at(&data, offset)?)
         })
         .await?;

@@ -61,7 +61,8 @@ impl Objects {
         use std::os::unix::fs::DirBuilderExt;
         let unusable = || format!("can't use {} as the object store", path.display());
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
-        let store = object_store::local::LocalFileSystem::new_with_prefix(path).with_context(unusable)?.with_fsync(true);
+        let store =
+            object_store::local::LocalFileSystem::new_with_prefix(path).with_context(unusable)?.with_fsync(true);
         Ok(Objects { store: Arc::new(store), directory: Some(path.canonicalize()?), url: path.display().to_string() })
     }
 
@@ -112,7 +113,9 @@ impl Objects {
     /// Gives what the object holds afterwards, which is another's contents if that came first.
     pub async fn create(&self, name: &str, contents: Bytes) -> Result<Bytes> {
         match self.store.put_opts(&name.into(), contents.into(), PutMode::Create.into()).await {
-            Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => self.get(name).await?.with_context(|| self.failed()),
+            Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => {
+                self.get(name).await?.with_context(|| self.failed())
+            }
             Err(error) => Err(error).with_context(|| self.failed()),
         }
     }

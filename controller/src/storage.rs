@@ -107,7 +107,9 @@ impl StorageConfig {
     }
 
     pub(crate) fn open_objects(&self) -> Result<Objects> {
-        self.object_store.as_deref().map_or_else(|| Objects::in_directory(&self.data_dir.join("objects")), Objects::open)
+        self.object_store
+            .as_deref()
+            .map_or_else(|| Objects::in_directory(&self.data_dir.join("objects")), Objects::open)
     }
 
     /// Whether every controller of the cluster must see this object store. A key file elsewhere means that there may

@@ -41,8 +41,7 @@ impl Storage {
             Some(plan) => plan,
             None => {
                 let checked = move || Plan::from_json(&definition.job_json).and_then(|plan| plan.check().map(|_| plan));
-                let plan =
-                    off_thread(checked).await.map_err(|error| Status::internal(error.to_string()))?;
+                let plan = off_thread(checked).await.map_err(|error| Status::internal(error.to_string()))?;
                 let plan = plan.map_err(|error: Diagnostic| Status::invalid_argument(error.to_string()))?;
                 self.plans.share(definition_name.clone(), || plan.into())
             }

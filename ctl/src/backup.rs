@@ -65,15 +65,28 @@ pub async fn backup(BackupFlags { file, output, data_dir, storage }: BackupFlags
         Client::connect().await?.call(download).await?;
     }
     let size = staged.as_file().sync_all().and_then(|()| staged.stream_position()).with_context(unwritable)?;
-    staged.persist(&path).map_err(|failure| failure.error).and_then(|_| File::open(folder)?.sync_all()).with_context(unwritable)?;
-    note(format!("wrote {} ({}). It holds the cluster's keys: keep it secret", path.display(), show_mebibytes(size.div_ceil(1 << 20))));
+    staged
+        .persist(&path)
+        .map_err(|failure| failure.error)
+        .and_then(|_| File::open(folder)?.sync_all())
+        .with_context(unwritable)?;
+    note(format!(
+        "wrote {} ({}). It holds the cluster's keys: keep it secret",
+        path.display(),
+        show_mebibytes(size.div_ceil(1 << 20))
+    ));
     Ok(())
 }
 
 pub async fn restore(RestoreFlags { file, data_dir, storage }: RestoreFlags) -> Result<()> {
     let restored = berth_controller::restore(&file, &storage.config(data_dir)?).await?;
-    note(format!("restored the jobs up to {}. Start `ctl controller` with the same flags; the old tokens work", restored.last_job));
-    note("Berth takes your word that the old controllers have stopped, and so has all that they started after the backup");
+    note(format!(
+        "restored the jobs up to {}. Start `ctl controller` with the same flags; the old tokens work",
+        restored.last_job
+    ));
+    note(
+        "Berth takes your word that the old controllers have stopped, and so has all that they started after the backup",
+    );
     if restored.running_points > 0 {
         note(format!(
             "at the backup it had {} running: what its node still has goes on, and the rest is lost, which a sweep runs again",

@@ -79,7 +79,13 @@ impl Client {
 
     pub fn new(dialer: Dialer, home: Option<Home>) -> Client {
         let route = Mutex::new(Route { dialer, api: None, dialled: 0 });
-        Client { home, route, was_reached: Cell::new(false), has_complained: Cell::new(false), last_note: Cell::default() }
+        Client {
+            home,
+            route,
+            was_reached: Cell::new(false),
+            has_complained: Cell::new(false),
+            last_note: Cell::default(),
+        }
     }
 
     pub fn home(&self) -> Option<&Home> {

@@ -118,14 +118,18 @@ pub async fn list(as_json: bool) -> Result<()> {
 
 pub async fn drain(Place { node, gpu }: Place, undo: bool) -> Result<()> {
     let request = v1::DrainRequest { node, gpu, undo };
-    let node = Client::connect().await?.call(async |mut api| Ok(api.drain(request.clone()).await?.into_inner())).await?;
+    let node =
+        Client::connect().await?.call(async |mut api| Ok(api.drain(request.clone()).await?.into_inner())).await?;
     let (name, inventory) = (&node.name, node.inventory.clone().unwrap_or_default());
     let having = |state| {
-        let chosen = inventory.gpus.iter().zip(&node.gpus).filter(|(info, _)| gpu.is_none_or(|index| index == info.index));
+        let chosen =
+            inventory.gpus.iter().zip(&node.gpus).filter(|(info, _)| gpu.is_none_or(|index| index == info.index));
         chosen.filter(|(_, gpu)| gpu.state() == state).map(|(info, _)| info.index).collect::<Vec<_>>()
     };
     match (having(v1::node::gpu::State::Allocated).len(), having(v1::node::gpu::State::Drained).first()) {
-        (count @ 1.., _) if !undo => note(format!("what runs on {} goes on, and nothing new starts", plural(count, "GPU"))),
+        (count @ 1.., _) if !undo => {
+            note(format!("what runs on {} goes on, and nothing new starts", plural(count, "GPU")))
+        }
         _ if undo && node.draining => note(format!("node {name} as a whole is still draining: `ctl undrain {name}`")),
         (_, Some(index)) if undo => note(format!("GPU {index} is still drained: `ctl undrain {name} --gpu {index}`")),
         _ if undo && gpu.is_some() && !node.reachable => {
@@ -142,7 +146,10 @@ pub async fn remove(node: String) -> Result<()> {
     let lost = Client::connect().await?.call(remove).await?.lost_attempts;
     note(format!("removed node {}, taking your word that nothing runs there any more", request.node));
     if lost > 0 {
-        note(format!("it had {}: a sweep's points run again, and a single job does if it has `retries`", plural(lost, "attempt")));
+        note(format!(
+            "it had {}: a sweep's points run again, and a single job does if it has `retries`",
+            plural(lost, "attempt")
+        ));
     }
     Ok(())
 }

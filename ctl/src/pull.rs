@@ -25,7 +25,9 @@ pub async fn pull(Flags { id, output }: Flags) -> Result<u8> {
     let has_folders = client.job(id.job, false).await?.is_sweep && id.point.is_none();
     let root = output.unwrap_or_else(|| format!("outputs-{id}").into());
     let (mut last_attempts, mut status, mut pulled) = (Vec::new(), 0, 0);
-    client.points(id, |mut point| last_attempts.extend(point.attempts.pop().map(|attempt| (point.number, attempt)))).await?;
+    client
+        .points(id, |mut point| last_attempts.extend(point.attempts.pop().map(|attempt| (point.number, attempt))))
+        .await?;
     for (point, attempt) in last_attempts {
         let target = Target { point: Some(point), ..id };
         let (name, directory) = if has_folders { (target, root.join(point.to_string())) } else { (id, root.clone()) };
@@ -57,7 +59,8 @@ pub async fn pull(Flags { id, output }: Flags) -> Result<u8> {
 /// Gives the controller's note if it has no such outputs.
 async fn fetch(client: &Client, target: Target, attempt: &v1::Attempt, directory: &Path) -> Result<Option<String>> {
     let unwritable = || format!("can't write to {}", directory.display());
-    let mut archive: File = fs::create_dir_all(directory).and_then(|()| tempfile::tempfile_in(directory)).with_context(unwritable)?;
+    let mut archive: File =
+        fs::create_dir_all(directory).and_then(|()| tempfile::tempfile_in(directory)).with_context(unwritable)?;
     let mut request = ReadOutputsRequest { target: Some(target), attempt: attempt.id, offset: 0 };
     let download = async |mut api: crate::client::Api| {
         let mut chunks = api.read_outputs(request).await?.into_inner();

@@ -9,7 +9,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         Err(error) => drop(sources.error(&error)),
         Ok(expression) => {
             let values = ["0", "-1", "0.1", "1e308", "79228162514264337593543950335", "text"];
-            let _ = expression.eval(&|name| values.get(name.len() - 1).map_or(Value::metric(None), |text| Value::param(text)));
+            let _ = expression
+                .eval(&|name| values.get(name.len() - 1).map_or(Value::metric(None), |text| Value::param(text)));
             let _ = expression.check_names(&["a", "rate"]).map_err(|error| sources.error(&error));
         }
     }

@@ -123,7 +123,9 @@ impl Dialer {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => other_cluster = Some(address.clone()),
                 Some(_) => causes.push(format!("{address} (what listens there isn't a Berth controller)")),
-                None => causes.push(format!("{address} ({})", error.to_string().split(" (os").next().unwrap_or_default())),
+                None => {
+                    causes.push(format!("{address} ({})", error.to_string().split(" (os").next().unwrap_or_default()))
+                }
             }
         }
         Err(other_cluster.map_or_else(|| ConnectError::Unreachable(causes.join(" or ")), ConnectError::OtherCluster))

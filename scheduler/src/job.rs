@@ -84,7 +84,13 @@ impl Job {
     }
 
     pub fn progress(&self) -> Progress {
-        Progress { counts: self.counts, halt: self.halt.clone(), model: self.model.clone(), pin: self.pin.clone(), suspects: self.suspects.to_store() }
+        Progress {
+            counts: self.counts,
+            halt: self.halt.clone(),
+            model: self.model.clone(),
+            pin: self.pin.clone(),
+            suspects: self.suspects.to_store(),
+        }
     }
 
     pub fn state(&self, point: u32) -> State {
@@ -185,7 +191,12 @@ impl Job {
             .pin
             .as_ref()
             .map(|(node, gpus)| (node.clone(), gpus.iter().copied().take(request.gpus as usize).collect()));
-        Need { model: self.model.clone().filter(|_| pin.is_none()), pin, fenced: self.plan.spec.requeue_after.is_some(), ..request.into() }
+        Need {
+            model: self.model.clone().filter(|_| pin.is_none()),
+            pin,
+            fenced: self.plan.spec.requeue_after.is_some(),
+            ..request.into()
+        }
     }
 
     /// The warm-up's amounts, on the kind of node and GPU that the lane needs.

@@ -54,7 +54,9 @@ impl Scheduler {
         if point.point == WARMUP_POINT {
             // A warm-up that fails is a warning on the rows, not a reason to run nothing.
             match end.outcome {
-                Outcome::Declined | Outcome::NodeLost | Outcome::Fenced | Outcome::Cancelled => job.warm.remove(&place.0),
+                Outcome::Declined | Outcome::NodeLost | Outcome::Fenced | Outcome::Cancelled => {
+                    job.warm.remove(&place.0)
+                }
                 _ => job.warm.insert(place.0.clone(), true),
             };
         }

@@ -117,7 +117,8 @@ impl Scheduler {
         let is_open =
             |node: &&Node| if when == When::Eventually { node.reservation.is_none() } else { node.may_fit_now(&need) };
         let candidates = self.nodes.values().filter(is_open).filter(|node| allowed(node));
-        let rank = |(fit, node): &(Fit, &Node)| (fit.avoided, failed_starts.iter().any(|(name, _)| *name == node.name), *fit);
+        let rank =
+            |(fit, node): &(Fit, &Node)| (fit.avoided, failed_starts.iter().any(|(name, _)| *name == node.name), *fit);
         let (best, node) = candidates.filter_map(|node| Some((fit(node)?, node))).min_by_key(rank)?;
         Some((node, need.request.clone(), best.gpus))
     }

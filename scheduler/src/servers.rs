@@ -70,7 +70,8 @@ impl Scheduler {
                     (wanted.millicpus > 0 && held.millicpus > 0) || (wanted.memory_mib > 0 && held.memory_mib > 0);
                 wanted.gpus & held.gpus != 0 || wanted.exclusive || held.exclusive || competes
             });
-            let is_open = node.takes_work() && held.gpus & !node.usable == 0 && !job.was_refused_by(point.point, &node.name);
+            let is_open =
+                node.takes_work() && held.gpus & !node.usable == 0 && !job.was_refused_by(point.point, &node.name);
             let eligible = node.eligible(&Need::from(job.request_of(point.point)));
             is_open && !must_yield && eligible.is_ok_and(|eligible| held.gpus & !eligible == 0)
         };
@@ -128,7 +129,13 @@ impl Scheduler {
     }
 
     /// Fails the waiting points whose server is started in the same way, once it is clear that it can't start.
-    pub(crate) fn server_did_not_start(&mut self, point: PointId, place: (NodeName, Vec<u32>), timed_out: bool, reason: &str) {
+    pub(crate) fn server_did_not_start(
+        &mut self,
+        point: PointId,
+        place: (NodeName, Vec<u32>),
+        timed_out: bool,
+        reason: &str,
+    ) {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
         let identity = job.plan.server_identity(point.point);
         let is_shared = job.plan.server_group(point.point).is_some();
@@ -136,7 +143,8 @@ impl Scheduler {
         let failures = job.servers.failed_starts.entry(identity.clone()).or_default();
         failures.push(place);
         // Only `per` says for sure which parameters a server reads. Without it, one that exits may try for each point.
-        let is_hopeless = (failures.len() >= 2 && (is_shared || timed_out)) || (never_started && timed_out && is_shared);
+        let is_hopeless =
+            (failures.len() >= 2 && (is_shared || timed_out)) || (never_started && timed_out && is_shared);
         let job = &self.jobs[&point.job];
         let may_be_the_place = !timed_out && self.may_start_elsewhere(job, point.point);
         if !is_hopeless || may_be_the_place || self.server_copies(job, job.plan.lane_of(point.point)) > 0 {

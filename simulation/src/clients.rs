@@ -44,8 +44,13 @@ fn job(name: &str, common: &mut Common) -> String {
         (8, "max_parallel", json!("2")),
         (8, "priority", json!("1")),
     ];
-    let of_sweeps = [(8, "pin", json!("true")), (8, "cutoff", json!({"axis": "n", "when": "failed"})), (8, "warmup", json!({"with": {"n": "1"}}))];
-    let dependency = common.random.choice(common.witness.jobs()).map(|earlier| (8, "after", json!([earlier.to_string()])));
+    let of_sweeps = [
+        (8, "pin", json!("true")),
+        (8, "cutoff", json!({"axis": "n", "when": "failed"})),
+        (8, "warmup", json!({"with": {"n": "1"}})),
+    ];
+    let dependency =
+        common.random.choice(common.witness.jobs()).map(|earlier| (8, "after", json!([earlier.to_string()])));
     for (times, field, value) in fields.into_iter().chain(dependency) {
         common.one_in(times).then(|| job[field] = value);
     }
@@ -57,7 +62,9 @@ fn job(name: &str, common: &mut Common) -> String {
 
 impl Clients {
     pub fn are_done(&self) -> bool {
-        self.submits.iter().all(|(_, _, wants_answer)| !wants_answer) && self.removal.is_none() && self.drains.is_empty()
+        self.submits.iter().all(|(_, _, wants_answer)| !wants_answer)
+            && self.removal.is_none()
+            && self.drains.is_empty()
     }
 
     pub fn act(&mut self, common: &mut Common, controllers: &mut [Controller], machines: &mut [Machine]) {
@@ -84,7 +91,11 @@ impl Clients {
             let key = format!("request {}", self.submits.len());
             let job_json = job(&key, common);
             common.tell(|| format!("submit {job_json}"));
-            self.submits.push((v1::SubmitRequest { key, job_json, allow_unplaceable: true, ..Default::default() }, None, true));
+            self.submits.push((
+                v1::SubmitRequest { key, job_json, allow_unplaceable: true, ..Default::default() },
+                None,
+                true,
+            ));
         }
         for (request, call, wants_answer) in &mut self.submits {
             match finished(call) {
@@ -129,7 +140,8 @@ impl Clients {
             }
             Some(_) => {
                 let (node, (reply, answer)) = (machines[*number].hardware.name.clone(), oneshot::channel());
-                let request = v1::RemoveNodeRequest { key: format!("remove {node} {}", machines[*number].hardware.boot), node };
+                let request =
+                    v1::RemoveNodeRequest { key: format!("remove {node} {}", machines[*number].hardware.boot), node };
                 *call = controller.call(|_| Some(Command::RemoveNode(request, reply))).then_some(answer);
             }
             None => {}

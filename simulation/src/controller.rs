@@ -97,7 +97,8 @@ impl Term {
             while let Some(order) = stream.orders.as_mut().and_then(|orders| orders.try_recv().ok()) {
                 connection.down.push_back(Down::Order(order.into()));
             }
-            let has_ended = connection.agent_has_left && connection.up.is_empty() && common.now >= connection.up_held_until;
+            let has_ended =
+                connection.agent_has_left && connection.up.is_empty() && common.now >= connection.up_held_until;
             let is_silent = common.now > stream.heard + common.second * 10;
             if has_ended || is_silent || stream.orders.as_ref().is_some_and(mpsc::Receiver::is_closed) {
                 connection.controller_has_left = true;
@@ -120,7 +121,9 @@ impl Term {
                     common.count("moves out of the store");
                     (Command::MoveOut(moved, reply), BTreeSet::new())
                 }),
-                None => at_once(archive.unused_segments()).ok().map(|unused| (Command::Delete(Vec::new(), reply), unused)),
+                None => {
+                    at_once(archive.unused_segments()).ok().map(|unused| (Command::Delete(Vec::new(), reply), unused))
+                }
             };
             if let Some((command, unused)) = chore {
                 self.inbox.push(command);
@@ -141,7 +144,9 @@ impl Term {
             idle => return Ok(self.activity = Some(idle)),
         };
         self.activity = Some(match (0..common.random.u32(1..6)).map(|_| poll(step.as_mut())).find(Poll::is_ready) {
-            Some(Poll::Ready(leader)) => Activity::Idle(leader.inspect(|leader| leader.scheduler().check_invariants())?),
+            Some(Poll::Ready(leader)) => {
+                Activity::Idle(leader.inspect(|leader| leader.scheduler().check_invariants())?)
+            }
             _ => Activity::Busy(step),
         });
         Ok(())
@@ -221,7 +226,11 @@ impl Controller {
     }
 
     pub fn waits(&self, jobs: Vec<u64>) -> Vec<String> {
-        let Some(Activity::Idle(leader)) = self.term.as_ref().and_then(|term| term.activity.as_ref()) else { return Vec::new() };
-        jobs.into_iter().filter_map(|job| Some(format!("job {job}: {}", leader.reason(berth_scheduler::JobId(job), None)?))).collect()
+        let Some(Activity::Idle(leader)) = self.term.as_ref().and_then(|term| term.activity.as_ref()) else {
+            return Vec::new();
+        };
+        jobs.into_iter()
+            .filter_map(|job| Some(format!("job {job}: {}", leader.reason(berth_scheduler::JobId(job), None)?)))
+            .collect()
     }
 }

@@ -101,7 +101,8 @@ impl Gpus {
 
     fn conditions(&mut self, hardware: &Hardware, common: &Common) -> Vec<Condition> {
         let condition = |index: usize| {
-            let is_free = self.holders[index].map_or_else(|| self.look(index, hardware, common) == Verdict::Free, |(_, disowned)| !disowned);
+            let is_free = self.holders[index]
+                .map_or_else(|| self.look(index, hardware, common) == Verdict::Free, |(_, disowned)| !disowned);
             Condition { kind: if is_free { Kind::Free } else { Kind::Busy }.into(), reason: String::new() }
         };
         (0..GPUS).map(condition).collect()
@@ -150,7 +151,13 @@ impl Agent {
         if common.fault(10) {
             connection.up_held_until = common.now + common.up_to(20);
         }
-        self.link = Some(Link { connection: common.connections.len(), is_accepted: false, told, spoke: Duration::ZERO, heard: common.now });
+        self.link = Some(Link {
+            connection: common.connections.len(),
+            is_accepted: false,
+            told,
+            spoke: Duration::ZERO,
+            heard: common.now,
+        });
         common.connections.push(connection);
     }
 
@@ -159,12 +166,20 @@ impl Agent {
             match action {
                 Action::Run(start) => self.workers.entry(start.allocation).or_default().orders.push_back(*start),
                 Action::Stop(id, how) => self.workers.get_mut(&id).unwrap().stop = how,
-                Action::Disown(id) => {
-                    self.gpus.holders.iter_mut().flatten().filter(|(holder, _)| *holder == id).for_each(|holder| holder.1 = true)
-                }
+                Action::Disown(id) => self
+                    .gpus
+                    .holders
+                    .iter_mut()
+                    .flatten()
+                    .filter(|(holder, _)| *holder == id)
+                    .for_each(|holder| holder.1 = true),
                 Action::Extend(id, until) => {
                     self.workers.get_mut(&id).unwrap().lease = until;
-                    let fences = hardware.tasks.values_mut().filter(|task| task.allocation == id).flat_map(|task| &mut task.fence);
+                    let fences = hardware
+                        .tasks
+                        .values_mut()
+                        .filter(|task| task.allocation == id)
+                        .flat_map(|task| &mut task.fence);
                     fences.for_each(|fence| fence.extend(until));
                 }
                 Action::Forget(attempt) => _ = hardware.reports.remove(&attempt),
@@ -192,7 +207,10 @@ impl Agent {
             common.tell(|| format!("{} hears {}", hardware.name, brief(&order)));
             self.obey(order.kind.unwrap(), hardware, common);
         }
-        let (reports, conditions) = (link.is_accepted.then(|| self.ledger.take_unsent(hardware.clock.read(common))), self.gpus.conditions(hardware, common));
+        let (reports, conditions) = (
+            link.is_accepted.then(|| self.ledger.take_unsent(hardware.clock.read(common))),
+            self.gpus.conditions(hardware, common),
+        );
         let connection = &mut common.connections[id];
         if let Some(reports) = reports {
             if conditions != link.told {
@@ -221,7 +239,10 @@ impl Agent {
 fn brief(order: &v1::Order) -> String {
     match &order.kind {
         Some(v1::order::Kind::Start(start)) => {
-            format!("start {}.{} as {} in {} on {:?}", start.job, start.point, start.attempt, start.allocation, start.gpu_ids)
+            format!(
+                "start {}.{} as {} in {} on {:?}",
+                start.job, start.point, start.attempt, start.allocation, start.gpu_ids
+            )
         }
         other => format!("{other:?}"),
     }
@@ -230,8 +251,22 @@ fn brief(order: &v1::Order) -> String {
 impl Machine {
     pub fn new(number: usize, common: &mut Common) -> Machine {
         let (records, reports, tasks, strangers) = Default::default();
-        let hardware = Hardware { name: format!("n{number}"), boot: 0, clock: Clock::start(common), records, reports, tasks, strangers };
-        Machine { hardware, agent: None, held_up_until: Duration::ZERO, cut_off_until: Duration::ZERO, is_switched_off: false }
+        let hardware = Hardware {
+            name: format!("n{number}"),
+            boot: 0,
+            clock: Clock::start(common),
+            records,
+            reports,
+            tasks,
+            strangers,
+        };
+        Machine {
+            hardware,
+            agent: None,
+            held_up_until: Duration::ZERO,
+            cut_off_until: Duration::ZERO,
+            is_switched_off: false,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -292,8 +327,10 @@ impl Machine {
             }
             (5..=8, Some(connection)) => {
                 let (held, what) = if fault <= 6 { (until, "delays") } else { (Duration::MAX, "partitions") };
-                connection.up_held_until = connection.up_held_until.max(if direction != 0 { held } else { Duration::ZERO });
-                connection.down_held_until = connection.down_held_until.max(if direction != 1 { held } else { Duration::ZERO });
+                connection.up_held_until =
+                    connection.up_held_until.max(if direction != 0 { held } else { Duration::ZERO });
+                connection.down_held_until =
+                    connection.down_held_until.max(if direction != 1 { held } else { Duration::ZERO });
                 self.cut_off_until = if fault > 6 { until } else { self.cut_off_until };
                 what
             }

@@ -18,9 +18,13 @@ type Tally = BTreeMap<&'static str, u64>;
 fn play(seeds: std::ops::Range<u64>) -> Result<Tally, String> {
     let (keys, mut total) = (std::sync::Arc::new(berth_controller::Keys::generate().unwrap()), Tally::new());
     for seed in seeds.clone() {
-        let run = std::panic::AssertUnwindSafe(|| world::World::new(seed, keys.clone(), seeds.end - seeds.start == 1).run());
+        let run =
+            std::panic::AssertUnwindSafe(|| world::World::new(seed, keys.clone(), seeds.end - seeds.start == 1).run());
         let replay = |_| format!("seed {seed} failed; `cargo run -p berth-simulation -- {seed}` tells its story");
-        std::panic::catch_unwind(run).map_err(replay)?.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+        std::panic::catch_unwind(run)
+            .map_err(replay)?
+            .into_iter()
+            .for_each(|(what, count)| *total.entry(what).or_default() += count);
     }
     Ok(total)
 }
@@ -45,8 +49,13 @@ fn main() -> ExitCode {
 #[test]
 fn the_promises_hold_through_every_kind_of_fault() {
     let tally = play(0..500).unwrap();
-    let must_happen = ["reboots", "elections", "repeated submits", "tasks stopped by their lease", "declines", "nodes removed"];
-    for what in must_happen.into_iter().chain(["commits that landed late", "commits that failed in part", "moves out of the store"]) {
+    let must_happen =
+        ["reboots", "elections", "repeated submits", "tasks stopped by their lease", "declines", "nodes removed"];
+    for what in must_happen.into_iter().chain([
+        "commits that landed late",
+        "commits that failed in part",
+        "moves out of the store",
+    ]) {
         assert!(tally.get(what) >= Some(&20), "too few {what}: {tally:?}");
     }
 }

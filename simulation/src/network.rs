@@ -25,6 +25,15 @@ pub struct Connection {
 impl Connection {
     pub fn new(controller: usize, term: u64) -> Connection {
         let (up, down, up_held_until, down_held_until) = Default::default();
-        Connection { up, down, controller, term, up_held_until, down_held_until, agent_has_left: false, controller_has_left: false }
+        Connection {
+            up,
+            down,
+            controller,
+            term,
+            up_held_until,
+            down_held_until,
+            agent_has_left: false,
+            controller_has_left: false,
+        }
     }
 }

@@ -42,7 +42,11 @@ impl Witness {
     }
 
     pub fn check_acknowledgement(&mut self, key: &str, job: u64) {
-        assert_eq!(self.stored.get(key), Some(&job), "promise 1: {key} is acknowledged as a job that the store doesn't have");
+        assert_eq!(
+            self.stored.get(key),
+            Some(&job),
+            "promise 1: {key} is acknowledged as a job that the store doesn't have"
+        );
         self.acknowledged.insert(job);
     }
 
@@ -80,10 +84,14 @@ impl Witness {
             let job = at_once(records::get_job(archive, *id)).unwrap().expect("promise 1: a job is lost");
             let points = at_once(records::get_points(archive, *id)).unwrap();
             let attempts = || points.iter().flat_map(|(_, point)| &point.attempts);
-            assert!(job.final_state().has_ended() && attempts().all(|attempt| attempt.state().has_ended()), "job {id} hasn't ended");
+            assert!(
+                job.final_state().has_ended() && attempts().all(|attempt| attempt.state().has_ended()),
+                "job {id} hasn't ended"
+            );
             let mut successes = attempts().filter(|attempt| attempt.state() == State::Succeeded);
             assert!(successes.all(|attempt| self.succeeded.contains(&attempt.id)), "job {id} has a made-up success");
-            let recorded = points.iter().filter(|(number, point)| *number > 0 && point.state() == State::Succeeded).count();
+            let recorded =
+                points.iter().filter(|(number, point)| *number > 0 && point.state() == State::Succeeded).count();
             assert_eq!(recorded as u32, job.points.unwrap().succeeded, "job {id} has lost results");
         }
     }

@@ -41,7 +41,8 @@ pub fn at_once<T>(future: impl Future<Output = T>) -> T {
 /// Lets the rest of the world go on.
 async fn travel() {
     let mut has_waited = false;
-    std::future::poll_fn(|_| if std::mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending }).await
+    std::future::poll_fn(|_| if std::mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending })
+        .await
 }
 
 impl State {
@@ -63,7 +64,15 @@ impl State {
 impl SimulatedStore {
     pub fn new(random: fastrand::Rng) -> SimulatedStore {
         let (records, writes, tally) = Default::default();
-        SimulatedStore(Arc::new(Mutex::new(State { random, is_stormy: true, records, term: 0, on_its_way: None, writes, tally })))
+        SimulatedStore(Arc::new(Mutex::new(State {
+            random,
+            is_stormy: true,
+            records,
+            term: 0,
+            on_its_way: None,
+            writes,
+            tally,
+        })))
     }
 
     pub fn tick(&self) {

@@ -37,9 +37,20 @@ impl Worker {
     }
 
     /// Whether it goes on.
-    pub fn step(&mut self, id: u64, ledger: &mut Ledger, gpus: &mut Gpus, hardware: &mut Hardware, common: &mut Common) -> bool {
-        let mut runs = hardware.tasks.values_mut().filter(|task| task.allocation == id && task.point.is_some() && task.exit.is_none());
-        let is_running = runs.next().map(|run| (self.stop == Stop::Now).then(|| run.stop(Outcome::Cancelled, common))).is_some();
+    pub fn step(
+        &mut self,
+        id: u64,
+        ledger: &mut Ledger,
+        gpus: &mut Gpus,
+        hardware: &mut Hardware,
+        common: &mut Common,
+    ) -> bool {
+        let mut runs = hardware
+            .tasks
+            .values_mut()
+            .filter(|task| task.allocation == id && task.point.is_some() && task.exit.is_none());
+        let is_running =
+            runs.next().map(|run| (self.stop == Stop::Now).then(|| run.stop(Outcome::Cancelled, common))).is_some();
         self.stage = match std::mem::take(&mut self.stage) {
             stage if is_running => stage,
             Stage::Idle => match self.orders.pop_front() {
@@ -51,16 +62,18 @@ impl Worker {
                 None => Stage::Attempt(start),
                 Some(outcome) => self.conclude(&start, outcome, hardware, common),
             },
-            Stage::Release(report) => match hardware.tasks.get_mut(&(id, true)).filter(|server| server.exit.is_none()) {
-                Some(server) => {
-                    server.stop(Outcome::Cancelled, common);
-                    Stage::Release(report)
+            Stage::Release(report) => {
+                match hardware.tasks.get_mut(&(id, true)).filter(|server| server.exit.is_none()) {
+                    Some(server) => {
+                        server.stop(Outcome::Cancelled, common);
+                        Stage::Release(report)
+                    }
+                    None => {
+                        gpus.holders.iter_mut().for_each(|holder| _ = holder.take_if(|(holder, _)| *holder == id));
+                        report.map_or(Stage::Close, Stage::Store)
+                    }
                 }
-                None => {
-                    gpus.holders.iter_mut().for_each(|holder| _ = holder.take_if(|(holder, _)| *holder == id));
-                    report.map_or(Stage::Close, Stage::Store)
-                }
-            },
+            }
             Stage::Store(report) => {
                 hardware.reports.insert(report.attempt, report.clone());
                 Stage::Send(report)
@@ -87,19 +100,34 @@ impl Worker {
             common.count("declines");
         }
         let has_server = hardware.tasks.get(&(start.allocation, true)).is_some_and(|server| server.exit.is_none());
-        let keeps_server = has_server && self.stop == Stop::No && matches!(outcome, Outcome::Succeeded | Outcome::Failed);
-        let report = v1::AttemptEnded { attempt: start.attempt, allocation: start.allocation, outcome: outcome.into(), keeps_server, ..Default::default() };
+        let keeps_server =
+            has_server && self.stop == Stop::No && matches!(outcome, Outcome::Succeeded | Outcome::Failed);
+        let report = v1::AttemptEnded {
+            attempt: start.attempt,
+            allocation: start.allocation,
+            outcome: outcome.into(),
+            keeps_server,
+            ..Default::default()
+        };
         if keeps_server { Stage::Store(report) } else { Stage::Release(Some(report)) }
     }
 
     /// Takes one step, and gives the outcome after the last.
-    fn attempt(&mut self, start: &v1::Start, gpus: &mut Gpus, hardware: &mut Hardware, common: &mut Common) -> Option<Outcome> {
+    fn attempt(
+        &mut self,
+        start: &v1::Start,
+        gpus: &mut Gpus,
+        hardware: &mut Hardware,
+        common: &mut Common,
+    ) -> Option<Outcome> {
         let (id, is_first) = (start.allocation, start.attempt == start.allocation);
         if let Some(run) = hardware.tasks.get(&(start.attempt, false)).filter(|_| self.holding.is_some()) {
             return run.exit;
         }
         let Some(holding) = &mut self.holding else {
-            let mut is_free = |gpu: &u32| gpus.holders[*gpu as usize].is_none() && gpus.look(*gpu as usize, hardware, common) == Verdict::Free;
+            let mut is_free = |gpu: &u32| {
+                gpus.holders[*gpu as usize].is_none() && gpus.look(*gpu as usize, hardware, common) == Verdict::Free
+            };
             if !is_first || !start.gpu_ids.iter().all(&mut is_free) {
                 return Some(Outcome::Declined);
             }

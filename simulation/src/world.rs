@@ -104,7 +104,13 @@ impl World {
         };
         let machines = (0..common.random.usize(2..=3)).map(|number| Machine::new(number, &mut common)).collect();
         let quiet = [8, 25, 60][common.random.usize(..3)];
-        World { controllers: (0..3).map(Controller::new).collect(), machines, clients: Clients::default(), quiet, common }
+        World {
+            controllers: (0..3).map(Controller::new).collect(),
+            machines,
+            clients: Clients::default(),
+            quiet,
+            common,
+        }
     }
 
     pub fn run(mut self) -> Tally {
@@ -114,13 +120,17 @@ impl World {
         self.common.tell(|| "the faults stop".to_owned());
         for _ in 0..CALM_TICKS {
             self.tick();
-            if self.clients.are_done() && !self.common.store.has_live_jobs() && self.machines.iter().all(Machine::is_idle) {
+            if self.clients.are_done()
+                && !self.common.store.has_live_jobs()
+                && self.machines.iter().all(Machine::is_idle)
+            {
                 self.common.witness.check_the_end(&self.common.storage().archive);
                 self.common.tally.extend(self.common.store.tally());
                 return self.common.tally;
             }
         }
-        let stuck: Vec<String> = self.controllers.iter().flat_map(|controller| controller.waits(self.common.witness.jobs())).collect();
+        let stuck: Vec<String> =
+            self.controllers.iter().flat_map(|controller| controller.waits(self.common.witness.jobs())).collect();
         panic!("the faults have stopped, but the work doesn't finish: {stuck:?}");
     }
 

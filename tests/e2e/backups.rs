@@ -26,22 +26,30 @@ fn a_cluster_moves_to_etcd_and_back_with_its_history_tokens_and_running_job() {
     assert_has(cluster.ok(&format!("ctl restore first {on_etcd} 2>&1")), "takes your word");
     assert_has(cluster.fails(1, &format!("ctl restore first {on_etcd}")), "already holds a cluster");
     let second = start_controller(&cluster, &on_etcd);
-    wait_until("ended jobs have left etcd", || etcd.ctl(&["get", "--prefix", "/berth/records/points/"]) == Some(String::new()));
+    wait_until("ended jobs have left etcd", || {
+        etcd.ctl(&["get", "--prefix", "/berth/records/points/"]) == Some(String::new())
+    });
     assert_eq!(cluster.ok(HISTORY), history);
     cluster.ok("ctl backup -o live");
     drop(second);
 
-    cluster.ok(&format!("ctl backup stopped {on_etcd} && ctl restore live --data-dir other && ctl restore stopped --data-dir third"));
+    cluster.ok(&format!(
+        "ctl backup stopped {on_etcd} && ctl restore live --data-dir other && ctl restore stopped --data-dir third"
+    ));
     let _third = start_controller(&cluster, "--data-dir third");
     assert_eq!(cluster.ok(HISTORY), history);
-    assert_eq!(cluster.ok("touch go; ctl wait 2 && ctl wait 3 && ctl logs 2 && ctl logs 3; ctl submit -- true"), "one\ntwo\nhidden\n4");
+    assert_eq!(
+        cluster.ok("touch go; ctl wait 2 && ctl wait 3 && ctl logs 2 && ctl logs 3; ctl submit -- true"),
+        "one\ntwo\nhidden\n4"
+    );
     assert_has(cluster.fails(1, "ctl rm 1; ctl show 1"), "there is no job 1");
 }
 
 #[test]
 fn what_ended_after_the_backup_is_lost_and_a_sweep_runs_it_again_as_a_new_attempt() {
     let mut cluster = Cluster::simulated(2);
-    cluster.ok(&format!("ctl submit --sweep n=1 --run 'echo $BERTH_ATTEMPT; {AWAIT_GO}'; ctl submit --run '{AWAIT_GO}'"));
+    cluster
+        .ok(&format!("ctl submit --sweep n=1 --run 'echo $BERTH_ATTEMPT; {AWAIT_GO}'; ctl submit --run '{AWAIT_GO}'"));
     cluster.ok("ctl backup file; touch go; ctl wait 1 && ctl wait 2");
     wait_until("the node has forgotten them", || cluster.ok("find ../a/reports ../a/tasks -mindepth 1").is_empty());
     cluster.controller.kill();
@@ -56,7 +64,13 @@ fn a_bad_backup_or_target_is_refused_and_changes_nothing() {
     let cluster = Cluster::simulated(1);
     cluster.ok("ctl submit --wait -- seq 1000; ctl backup good; head -c -40 good > short; sed '1s/1/2/' good > newer");
     cluster.ok("sed 's/Simulated/Simulates/' good > changed; echo hello > text");
-    for (file, cause) in [("short", "cut short"), ("changed", "damaged"), ("newer", "newer Berth"), ("text", "isn't a Berth backup"), ("none", "No such file")] {
+    for (file, cause) in [
+        ("short", "cut short"),
+        ("changed", "damaged"),
+        ("newer", "newer Berth"),
+        ("text", "isn't a Berth backup"),
+        ("none", "No such file"),
+    ] {
         assert_has(cluster.fails(1, &format!("ctl restore {file} --data-dir new")), cause);
     }
     assert!(!cluster.path("new").exists());

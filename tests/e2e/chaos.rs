@@ -49,9 +49,15 @@ fn keep_busy(shell: &Shell, calm_since: &OnceLock<Instant>) -> Vec<Sweep> {
     for number in 0.. {
         while followers.len() >= if calm_since.get().is_some() { 1 } else { SWEEPS_AT_ONCE } {
             let is_stuck = calm_since.get().is_some_and(|since| since.elapsed() > FINISH_WITHIN);
-            assert!(!is_stuck, "the work doesn't finish:\n{}", shell.run("ctl jobs; ctl nodes; tail followed/*.log").stdout);
+            assert!(
+                !is_stuck,
+                "the work doesn't finish:\n{}",
+                shell.run("ctl jobs; ctl nodes; tail followed/*.log").stdout
+            );
             std::thread::sleep(Duration::from_millis(100));
-            for (number, mut follower) in followers.extract_if(.., |(_, follower)| !berth_tests::is_running(follower.pid())) {
+            for (number, mut follower) in
+                followers.extract_if(.., |(_, follower)| !berth_tests::is_running(follower.pid()))
+            {
                 let said = follower.log();
                 // A submit that fails, for want of a quorum, promises nothing.
                 let Some((_, rest)) = said.split_once("submitted job ") else { continue };
@@ -68,7 +74,10 @@ fn keep_busy(shell: &Shell, calm_since: &OnceLock<Instant>) -> Vec<Sweep> {
         }
         let (lease, gpus) = (["never", "5s"][number % 2], 1 + number / 2 % 2);
         let flags = format!("--name sweep{number} --sweep lines={lines} --gpus {gpus} --requeue-after {lease}");
-        let follower = shell.spawn(&format!("followed/{number}.log"), &format!("ctl submit --follow {flags} -- witness > followed/new{number}"));
+        let follower = shell.spawn(
+            &format!("followed/{number}.log"),
+            &format!("ctl submit --follow {flags} -- witness > followed/new{number}"),
+        );
         followers.push((number, follower));
     }
     sweeps
@@ -90,7 +99,8 @@ fn rage(mut members: Vec<&mut Member>, leader: impl Fn() -> Option<usize>, rando
     while done < faults {
         let mut victims = BTreeMap::new();
         for _ in 0..random.usize(1..=3) {
-            let victim = (random.u32(..3) == 0).then(&leader).flatten().unwrap_or_else(|| random.usize(..members.len()));
+            let victim =
+                (random.u32(..3) == 0).then(&leader).flatten().unwrap_or_else(|| random.usize(..members.len()));
             victims.insert(victim, random.choice([Kill, Kill, Freeze, Freeze, Isolate, Deafen, CutFromSome]).unwrap());
         }
         let lasts = Duration::from_millis(random.u64(100..9000));
@@ -143,7 +153,11 @@ fn check(shell: &Shell, Sweep { id, is_leased }: &Sweep, starts: &str) -> usize 
         assert!(shown["state"] == "succeeded" && (*is_leased || attempts == 1), "{shown:#}");
         let last = (point.clone(), attempts);
         assert_eq!((stored.get(&last), followed.get(&last)), (Some(&lines), Some(&lines)), "the lines of {point}");
-        assert_eq!(starts.lines().filter(|line| *line == format!("{point} {attempts}")).count(), 1, "the starts of {point}");
+        assert_eq!(
+            starts.lines().filter(|line| *line == format!("{point} {attempts}")).count(),
+            1,
+            "the starts of {point}"
+        );
         moved += attempts - 1;
     }
     moved
@@ -151,17 +165,23 @@ fn check(shell: &Shell, Sweep { id, is_leased }: &Sweep, starts: &str) -> usize 
 
 #[test]
 fn no_job_is_lost_nothing_is_held_twice_and_no_line_is_lost_or_repeated() {
-    let Some(mut cluster) = Network::new().and_then(|network| Replicas::start(Shell::default(), Some(network))) else { return };
+    let Some(mut cluster) = Network::new().and_then(|network| Replicas::start(Shell::default(), Some(network))) else {
+        return;
+    };
     let setting = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
-    let (faults, seed) = (setting("BERTH_CHAOS_FAULTS").unwrap_or(20), setting("BERTH_CHAOS_SEED").unwrap_or(fastrand::u64(..)));
+    let (faults, seed) =
+        (setting("BERTH_CHAOS_FAULTS").unwrap_or(20), setting("BERTH_CHAOS_SEED").unwrap_or(fastrand::u64(..)));
     println!("BERTH_CHAOS_SEED={seed}");
     ["a", "b", "c", "d"].into_iter().for_each(|name| cluster.add_agent(name, &["--simulate-gpus", "2"]));
     cluster.write("bin/witness", WITNESS);
     cluster.ok("mkdir locks followed");
 
-    let (mut controllers, mut agents, mut etcd) = (cluster.controllers.split_off(0), cluster.agents.split_off(0), cluster.etcd.split_off(0));
+    let (mut controllers, mut agents, mut etcd) =
+        (cluster.controllers.split_off(0), cluster.agents.split_off(0), cluster.etcd.split_off(0));
     let addresses: Vec<String> = controllers.iter().map(|controller| controller.address.clone()).collect();
-    let leader = || cluster.candidate_addresses().first().and_then(|leader| addresses.iter().position(|address| address == leader));
+    let leader = || {
+        cluster.candidate_addresses().first().and_then(|leader| addresses.iter().position(|address| address == leader))
+    };
     let (shell, calm_since): (&Shell, _) = (&cluster, OnceLock::new());
     let sweeps = std::thread::scope(|scope| {
         let load = scope.spawn(|| keep_busy(shell, &calm_since));

@@ -8,7 +8,9 @@ fn a_node_with_a_full_disk_says_so_starts_nothing_and_loses_no_output_or_status(
     let mut cluster = Cluster::new(None);
     let Some(disk) = SmallDisk::mount(cluster.state("a"), "16m") else { return };
     cluster.add_agent("a", &["--simulate-gpus", "3"]);
-    cluster.submit(&format!("run: echo > started1; {AWAIT_GO}; seq 99999; echo > printed; until [ -e end ]; do sleep 0.02; done"));
+    cluster.submit(&format!(
+        "run: echo > started1; {AWAIT_GO}; seq 99999; echo > printed; until [ -e end ]; do sleep 0.02; done"
+    ));
     cluster.submit(&format!("run: echo > started2; {AWAIT_GO}; seq 9; exit 7"));
     ["started1", "started2"].into_iter().for_each(|file| _ = cluster.await_line(file));
     disk.fill();
@@ -41,7 +43,9 @@ fn a_controller_with_a_full_disk_refuses_clearly_and_recovers_with_everything() 
     let Some(disk) = SmallDisk::mount(shell.state("controller"), "32m") else { return };
     let mut cluster = Cluster::in_shell(shell, None);
     cluster.add_agent("a", &["--simulate-gpus", "1"]);
-    cluster.submit(&format!("run: echo > started; {AWAIT_GO}; seq 99999; echo > printed; until [ -e end ]; do sleep 0.02; done; exit 3"));
+    cluster.submit(&format!(
+        "run: echo > started; {AWAIT_GO}; seq 99999; echo > printed; until [ -e end ]; do sleep 0.02; done; exit 3"
+    ));
     cluster.await_line("started");
     disk.fill();
     cluster.write("go", "");

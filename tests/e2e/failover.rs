@@ -19,7 +19,10 @@ fn any_replica_takes_any_call_and_checks_its_token() {
         let only = format!("export BERTH_ADDR={}", controller.address);
         cluster.ok(&format!("{only}; ctl submit --follow -- seq 500000 | cmp - <(seq 500000)"));
         assert_has(cluster.fails(1, &format!("{only}; ctl show 99")), "there is no job 99");
-        assert_has(cluster.fails(1, &format!("{only}; BERTH_TOKEN=$(cat ../controller0/join.token) ctl jobs")), "join token");
+        assert_has(
+            cluster.fails(1, &format!("{only}; BERTH_TOKEN=$(cat ../controller0/join.token) ctl jobs")),
+            "join token",
+        );
     }
     let keys = || cluster.ok("etcdctl get --prefix /berth/alive/ -w fields");
     wait_until("the node has a lease", || keys().contains("/berth/alive/a"));
@@ -35,15 +38,20 @@ fn logs_wait_and_submit_carry_on_when_the_leader_dies_freezes_or_resigns() {
         let candidates = cluster.await_all_candidates();
         cluster.ok("rm -f go followed*");
         let id = cluster.submit(&format!("run: seq 50000; {AWAIT_GO}; seq 50001 99999; exit 42"));
-        let from = |first: usize| format!("env BERTH_ADDR={},$BERTH_ADDR", cluster.controllers[candidates[first]].address);
-        let mut followers = [0, 2].map(|first| cluster.spawn("log", &format!("{} ctl logs -f {id} > followed{first}", from(first))));
+        let from =
+            |first: usize| format!("env BERTH_ADDR={},$BERTH_ADDR", cluster.controllers[candidates[first]].address);
+        let mut followers =
+            [0, 2].map(|first| cluster.spawn("log", &format!("{} ctl logs -f {id} > followed{first}", from(first))));
         let mut waiter = cluster.spawn("log", &format!("{} ctl wait {id}", from(0)));
-        wait_until("both have the first half", || ["followed0", "followed2"].iter().all(|file| cluster.read(file).ends_with("\n50000\n")));
+        wait_until("both have the first half", || {
+            ["followed0", "followed2"].iter().all(|file| cluster.read(file).ends_with("\n50000\n"))
+        });
 
         cluster.controllers[candidates[0]].daemon.signal(signal);
         cluster.ok(&format!("{} ctl submit --name round{round} --wait -- true; touch go", from(0)));
         assert_eq!((waiter.wait(), followers[0].wait(), followers[1].wait()), (Some(42), Some(0), Some(0)));
-        cluster.ok(&format!("seq 99999 | cmp - followed0 && cmp followed0 followed2 && ctl logs {id} | cmp - followed0"));
+        cluster
+            .ok(&format!("seq 99999 | cmp - followed0 && cmp followed0 followed2 && ctl logs {id} | cmp - followed0"));
         assert_eq!(cluster.ok(&format!("ctl jobs --all | grep -c round{round}")), "1");
         assert_eq!(cluster.show(&id)["attempts"].as_array().unwrap().len(), 1);
         match signal {
@@ -75,7 +83,8 @@ fn without_a_quorum_submits_fail_and_only_jobs_with_requeue_after_stop() {
 #[test]
 fn a_replica_with_another_object_store_or_key_refuses_to_start() {
     let Some(cluster) = with_one_node() else { return };
-    let start = |flags: &str| cluster.fails(1, &format!("ctl controller --listen {} --data-dir d {flags}", free_address()));
+    let start =
+        |flags: &str| cluster.fails(1, &format!("ctl controller --listen {} --data-dir d {flags}", free_address()));
     assert_has(start("--object-store elsewhere"), "isn't this cluster's object store");
     assert_has(start("--key-file new.key"), "made with another key file");
     assert_has(start("--key-file new.key --etcd-prefix /other"), "belongs to another cluster");
@@ -121,7 +130,9 @@ fn etcd_is_reached_over_tls_with_a_client_certificate_and_a_password() {
     let Some(etcd) = Etcd::start_with("https", &variables) else { return };
     let set_up = "user add root:r; user add berth:secret; role add berth; role grant-permission berth --prefix readwrite /berth/; user grant-role berth berth; auth enable";
     set_up.split("; ").for_each(|command| _ = etcd.ctl(&Vec::from_iter(command.split(' '))).expect(command));
-    for (name, value) in [("CACERT", &*ca), ("CERT", &certificate), ("KEY", &key), ("USER", "berth"), ("PASSWORD", "secret")] {
+    for (name, value) in
+        [("CACERT", &*ca), ("CERT", &certificate), ("KEY", &key), ("USER", "berth"), ("PASSWORD", "secret")]
+    {
         shell.export(&format!("BERTH_ETCD_{name}"), value);
     }
     let controller = format!("ctl controller --listen {} --data-dir d --etcd {}", free_address(), etcd.url);

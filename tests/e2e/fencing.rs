@@ -39,7 +39,10 @@ fn with_requeue_after_a_job_moves_only_once_it_is_dead_even_if_it_ignores_its_si
         cluster.ok("ctl wait 1 && test -e signalled");
         assert!(!is_running(pid));
         let attempts = cluster.show("1")["attempts"].as_array().unwrap().clone();
-        assert_eq!((column(&attempts, "/state").as_str(), column(&attempts, "/node").as_str()), ("lost succeeded", "a b"));
+        assert_eq!(
+            (column(&attempts, "/state").as_str(), column(&attempts, "/node").as_str()),
+            ("lost succeeded", "a b")
+        );
         cluster.agents[0].signal(Signal::CONT);
         cluster.ok("ctl submit --wait --node a -- true");
     }
@@ -71,9 +74,14 @@ fn a_removed_nodes_points_run_again_and_are_stopped_if_it_comes_back() {
     cluster.await_node("a", "unreachable");
     assert_has(cluster.ok("ctl nodes remove a 2>&1"), "taking your word");
     cluster.controller.restart();
-    assert_eq!((column(&cluster.results("1"), "/state"), column(&cluster.results("2"), "/state")), ("succeeded".into(), "lost".into()));
+    assert_eq!(
+        (column(&cluster.results("1"), "/state"), column(&cluster.results("2"), "/state")),
+        ("succeeded".into(), "lost".into())
+    );
     assert_eq!(column(cluster.json("ctl nodes --json").as_array().unwrap(), "/name"), "b");
-    wait_until("its log is in the object store", || cluster.run("ls ../controller/objects/logs/*/*.partial").status == 0);
+    wait_until("its log is in the object store", || {
+        cluster.run("ls ../controller/objects/logs/*/*.partial").status == 0
+    });
     assert_eq!(cluster.ok("ctl logs 1.1 --attempt 1"), "seen");
     cluster.agents[0].restart();
     wait_until("the old attempt is stopped", || !is_running(pid));
@@ -102,9 +110,15 @@ fn draining_lets_work_finish_starts_none_and_survives_restarts() {
 fn a_second_agent_on_the_same_gpus_or_with_a_copied_directory_is_refused() {
     let (nvml, mut cluster) = (FakeNvml::new(2), Cluster::new(None));
     cluster.add_agent("a", &["--nvml-lib", &nvml.library(), "--gpus", "0"]);
-    let agent = format!("ctl agent --controller $BERTH_ADDR --token-file ../controller/join.token --nvml-lib {}", nvml.library());
+    let agent = format!(
+        "ctl agent --controller $BERTH_ADDR --token-file ../controller/join.token --nvml-lib {}",
+        nvml.library()
+    );
     assert_has(cluster.fails(1, &format!("{agent} --name b --data-dir b")), "GPU 0 already belongs to node a");
     cluster.add_agent("b", &["--nvml-lib", &nvml.library(), "--gpus", "1"]);
-    assert_has(cluster.fails(1, &format!("cp -r ../a copy; {agent} --gpus 0 --name a --data-dir copy")), "a copy of this data directory");
+    assert_has(
+        cluster.fails(1, &format!("cp -r ../a copy; {agent} --gpus 0 --name a --data-dir copy")),
+        "a copy of this data directory",
+    );
     assert_eq!(cluster.agents[0].log().matches("connected to").count(), 1);
 }

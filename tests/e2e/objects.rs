@@ -18,14 +18,17 @@ fn everything_is_there_from_every_replica(shell: Shell) {
     let before = cluster.ok("ctl jobs --all --json; ctl results 1 --json; ctl logs 1");
     wait_until("the jobs have left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments");
     wait_until("etcd's history is gone", || cluster.run("etcdctl get --rev 2 anything").stderr.contains("compacted"));
-    wait_until("the node has handed in everything", || ["a/tasks", "a/shipments"].iter().all(|dir| cluster.ok(&format!("ls ../{dir}")).is_empty()));
+    wait_until("the node has handed in everything", || {
+        ["a/tasks", "a/shipments"].iter().all(|dir| cluster.ok(&format!("ls ../{dir}")).is_empty())
+    });
 
     for number in cluster.await_all_candidates() {
         cluster.controllers[number].daemon.kill();
         cluster.ok(&format!("rm -r ../controller{number}/staging"));
         cluster.controllers[number].daemon.restart();
         assert_eq!(cluster.ok("ctl jobs --all --json; ctl results 1 --json; ctl logs 1"), before);
-        cluster.ok("rm -rf outputs-*; ctl logs 2 | cmp - large && ctl pull 2 && cmp large outputs-2/large && ctl pull 1");
+        cluster
+            .ok("rm -rf outputs-*; ctl logs 2 | cmp - large && ctl pull 2 && cmp large outputs-2/large && ctl pull 1");
         assert_eq!(cluster.ok("cat outputs-1/*/n | xargs; ctl logs 1.5 --tail 1"), "1 2 3 4 5 6\nm=5");
     }
 
@@ -82,7 +85,13 @@ fn retain_prunes_logs_and_outputs_everywhere_and_results_stay() {
     cluster.submit("run: echo live; echo > $BERTH_OUTPUT_DIR/live; sleep 600");
     cluster.ok("ctl wait 1; ctl pull 1");
     cluster.controller.restart_with(&["--retain", "1s"]);
-    let left = || [cluster.state("controller/objects/logs"), cluster.state("controller/objects/outputs"), cluster.state("a/outputs/1")];
+    let left = || {
+        [
+            cluster.state("controller/objects/logs"),
+            cluster.state("controller/objects/outputs"),
+            cluster.state("a/outputs/1"),
+        ]
+    };
     wait_until("all is pruned", || left().iter().all(|dir| files_under(dir).is_empty()));
     assert_eq!(cluster.ok("ctl logs 1 2>&1"), "note: the log isn't kept, since `--retain` is 1s");
     assert_has(cluster.fails(1, "ctl pull 1.1"), "isn't kept");
@@ -110,7 +119,10 @@ fn pull_keeps_modes_and_links_and_says_what_stayed_on_the_node() {
     cluster.submit("workdir: .\nrun: cd $BERTH_OUTPUT_DIR; mkdir -p 'a b/c'; echo x > 'a b/c/f'; chmod 4750 'a b/c/f'; ln -s /etc/passwd link; mkfifo pipe");
     cluster.submit("run: head -c 2000000 /dev/zero > $BERTH_OUTPUT_DIR/big");
     cluster.ok("ctl wait 1 && ctl wait 2 && ctl submit --wait -- true");
-    assert_eq!(cluster.ok("ctl pull 1 -o out; ctl pull 1 -o out; cd out; ls; stat -c %a 'a b/c/f'; readlink link"), "out\nout\na b\nlink\n750\n/etc/passwd");
+    assert_eq!(
+        cluster.ok("ctl pull 1 -o out; ctl pull 1 -o out; cd out; ls; stat -c %a 'a b/c/f'; readlink link"),
+        "out\nout\na b\nlink\n750\n/etc/passwd"
+    );
     assert_has(cluster.fails(1, "ctl pull 2"), "over the `--output-cap` of 1 MiB");
     assert_has(cluster.ok("ctl pull 3 2>&1"), "has left nothing");
 }

@@ -84,9 +84,6 @@ async fn etcd_conforms_and_keeps_its_data() {
     conforms(&connect("/one").await).await;
     etcd.daemon.restart();
     for (prefix, expected) in [("/one", Some("next")), ("/on", None)] {
-        assert_eq!(
-            value(&connect(prefix).await, "a/1").await.as_deref(),
-            expected
-        );
+        assert_eq!(value(&connect(prefix).await, "a/1").await.as_deref(), expected);
     }
 }

@@ -12,7 +12,10 @@ fn opens_whole(shell: Shell) {
     let mut cluster = Cluster::in_shell(shell, None);
     cluster.add_agent("a", &["--simulate-gpus", "2", "--label", "new=yes"]);
     let rows = cluster.results("1");
-    assert_eq!((column(&rows, "/metrics/twice"), column(&rows, "/state")), ("2 4 6".into(), "succeeded succeeded failed".into()));
+    assert_eq!(
+        (column(&rows, "/metrics/twice"), column(&rows, "/state")),
+        ("2 4 6".into(), "succeeded succeeded failed".into())
+    );
     cluster.fails(7, "ctl wait 3");
     assert_eq!(cluster.ok("ctl wait 2; ctl logs 1.2; ctl logs 2; ctl logs 3"), "twice 4\nhello\nbefore\nafter");
     assert_eq!(cluster.ok("ctl retry 1; ctl wait 1; ctl logs 1.3 --attempt 2; ctl submit -- true"), "twice 6\n4");
@@ -20,7 +23,10 @@ fn opens_whole(shell: Shell) {
 
 fn with_fixture(script: &str) -> Shell {
     let (shell, fixtures) = (Shell::default(), repository().join("tests/fixtures"));
-    shell.ok(&format!("set -e; cd ..; fixtures='{}'; tar --no-same-owner -xzf \"$fixtures/format-1.tar.gz\"; {script}", fixtures.display()));
+    shell.ok(&format!(
+        "set -e; cd ..; fixtures='{}'; tar --no-same-owner -xzf \"$fixtures/format-1.tar.gz\"; {script}",
+        fixtures.display()
+    ));
     shell
 }
 
@@ -31,7 +37,9 @@ fn a_store_and_an_agents_directory_of_format_1_open_whole() {
 
 #[test]
 fn a_backup_of_format_2_with_moved_records_opens_whole() {
-    opens_whole(with_fixture("rm -r controller; ctl restore \"$fixtures/format-2.backup\" --data-dir controller --key-file cluster.key"));
+    opens_whole(with_fixture(
+        "rm -r controller; ctl restore \"$fixtures/format-2.backup\" --data-dir controller --key-file cluster.key",
+    ));
 }
 
 #[tokio::test]
@@ -66,10 +74,14 @@ fn upgrade(from: &Path, order: [usize; 2], store: &str) {
     let install = |shell: &Shell, binary: &Path| shell.ok(&format!("cp '{}' new && mv new bin/ctl", binary.display()));
     install(&shell, from);
     shell.export("BERTH_ADDR", free_address());
-    let controller = shell.spawn("controller.log", &format!("ctl controller --listen $BERTH_ADDR --data-dir c {store}"));
+    let controller =
+        shell.spawn("controller.log", &format!("ctl controller --listen $BERTH_ADDR --data-dir c {store}"));
     wait_until("the controller listens", || controller.log().contains("listening"));
     shell.export("BERTH_TOKEN", shell.read("c/admin.token").trim());
-    let agent = shell.spawn("agent.log", "ctl agent --controller $BERTH_ADDR --token-file c/join.token --data-dir a --name a --simulate-gpus 2");
+    let agent = shell.spawn(
+        "agent.log",
+        "ctl agent --controller $BERTH_ADDR --token-file c/join.token --data-dir a --name a --simulate-gpus 2",
+    );
     let mut daemons: [Daemon; 2] = [controller, agent];
     shell.await_node("a", "ready");
     shell.submit(&format!(
@@ -79,7 +91,10 @@ fn upgrade(from: &Path, order: [usize; 2], store: &str) {
     let mut follower = shell.spawn("followed", "ctl logs -f 1.1 2>/dev/null");
     install(&shell, &binary());
     for daemon in order {
-        assert_eq!(shell.ok("ctl submit --follow --repeat 3 --run 'echo > $BERTH_OUTPUT_DIR/f; echo hi' | grep -c hi"), "3");
+        assert_eq!(
+            shell.ok("ctl submit --follow --repeat 3 --run 'echo > $BERTH_OUTPUT_DIR/f; echo hi' | grep -c hi"),
+            "3"
+        );
         daemons[daemon].restart();
     }
     shell.ok("touch go; ctl wait 1 && test $(wc -l < servers) = 1 && ctl submit --wait --requeue-after 1m -- true");

@@ -39,7 +39,8 @@ impl Host {
     /// Drops what arrives from `others`; from everyone if there are none.
     pub fn block(&self, others: &[Host]) {
         let ips: Vec<&str> = others.iter().flat_map(|other| &other.namespace).map(|(_, ip)| ip.as_str()).collect();
-        let from = if ips.is_empty() { "iifname eth0".to_owned() } else { format!("ip saddr {{ {} }}", ips.join(", ")) };
+        let from =
+            if ips.is_empty() { "iifname eth0".to_owned() } else { format!("ip saddr {{ {} }}", ips.join(", ")) };
         self.run(&format!("nft 'add table inet cut; add chain inet cut in {{ type filter hook input priority 0; }}; add rule inet cut in {from} drop'"));
     }
 
@@ -75,7 +76,8 @@ impl Network {
 
     pub fn add_host(&mut self) -> Host {
         let (number, host) = (self.holders.len(), self.add_namespace());
-        let (hub, holder) = (Host { namespace: Some((self.holders[0].pid(), String::new())) }, self.holders[number].pid());
+        let (hub, holder) =
+            (Host { namespace: Some((self.holders[0].pid(), String::new())) }, self.holders[number].pid());
         hub.run(&format!("ip link add port{number} type veth peer name eth0 netns {holder}; ip link set port{number} master switch up"));
         host.run(&format!("ip link set lo up; ip address add 10.0.0.{number}/24 dev eth0; ip link set eth0 up"));
         host

@@ -41,7 +41,11 @@ impl Replicas {
             // In a namespace, it has to work out the address to advertise.
             let listen = if all.network.is_some() { "0.0.0.0:7070" } else { &address };
             command.args(["controller", "--listen", listen, "--data-dir"]).arg(all.state(&name));
-            all.controllers.push(Member { daemon: Daemon::start(command, all.state(&format!("{name}.log"))), host, address });
+            all.controllers.push(Member {
+                daemon: Daemon::start(command, all.state(&format!("{name}.log"))),
+                host,
+                address,
+            });
         }
         all.await_all_candidates();
         let addresses: Vec<&str> = all.controllers.iter().map(|controller| controller.address.as_str()).collect();
@@ -63,7 +67,11 @@ impl Replicas {
             command.args(["--name", &number.to_string(), "--data-dir"]).arg(self.state(&format!("etcd{number}")));
             command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url, "--listen-peer-urls", peer]);
             command.args(["--initial-advertise-peer-urls", peer, "--initial-cluster", &everyone, "--pre-vote"]);
-            self.etcd.push(Member { daemon: Daemon::start(command, self.state(&format!("etcd{number}.log"))), host, address: url });
+            self.etcd.push(Member {
+                daemon: Daemon::start(command, self.state(&format!("etcd{number}.log"))),
+                host,
+                address: url,
+            });
         }
         let urls = self.etcd.iter().map(|member| member.address.as_str()).collect::<Vec<_>>().join(",");
         self.shell.export("BERTH_ETCD", &urls);
@@ -72,7 +80,9 @@ impl Replicas {
 
     /// The leader first; none if etcd doesn't answer.
     pub fn candidate_addresses(&self) -> Vec<String> {
-        let said = self.run("etcdctl --command-timeout 2s get --prefix /berth/leader/ --sort-by CREATE --print-value-only").stdout;
+        let said = self
+            .run("etcdctl --command-timeout 2s get --prefix /berth/leader/ --sort-by CREATE --print-value-only")
+            .stdout;
         said.lines().map(str::to_owned).collect()
     }
 
@@ -80,7 +90,8 @@ impl Replicas {
     pub fn await_all_candidates(&self) -> Vec<usize> {
         let mut candidates = Vec::new();
         wait_until("all controllers stand for election", || {
-            let number = |address: &String| self.controllers.iter().position(|controller| controller.address == *address);
+            let number =
+                |address: &String| self.controllers.iter().position(|controller| controller.address == *address);
             candidates = self.candidate_addresses().iter().filter_map(number).collect();
             candidates.len() == 3 && (0..3).all(|number| candidates.contains(&number))
         });

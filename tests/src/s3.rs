@@ -21,10 +21,16 @@ impl S3 {
         has("SeaweedFS", weed.exists()).then_some(())?;
         let ip = free_address().split_once(':').unwrap().0.to_owned();
         let mut command = Command::new(weed);
-        command.env_clear().envs(CREDENTIALS).current_dir(&dir).args(["server", "-dir=.", "-s3", "-master.telemetry=false"]);
+        command.env_clear().envs(CREDENTIALS).current_dir(&dir).args([
+            "server",
+            "-dir=.",
+            "-s3",
+            "-master.telemetry=false",
+        ]);
         command.args([format!("-ip={ip}"), format!("-ip.bind={ip}"), format!("-s3.ip.bind={ip}")]);
         command.args(["-master.volumeSizeLimitMB=64", "-volume.max=100", "-volume.minFreeSpace=0"]);
-        let s3 = S3 { daemon: Daemon::start(command, dir.path().join("log")), address: format!("{ip}:8333"), _dir: dir };
+        let s3 =
+            S3 { daemon: Daemon::start(command, dir.path().join("log")), address: format!("{ip}:8333"), _dir: dir };
         wait_until("the S3 server answers", || s3.is_healthy().unwrap_or(false));
         Some(s3)
     }

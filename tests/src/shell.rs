@@ -151,7 +151,9 @@ impl Shell {
     #[track_caller]
     pub fn await_node(&self, name: &str, state: &str) {
         let has_it = |node: &Value| node["name"] == name && node["state"] == state;
-        wait_until(&format!("node {name} is {state}"), || self.json("ctl nodes --json").as_array().unwrap().iter().any(has_it));
+        wait_until(&format!("node {name} is {state}"), || {
+            self.json("ctl nodes --json").as_array().unwrap().iter().any(has_it)
+        });
     }
 
     /// Of a GPU of the first node.

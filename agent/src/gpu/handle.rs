@@ -37,7 +37,10 @@ impl Gpu {
     }
 
     /// `None` if the driver hangs.
-    pub(super) async fn try_call<T: Send + 'static>(&self, call: impl FnOnce(&dyn Device) -> T + Send + 'static) -> Option<T> {
+    pub(super) async fn try_call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn Device) -> T + Send + 'static,
+    ) -> Option<T> {
         if self.vendor == Vendor::Simulated {
             return Some(call(&*self.device));
         }

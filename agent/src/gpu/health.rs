@@ -42,7 +42,8 @@ impl Faults {
         let way_out = format!("once it has been reset or checked, `ctl undrain {node} --gpu {index}`");
         let xid = self.xid.map(|xid| format!("Xid {xid}, a hardware error; {way_out}"));
         let errors = Some(self.uncorrected_errors - self.cleared_errors).filter(|count| *count > 0);
-        let errors = errors.map(|count| format!("{}; {way_out}", berth_spec::units::plural(count, "uncorrectable ECC error")));
+        let errors =
+            errors.map(|count| format!("{}; {way_out}", berth_spec::units::plural(count, "uncorrectable ECC error")));
         health.out_of_service.or(xid).or(errors)
     }
 }
@@ -80,14 +81,17 @@ impl Gpus {
     fn save_faults(&self) {
         let states = crate::lock(&self.states);
         let gpus = states.iter().map(|(uuid, state)| (uuid.clone(), state.faults.clone())).collect();
-        let saved = berth_proto::boot_id().and_then(|boot_id| write_json(&self.faults_file(), &Saved { boot_id, gpus }));
+        let saved =
+            berth_proto::boot_id().and_then(|boot_id| write_json(&self.faults_file(), &Saved { boot_id, gpus }));
         let _ = saved.inspect_err(|error| tracing::warn!("can't write {}: {error}", self.faults_file().display()));
     }
 
     /// It shows at the next look.
     pub fn clear_faults(&self, index: u32) {
         if let Some(gpu) = self.by_index(index) {
-            self.change(&gpu.key, |super::State { faults, .. }| (faults.xid, faults.cleared_errors) = (None, faults.uncorrected_errors));
+            self.change(&gpu.key, |super::State { faults, .. }| {
+                (faults.xid, faults.cleared_errors) = (None, faults.uncorrected_errors)
+            });
             self.save_faults();
         }
     }

@@ -187,7 +187,8 @@ impl Gpus {
     pub async fn look(&self, gpu: &Gpu) -> Verdict {
         let generation = self.change(&gpu.key, |state| state.generation);
         let restored = self.retry_restore(gpu).await;
-        let hangs = || (Health { out_of_service: Some(handle::no_answer()), ..Default::default() }, Err(handle::no_answer()));
+        let hangs =
+            || (Health { out_of_service: Some(handle::no_answer()), ..Default::default() }, Err(handle::no_answer()));
         let (health, reading) = gpu.try_call(|device| (device.health(), device.read())).await.unwrap_or_else(hangs);
         let fault = self.note_health(gpu, health);
         let reading = restored.and(reading);

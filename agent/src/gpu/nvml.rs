@@ -7,7 +7,9 @@ use crate::lock;
 use berth_proto::v1::{GpuInfo, Link, Range};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
-use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, P2pCapabilitiesIndex, P2pStatus, TemperatureSensor, TopologyLevel};
+use nvml_wrapper::enum_wrappers::device::{
+    Clock, EccCounter, MemoryError, P2pCapabilitiesIndex, P2pStatus, TemperatureSensor, TopologyLevel,
+};
 use nvml_wrapper::enums::device::{GpuLockedClocksSetting, UsedGpuMemory};
 use nvml_wrapper::error::NvmlError;
 use std::collections::BTreeSet;
@@ -71,7 +73,8 @@ pub(super) fn discover(library: &Path) -> DriverResult<Discovery> {
             GpuInfo { index, model: "unknown".to_owned(), ..Default::default() }
         });
         let can_ask = |other: u32| other != index && answers[index as usize] && answers[other as usize];
-        let links = (0..count).map(|other| can_ask(other).then(|| link(&nvml, index, other)).flatten().unwrap_or(Link::System).into());
+        let links = (0..count)
+            .map(|other| can_ask(other).then(|| link(&nvml, index, other)).flatten().unwrap_or(Link::System).into());
         let device = Arc::new(NvmlDevice { nvml: nvml.clone(), index, uuid: info.uuid.clone(), xids: OnceLock::new() });
         Found { info: GpuInfo { controllable, links: links.collect(), ..info }, ordinal: index, device }
     });
@@ -118,7 +121,8 @@ fn is_in_mig_mode(device: &nvml_wrapper::Device<'_>) -> bool {
 fn describe(nvml: &Nvml, index: u32) -> DriverResult<GpuInfo> {
     let device = nvml.device_by_index(index).map_err(explain)?;
     // In MIG mode, reading the memory needs privileges.
-    let memory = supported(device.memory_info()).or_else(|cause| if is_in_mig_mode(&device) { Ok(None) } else { Err(cause) });
+    let memory =
+        supported(device.memory_info()).or_else(|cause| if is_in_mig_mode(&device) { Ok(None) } else { Err(cause) });
     let power_range = device.power_management_limit_constraints().ok();
     let least_clock = || {
         device
@@ -168,8 +172,12 @@ impl Device for NvmlDevice {
         let device = self.nvml.device_by_index(self.index);
         let out_of_service = match device.as_ref().map(|device| (device, device.memory_info())) {
             Err(NvmlError::GpuLost) | Ok((_, Err(NvmlError::GpuLost))) => Some(explain(NvmlError::GpuLost)),
-            Err(NvmlError::ResetRequired) | Ok((_, Err(NvmlError::ResetRequired))) => Some("NVML: the GPU needs a reset".to_owned()),
-            Ok((device, _)) if is_in_mig_mode(device) => Some("it is in MIG mode, and Berth uses only whole GPUs".to_owned()),
+            Err(NvmlError::ResetRequired) | Ok((_, Err(NvmlError::ResetRequired))) => {
+                Some("NVML: the GPU needs a reset".to_owned())
+            }
+            Ok((device, _)) if is_in_mig_mode(device) => {
+                Some("it is in MIG mode, and Berth uses only whole GPUs".to_owned())
+            }
             _ => None,
         };
         let errors = device.and_then(|device| device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile));

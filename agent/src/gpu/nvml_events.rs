@@ -34,7 +34,8 @@ pub(super) fn listen(nvml: Arc<Nvml>, index: u32) -> Arc<LastXid> {
 }
 
 fn receive(nvml: &Nvml, index: u32, listener: &Weak<LastXid>) -> Result<(), NvmlError> {
-    let registered = nvml.device_by_index(index)?.register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set()?);
+    let registered =
+        nvml.device_by_index(index)?.register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set()?);
     let events = registered.map_err(|failure| failure.error)?;
     while listener.strong_count() > 0 {
         let xid = match events.wait(WAIT.as_millis() as u32).map(|event| event.event_data) {

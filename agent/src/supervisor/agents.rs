@@ -19,7 +19,13 @@ pub struct Agents {
 impl Agents {
     pub fn new(listener: UnixListener) -> Agents {
         // A new agent may have looked at the log just before output that it was too late to be told of.
-        Agents { listener, connections: Vec::new(), standing_news: vec![OUTPUT], ask_to_stop: false, lease: Duration::ZERO }
+        Agents {
+            listener,
+            connections: Vec::new(),
+            standing_news: vec![OUTPUT],
+            ask_to_stop: false,
+            lease: Duration::ZERO,
+        }
     }
 
     pub fn files(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -51,7 +57,9 @@ impl Agents {
                     match *byte {
                         STOP => self.ask_to_stop = true,
                         EXTEND => self.lease = self.lease.max(Duration::from_millis(std::mem::take(number))),
-                        digit @ b'0'..=b'9' => *number = number.saturating_mul(10).saturating_add((digit - b'0').into()),
+                        digit @ b'0'..=b'9' => {
+                            *number = number.saturating_mul(10).saturating_add((digit - b'0').into())
+                        }
                         _ => {}
                     }
                 }

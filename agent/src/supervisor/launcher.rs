@@ -60,7 +60,11 @@ impl Launcher {
                 _ if launch.directory.exists() => return Ok(()),
                 "" if was_spare => {}
                 "" => return Err(io::Error::other("its supervisor died at once")),
-                problem => return Err(problem.parse().map_or_else(|_| io::Error::other(problem.to_owned()), io::Error::from_raw_os_error)),
+                problem => {
+                    return Err(problem
+                        .parse()
+                        .map_or_else(|_| io::Error::other(problem.to_owned()), io::Error::from_raw_os_error));
+                }
             }
         }
     }

@@ -87,7 +87,12 @@ fn take_task(exits: File, cgroup: Option<PathBuf>) -> io::Result<()> {
 
 fn write_exit(directory: &Path, exit: &Exit) -> io::Result<()> {
     let staged = directory.join(STAGED_EXIT);
-    File::options().write(true).create(true).truncate(false).open(&staged)?.write_all_at(&serde_json::to_vec(exit)?, 0)?;
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(&staged)?
+        .write_all_at(&serde_json::to_vec(exit)?, 0)?;
     fs::rename(staged, directory.join("exit.json"))
 }
 
@@ -169,7 +174,8 @@ impl Watch<'_> {
             let next_step = kill_at.or(stop_at).map(|at: Instant| at.saturating_duration_since(Instant::now()));
             let next_phase = fence.and_then(|fence| fence.until_next_phase(time_since_boot()));
             let next_look = (fence.is_some() || self.spool.is_behind()).then_some(LOOK_AGAIN);
-            let wait = [next_step, next_phase, next_look].into_iter().flatten().min().and_then(|wait| wait.try_into().ok());
+            let wait =
+                [next_step, next_phase, next_look].into_iter().flatten().min().and_then(|wait| wait.try_into().ok());
             let sources = [exits.as_fd()].into_iter().chain(output.iter().map(AsFd::as_fd)).chain(self.agents.files());
             match poll(
                 &mut sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect::<Vec<_>>(),

@@ -146,7 +146,10 @@ impl<W: Write> Spool<W> {
         let tail = Vec::from(std::mem::take(&mut self.tail));
         self.append(&tail);
         let missing = self.lost + self.backlog.len() as u64;
-        let lost = self.failure.filter(|_| missing > 0).map(|error| format!("{missing} bytes of output are missing from the log: {error}"));
+        let lost = self
+            .failure
+            .filter(|_| missing > 0)
+            .map(|error| format!("{missing} bytes of output are missing from the log: {error}"));
         (self.dropped > 0).then_some(cut).into_iter().chain(lost).collect()
     }
 }
@@ -192,7 +195,9 @@ mod tests {
         spool.log.1 = usize::MAX;
         assert!(spool.write(b"") && spool.write(b"end"));
         assert!(spool.finish()[0].starts_with("2 bytes of output are missing"));
-        assert!(disk.0.starts_with(b"12345x") && disk.0.ends_with(b"x\n[berth: 2 bytes of output were lost here]\nend"));
+        assert!(
+            disk.0.starts_with(b"12345x") && disk.0.ends_with(b"x\n[berth: 2 bytes of output were lost here]\nend")
+        );
     }
 
     #[test]

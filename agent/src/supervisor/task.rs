@@ -140,7 +140,10 @@ impl Task {
     /// Resolves to false if it ends without that.
     pub async fn gets_stuck(&self) -> bool {
         let mut progress = self.progress.clone();
-        progress.wait_for(|progress| progress.is_stuck || progress.exit.is_some()).await.is_ok_and(|progress| progress.is_stuck)
+        progress
+            .wait_for(|progress| progress.is_stuck || progress.exit.is_some())
+            .await
+            .is_ok_and(|progress| progress.is_stuck)
     }
 
     /// Resolves once all its processes are gone.

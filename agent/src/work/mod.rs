@@ -59,7 +59,8 @@ pub fn obey(node: &Arc<Node>, order: order::Kind) {
     for action in entries.ledger.obey(order, time_since_boot()) {
         match action {
             Action::Run(start) => {
-                let handle = entries.handles.entry(start.allocation).or_insert_with(|| spawn(node, start.allocation, None));
+                let handle =
+                    entries.handles.entry(start.allocation).or_insert_with(|| spawn(node, start.allocation, None));
                 let _ = handle.orders.send(*start);
             }
             Action::Stop(id, how) => _ = entries.handles.get(&id).map(|handle| handle.stop.send_replace(how)),

@@ -39,7 +39,10 @@ impl Failure {
     /// A full disk is no fault of the point, which is declined with a reason.
     pub fn io(action: &str, error: std::io::Error) -> Failure {
         let is_full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
-        Failure::new(if is_full { Outcome::Declined } else { Outcome::Failed }, format!("the agent couldn't {action}: {error}"))
+        Failure::new(
+            if is_full { Outcome::Declined } else { Outcome::Failed },
+            format!("the agent couldn't {action}: {error}"),
+        )
     }
 
     /// For a server or a reset, whose log isn't the one that a user looks at first.

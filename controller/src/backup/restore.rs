@@ -37,7 +37,8 @@ impl Reader {
     fn open(path: &Path) -> Result<Reader> {
         let (mut file, mut title) = (BufReader::new(File::open(path)?), Vec::new());
         file.by_ref().take(64).read_until(b'\n', &mut title)?;
-        let version = str::from_utf8(&title).ok().and_then(|title| title.strip_prefix(TITLE)?.trim().parse::<u32>().ok());
+        let version =
+            str::from_utf8(&title).ok().and_then(|title| title.strip_prefix(TITLE)?.trim().parse::<u32>().ok());
         ensure!(version.context("it isn't a Berth backup")? <= VERSION, "it is from a newer Berth: upgrade this one");
         let mut hash = digest::Context::new(&digest::SHA256);
         hash.update(&title);
@@ -47,7 +48,11 @@ impl Reader {
     /// `None` after the last part, if the whole file is sound.
     fn next(&mut self) -> Result<Option<Kind>> {
         let (damaged, mut length) = ("it is damaged, or cut short", [0; 4]);
-        self.file.read_exact(&mut length).ok().filter(|()| u32::from_be_bytes(length) <= MAX_PART_BYTES).context(damaged)?;
+        self.file
+            .read_exact(&mut length)
+            .ok()
+            .filter(|()| u32::from_be_bytes(length) <= MAX_PART_BYTES)
+            .context(damaged)?;
         let mut part = vec![0; u32::from_be_bytes(length) as usize];
         self.file.read_exact(&mut part).ok().context(damaged)?;
         match BackupPart::decode(&*part).ok().and_then(|part| part.kind).context(damaged)? {
@@ -75,7 +80,8 @@ fn survey(path: &Path) -> Result<(Keys, ClusterRecord, Restored)> {
     ensure!(cluster.format <= FORMAT, WrongStore::Newer(cluster.format));
     let mut restored = Restored { last_job: cluster.next_job.saturating_sub(1), running_points: 0 };
     for Entry { key, value } in live {
-        restored.running_points += u64::from(records::decode::<JobRecord>(&key, value)?.points.unwrap_or_default().running);
+        restored.running_points +=
+            u64::from(records::decode::<JobRecord>(&key, value)?.points.unwrap_or_default().running);
     }
     Ok((Keys::parse(&key_file.context("it holds no keys")?, path)?, cluster, restored))
 }
@@ -85,7 +91,8 @@ async fn clear(store: &dyn Store, term: &mut dyn Term) -> Result<()> {
     while let page = store.scan("", "", COMMIT_RECORDS).await?
         && page.iter().any(|(key, _)| key != CLUSTER)
     {
-        term.commit(page.into_iter().filter(|(key, _)| key != CLUSTER).map(|(key, _)| vec![(key, None)]).collect()).await?;
+        term.commit(page.into_iter().filter(|(key, _)| key != CLUSTER).map(|(key, _)| vec![(key, None)]).collect())
+            .await?;
     }
     Ok(())
 }
@@ -103,7 +110,8 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
         bail!("{} is another cluster's: give --key-file a new path, which gets the backup's keys", key_path.display());
     }
     let objects = config.open_objects()?;
-    let object_store = if config.objects_are_the_clusters() { storage::claim(&objects, &keys).await? } else { String::new() };
+    let object_store =
+        if config.objects_are_the_clusters() { storage::claim(&objects, &keys).await? } else { String::new() };
     let term = tokio::time::timeout(ELECTION_PATIENCE, store.lead(&|_| {})).await;
     let mut term = term.ok().context("a controller is running on that store: stop it first")??;
 

@@ -37,10 +37,16 @@ impl Leader {
     }
 
     /// Only on one machine, since some GPUs are known by nothing but their PCI address.
-    pub(super) fn check_gpus_are_its_own(&self, name: &str, boot_id: &str, offered: &v1::Inventory) -> Result<(), Status> {
+    pub(super) fn check_gpus_are_its_own(
+        &self,
+        name: &str,
+        boot_id: &str,
+        offered: &v1::Inventory,
+    ) -> Result<(), Status> {
         let neighbours = self.nodes.iter().filter(|(other, node)| &***other != name && node.record.boot_id == boot_id);
         for (other, node) in neighbours.filter(|_| !offered.simulated) {
-            let is_offered = |gpu: &&v1::GpuInfo| !gpu.uuid.is_empty() && offered.gpus.iter().any(|own| own.uuid == gpu.uuid);
+            let is_offered =
+                |gpu: &&v1::GpuInfo| !gpu.uuid.is_empty() && offered.gpus.iter().any(|own| own.uuid == gpu.uuid);
             let Some(gpu) = node.gpus().iter().find(is_offered) else { continue };
             let way_out = if node.session.is_some() {
                 "give each agent its own GPUs with --gpus".to_owned()
@@ -49,7 +55,10 @@ impl Leader {
             } else {
                 continue;
             };
-            return Err(Status::already_exists(format!("GPU {} already belongs to node {other}: {way_out}", gpu.index)));
+            return Err(Status::already_exists(format!(
+                "GPU {} already belongs to node {other}: {way_out}",
+                gpu.index
+            )));
         }
         Ok(())
     }

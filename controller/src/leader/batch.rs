@@ -122,7 +122,8 @@ impl Leader {
                     points.push(write(record));
                     continue;
                 } else if batch.vacated.contains(&PointId { job: *id, point: number }) {
-                    let mut in_between = PointRecord { state: v1::State::Pending.into(), cancelling: false, ..record.clone() };
+                    let mut in_between =
+                        PointRecord { state: v1::State::Pending.into(), cancelling: false, ..record.clone() };
                     in_between.attempts.retain(|attempt| !batch.begun.contains(&attempt.id));
                     points.push(write(&in_between));
                 }

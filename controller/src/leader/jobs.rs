@@ -83,7 +83,9 @@ impl Leader {
         (record.id, record.submitted_at_ms) = (id.0, self.now.unix_ms);
         let reused_points = reused.len() as u32;
         self.batch.first.extend(blobs);
-        self.batch.submits.insert(id, (key, RequestRecord { job: id.0, points: reused_points, made_at_ms: self.now.unix_ms }));
+        self.batch
+            .submits
+            .insert(id, (key, RequestRecord { job: id.0, points: reused_points, made_at_ms: self.now.unix_ms }));
         self.batch.jobs.insert(id, reused.iter().map(|(number, _)| *number).collect());
         self.add_job(record, plan, Arc::new(environment), reused, failed_dependency);
         Ok(v1::SubmitResponse { job: id.0, reused_points, refusal: None })

@@ -38,21 +38,28 @@ impl Leader {
             let holder = holdings.iter().find(|held| held.gpus.contains(&gpu.index));
             let holder = holder.map(|held| self.describe_holder(held.point));
             let condition = node.conditions.get(position).filter(|_| reachable);
-            let (state, reason) = match (holder, condition.map(|condition| (condition.kind(), condition.reason.clone()))) {
-                (Some(holder), Some((Kind::Unhealthy, why))) => (GpuState::Unhealthy, format!("{why}; held by {holder}")),
-                (None, Some((Kind::Unhealthy, why))) => (GpuState::Unhealthy, why),
-                (Some(holder), _) if node.is_drained(gpu) => (GpuState::Allocated, format!("{holder}, then drained")),
-                (Some(holder), _) => (GpuState::Allocated, holder),
-                _ if node.is_drained(gpu) => (GpuState::Drained, format!("until `ctl undrain {name} --gpu {}`", gpu.index)),
-                _ if node.record.draining => (GpuState::Drained, format!("until `ctl undrain {name}`")),
-                (None, None) => (GpuState::Unknown, "the node is unreachable".to_owned()),
-                (None, Some((Kind::Free, _))) if !node.obstacle.is_empty() => {
-                    (GpuState::Unhealthy, format!("the node {}", node.obstacle))
-                }
-                (None, Some((Kind::Free, why))) => (GpuState::Free, why),
-                (None, Some((Kind::Busy, why))) => (GpuState::Busy, why),
-                (None, Some((Kind::Unknown, why))) => (GpuState::Unknown, why),
-            };
+            let (state, reason) =
+                match (holder, condition.map(|condition| (condition.kind(), condition.reason.clone()))) {
+                    (Some(holder), Some((Kind::Unhealthy, why))) => {
+                        (GpuState::Unhealthy, format!("{why}; held by {holder}"))
+                    }
+                    (None, Some((Kind::Unhealthy, why))) => (GpuState::Unhealthy, why),
+                    (Some(holder), _) if node.is_drained(gpu) => {
+                        (GpuState::Allocated, format!("{holder}, then drained"))
+                    }
+                    (Some(holder), _) => (GpuState::Allocated, holder),
+                    _ if node.is_drained(gpu) => {
+                        (GpuState::Drained, format!("until `ctl undrain {name} --gpu {}`", gpu.index))
+                    }
+                    _ if node.record.draining => (GpuState::Drained, format!("until `ctl undrain {name}`")),
+                    (None, None) => (GpuState::Unknown, "the node is unreachable".to_owned()),
+                    (None, Some((Kind::Free, _))) if !node.obstacle.is_empty() => {
+                        (GpuState::Unhealthy, format!("the node {}", node.obstacle))
+                    }
+                    (None, Some((Kind::Free, why))) => (GpuState::Free, why),
+                    (None, Some((Kind::Busy, why))) => (GpuState::Busy, why),
+                    (None, Some((Kind::Unknown, why))) => (GpuState::Unknown, why),
+                };
             let reading = heartbeat.readings.iter().find(|reading| reachable && reading.index == gpu.index).copied();
             v1::node::Gpu { state: state.into(), reason, reading }
         };

@@ -28,8 +28,11 @@ impl Leader {
             next_attempt: now.unix_ms * 1000,
             ..Default::default()
         };
-        let cluster =
-            ClusterRecord { format: FORMAT, object_store: storage.mark.clone(), ..stored.clone().unwrap_or_else(first) };
+        let cluster = ClusterRecord {
+            format: FORMAT,
+            object_store: storage.mark.clone(),
+            ..stored.clone().unwrap_or_else(first)
+        };
         if stored.as_ref() != Some(&cluster) {
             term.commit(vec![vec![records::put(CLUSTER.to_owned(), &cluster)]]).await?;
         }

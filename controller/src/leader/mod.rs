@@ -97,7 +97,10 @@ impl Leader {
                 command => self.obey(command).await?,
             }
         }
-        if waiting == 0 || inspections.len() < waiting || self.next_deadline().is_some_and(|at| at <= now.since_election) {
+        if waiting == 0
+            || inspections.len() < waiting
+            || self.next_deadline().is_some_and(|at| at <= now.since_election)
+        {
             self.give_up_on_silent_allocations();
             self.finish_batch().await?;
         }

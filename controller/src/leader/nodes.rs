@@ -42,7 +42,8 @@ impl NodeEntry {
     /// Says which of these GPUs is unhealthy, and why.
     pub fn fault_among(&self, indexes: &[u32]) -> Option<String> {
         let mut chosen = self.gpus().iter().zip(&self.conditions).filter(|(gpu, _)| indexes.contains(&gpu.index));
-        let (gpu, condition) = chosen.find(|(_, condition)| condition.kind() == node_status::condition::Kind::Unhealthy)?;
+        let (gpu, condition) =
+            chosen.find(|(_, condition)| condition.kind() == node_status::condition::Kind::Unhealthy)?;
         Some(format!("GPU {} is unhealthy: {}", gpu.index, condition.reason))
     }
 }
@@ -180,7 +181,8 @@ impl Leader {
     /// What the agent reports, less what an admin has drained.
     pub(super) fn tell_scheduler(&mut self, name: &NodeName) {
         let Some(node) = self.nodes.get(name).filter(|node| node.session.is_some()) else { return };
-        let condition = |(gpu, reported)| if node.is_drained(gpu) { Condition::Drained } else { convert::condition(reported) };
+        let condition =
+            |(gpu, reported)| if node.is_drained(gpu) { Condition::Drained } else { convert::condition(reported) };
         let conditions = node.gpus().iter().zip(&node.conditions).map(condition).collect();
         let obstacle = Some(node.obstacle.clone()).filter(|obstacle| !obstacle.is_empty());
         let closed = node.record.draining.then(|| "is draining".to_owned()).or(obstacle);

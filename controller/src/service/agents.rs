@@ -56,7 +56,10 @@ impl Agents for Service {
         stream(|sink| self.clone().receive_log(request.into_inner(), sink))
     }
 
-    async fn upload_outputs(&self, request: Request<Streaming<v1::OutputsUpload>>) -> Answer<Response<v1::OutputsReceipt>> {
+    async fn upload_outputs(
+        &self,
+        request: Request<Streaming<v1::OutputsUpload>>,
+    ) -> Answer<Response<v1::OutputsReceipt>> {
         self.receive_outputs(request.into_inner()).await.map(|()| Response::new(v1::OutputsReceipt {}))
     }
 }

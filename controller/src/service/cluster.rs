@@ -14,7 +14,8 @@ impl Cluster for Service {
         let mut job = self.0.storage.prepare(request.into_inner()).await?;
         if let Some(old) = reuse {
             let old = self.job_record(v1::Target { job: old, point: None }).await?;
-            job.reused = self.0.reusable_points(&old, &job.plan, &job.environment.directory).await.map_err(store_failed)?;
+            job.reused =
+                self.0.reusable_points(&old, &job.plan, &job.environment.directory).await.map_err(store_failed)?;
         }
         self.ask(|reply| Command::Submit(Box::new(job), reply)).await.map(Response::new)
     }
@@ -69,7 +70,10 @@ impl Cluster for Service {
 
     type ReadOutputsStream = Stream<v1::LogChunk>;
 
-    async fn read_outputs(&self, request: Request<v1::ReadOutputsRequest>) -> Answer<Response<Self::ReadOutputsStream>> {
+    async fn read_outputs(
+        &self,
+        request: Request<v1::ReadOutputsRequest>,
+    ) -> Answer<Response<Self::ReadOutputsStream>> {
         stream(|sink| self.clone().send_outputs(request.into_inner(), sink))
     }
 

@@ -83,7 +83,10 @@ pub(crate) async fn ask<T>(leader: &mpsc::Sender<Command>, command: impl FnOnce(
     answer.await.map_err(|_| not_leading())?
 }
 
-async fn inspect<T: Send + 'static>(leader: &mpsc::Sender<Command>, look: impl FnOnce(&Leader) -> T + Send + 'static) -> Answer<T> {
+async fn inspect<T: Send + 'static>(
+    leader: &mpsc::Sender<Command>,
+    look: impl FnOnce(&Leader) -> T + Send + 'static,
+) -> Answer<T> {
     ask(leader, |reply| Command::Inspect(Box::new(move |leader| _ = reply.send(Ok(look(leader)))))).await
 }
 

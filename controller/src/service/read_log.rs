@@ -37,14 +37,24 @@ impl Sink<v1::LogChunk> {
 
 impl Service {
     /// Gives the last attempt of the point that `owns` chooses, and whether the job has ended.
-    async fn find_attempt(&self, target: v1::Target, owns: impl Fn(&v1::Attempt) -> bool) -> Answer<(Option<v1::Attempt>, bool)> {
+    async fn find_attempt(
+        &self,
+        target: v1::Target,
+        owns: impl Fn(&v1::Attempt) -> bool,
+    ) -> Answer<(Option<v1::Attempt>, bool)> {
         let job = self.job_record(target).await?;
         let attempts = self.point_record(job.id, target.point.unwrap_or(1)).await?.unwrap_or_default().attempts;
         Ok((attempts.into_iter().rfind(owns), job.final_state().has_ended()))
     }
 
     /// For what an ended attempt left that hasn't arrived. Gives a note if it never will, and fails if it is overdue.
-    async fn give_up_on(&self, what: &str, attempt: &v1::Attempt, since: Instant, is_patient: bool) -> Answer<Option<String>> {
+    async fn give_up_on(
+        &self,
+        what: &str,
+        attempt: &v1::Attempt,
+        since: Instant,
+        is_patient: bool,
+    ) -> Answer<Option<String>> {
         let age = Duration::from_millis(berth_proto::unix_time_ms().saturating_sub(attempt.finished_at_ms));
         if let Some(period) = self.0.retain.filter(|period| age > *period) {
             return Ok(Some(format!("{what} isn't kept, since `--retain` is {}", show_duration(period))));
@@ -54,7 +64,9 @@ impl Service {
             (None, _) => return Ok(Some(format!("{what} is incomplete, since node {} was removed", attempt.node))),
             (Some(false), _) | (_, Some(_)) if is_patient => return Ok(None),
             (_, Some(problem)) => problem,
-            (Some(false), _) => format!("{what} hasn't all arrived from node {}: try again once it is back", attempt.node),
+            (Some(false), _) => {
+                format!("{what} hasn't all arrived from node {}: try again once it is back", attempt.node)
+            }
             (Some(true), _) => format!("{what} is still on its way from node {}, or has been deleted", attempt.node),
         };
         if since.elapsed() < PATIENCE { Ok(None) } else { Err(Status::data_loss(late)) }
@@ -66,7 +78,8 @@ impl Service {
         let (mut grown, mut problems) = (growth.subscribe(), logs.problem.subscribe());
         problems.mark_changed();
         let (mut offset, mut last_news) = (request.tail_lines.is_none().then_some(request.offset), Instant::now());
-        let owns = |attempt: &v1::Attempt| log.owner == if log.kind() == Kind::Run { attempt.id } else { attempt.allocation };
+        let owns =
+            |attempt: &v1::Attempt| log.owner == if log.kind() == Kind::Run { attempt.id } else { attempt.allocation };
         let mut found = self.find_attempt(target, owns).await?;
         loop {
             // An attempt that was declined leaves no record, and no log.
@@ -88,14 +101,18 @@ impl Service {
             }
             if let Some(offset) = &mut offset {
                 sink.send_rest(&view, offset).await?;
-                let problem = Some(problems.borrow_and_update()).filter(|problem| problem.has_changed()).and_then(|problem| problem.clone());
+                let problem = Some(problems.borrow_and_update())
+                    .filter(|problem| problem.has_changed())
+                    .and_then(|problem| problem.clone());
                 if let Some(problem) = problem.filter(|_| is_growing || (request.follow && !is_whole)) {
                     sink.note(*offset, problem).await?;
                 }
             }
             if is_whole || (is_growing && !request.follow) {
                 return Ok(());
-            } else if !is_growing && let Some(note) = self.give_up_on("the log", attempt, last_news, request.follow).await? {
+            } else if !is_growing
+                && let Some(note) = self.give_up_on("the log", attempt, last_news, request.follow).await?
+            {
                 return sink.note(offset.unwrap_or_default(), note).await;
             }
             tokio::select! {
@@ -112,7 +129,9 @@ impl Service {
     pub(super) async fn send_outputs(self, request: v1::ReadOutputsRequest, sink: Sink<v1::LogChunk>) -> Answer<()> {
         let v1::ReadOutputsRequest { target, attempt: id, mut offset } = request;
         let (attempt, _) = self.find_attempt(target.unwrap_or_default(), |attempt| attempt.id == id).await?;
-        let (Some(attempt), began) = (attempt.filter(|attempt| attempt.has_outputs), Instant::now()) else { return Ok(()) };
+        let (Some(attempt), began) = (attempt.filter(|attempt| attempt.has_outputs), Instant::now()) else {
+            return Ok(());
+        };
         loop {
             let view = self.0.logs.view_outputs(id).await.map_err(store_failed)?;
             if view.is_complete {

@@ -22,7 +22,11 @@ impl Service {
         self.0.logs.problem.send_if_modified(|problem| problem.take().is_some());
     }
 
-    pub(super) async fn receive_log(self, mut parts: Streaming<v1::LogUpload>, sink: Sink<v1::LogReceipt>) -> Answer<()> {
+    pub(super) async fn receive_log(
+        self,
+        mut parts: Streaming<v1::LogUpload>,
+        sink: Sink<v1::LogReceipt>,
+    ) -> Answer<()> {
         let log = parts.message().await?.and_then(|first| first.log);
         let log = log.ok_or_else(|| Status::invalid_argument("name the log first"))?;
         self.leader()?;

@@ -87,7 +87,8 @@ impl EtcdStore {
         let prefix = self.record_key(prefix);
         // No key has the byte 0xff, since keys are UTF-8.
         let range = GetOptions::new().with_range([prefix.as_bytes(), &[0xff]].concat());
-        let response = self.read(&format!("{prefix}{from}"), Some(range.with_limit(limit).with_revision(revision))).await?;
+        let response =
+            self.read(&format!("{prefix}{from}"), Some(range.with_limit(limit).with_revision(revision))).await?;
         let entry = |entry: &etcd_client::KeyValue| {
             (String::from_utf8_lossy(&entry.key()[prefix.len()..]).into_owned(), Bytes::copy_from_slice(entry.value()))
         };
@@ -159,7 +160,9 @@ impl Store for EtcdStore {
         if let earlier @ 1.. = compactable.swap(present, Ordering::Relaxed) {
             // It refuses if that much has been compacted already.
             let compacted = self.0.members.ask(|mut etcd| async move { etcd.compact(earlier, None).await }).await;
-            compacted.map(drop).or_else(|error| if error.to_string().contains("compacted") { Ok(()) } else { Err(error) })?;
+            compacted
+                .map(drop)
+                .or_else(|error| if error.to_string().contains("compacted") { Ok(()) } else { Err(error) })?;
         }
         Ok(())
     }

@@ -90,6 +90,9 @@ pub(super) async fn mirror_nodes(
 async fn announce(members: &Members, key: String, is_leader: Compare) -> Result<i64> {
     let id = grant(members, NODE_TTL).await?;
     let txn = &Txn::new().when([is_leader]).and_then([TxnOp::put(key, "", Some(PutOptions::new().with_lease(id)))]);
-    ensure!(members.ask(|mut etcd| async move { etcd.txn(txn.clone()).await }).await?.succeeded(), "no longer the leader");
+    ensure!(
+        members.ask(|mut etcd| async move { etcd.txn(txn.clone()).await }).await?.succeeded(),
+        "no longer the leader"
+    );
     Ok(id)
 }
