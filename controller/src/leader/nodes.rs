@@ -78,7 +78,10 @@ impl Leader {
     fn reconcile(&mut self, held: &Holding, hello: &v1::Hello, earlier: &NodeRecord) -> Result<()> {
         let name = &held.node;
         let Some(attempt) = held.attempt else {
-            self.batch.stop(name, held.allocation.0, false);
+            // One that isn't stopping is an idle server, which this step may yet give a point.
+            if held.stopping {
+                self.batch.stop(name, held.allocation.0, false);
+            }
             return Ok(());
         };
         let end = if hello.attempts.contains(&attempt.0) {
