@@ -14,6 +14,8 @@ pub struct Handle {
     pub stop: watch::Sender<Stop>,
     /// With `requeue_after`, until when its tasks may run.
     pub lease: watch::Sender<Duration>,
+    /// An attempt, and its timeout if its order has come again.
+    pub timeout: watch::Sender<(u64, Option<Duration>)>,
 }
 
 #[derive(Default)]
@@ -22,6 +24,7 @@ pub struct Entries {
     pub handles: BTreeMap<u64, Handle>,
     /// By attempt, while it runs.
     pub metrics: BTreeMap<u64, Vec<v1::Metric>>,
+    pub venues: BTreeMap<u64, Arc<crate::work::guests::Venue>>,
 }
 
 #[derive(Default)]

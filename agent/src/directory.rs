@@ -62,7 +62,7 @@ impl Directory {
                 root.display()
             );
         }
-        for part in ["allocations", "reports", "tasks", "outputs", "shipments"] {
+        for part in ["allocations", "reports", "tasks", "outputs", "shipments", "snapshots"] {
             DirBuilder::new().recursive(true).mode(0o700).create(root.join(part)).with_context(unusable)?;
         }
         let root = root.canonicalize().with_context(unusable)?;
@@ -146,6 +146,23 @@ impl Directory {
         self.root.join(format!("tasks/{attempt}.reset"))
     }
 
+    /// Holds a task directory for each `ctl exec`.
+    pub fn exec_tasks(&self, attempt: u64) -> PathBuf {
+        self.root.join(format!("tasks/{attempt}.exec"))
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.root.join("snapshots")
+    }
+
+    /// Lets other accounts pass through to an output directory, without seeing what else is there.
+    pub fn open_the_way_to(&self, output_dir: &Path) -> io::Result<()> {
+        let mut on_the_way = output_dir.ancestors().skip(1).take_while(|path| path.starts_with(&self.root));
+        on_the_way.try_for_each(|path| {
+            fs::set_permissions(path, Permissions::from_mode(path.metadata()?.permissions().mode() | 0o011))
+        })
+    }
+
     pub fn outputs(&self) -> PathBuf {
         self.root.join("outputs")
     }
@@ -169,7 +186,8 @@ pub fn remove_tree(directory: &Path) {
     if fs::remove_dir_all(directory).is_ok() {
         return;
     }
-    let mut pending = vec![directory.to_owned()];
+    // Root needs no such right, and could be led astray by a link that appears meanwhile.
+    let mut pending = Vec::from_iter((!crate::account::is_root()).then(|| directory.to_owned()));
     while let Some(next) = pending.pop() {
         let _ = fs::set_permissions(&next, Permissions::from_mode(0o700));
         let entries = fs::read_dir(next).into_iter().flatten().flatten();

@@ -21,6 +21,8 @@ pub enum Stop {
 pub enum Action {
     /// Give it to its allocation, which is new if there is none.
     Run(Box<v1::Start>),
+    /// An allocation, its attempt, and the timeout that that has now.
+    Retime(u64, u64, Option<Duration>),
     Stop(u64, Stop),
     /// The controller doesn't know this allocation, so its GPUs must show as busy.
     Disown(u64),
@@ -118,7 +120,7 @@ impl Ledger {
                 };
                 allocations.into_iter().filter_map(extend).collect()
             }
-            order::Kind::Pulse(_) | order::Kind::ClearFaults(_) => Vec::new(),
+            order::Kind::Pulse(_) | order::Kind::ClearFaults(_) | order::Kind::OpenTunnel(_) => Vec::new(),
         }
     }
 
@@ -128,7 +130,8 @@ impl Ledger {
         }
         let held = self.allocations.entry(start.allocation).or_default();
         if held.has_order && held.attempt >= start.attempt {
-            return None;
+            let timeout = start.limits.and_then(|limits| limits.timeout_ms).map(Duration::from_millis);
+            return (held.attempt == start.attempt).then_some(Action::Retime(start.allocation, start.attempt, timeout));
         }
         (held.attempt, held.has_order) = (start.attempt, true);
         held.requeue_after = start.limits.and_then(|limits| limits.requeue_after_ms).map(Duration::from_millis);

@@ -1,10 +1,16 @@
 //! The agent: watches one node's GPUs, and runs what the controller orders there.
 
+mod account;
+mod archive;
 mod books;
+mod console;
+mod container;
 mod directory;
+mod errand;
 pub mod fence;
 mod gpu;
 pub mod ledger;
+mod limits;
 mod link;
 mod locks;
 mod outputs;
@@ -12,8 +18,12 @@ mod processes;
 mod shipping;
 mod supervisor;
 mod sys;
+mod tunnel;
 mod work;
 
+pub use archive::unpack;
+pub use container::{CONTAINER_COMMAND, run_container_command};
+pub use errand::{ERRAND_COMMAND, run_errand};
 pub use gpu::{Backend, PowerControl, occupancy, restore_settings};
 pub use supervisor::{RESTORE_COMMAND, SUPERVISE_COMMAND, supervise};
 pub use sys::{RESOURCES, detach, limit_malloc_arenas};
@@ -54,6 +64,9 @@ struct Node {
     gpus: Arc<gpu::Gpus>,
     books: books::Books,
     supervisors: supervisor::Launcher,
+    enforcer: limits::Enforcer,
+    /// Held while one is fetched.
+    snapshots: tokio::sync::Mutex<()>,
     shipping: shipping::Shipping,
     /// The controller's `--retain`.
     retain: watch::Sender<Option<Duration>>,
@@ -84,6 +97,8 @@ impl Agent {
             gpus,
             books,
             retain: Default::default(),
+            enforcer: limits::Enforcer::find(),
+            snapshots: Default::default(),
             supervisors: Default::default(),
             shipping: Default::default(),
         });
@@ -99,10 +114,10 @@ impl Agent {
     }
 
     /// Runs until the controller turns this agent away for good. Jobs outlive it either way.
-    pub async fn run(self, dialer: Dialer) -> Result<()> {
+    pub async fn run(self, dialer: Dialer, token_file: Option<PathBuf>) -> Result<()> {
         tokio::spawn(self.node.gpus.clone().watch());
         tokio::spawn(outputs::prune_forever(self.node.clone()));
-        link::attend_forever(&self.node, dialer, &self.connected).await
+        link::attend_forever(&self.node, dialer, token_file.as_deref(), &self.connected).await
     }
 }
 

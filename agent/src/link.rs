@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use berth_proto::v1::{self, agents_client::AgentsClient, order, report};
 use berth_proto::{ConnectError, Dialer, MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
 use std::convert::Infallible;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -21,7 +22,12 @@ const RIVAL_PATIENCE: Duration = Duration::from_secs(12);
 /// The pause is a twentieth of the time out of contact, within these.
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
 
-pub async fn attend_forever(node: &Arc<Node>, mut dialer: Dialer, connected: &watch::Sender<bool>) -> Result<()> {
+pub async fn attend_forever(
+    node: &Arc<Node>,
+    mut dialer: Dialer,
+    token_file: Option<&Path>,
+    connected: &watch::Sender<bool>,
+) -> Result<()> {
     let (mut last_contact, mut last_complaint, mut was_ever_admitted) = (Instant::now(), String::new(), false);
     let (process, mut rival_since) = (berth_proto::random_id()?, None);
     loop {
@@ -40,6 +46,13 @@ pub async fn attend_forever(node: &Arc<Node>, mut dialer: Dialer, connected: &wa
                 false
             }
         };
+        // The token may have been rotated, and its file replaced.
+        if let Some(token) = token_file
+            .filter(|_| status.code() == Code::Unauthenticated)
+            .and_then(|file| std::fs::read_to_string(file).ok())
+        {
+            dialer = dialer.with_token(&token).unwrap_or(dialer);
+        }
         if is_refusal && !was_ever_admitted {
             return Err(anyhow!("{}", status.message()));
         }
@@ -52,7 +65,10 @@ pub async fn attend_forever(node: &Arc<Node>, mut dialer: Dialer, connected: &wa
 }
 
 fn status(node: &Node) -> v1::NodeStatus {
-    v1::NodeStatus { obstacle: node.directory.obstacle().unwrap_or_default(), ..node.gpus.status() }
+    let mut status = v1::NodeStatus { obstacle: node.directory.obstacle().unwrap_or_default(), ..node.gpus.status() };
+    let enforced = crate::account::is_root().then_some("accounts").into_iter().chain(node.enforcer.enforced());
+    status.inventory.get_or_insert_default().enforced = enforced.map(str::to_owned).collect();
+    status
 }
 
 async fn attend(
@@ -124,6 +140,7 @@ async fn attend(
                         node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
                     }
                     Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
+                    Some(order::Kind::OpenTunnel(order)) => drop(tokio::spawn(work::guests::receive(node.clone(), dialer.same_controller(), order))),
                     Some(order) => work::obey(node, order),
                     None => {}
                 }

@@ -1,14 +1,16 @@
 //! Output directories: sending a copy of each to the controller, and pruning old ones.
 
 use crate::Node;
+use crate::account::Account;
 use crate::directory::remove_tree;
+use crate::errand::Errand;
 use anyhow::Result;
 use berth_proto::Connection;
 use berth_proto::v1::{AttemptEnded, OutputsUpload, agents_client::AgentsClient};
 use berth_spec::units::show_mebibytes;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::sync::mpsc;
@@ -16,8 +18,6 @@ use tokio_stream::wrappers::ReceiverStream;
 use walkdir::WalkDir;
 
 const CHUNK_BYTES: usize = 256 << 10;
-/// What each entry adds to an archive, so that empty files count too.
-const ENTRY_BYTES: u64 = 1024;
 const PRUNING: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(3600);
 
 /// Notes in the report whether the attempt's outputs follow, and sends them.
@@ -28,17 +28,14 @@ pub async fn hand_in(node: &Arc<Node>, report: &mut AttemptEnded) {
     if fs::read_dir(&directory).map_or(true, |mut entries| entries.next().is_none()) {
         return;
     }
-    let link = node.directory.shipment(report.attempt);
-    let is_within_cap = move || {
-        let mut sizes =
-            WalkDir::new(&directory).into_iter().flatten().map(|entry| entry.metadata().map_or(0, |file| file.len()));
-        let fits = sizes.try_fold(cap, |room, size| room.checked_sub(size.saturating_add(ENTRY_BYTES))).is_some();
-        // Without the link, on a full disk, they are still sent unless the agent restarts first.
-        let _ = fits.then(|| std::os::unix::fs::symlink(&directory, link));
-        fits
+    let measure = move || {
+        let account = Account::owner_of(&directory);
+        Errand::FitsWithin(directory, cap).ask::<bool>(account)
     };
-    report.has_outputs = tokio::task::spawn_blocking(is_within_cap).await.unwrap_or_default();
+    report.has_outputs = async { tokio::task::spawn_blocking(measure).await?.await }.await.unwrap_or_default();
     if report.has_outputs {
+        // Without the link, on a full disk, they are still sent unless the agent restarts first.
+        let _ = std::os::unix::fs::symlink(&report.output_dir, node.directory.shipment(report.attempt));
         ship(node, report.attempt, report.output_dir.clone().into());
     } else {
         let cap = show_mebibytes(cap >> 20);
@@ -87,32 +84,10 @@ async fn upload(connection: Connection, attempt: u64, directory: PathBuf) -> Res
     let (parts, to_send) = mpsc::channel(1);
     tokio::task::spawn_blocking(move || {
         let parts = Parts(attempt, parts);
-        pack(&directory, BufWriter::with_capacity(CHUNK_BYTES, &parts)).and_then(|()| parts.send(&[], true))
+        let (account, out) = (Account::owner_of(&directory), BufWriter::with_capacity(CHUNK_BYTES, &parts));
+        Errand::Pack(directory).run(account.as_ref(), None, out).and_then(|()| parts.send(&[], true))
     });
     Ok(AgentsClient::new(connection).upload_outputs(ReceiverStream::new(to_send)).await.map(drop)?)
-}
-
-/// Files, directories and links, as a tar archive. No link is followed, and what can't be opened is left out.
-fn pack(directory: &Path, out: impl Write) -> io::Result<()> {
-    use rustix::fs::{Mode, OFlags};
-    let mut archive = tar::Builder::new(out);
-    for entry in WalkDir::new(directory).follow_root_links(false).min_depth(1).sort_by_file_name().into_iter().flatten()
-    {
-        let (Ok(metadata), Ok(name)) = (entry.metadata(), entry.path().strip_prefix(directory)) else { continue };
-        let mut header = tar::Header::new_gnu();
-        header.set_metadata(&metadata);
-        let open =
-            || rustix::fs::open(entry.path(), OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
-        if metadata.is_dir() {
-            archive.append_data(&mut header, name, io::empty())?;
-        } else if let Ok(target) = fs::read_link(entry.path()) {
-            archive.append_link(&mut header, name, target)?;
-        } else if let Some(file) = metadata.is_file().then(open).and_then(Result::ok) {
-            // A shared server may still be writing, and the header's size must hold.
-            archive.append_data(&mut header, name, File::from(file).chain(io::repeat(0)).take(metadata.len()))?;
-        }
-    }
-    archive.into_inner()?.flush()
 }
 
 pub async fn prune_forever(node: Arc<Node>) {

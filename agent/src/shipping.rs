@@ -44,22 +44,25 @@ impl Shipping {
     }
 
     /// Calls `upload` until it succeeds, through whichever controller the agent is connected to.
-    pub async fn deliver<F: Future<Output = Result<()>>>(&self, upload: impl Fn(Connection) -> F) {
+    pub async fn deliver<T, F: Future<Output = Result<T>>>(&self, upload: impl Fn(Connection) -> F) -> T {
         let (mut routes, mut pause) = (self.route.subscribe(), RETRY.start);
         while let Some(route) = routes.wait_for(Option::is_some).await.ok().and_then(|route| route.clone()) {
             let try_once = async {
                 let dial = || async { route.dialer.clone().dial().await };
-                let error =
-                    async { upload(route.connection.get_or_try_init(dial).await?.clone()).await }.await.err()?;
-                tracing::debug!("an upload broke off: {error:#}");
-                tokio::time::sleep(pause).await;
-                Some(error)
+                let result = async { upload(route.connection.get_or_try_init(dial).await?.clone()).await }.await;
+                if let Err(error) = &result {
+                    tracing::debug!("a transfer broke off: {error:#}");
+                    tokio::time::sleep(pause).await;
+                }
+                result
             };
             let error = tokio::select! {
                 _ = routes.changed() => continue,
-                error = try_once => error,
+                result = try_once => match result {
+                    Ok(answer) => return answer,
+                    Err(error) => error,
+                },
             };
-            let Some(error) = error else { return };
             pause = (pause * 2).min(RETRY.end);
             let is_broken =
                 error.downcast_ref::<tonic::Status>().is_some_and(|status| std::error::Error::source(status).is_some());
@@ -67,6 +70,7 @@ impl Shipping {
                 self.connect(route.dialer.clone());
             }
         }
+        std::future::pending().await
     }
 }
 

@@ -1,6 +1,7 @@
 //! The system calls that have no safe wrapper. This is the only `unsafe` code in Berth.
 #![allow(unsafe_code)]
 
+use nix::unistd::{self, Gid, Uid};
 use rustix::process::{Resource, Rlimit, Signal};
 use std::fs::File;
 use std::io;
@@ -49,8 +50,20 @@ pub(crate) fn take_over_signals() -> io::Result<File> {
     }
 }
 
+/// What a job's first process gets between fork and exec.
+pub(crate) struct Birth {
+    pub umask: Option<u32>,
+    pub limits: Vec<(Resource, Rlimit)>,
+    /// Their `cgroup.procs`.
+    pub cgroups: Vec<File>,
+    pub cpus: Option<rustix::thread::CpuSet>,
+    pub account: Option<(Uid, Gid, Vec<Gid>)>,
+    /// Whether its standard input becomes its controlling terminal.
+    pub has_terminal: bool,
+}
+
 /// Makes `command` start in a session of its own, with no signal ignored or blocked, and die with its parent.
-pub(crate) fn start_clean(command: &mut Command, umask: Option<u32>, limits: Vec<(Resource, Rlimit)>) {
+pub(crate) fn start_clean(command: &mut Command, birth: Birth) {
     let prepare = move || {
         // The kernel's `sigaction`, all zero, means SIG_DFL. libc's would skip the signals that it keeps for itself.
         let default_action = [0u64; 4];
@@ -62,9 +75,18 @@ pub(crate) fn start_clean(command: &mut Command, umask: Option<u32>, limits: Vec
             check(libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), std::ptr::null_mut()))?;
         }
         rustix::process::setsid()?;
-        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        umask.map(|mask| rustix::process::umask(rustix::fs::Mode::from_bits_truncate(mask)));
-        limits.iter().try_for_each(|(resource, limit)| Ok(rustix::process::setrlimit(*resource, *limit)?))
+        if birth.has_terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        birth.cgroups.iter().try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))?;
+        birth.cpus.iter().try_for_each(|cpus| rustix::thread::sched_setaffinity(None, cpus))?;
+        birth.umask.map(|mask| rustix::process::umask(rustix::fs::Mode::from_bits_truncate(mask)));
+        birth.limits.iter().try_for_each(|(resource, limit)| rustix::process::setrlimit(*resource, *limit))?;
+        if let Some((uid, gid, groups)) = &birth.account {
+            unistd::setgroups(groups).and_then(|()| unistd::setgid(*gid)).and_then(|()| unistd::setuid(*uid))?;
+        }
+        // Last, since a change of user clears it.
+        Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
     };
     // SAFETY: between fork and exec, `prepare` makes only system calls and doesn't allocate.
     unsafe { command.pre_exec(prepare) };

@@ -2,8 +2,9 @@
 
 use berth_proto::store::v1::{JobRecord, PointRecord, job_record};
 use berth_proto::v1::{self, node_status::condition::Kind};
-use berth_scheduler::{Condition, GpuInfo, Halt, Link, NodeInfo, Place, PointStatus, Progress, State};
-use berth_spec::{Metrics, Params};
+use berth_scheduler::{Condition, GpuInfo, Halt, Link, NodeInfo, Place, PointStatus, Progress, Settings, State};
+use berth_spec::{Metrics, Params, Plan};
+use std::time::Duration;
 
 const STATES: [(State, v1::State); 8] = [
     (State::Pending, v1::State::Pending),
@@ -42,6 +43,22 @@ pub fn progress(record: &JobRecord) -> Progress {
     }
 }
 
+/// A user's priority above 0 orders only their own jobs.
+pub fn settings(record: &JobRecord, plan: &Plan) -> Settings {
+    let planned = Settings::of(plan);
+    let priority = record.priority.unwrap_or(planned.priority);
+    let highest_rank = if record.owner.is_empty() { priority } else { record.priority_from_admin.unwrap_or(0).max(0) };
+    Settings {
+        owner: record.owner.as_str().into(),
+        rank: priority.min(highest_rank),
+        priority,
+        is_held: record.is_held,
+        max_parallel: record.max_parallel.map_or(planned.max_parallel, |most| Some(most).filter(|most| *most > 0)),
+        timeout: record.timeout_ms.map(|ms| Some(Duration::from_millis(ms)).filter(|timeout| !timeout.is_zero())),
+        needs_current_agent: planned.needs_current_agent || record.is_interactive || !record.owner.is_empty(),
+    }
+}
+
 pub fn record_progress(record: &mut JobRecord, progress: Progress) {
     let [pending, running, succeeded, failed, timed_out, cancelled, skipped, lost] = progress.counts;
     record.points = Some(v1::PointCounts { pending, running, succeeded, failed, timed_out, cancelled, skipped, lost });
@@ -75,7 +92,7 @@ pub fn node_info(inventory: &v1::Inventory) -> NodeInfo {
         slots: inventory.max_jobs,
         gpus: inventory.gpus.iter().map(gpu).collect(),
         links: inventory.gpus.iter().map(|gpu| gpu.links().map(link).collect()).collect(),
-        fences: inventory.fences,
+        is_current: inventory.generation >= 1,
         problem: Some(inventory.problem.clone()).filter(|problem| !problem.is_empty()),
     }
 }

@@ -1,7 +1,6 @@
 //! A standby passes each call on to the leader, byte for byte and with the caller's own token.
 
 use crate::Shared;
-use crate::keys::Role;
 use crate::leadership::Route;
 use crate::shared_values::SharedValues;
 use berth_proto::Dialer;
@@ -60,7 +59,7 @@ where
             let caller = caller.and_then(|connection| connection.get_ref().remote_addr());
             match find_leader(&shared, &connections, caller, !request.headers().contains_key(FORWARDED)).await {
                 Some(upstream) => Ok(upstream.pass_on(request).await),
-                // Unless this one leads, its services check the token and then say why nothing can be done.
+                // Unless this one leads, its gate says why nothing can be done.
                 None => own.oneshot(request).await,
             }
         })
@@ -94,7 +93,8 @@ async fn find_leader(
             _ => return None,
         };
         let connection = connections.share((caller, address.clone()), Arc::default);
-        let token = shared.storage.keys.token(Role::Join).reveal();
+        // Only its fingerprint is used.
+        let token = shared.storage.keys.join_token(0).reveal();
         let dial = async || Dialer::new(&address, &token).map_err(drop)?.dial_without_token().await.map_err(drop);
         let dialled = tokio::select! {
             dialled = connection.get_or_try_init(dial) => dialled.cloned(),

@@ -1,10 +1,12 @@
 //! The leader's chores, which keep the store small and old objects from piling up. None holds up its task.
 
 use crate::Shared;
+use crate::access::Role;
 use crate::archive::Move;
-use crate::leader::{Command, Reply};
-use crate::logs::{LOGS, OUTPUTS};
+use crate::leader::{Command, Leader, Reply};
+use crate::logs::{LOGS, OUTPUTS, SNAPSHOTS, is_berths, snapshot_name};
 use crate::records::{self, REQUESTS};
+use crate::service::{ask, inspect};
 use anyhow::{Context, Result};
 use berth_proto::store::v1::RequestRecord;
 use futures_util::TryStreamExt;
@@ -40,6 +42,8 @@ pub(crate) async fn keep_house(shared: Arc<Shared>, leader: mpsc::Sender<Command
     };
     let (mut next_sweep, mut next_pruning, mut last_complaints) =
         (Instant::now() + REQUEST_SWEEP, Instant::now(), Vec::new());
+    let mut watchman = tokio::task::JoinSet::new();
+    watchman.spawn(cancel_forsaken_shells(shared.clone(), chores.leader.clone()));
     loop {
         sleep(TICK).await;
         let _no_backup = shared.housekeeping.write().await;
@@ -61,9 +65,26 @@ pub(crate) async fn keep_house(shared: Arc<Shared>, leader: mpsc::Sender<Command
     }
 }
 
+/// For a client that died before it attached, or whose leader did.
+async fn cancel_forsaken_shells(shared: Arc<Shared>, leader: mpsc::Sender<Command>) -> Result<()> {
+    let mut earlier = Vec::new();
+    loop {
+        sleep(TICK).await;
+        let mut forsaken = inspect(&leader, Leader::interactive_jobs).await?;
+        forsaken.retain(|job| shared.tunnels.attached.get(job).is_none());
+        for job in forsaken.iter().filter(|job| earlier.contains(*job)) {
+            let _ = ask(&leader, |reply| {
+                Command::Cancel(Role::Admin, berth_proto::v1::Target { job: *job, point: None }, reply)
+            })
+            .await;
+        }
+        earlier = forsaken;
+    }
+}
+
 impl Chores {
     async fn ask(&self, command: impl FnOnce(Reply<()>) -> Command) -> Result<()> {
-        Ok(crate::service::ask(&self.leader, command).await?)
+        Ok(ask(&self.leader, command).await?)
     }
 
     async fn move_records_out(&mut self) -> Result<()> {
@@ -105,10 +126,16 @@ impl Chores {
         // On a full disk, which is when pruning is needed most, the last reading serves.
         let stamped = objects.put("clock", Default::default()).await;
         let now = objects.describe("clock").await?.with_context(|| format!("{stamped:?}"))?.last_modified;
-        for folder in [LOGS, OUTPUTS] {
+        let in_use = inspect(&self.leader, Leader::snapshots_in_use).await?;
+        let in_use: BTreeSet<String> = in_use.iter().map(|name| snapshot_name(name)).collect();
+        // A snapshot is stored a moment before its job.
+        for (folder, period) in [(LOGS, period), (OUTPUTS, period), (SNAPSHOTS, period.max(PRUNING.end))] {
             let mut all = objects.list(folder);
             while let Some(object) = all.try_next().await? {
-                if object.last_modified + period < now {
+                if object.last_modified + period < now
+                    && is_berths(object.location.as_ref())
+                    && !in_use.contains(object.location.as_ref())
+                {
                     objects.delete(object.location.as_ref()).await?;
                 }
             }

@@ -11,7 +11,6 @@ use std::path::Path;
 use std::time::Duration;
 use tempfile::NamedTempFile;
 use tonic::transport::{Identity, ServerTlsConfig};
-use tonic::{Request, Status};
 
 const KEY_FILE_FORMAT: u32 = 1;
 
@@ -24,21 +23,6 @@ struct KeyFile {
     ca_key: String,
     certificate: String,
     key: String,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Role {
-    Admin,
-    Join,
-}
-
-impl Role {
-    fn name(self) -> &'static str {
-        match self {
-            Role::Admin => "admin",
-            Role::Join => "join",
-        }
-    }
 }
 
 pub struct Keys {
@@ -138,42 +122,37 @@ impl Keys {
         derived
     }
 
-    pub(crate) fn token(&self, role: Role) -> Token {
-        Token { ca_fingerprint: self.ca_fingerprint, secret: self.derive("token", role.name().as_bytes()) }
+    fn token(&self, name: &str) -> Token {
+        Token { ca_fingerprint: self.ca_fingerprint, secret: self.derive("token", name.as_bytes()) }
     }
 
-    pub fn publish(&self, dir: &Path) -> Result<()> {
+    pub fn admin_token(&self) -> Token {
+        self.token("admin")
+    }
+
+    pub fn join_token(&self, generation: u32) -> Token {
+        if generation == 0 { self.token("join") } else { self.token(&format!("join {generation}")) }
+    }
+
+    /// From the random key of the request, which is never stored, so that a request that comes twice gives one token.
+    pub fn user_token(&self, name: &str, request_key: &str) -> Token {
+        self.token(&format!("user {name} {request_key}"))
+    }
+
+    pub fn publish(&self, dir: &Path, join_generation: u32) -> Result<()> {
         write_private(&dir.join("ca.pem"), self.file.ca_certificate.as_bytes())?;
-        [Role::Join, Role::Admin].into_iter().try_for_each(|role| {
-            write_private(&dir.join(format!("{}.token", role.name())), (self.token(role).reveal() + "\n").as_bytes())
-        })
+        write_private(&dir.join("join.token"), (self.join_token(join_generation).reveal() + "\n").as_bytes())?;
+        write_private(&dir.join("admin.token"), (self.admin_token().reveal() + "\n").as_bytes())
+    }
+
+    /// One for each owner, so that knowing a hash gives nobody another's files.
+    pub fn snapshot_name(&self, owner: &str, sha256: &[u8]) -> String {
+        hex::encode(&self.derive("snapshot name", &[owner.as_bytes(), b"\0", sha256].concat())[..20])
     }
 
     pub fn tls(&self) -> ServerTlsConfig {
         let chain = format!("{}{}", self.file.certificate, self.file.ca_certificate);
         ServerTlsConfig::new().identity(Identity::from_pem(chain, &self.file.key)).timeout(Duration::from_secs(10))
-    }
-
-    /// Admits only this role's token.
-    pub(crate) fn gate(&self, role: Role) -> impl FnMut(Request<()>) -> Result<Request<()>, Status> + Clone + use<> {
-        // Comparing hashes keeps the time taken from telling anything about the secret.
-        let accepted = [Role::Admin, Role::Join].map(|role| (role.name(), fingerprint(&self.token(role).secret)));
-        move |request| {
-            let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
-            let offered = header
-                .and_then(|value| Token::parse(value.strip_prefix("Bearer ")?))
-                .map(|token| fingerprint(&token.secret));
-            let wanted = role.name();
-            match accepted.iter().find(|(_, hash)| Some(*hash) == offered) {
-                Some((name, _)) if *name == wanted => Ok(request),
-                Some((name, _)) => Err(Status::permission_denied(format!(
-                    "this is the {name} token: use the controller's {wanted}.token"
-                ))),
-                None => Err(Status::unauthenticated(format!(
-                    "the controller doesn't accept this token: use its {wanted}.token"
-                ))),
-            }
-        }
     }
 
     /// A name that is equal for equal contents, and tells nothing about them.

@@ -1,5 +1,6 @@
 //! The controller: carries out the scheduler's decisions through a store, and serves clients and agents.
 
+mod access;
 mod archive;
 mod backup;
 mod blobs;
@@ -22,6 +23,7 @@ pub mod store;
 mod submission;
 mod views;
 
+pub use access::Role;
 pub use archive::{Archive, Move};
 pub use backup::{Restored, back_up, restore};
 pub use keys::{Keys, write_private};
@@ -31,10 +33,10 @@ pub use storage::{Storage, StorageConfig};
 use anyhow::{Context, Result};
 use berth_proto::MAX_MESSAGE_BYTES;
 use berth_proto::v1::{agents_server::AgentsServer, cluster_server::ClusterServer};
-use keys::Role;
 use leadership::Route;
 use std::fs::File;
 use std::net::{SocketAddr, UdpSocket};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{RwLock, watch};
@@ -59,6 +61,16 @@ struct Shared {
     retain: Option<Duration>,
     /// Written to by housekeeping, and read by backups.
     housekeeping: RwLock<()>,
+    tunnels: service::Tunnels,
+    data_dir: PathBuf,
+}
+
+impl Shared {
+    /// Writes the token files, which follow a rotation through any replica.
+    async fn publish_tokens(&self) -> Result<()> {
+        let cluster = self.storage.check().await?.unwrap_or_default();
+        self.storage.keys.publish(&self.data_dir, cluster.join_generation)
+    }
 }
 
 #[derive(Clone)]
@@ -82,6 +94,7 @@ pub struct Controller {
     shared: Arc<Shared>,
     incoming: TcpIncoming,
     pub address: SocketAddr,
+    pub advertised: String,
     _lock: File,
 }
 
@@ -114,7 +127,6 @@ impl Controller {
         let storage = Arc::new(Storage::open(&config.storage, &advertised).await?);
         let logs = logs::Logs::open(dir, storage.archive.objects.clone());
         let logs = logs.with_context(|| format!("can't keep logs in {}", dir.display()))?;
-        storage.keys.publish(dir)?;
         let shared = Shared {
             storage,
             logs,
@@ -122,9 +134,12 @@ impl Controller {
             route: watch::Sender::new(Route::Nowhere("this one has only just started".to_owned())),
             retain: config.retain,
             housekeeping: RwLock::default(),
+            tunnels: Default::default(),
+            data_dir: dir.clone(),
         };
+        shared.publish_tokens().await?;
         let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-        Ok(Controller { shared: Arc::new(shared), incoming, address, _lock: lock })
+        Ok(Controller { shared: Arc::new(shared), incoming, address, advertised, _lock: lock })
     }
 
     pub fn handle(&self) -> Handle {
@@ -136,15 +151,15 @@ impl Controller {
         let Controller { shared, incoming, _lock, .. } = self;
         let (service, keys) = (service::Service(shared.clone()), &shared.storage.keys);
         let cluster = ClusterServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let agents = AgentsServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let agents = AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let server = tonic::transport::Server::builder()
             .tls_config(keys.tls())?
             .http2_keepalive_interval(Some(Duration::from_secs(10)))
             .max_concurrent_streams(Some(4096))
             .initial_connection_window_size(16 << 20)
             .layer(forward::layer(shared.clone()))
-            .add_service(InterceptedService::new(cluster, keys.gate(Role::Admin)))
-            .add_service(InterceptedService::new(agents, keys.gate(Role::Join)))
+            .add_service(InterceptedService::new(cluster, service.gate(false)))
+            .add_service(InterceptedService::new(agents, service.gate(true)))
             .serve_with_incoming(incoming);
         let mut tasks = tokio::task::JoinSet::new();
         tasks.spawn(leadership::lead_forever(shared.clone()));
@@ -152,6 +167,7 @@ impl Controller {
         tasks.spawn(async move {
             loop {
                 tokio::time::sleep(Duration::from_secs(5)).await;
+                let _ = shared.publish_tokens().await;
                 let _ = shared.logs.store_abandoned().await.inspect_err(|error| tracing::debug!("{error:#}"));
             }
         });

@@ -1,4 +1,4 @@
-//! What is only in memory, and passes the leader's task by: GPU readings, and who is watching which job.
+//! What is only in memory, and passes the leader's task by: the tokens that count, GPU readings, and who is watching which job.
 
 use berth_proto::store::v1::{JobRecord, PointRecord};
 use berth_proto::v1::Heartbeat;
@@ -17,7 +17,10 @@ pub struct JobChange {
 }
 
 #[derive(Default)]
-pub struct Live(Mutex<Inner>);
+pub struct Live {
+    inner: Mutex<Inner>,
+    pub(crate) access: crate::access::Access,
+}
 
 #[derive(Default)]
 struct Inner {
@@ -28,7 +31,7 @@ struct Inner {
 
 impl Live {
     fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn note_call(&self) {

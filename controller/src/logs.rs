@@ -1,4 +1,4 @@
-//! Logs and outputs. A log grows in a staging directory, and moves to the object store once it is complete.
+//! Logs, and the archives of outputs and synced directories. A log grows in a staging directory, and moves to the object store once it is complete.
 //!
 //! The agent keeps its copy until then, so a new leader with an empty staging directory is simply sent it again.
 
@@ -17,6 +17,7 @@ use tokio::sync::watch;
 
 pub(crate) const LOGS: &str = "logs/";
 pub(crate) const OUTPUTS: &str = "outputs/";
+pub(crate) const SNAPSHOTS: &str = "snapshots/";
 const CHUNK_BYTES: u64 = 256 << 10;
 /// Logs leave this much of the disk to the store, or a tenth of a small disk.
 const RESERVE_BYTES: u64 = 64 << 20;
@@ -69,6 +70,21 @@ pub(crate) fn outputs_name(attempt: u64) -> String {
     format!("{OUTPUTS}{}/{attempt}.tar", attempt >> 12)
 }
 
+pub(crate) fn snapshot_name(name: &str) -> String {
+    format!("{SNAPSHOTS}{name}.tar")
+}
+
+/// The object store may be a directory in which people keep files of their own.
+pub(crate) fn is_berths(name: &str) -> bool {
+    let Some((path, extension)) = name.split_once('.') else { return name.starts_with(crate::records::BLOBS) };
+    match (&path.split('/').collect::<Vec<_>>()[..], extension) {
+        (["logs", shelf, id], "run" | "server" | "run.partial" | "server.partial")
+        | (["outputs", shelf, id], "tar") => id.parse::<u64>().is_ok_and(|id| (id >> 12).to_string() == *shelf),
+        (["snapshots", hash], "tar") => hash.len() == 40 && hex::decode(hash).is_ok(),
+        _ => false,
+    }
+}
+
 impl Logs {
     pub fn open(data_dir: &Path, objects: Objects) -> io::Result<Logs> {
         // Staged bytes aren't synced, so those from before a reboot can't be trusted. Agents still have them.
@@ -99,20 +115,27 @@ impl Logs {
     }
 
     /// Always from the start, since an archive that is made again may differ.
-    pub fn upload_outputs(&self) -> Result<Upload> {
+    pub fn upload_archive(&self) -> Result<Upload> {
         self.stage(&format!("{}.tar", berth_proto::random_id()?), None)
     }
 
     pub async fn complete(&self, log: LogId, upload: Upload) -> Result<()> {
+        let (mut upload, partial) = (upload, self.stored(partial_name(log), false).await?);
+        // A power cut has taken the end of the node's own copy.
+        while let Some(partial) = partial.as_ref().filter(|partial| partial.length > upload.offset) {
+            upload.append(partial.read(upload.offset).await?).await?;
+        }
         self.objects.move_in(&object_name(log), &upload.path).await?;
         drop(upload);
         self.growth(log).send_replace(());
-        let _ = self.objects.delete(&partial_name(log)).await;
+        if partial.is_some() {
+            let _ = self.objects.delete(&partial_name(log)).await;
+        }
         Ok(())
     }
 
-    pub async fn complete_outputs(&self, attempt: u64, upload: Upload) -> Result<()> {
-        self.objects.move_in(&outputs_name(attempt), &upload.path).await
+    pub async fn complete_archive(&self, name: &str, upload: Upload) -> Result<()> {
+        self.objects.move_in(name, &upload.path).await
     }
 
     async fn stored(&self, name: String, is_complete: bool) -> Result<Option<View>> {
@@ -141,8 +164,8 @@ impl Logs {
             .unwrap_or(staged))
     }
 
-    pub async fn view_outputs(&self, attempt: u64) -> Result<View> {
-        Ok(self.stored(outputs_name(attempt), true).await?.unwrap_or_default())
+    pub async fn view_archive(&self, name: String) -> Result<View> {
+        Ok(self.stored(name, true).await?.unwrap_or_default())
     }
 
     pub async fn delete(&self, log: LogId) -> Result<()> {
@@ -154,15 +177,46 @@ impl Logs {
         Ok(())
     }
 
+    fn staged(&self) -> io::Result<Vec<(LogId, fs::DirEntry)>> {
+        let named = |entry: fs::DirEntry| match entry.file_name().to_str()?.split_once('.')? {
+            (owner, "run") => Some((LogId::run(owner.parse().ok()?), entry)),
+            (owner, "server") => Some((LogId::server(owner.parse().ok()?), entry)),
+            _ => None,
+        };
+        Ok(fs::read_dir(&self.staging)?.flatten().filter_map(named).collect())
+    }
+
+    /// As objects: what has arrived of the logs that aren't complete.
+    pub async fn unfinished(&self) -> Result<Vec<(String, View)>> {
+        let mut views = Vec::new();
+        for (log, _) in self.staged()? {
+            views.extend(
+                Some(self.view(log).await?)
+                    .filter(|view| matches!(view.source, Some(Source::Staged(_))))
+                    .map(|view| (partial_name(log), view)),
+            );
+        }
+        Ok(views)
+    }
+
+    /// Whether no archive has been on its way for a moment, within `patience`.
+    pub async fn archives_settle(&self, patience: Duration) -> bool {
+        let settled = async {
+            let mut quiet_looks = 0;
+            while quiet_looks < 5 {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                let is_archive =
+                    |entry: fs::DirEntry| entry.path().extension().is_some_and(|extension| extension == "tar");
+                let is_busy = fs::read_dir(&self.staging).into_iter().flatten().flatten().any(is_archive);
+                quiet_looks = if is_busy { 0 } else { quiet_looks + 1 };
+            }
+        };
+        tokio::time::timeout(patience, settled).await.is_ok()
+    }
+
     /// Keeps what has arrived of the logs whose nodes have gone silent, which may be for good.
     pub async fn store_abandoned(&self) -> Result<()> {
-        for entry in fs::read_dir(&self.staging)?.flatten() {
-            let log =
-                match entry.file_name().to_string_lossy().split_once('.').map(|(owner, kind)| (owner.parse(), kind)) {
-                    Some((Ok(owner), "run")) => LogId::run(owner),
-                    Some((Ok(owner), "server")) => LogId::server(owner),
-                    _ => continue,
-                };
+        for (log, entry) in self.staged()? {
             let Ok(staged) = entry.metadata() else { continue };
             if self.uploads.get(&log).is_some() || staged.modified()?.elapsed().is_ok_and(|age| age < ABANDONED_AFTER) {
                 continue;

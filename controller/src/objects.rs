@@ -70,10 +70,9 @@ impl Objects {
         Objects { store: Arc::new(object_store::memory::InMemory::new()), directory: None, url: "memory".to_owned() }
     }
 
-    /// Whether one lies within the other.
-    pub fn overlaps(&self, other: &Objects) -> bool {
-        let both = self.directory.as_ref().zip(other.directory.as_ref());
-        both.is_some_and(|(own, other)| own.starts_with(other) || other.starts_with(own))
+    /// Whether both are directories, and `other` lies within this one.
+    pub fn contains(&self, other: &Objects) -> bool {
+        self.directory.as_ref().zip(other.directory.as_ref()).is_some_and(|(own, other)| other.starts_with(own))
     }
 
     fn failed(&self) -> String {

@@ -2,7 +2,7 @@
 
 use crate::convert;
 use berth_proto::v1::{self, metric_source, server};
-use berth_spec::{Command, MetricSource, Plan, Point, Ready, Spec};
+use berth_spec::{Command, MetricSource, Mount, Plan, Point, Ready, Spec};
 
 pub fn work(spec: &Spec, point: &Point) -> v1::Work {
     let command = |command: &Command| v1::Command {
@@ -17,17 +17,22 @@ pub fn work(spec: &Spec, point: &Point) -> v1::Work {
             Ready::Regex(regex) => server::Ready::ReadyRegex(regex.clone()),
         }),
         shared: server.is_shared(),
+        image: point.server_image.clone().unwrap_or_default(),
     };
+    let mount = |Mount { host, container, read_only }| v1::Mount { host, container, read_only };
     v1::Work {
         run: spec.run.as_ref().map(command),
         server: spec.server.as_ref().map(server),
         params: convert::pairs(&point.params),
         env: spec.env().map(|(name, value)| v1::Pair { name: name.to_owned(), value: value.to_string() }).collect(),
-        workdir: point.workdir.clone().unwrap_or_default(),
+        workdir: point.workdir.clone().filter(|_| !spec.sync || spec.workdir_varies()).unwrap_or_default(),
         inherit_env: spec.inherit_env,
         ports: point.request.ports,
         power_limit_mw: point.request.power_limit_mw,
         gpu_clock_mhz: point.request.gpu_clock_mhz,
+        image: point.image.clone().unwrap_or_default(),
+        mounts: point.mounts.iter().cloned().map(mount).collect(),
+        containers_inherit_env: spec.containers_inherit_env && spec.has_image(),
     }
 }
 
@@ -53,6 +58,8 @@ pub fn start(plan: &Plan, number: u32) -> anyhow::Result<v1::Start> {
         stop_signal: point.limits.stop_signal,
         stop_grace_ms: point.limits.stop_grace.as_millis() as u64,
         ready_timeout_ms: point.limits.ready_timeout.as_millis() as u64,
+        millicpus: point.request.millicpus,
+        memory_mib: point.request.memory_mib,
         requeue_after_ms: plan.spec.requeue_after.map(|period| period.as_millis() as u64),
     };
     Ok(v1::Start {

@@ -3,7 +3,7 @@
 use crate::archive::Archive;
 use crate::keys::{Keys, write_private};
 use crate::objects::Objects;
-use crate::records::{self, CLUSTER, FORMAT};
+use crate::records::{self, CLUSTER, FORMAT, SEGMENTS};
 use crate::shared_values::SharedValues;
 use crate::store::{EtcdConfig, EtcdStore, RedbStore, Store};
 use anyhow::{Context, Result, bail};
@@ -113,9 +113,10 @@ impl StorageConfig {
     }
 
     /// Whether every controller of the cluster must see this object store. A key file elsewhere means that there may
-    /// be replicas, each with a data directory of its own.
-    pub(crate) fn objects_are_the_clusters(&self) -> bool {
-        self.object_store.is_some() || (self.etcd.is_some() && self.key_file.is_none())
+    /// be replicas, each with a data directory of its own, and so may any cluster have that began without a mark.
+    pub(crate) fn objects_are_the_clusters(&self, cluster: Option<&ClusterRecord>) -> bool {
+        let may_be_alone = self.etcd.is_some() && self.key_file.is_none();
+        self.object_store.is_some() || cluster.map_or(may_be_alone, |cluster| !cluster.object_store.is_empty())
     }
 }
 
@@ -176,14 +177,32 @@ impl Storage {
         let (store, cluster) = config.open_store(address).await?;
         let new_keys = || if cluster.is_some() { Err(WrongStore::OtherKey.into()) } else { Keys::generate() };
         let keys = Arc::new(Keys::load_or_create(&config.key_path(), new_keys)?);
-        let moves = config.etcd.is_some() && config.objects_are_the_clusters();
+        let are_the_clusters = config.objects_are_the_clusters(cluster.as_ref());
+        let moves = config.etcd.is_some() && are_the_clusters;
         let mut storage = Storage::new(Archive::new(store, config.open_objects()?, moves), keys);
         storage.check_owner(cluster.as_ref())?;
+        let objects = &storage.archive.objects;
+        if cluster.is_none()
+            && read_mark(objects).await?.is_some()
+            && objects.list(SEGMENTS).try_next().await?.is_some()
+        {
+            bail!(
+                "the store is empty, but {} holds a cluster's history: check --etcd and --etcd-prefix, or `ctl restore` a backup",
+                objects.url
+            );
+        }
         let cluster_mark = cluster.map(|cluster| cluster.object_store).unwrap_or_default();
-        if config.objects_are_the_clusters() || !cluster_mark.is_empty() {
+        if are_the_clusters {
             let (objects, own_dir) = (&storage.archive.objects, config.data_dir.join("objects"));
             let own = own_dir.exists().then(|| Objects::in_directory(&own_dir)).transpose()?;
-            let own = own.filter(|own| !own.overlaps(objects));
+            let own = own.filter(|own| !(own.contains(objects) && objects.contains(own)));
+            if own.as_ref().is_some_and(|own| own.contains(objects) || objects.contains(own)) {
+                bail!(
+                    "the object store {} overlaps {}: choose a directory outside the data directory",
+                    objects.url,
+                    own_dir.display()
+                );
+            }
             storage.mark = settle_in(objects, own.as_ref(), &storage.keys, &cluster_mark).await?;
             if own.is_some() {
                 fs::remove_dir_all(&own_dir).with_context(|| format!("can't remove {}", own_dir.display()))?;
@@ -213,6 +232,15 @@ impl Storage {
             Some(cluster) if cluster.ca_fingerprint != self.keys.ca_fingerprint[..] => Err(WrongStore::OtherKey),
             Some(cluster) if cluster.is_being_restored => Err(WrongStore::HalfRestored),
             _ => Ok(()),
+        }
+    }
+
+    /// Fails if the object store is no longer the one that was opened, as when a mount has gone.
+    pub(crate) async fn check_objects(&self) -> Result<()> {
+        let objects = &self.archive.objects;
+        match self.mark.is_empty() || read_mark(objects).await?.as_ref() == Some(&self.mark) {
+            true => Ok(()),
+            false => Err(WrongStore::OtherObjects(objects.url.clone(), self.mark.clone()).into()),
         }
     }
 

@@ -1,5 +1,6 @@
 //! The part of a submit that needn't hold up the leader's task.
 
+use crate::access::Role;
 use crate::leader::NewJob;
 use crate::service::store_failed;
 use crate::storage::{Storage, off_thread};
@@ -24,8 +25,18 @@ fn label(text: &str) -> String {
 
 impl Storage {
     /// All but `reuse`, which needs the logs.
-    pub async fn prepare(&self, request: v1::SubmitRequest) -> Result<NewJob, Status> {
-        let v1::SubmitRequest { key, job_json, job_file, environment, user, allow_unplaceable, .. } = request;
+    pub async fn prepare(&self, request: v1::SubmitRequest, role: &Role) -> Result<NewJob, Status> {
+        let v1::SubmitRequest {
+            key,
+            job_json,
+            job_file,
+            environment,
+            user,
+            allow_unplaceable,
+            snapshot_sha256,
+            interactive,
+            ..
+        } = request;
         check_key(&key)?;
         let environment = environment.unwrap_or_default();
         if prost::Message::encoded_len(&environment) > MAX_ENVIRONMENT_BYTES {
@@ -46,9 +57,27 @@ impl Storage {
                 self.plans.share(definition_name.clone(), || plan.into())
             }
         };
+        let snapshot =
+            if plan.spec.sync { self.keys.snapshot_name(role.owner(), &snapshot_sha256) } else { String::new() };
+        if plan.spec.sync
+            && self
+                .archive
+                .objects
+                .describe(&crate::logs::snapshot_name(&snapshot))
+                .await
+                .map_err(store_failed)?
+                .is_none()
+        {
+            return Err(Status::failed_precondition("the job has `sync`, but its directory hasn't been uploaded"));
+        } else if interactive && (plan.spec.is_sweep || plan.spec.run.is_none() || plan.spec.has_warmup()) {
+            return Err(Status::invalid_argument("a shell is one command, with no `sweep`, `repeat` or `warmup`"));
+        }
         let record = JobRecord {
+            owner: role.owner().to_owned(),
+            snapshot,
+            is_interactive: interactive,
             name: label(&plan.spec.name),
-            user: label(&user),
+            user: label(if *role == Role::Admin { &user } else { role.owner() }),
             points: Some(v1::PointCounts { pending: plan.total(), ..Default::default() }),
             is_sweep: plan.spec.is_sweep,
             has_server: plan.spec.server.is_some(),

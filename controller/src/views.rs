@@ -71,7 +71,30 @@ pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
         attempts,
         has_server: record.has_server,
         is_service: record.is_service,
+        is_held: record.is_held,
         warnings: suspects(record).filter(|_| counts.succeeded > 0).collect(),
         ..Default::default()
+    }
+}
+
+/// Leaves what the whole lab may see. An attempt's reason can quote its command or its output.
+pub fn redact(job: &mut v1::Job) {
+    if !job.is_sweep && job.points.is_some_and(|points| points.pending + points.running == 0) {
+        job.reason.clear();
+    }
+    for attempt in &mut job.attempts {
+        let v1::Attempt { id, node, gpu_ids, gpu_model, state, exit_code, started_at_ms, finished_at_ms, .. } =
+            std::mem::take(attempt);
+        *attempt = v1::Attempt {
+            id,
+            node,
+            gpu_ids,
+            gpu_model,
+            state,
+            exit_code,
+            started_at_ms,
+            finished_at_ms,
+            ..Default::default()
+        };
     }
 }

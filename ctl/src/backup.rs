@@ -3,14 +3,18 @@
 use crate::client::Client;
 use crate::output::note;
 use crate::storage::StorageFlags;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use berth_proto::v1::BackupRequest;
 use berth_spec::units::{plural, show_mebibytes};
 use bytes::Bytes;
 use clap::Args;
 use std::fs::File;
-use std::io::{Seek, Write};
+use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
+
+const MAX_RESTARTS: u32 = 3;
+/// A backup starts with its cluster's keys, which fill at least this.
+const KEYS_BYTES: u64 = 512;
 
 #[derive(Args)]
 pub struct BackupFlags {
@@ -54,16 +58,32 @@ pub async fn backup(BackupFlags { file, output, data_dir, storage }: BackupFlags
         };
         tokio::try_join!(berth_controller::back_up(&config, chunks), copy)?;
     } else {
+        let (mut tries, mut last_failure) = (0, String::new());
         let download = async |mut api: crate::client::Api| {
+            tries += u32::from(staged.stream_position()? > 0);
+            ensure!(tries < MAX_RESTARTS, "the backup broke off {MAX_RESTARTS} times: {last_failure}");
             staged.as_file().set_len(0).and_then(|()| staged.rewind()).with_context(unwritable)?;
             let mut chunks = api.backup(BackupRequest {}).await?.into_inner();
-            while let Some(chunk) = chunks.message().await? {
+            while let Some(chunk) =
+                chunks.message().await.inspect_err(|status| last_failure = status.message().to_owned())?
+            {
                 staged.write_all(&chunk.data).with_context(unwritable)?;
+                Some(&chunk.note).filter(|text| !text.is_empty()).inspect(|text| note(format!("warning: {text}")));
             }
             Ok(())
         };
-        Client::connect().await?.call(download).await?;
+        Client::connect_to_existing().await?.call(download).await?;
     }
+    let beginning = |path: &Path| {
+        let mut bytes = Vec::new();
+        File::open(path).and_then(|file| file.take(KEYS_BYTES).read_to_end(&mut bytes)).map_or(Vec::new(), |_| bytes)
+    };
+    let earlier = if path.is_file() { beginning(&path) } else { Vec::new() };
+    ensure!(
+        earlier.is_empty() || earlier == beginning(staged.path()),
+        "{} isn't a backup of this cluster: remove it, or choose another name",
+        path.display()
+    );
     let size = staged.as_file().sync_all().and_then(|()| staged.stream_position()).with_context(unwritable)?;
     staged
         .persist(&path)
@@ -85,7 +105,7 @@ pub async fn restore(RestoreFlags { file, data_dir, storage }: RestoreFlags) -> 
         restored.last_job
     ));
     note(
-        "Berth takes your word that the old controllers have stopped, and so has all that they started after the backup",
+        "Berth takes your word that the old controllers have stopped, and so has all that they started after the backup: such points run again",
     );
     if restored.running_points > 0 {
         note(format!(

@@ -1,12 +1,12 @@
 //! The commands. Each one's flags are beside its code.
 
-use crate::{backup, daemons, logs, metrics, nodes, pull, report, results, submit};
+use crate::{attach, backup, control, daemons, login, logs, metrics, nodes, pull, report, results, submit, users};
 use berth_proto::v1::Target;
 use clap::{Parser, Subcommand};
 
 /// Run GPU jobs and measurement sweeps on one machine or a cluster.
 ///
-/// Commands find the cluster in BERTH_ADDR and BERTH_TOKEN. With neither, they use this machine's own cluster, and
+/// Commands find the cluster in BERTH_ADDR and BERTH_TOKEN, or in what `ctl login` saved. With neither, they use this machine's own cluster, and
 /// start it if need be.
 #[derive(Parser)]
 #[command(name = "ctl", version, max_term_width = 110)]
@@ -70,6 +70,36 @@ pub enum ClientCommand {
         #[arg(value_parser = target)]
         id: Target,
     },
+    /// Start no more points of these jobs. Those that run go on
+    Hold {
+        #[arg(value_parser = job, required = true, value_name = "ID")]
+        ids: Vec<u64>,
+    },
+    /// Let held jobs go on
+    Release {
+        #[arg(value_parser = job, required = true, value_name = "ID")]
+        ids: Vec<u64>,
+    },
+    /// Change a job's priority, timeout or max_parallel
+    Update(control::UpdateFlags),
+    /// Wait for GPUs, and open a terminal there. They are freed when it ends
+    Shell(Box<submit::ShellFlags>),
+    /// Run a command beside your running job
+    Exec(attach::ExecFlags),
+    /// Bring a job's port to localhost
+    PortForward(attach::PortFlags),
+    /// Show each user's GPU-hours and energy
+    Usage {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Save a cluster's address and your token for later commands
+    Login(login::Flags),
+    /// Forget what `ctl login` saved
+    Logout,
+    /// Add, list and remove users
+    #[command(subcommand)]
+    Users(users::Command),
     /// Delete ended jobs, with their results, logs and outputs
     Rm {
         #[arg(value_parser = job, required = true, value_name = "ID")]

@@ -2,6 +2,7 @@
 
 use crate::failure::misuse;
 use crate::local::Home;
+use crate::login;
 use crate::output::note;
 use anyhow::{Result, anyhow, bail};
 use berth_proto::v1::{self, Target, cluster_client::ClusterClient};
@@ -54,19 +55,33 @@ impl Client {
         Client::connect_or_start(None).await
     }
 
+    /// As `connect`, but it makes no new cluster.
+    pub async fn connect_to_existing() -> Result<Client> {
+        let names_one = variable("BERTH_ADDR").or(variable("BERTH_TOKEN")).is_some() || login::saved()?.is_some();
+        if !names_one && !Home::find()?.has_cluster() {
+            bail!("this machine has no cluster of its own: set BERTH_ADDR and BERTH_TOKEN, or give --data-dir");
+        }
+        Client::connect().await
+    }
+
     pub async fn connect_or_start(simulate_gpus: Option<u32>) -> Result<Client> {
-        match (variable("BERTH_ADDR"), variable("BERTH_TOKEN")) {
-            (Some(_), _) if simulate_gpus.is_some() => {
-                Err(misuse("--simulate-gpus is for this machine's own cluster: unset BERTH_ADDR to use that"))
-            }
+        let (mut address, mut token) = (variable("BERTH_ADDR"), variable("BERTH_TOKEN"));
+        // The saved token goes only to a controller that proves to be of its cluster.
+        if let Some(saved) = (address.is_none() || token.is_none()).then(login::saved).transpose()?.flatten() {
+            (address, token) = (address.or(Some(saved.address)), token.or(Some(saved.token)));
+        }
+        match (address, token) {
+            (Some(_), _) if simulate_gpus.is_some() => Err(misuse(
+                "--simulate-gpus is for this machine's own cluster: unset BERTH_ADDR, or `ctl logout`, to use that",
+            )),
             (Some(address), Some(token)) => {
                 let dialer = Dialer::new(&address, &token)
                     .map_err(|cause| anyhow!("BERTH_ADDR or BERTH_TOKEN is wrong: {cause}"))?;
                 Ok(Client::new(dialer, None))
             }
-            (Some(_), None) => bail!(
-                "BERTH_ADDR is set, but BERTH_TOKEN isn't: set it to the contents of the controller's admin.token"
-            ),
+            (Some(_), None) => {
+                bail!("BERTH_ADDR is set, but BERTH_TOKEN isn't: set it to your token, or run `ctl login`")
+            }
             (None, Some(_)) => {
                 bail!("BERTH_TOKEN is set, but BERTH_ADDR isn't: set it to the controller's HOST:PORT, or unset both")
             }
@@ -135,6 +150,9 @@ impl Client {
                     Ok(answer) => return Ok(answer),
                     Err(Err(other)) => return Err(other),
                     Err(Ok(status)) if status.code() == Code::InvalidArgument => return Err(misuse(status.message())),
+                    Err(Ok(status)) if status.code() == Code::Unimplemented => {
+                        bail!("the controller is too old for this command: upgrade it")
+                    }
                     Err(Ok(status)) if !is_transient(&status) => bail!("{}", status.message()),
                     Err(Ok(status)) => {
                         // A stream that worked for a while starts a new outage.
@@ -169,6 +187,10 @@ impl Client {
 
     pub async fn job(&self, job: u64, with_definition: bool) -> Result<v1::Job> {
         self.call(async |mut api| Ok(api.get_job(v1::GetJobRequest { job, with_definition }).await?.into_inner())).await
+    }
+
+    pub async fn usage(&self) -> Result<v1::GetUsageResponse> {
+        self.call(async |mut api| Ok(api.get_usage(v1::GetUsageRequest {}).await?.into_inner())).await
     }
 
     pub async fn jobs(&self, with_ended: bool) -> Result<Vec<v1::Job>> {

@@ -1,11 +1,50 @@
-//! `ctl cancel`, `ctl retry` and `ctl rm`.
+//! The commands that change a job: `cancel`, `retry`, `rm`, `hold`, `release` and `update`.
 
 use crate::client::Client;
 use crate::failure;
 use crate::output::note;
 use anyhow::Result;
-use berth_proto::v1::{RemoveJobsRequest, RetryRequest, Target};
-use berth_spec::units::plural;
+use berth_proto::v1::{RemoveJobsRequest, RetryRequest, Target, UpdateJobRequest};
+use berth_spec::units::{self, plural};
+use clap::Args;
+
+#[derive(Args)]
+pub struct UpdateFlags {
+    #[arg(value_parser = crate::cli::job)]
+    id: u64,
+    #[command(flatten)]
+    changes: Changes,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = true)]
+struct Changes {
+    /// Higher goes first. Above 0, a user's orders only their own jobs
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// For each point, counted from its start, also for those that run; or `none`
+    #[arg(long, value_name = "DURATION", value_parser = timeout_ms)]
+    timeout: Option<u64>,
+    /// Points at once, or `none`. Those that run go on
+    #[arg(long, value_name = "N", value_parser = count)]
+    max_parallel: Option<u32>,
+}
+
+fn timeout_ms(text: &str) -> Result<u64, String> {
+    match units::duration(text).map(|timeout| timeout.as_millis() as u64) {
+        _ if text == "none" => Ok(0),
+        Ok(0) => Err("use a duration above zero, or `none`".to_owned()),
+        parsed => parsed.map_err(|wanted| format!("use {wanted}")),
+    }
+}
+
+fn count(text: &str) -> Result<u32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|count| *count > 0)
+        .or((text == "none").then_some(0))
+        .ok_or("use a number from 1, or `none`")
+}
 
 /// One wrong id doesn't spare the others.
 pub async fn cancel(targets: Vec<Target>) -> Result<u8> {
@@ -34,4 +73,29 @@ pub async fn retry(target: Target) -> Result<()> {
 pub async fn remove(jobs: Vec<u64>) -> Result<()> {
     let request = RemoveJobsRequest { jobs, key: berth_proto::random_id()? };
     Client::connect().await?.call(async |mut api| Ok(api.remove_jobs(request.clone()).await.map(drop)?)).await
+}
+
+async fn change(client: &Client, request: UpdateJobRequest) -> Result<()> {
+    client.call(async |mut api| Ok(api.update_job(request).await.map(drop)?)).await
+}
+
+/// One wrong id doesn't spare the others.
+pub async fn hold(jobs: Vec<u64>, held: bool) -> Result<u8> {
+    let (client, mut status) = (Client::connect().await?, 0);
+    for job in jobs {
+        if let Err(error) = change(&client, UpdateJobRequest { job, held: Some(held), ..Default::default() }).await {
+            status = failure::report(&error);
+        }
+    }
+    Ok(status)
+}
+
+pub async fn update(
+    UpdateFlags { id, changes: Changes { priority, timeout, max_parallel } }: UpdateFlags,
+) -> Result<()> {
+    change(
+        &Client::connect().await?,
+        UpdateJobRequest { job: id, held: None, priority, timeout_ms: timeout, max_parallel },
+    )
+    .await
 }

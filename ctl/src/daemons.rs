@@ -11,7 +11,8 @@ use clap::{Args, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -41,9 +42,9 @@ pub struct AgentFlags {
     /// The controllers' addresses
     #[arg(long, env = "BERTH_CONTROLLER", value_name = "HOST:PORT,…")]
     controller: String,
-    /// A copy of the controller's join.token
+    /// A copy of the controller's join.token. Without one, the token is in BERTH_JOIN_TOKEN
     #[arg(long, env = "BERTH_TOKEN_FILE", value_name = "FILE")]
-    token_file: PathBuf,
+    token_file: Option<PathBuf>,
     /// Holds running jobs' records, and their output directories
     #[arg(long, env = "BERTH_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
@@ -223,6 +224,7 @@ pub async fn controller(flags: ControllerFlags) -> Result<()> {
     let (opened, mut handle) = tokio::sync::oneshot::channel();
     let result = until_stopped(async move {
         let controller = Controller::open(config).await?;
+        say_how_to_add_a_node(&controller.advertised, &data_dir)?;
         tracing::info!("listening on {}; admin.token and join.token are in {}", controller.address, data_dir.display());
         let _ = opened.send(controller.handle());
         controller.run().await
@@ -235,10 +237,40 @@ pub async fn controller(flags: ControllerFlags) -> Result<()> {
 }
 
 pub async fn agent(flags: AgentFlags) -> Result<()> {
-    let file = flags.token_file.display();
-    let token = std::fs::read_to_string(&flags.token_file)
-        .with_context(|| format!("can't read {file}, which should be the controller's join.token"))?;
+    let (source, token) = match &flags.token_file {
+        Some(path) => (path.display().to_string(), read_token(path)?),
+        None => {
+            let missing =
+                |_| misuse("give --token-file, with a copy of the controller's join.token, or set BERTH_JOIN_TOKEN");
+            ("BERTH_JOIN_TOKEN".to_owned(), std::env::var("BERTH_JOIN_TOKEN").map_err(missing)?)
+        }
+    };
     let dialer = Dialer::new(&flags.controller, &token)
-        .map_err(|cause| misuse(format!("--controller or {file} is wrong: {cause}")))?;
-    flags.node.open_agent(flags.data_dir).await?.run(dialer).await
+        .map_err(|cause| misuse(format!("--controller or {source} is wrong: {cause}")))?;
+    flags.node.open_agent(flags.data_dir).await?.run(dialer, flags.token_file).await
+}
+
+fn read_token(path: &Path) -> Result<String> {
+    if path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o004 != 0) {
+        tracing::warn!("every account can read {0}, and so join as a node: chmod 600 {0}", path.display());
+    }
+    std::fs::read_to_string(path)
+        .with_context(|| format!("can't read {}, which should be the controller's join.token", path.display()))
+}
+
+/// The token itself goes only to a terminal, and never into a log.
+fn say_how_to_add_a_node(address: &str, data_dir: &Path) -> Result<()> {
+    let token_file = std::path::absolute(data_dir.join("join.token"))?;
+    let command = format!("ctl agent --controller {address} --data-dir /var/lib/berth-agent");
+    crate::output::note(match std::io::stderr().is_terminal() {
+        true => format!(
+            "To add a node, run this there as root:\n  BERTH_JOIN_TOKEN={} {command}",
+            read_token(&token_file)?.trim()
+        ),
+        false => format!(
+            "To add a node, run this there as root, with a copy of the file:\n  {command} --token-file '{}'",
+            token_file.display().to_string().replace('\'', r"'\''")
+        ),
+    });
+    Ok(())
 }

@@ -34,6 +34,7 @@ impl Subject {
             lost: one(State::Lost),
         };
         let last = point.attempts.last().filter(|_| point.state().has_ended());
+        let is_pending = point.state() == State::Pending;
         let job = v1::Job {
             state: point.state,
             started_at_ms: point.attempts.first().map_or(0, |attempt| attempt.started_at_ms),
@@ -42,6 +43,8 @@ impl Subject {
             points: Some(points),
             is_sweep: false,
             warnings: Vec::new(),
+            queue_position: job.queue_position.filter(|_| is_pending),
+            estimated_finish_at_ms: 0,
             attempts: point.attempts,
             ..job
         };
@@ -63,6 +66,11 @@ impl Subject {
             .then(|| show_duration(Duration::from_millis(end.saturating_sub(self.job.started_at_ms))))
     }
 
+    fn estimate(&self) -> Option<String> {
+        let left = Duration::from_millis(self.job.estimated_finish_at_ms.saturating_sub(berth_proto::unix_time_ms()));
+        Some(format!("ends in about {}, at {}", show_duration(left), timestamp(self.job.estimated_finish_at_ms)?))
+    }
+
     fn to_json(&self) -> Value {
         let (job, attempt, counts) = (&self.job, self.attempt(), self.job.points.unwrap_or_default());
         let by_state = counts.by_state().map(|(state, count)| (state.word(), count.into()));
@@ -81,6 +89,10 @@ impl Subject {
             "started_at": timestamp(job.started_at_ms),
             "finished_at": timestamp(job.finished_at_ms),
             "params": Map::from_iter(self.params.iter().map(|param| (param.name.clone(), param.value.clone().into()))),
+            "priority": (!job.state().has_ended()).then_some(job.priority),
+            "held": job.is_held,
+            "queue_position": job.queue_position,
+            "estimated_finish_at": timestamp(job.estimated_finish_at_ms),
             "warnings": job.warnings,
             "attempts": job.attempts.iter().zip(1..).map(attempt_json).collect::<Value>(),
             "points": Map::from_iter(by_state.into_iter().chain([("total".to_owned(), counts.total().into())])),
@@ -96,6 +108,8 @@ impl Subject {
             ("user", job.user.clone()),
             ("state", job.state().word()),
             ("reason", job.reason.clone()),
+            ("in queue", joined(job.queue_position.map(|place| format!("place {place}")), "")),
+            ("priority", joined(Some(job.priority).filter(|priority| *priority != 0), "")),
             ("points", if job.is_sweep { progress(job) } else { String::new() }),
             ("params", joined(self.params.iter().map(|param| format!("{}={}", param.name, param.value)), " ")),
             ("exit code", joined(attempt.exit_code, "")),
@@ -104,6 +118,7 @@ impl Subject {
             ("submitted", timestamp(job.submitted_at_ms).unwrap_or_default()),
             ("started", timestamp(job.started_at_ms).unwrap_or_default()),
             ("finished", timestamp(job.finished_at_ms).unwrap_or_default()),
+            ("estimate", self.estimate().unwrap_or_default()),
             ("elapsed", self.elapsed().unwrap_or_default()),
             ("output", attempt.output_dir.clone()),
             ("metrics", joined(metrics.map(|metric| format!("{}={}", metric.name, readable(metric.value))), " ")),

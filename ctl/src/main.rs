@@ -1,5 +1,6 @@
 //! `ctl`: the client, the controller and the agent, in one binary.
 
+mod attach;
 mod backup;
 mod cli;
 mod client;
@@ -9,6 +10,7 @@ mod environment;
 mod failure;
 mod jobs;
 mod local;
+mod login;
 mod logs;
 mod metrics;
 mod nodes;
@@ -18,6 +20,7 @@ mod report;
 mod results;
 mod storage;
 mod submit;
+mod users;
 mod wait;
 
 use anyhow::Result;
@@ -33,6 +36,10 @@ fn main() -> ExitCode {
         Some(berth_agent::SUPERVISE_COMMAND) => berth_agent::supervise().map(|()| 0).map_err(Into::into),
         Some(berth_agent::RESTORE_COMMAND) => {
             berth_agent::restore_settings(arguments.next().unwrap_or_default().as_ref()).map(|()| 0)
+        }
+        Some(berth_agent::ERRAND_COMMAND) => berth_agent::run_errand().map(|()| 0).map_err(Into::into),
+        Some(berth_agent::CONTAINER_COMMAND) => {
+            berth_agent::run_container_command(arguments.next().and_then(|name| name.into_string().ok()))
         }
         Some(local::SERVE_COMMAND) => daemons::run(daemons::until_stopped(local::serve())),
         _ => run(Cli::parse().command),
@@ -70,6 +77,16 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Retry { id } => control::retry(id).await?,
         Jobs { all, json } => jobs::list(all, json).await?,
         Show { id, json } => jobs::show(id, json).await?,
+        Hold { ids } => return control::hold(ids, true).await,
+        Release { ids } => return control::hold(ids, false).await,
+        Update(flags) => control::update(flags).await?,
+        Shell(flags) => return attach::shell(*flags).await,
+        Exec(flags) => return attach::exec(flags).await,
+        PortForward(flags) => return attach::port_forward(flags).await,
+        Usage { json } => users::usage(json).await?,
+        Login(flags) => login::login(flags).await?,
+        Logout => login::logout()?,
+        Users(command) => users::users(command).await?,
         Rm { ids } => control::remove(ids).await?,
         Pull(flags) => return pull::pull(flags).await,
         Nodes { json, command: None } => nodes::list(json).await?,

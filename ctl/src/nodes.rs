@@ -69,6 +69,7 @@ fn to_json(node: &v1::Node) -> Value {
         "memory_mib": inventory.memory_mib,
         "driver": json_text(&inventory.driver),
         "simulated": inventory.simulated,
+        "enforced": inventory.enforced,
         "gpus": inventory.gpus.iter().zip(&node.gpus).map(gpu).collect::<Value>(),
     })
 }
@@ -77,9 +78,10 @@ fn rows(node: &v1::Node) -> Vec<Vec<String>> {
     let inventory = node.inventory.clone().unwrap_or_default();
     let labels = joined(inventory.labels.iter().map(|(key, value)| format!("{key}={value}")), ",");
     let name = if labels.is_empty() { node.name.clone() } else { format!("{} ({labels})", node.name) };
+    let enforced = if inventory.enforced.is_empty() { "nothing".to_owned() } else { inventory.enforced.join(",") };
     if node.gpus.is_empty() {
         let why = Some(reason(node)).filter(|why| !why.is_empty()).unwrap_or("no GPUs".to_owned());
-        return vec![[&name, "-", "-", state(node), "-", "-", "-", &why].map(str::to_owned).to_vec()];
+        return vec![[&name, "-", "-", state(node), "-", "-", "-", &enforced, &why].map(str::to_owned).to_vec()];
     }
     let whole = |number: Option<f64>| readable(number.map(f64::round));
     let row = |(info, gpu): (&v1::GpuInfo, &v1::node::Gpu)| {
@@ -94,6 +96,7 @@ fn rows(node: &v1::Node) -> Vec<Vec<String>> {
             format!("{used}/{total}"),
             whole(reading.utilization_pct.map(f64::from)),
             format!("{}/{}", whole(reading.power_w), whole(reading.power_limit_w)),
+            enforced.clone(),
             gpu.reason.clone(),
         ]
     };
@@ -110,7 +113,7 @@ pub async fn list(as_json: bool) -> Result<()> {
     } else if nodes.is_empty() {
         note("no node has joined yet: start `ctl agent` on one");
     } else {
-        let header = ["node", "gpu", "model", "state", "memory MiB", "use %", "power W", "reason"];
+        let header = ["node", "gpu", "model", "state", "memory MiB", "use %", "power W", "enforced", "reason"];
         output::table(&mut stdout(), &header, nodes.iter().flat_map(rows))?;
     }
     Ok(())

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use berth_proto::v1::{self, ReadOutputsRequest, Target};
 use clap::Args;
 use std::fs::{self, File};
-use std::io::{BufReader, Seek, Write};
+use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 
 #[derive(Args)]
@@ -51,7 +51,7 @@ pub async fn pull(Flags { id, output }: Flags) -> Result<u8> {
         }
     }
     if pulled == 0 && status == 0 {
-        note(format!("job {id} has left nothing in $BERTH_OUTPUT_DIR"));
+        note(format!("the controller has no outputs of job {id}; `ctl show` gives the directory on the node"));
     }
     Ok(status)
 }
@@ -64,21 +64,24 @@ async fn fetch(client: &Client, target: Target, attempt: &v1::Attempt, directory
     let mut request = ReadOutputsRequest { target: Some(target), attempt: attempt.id, offset: 0 };
     let download = async |mut api: crate::client::Api| {
         let mut chunks = api.read_outputs(request).await?.into_inner();
-        while let Some(chunk) = chunks.message().await? {
+        loop {
+            let chunk = match chunks.message().await {
+                Err(status) if status.code() == tonic::Code::DataLoss => return Ok(Some(status.message().to_owned())),
+                Ok(None) => return Ok(None),
+                chunk => chunk?.unwrap_or_default(),
+            };
             if !chunk.note.is_empty() {
                 return Ok(Some(chunk.note));
             }
             archive.write_all(&chunk.data).with_context(unwritable)?;
             request.offset += chunk.data.len() as u64;
         }
-        Ok(None)
     };
     if let Some(problem) = client.call(download).await? {
         let _ = fs::remove_dir(directory);
         return Ok(Some(problem));
     }
     archive.rewind()?;
-    // This follows no link out of the directory, and drops set-user-id bits.
-    tar::Archive::new(BufReader::new(archive)).unpack(directory).with_context(unwritable)?;
+    berth_agent::unpack(archive, directory).with_context(unwritable)?;
     Ok(None)
 }

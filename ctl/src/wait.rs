@@ -68,6 +68,16 @@ pub async fn with_progress(client: &Client, target: Target) -> Result<v1::JobUpd
         .await
 }
 
+/// Until the job has ended.
+pub async fn show_waits(client: &Client, target: Target) -> Result<()> {
+    let mut progress = Progress::new(true);
+    let show = |update: &v1::JobUpdate| {
+        progress.show(update);
+        Ok(())
+    };
+    client.watch(target, false, show).await.map(drop)
+}
+
 /// Says why, unless it succeeded, and gives the exit status.
 pub fn conclude(target: Target, end: &v1::JobUpdate) -> u8 {
     let job = end.job.clone().unwrap_or_default();

@@ -82,6 +82,10 @@ impl Dialer {
         Ok(Dialer { addresses, tls: Arc::new(config).into(), bearer: Bearer(bearer), next: 0 })
     }
 
+    pub fn with_token(&self, token: &str) -> Result<Dialer, String> {
+        Ok(Dialer { next: self.next, ..Dialer::new(&self.addresses.join(","), token)? })
+    }
+
     /// The address that was dialled last.
     pub fn address(&self) -> &str {
         &self.addresses[(self.next + self.addresses.len() - 1) % self.addresses.len()]

@@ -8,6 +8,9 @@ pub use token::{Token, fingerprint};
 
 /// Raised only for a change that an older agent would get wrong. Added fields don't count.
 pub const PROTOCOL_VERSION: u32 = 1;
+/// For a synced directory: the sum of its files, and the archive of them.
+pub const MAX_SNAPSHOT_BYTES: u64 = 256 << 20;
+pub const MAX_SNAPSHOT_ARCHIVE_BYTES: u64 = 2 * MAX_SNAPSHOT_BYTES;
 /// In the metadata of an UNAVAILABLE, for a call that reached no leader.
 pub const NOTHING_DONE: &str = "berth-nothing-done";
 /// A job with a million values read from a file must fit.
@@ -68,6 +71,12 @@ impl v1::LogId {
 
     pub fn server(allocation: u64) -> Self {
         Self { owner: allocation, kind: v1::log_id::Kind::Server.into() }
+    }
+}
+
+impl From<v1::frame::Kind> for v1::Frame {
+    fn from(kind: v1::frame::Kind) -> Self {
+        Self { kind: Some(kind) }
     }
 }
 

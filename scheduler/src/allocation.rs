@@ -1,7 +1,7 @@
 //! Allocations: GPUs that are held for one attempt, or for a server and its attempts in turn.
 
 use crate::Scheduler;
-use crate::node::{Node, Usage};
+use crate::node::{Node, Reservation, Usage};
 use crate::types::*;
 use berth_spec::{Request, WARMUP_POINT};
 use std::sync::Arc;
@@ -18,6 +18,10 @@ pub(crate) struct Allocation {
     pub server_group: Option<u32>,
     pub is_service: bool,
     pub stopping: bool,
+    pub preempted_by: Option<JobId>,
+    pub fills_in: bool,
+    /// Its attempt's start, and how long it had run by then if it is from the store.
+    pub began: (Duration, Duration),
     pub server_ready: bool,
     /// When its server began to load or, once that is ready, when its point began.
     pub since: Duration,
@@ -36,6 +40,8 @@ impl Allocation {
             point: self.point,
             gpus: self.gpus.clone(),
             stopping: self.stopping,
+            preempted_by: self.preempted_by,
+            fills_in: self.fills_in,
         }
     }
 }
@@ -53,12 +59,17 @@ impl Scheduler {
         let attempt = AttemptId(self.next_attempt);
         self.next_attempt += 1;
         let placement = Placement { attempt, allocation: reuse.unwrap_or(AllocationId(attempt.0)), node, gpus };
-        self.occupy(point, &placement, now);
+        self.occupy(point, &placement, now, Duration::ZERO);
+        let (held, node) = (&self.allocations[&placement.allocation], &self.nodes[&placement.node]);
+        let is_on_reserved =
+            |reserved: Reservation| reserved.job != point.job && reserved.usage.competes_with(held.usage(node));
+        let fills_in = node.reservation.is_some_and(is_on_reserved) && !self.jobs[&point.job].plan.spec.preemptible;
+        self.allocations.entry(placement.allocation).and_modify(|held| held.fills_in = fills_in);
         self.effects.push(Effect::Start(point, placement));
         self.set_point(point, State::Running, String::new());
     }
 
-    pub(crate) fn occupy(&mut self, point: PointId, placement: &Placement, now: Duration) {
+    pub(crate) fn occupy(&mut self, point: PointId, placement: &Placement, now: Duration, age: Duration) {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
         let Placement { attempt, allocation: id, node, gpus } = placement.clone();
         if point.point == WARMUP_POINT {
@@ -74,10 +85,18 @@ impl Scheduler {
             server_group: job.plan.server_group(point.point),
             is_service: job.plan.spec.run.is_none(),
             stopping: false,
+            preempted_by: None,
+            fills_in: false,
+            began: (now, age),
             server_ready: self.idle.remove(&id),
             since: now,
         };
-        self.allocations.insert(id, allocation);
+        let (owner, count) = (job.settings.owner.clone(), allocation.gpus.len() as u32);
+        if self.allocations.insert(id, allocation).is_none() {
+            let account = self.account(&owner);
+            account.held += count;
+            account.charge(age.as_secs_f64() * f64::from(count));
+        }
         self.attempts.insert(attempt, id);
         self.nodes
             .entry(node.clone())
@@ -89,10 +108,26 @@ impl Scheduler {
 
     pub(crate) fn stop(&mut self, id: AllocationId) {
         self.idle.remove(&id);
-        if let Some(allocation) = self.allocations.get_mut(&id).filter(|allocation| !allocation.stopping) {
-            allocation.stopping = true;
+        // One that was being preempted now won't be queued again, which must be stored too.
+        if let Some(allocation) =
+            self.allocations.get_mut(&id).filter(|held| !held.stopping || held.preempted_by.is_some())
+        {
+            (allocation.stopping, allocation.preempted_by) = (true, None);
             self.effects.push(Effect::Stop(allocation.node.clone(), id));
         }
+    }
+
+    /// How long, by their timeouts, the holders of what `wanted` needs may yet take. Those without one may end any time.
+    pub(crate) fn time_until_free(&self, node: &Node, wanted: Usage) -> Duration {
+        let holders = node.allocations.iter().map(|id| &self.allocations[id]).filter(|held| !held.stopping);
+        let left = |held: &Allocation| {
+            let longest = self.jobs[&held.point.job].longest_run(held.point.point, held.server_ready)?;
+            let (since, age) = if held.server_ready { (held.since, held.began.1) } else { held.began };
+            Some(longest.saturating_sub(self.now.saturating_sub(since) + age))
+        };
+        let is_in_the_way =
+            |held: &&Allocation| wanted.exclusive || held.request.exclusive || wanted.gpus & held.usage(node).gpus != 0;
+        holders.filter(is_in_the_way).filter_map(left).max().unwrap_or_default()
     }
 
     /// Frees an allocation that has no attempt.
@@ -100,7 +135,8 @@ impl Scheduler {
         if self.allocations.get(&id).is_none_or(|allocation| allocation.attempt.is_some()) {
             return;
         }
-        let Some(Allocation { node, point, .. }) = self.allocations.remove(&id) else { return };
+        let Some(Allocation { node, point, gpus, .. }) = self.allocations.remove(&id) else { return };
+        self.account(&self.jobs[&point.job].settings.owner.clone()).held -= gpus.len() as u32;
         self.idle.remove(&id);
         self.nodes.entry(node.clone()).and_modify(|node| _ = node.allocations.remove(&id));
         self.jobs.entry(point.job).and_modify(|job| _ = job.allocations.remove(&id));

@@ -9,10 +9,18 @@ use std::time::Duration;
 impl Scheduler {
     /// Events about what the scheduler doesn't know, such as a report that comes twice, change nothing.
     pub fn apply(&mut self, event: Event, now: Duration) {
+        self.now = now;
         match event {
             Event::Add(entry) => self.add(*entry, now),
             Event::Cancel(job, point) => self.cancel(job, point),
             Event::Retry(job, point) => self.retry(job, point),
+            Event::Update(id, settings) => {
+                self.jobs.entry(id).and_modify(|job| (job.settings, job.was_updated) = (settings, true));
+                self.requeue_all(id);
+            }
+            Event::Preempted(allocation, by) => self.stop_for(allocation, by),
+            Event::Cap(owner, most) => self.account(&owner).max_gpus = most,
+            Event::Used(owner, gpu_seconds) => self.account(&owner).charge(gpu_seconds),
             Event::Inventory(name, info) => {
                 self.nodes
                     .entry(name.clone())
@@ -41,7 +49,8 @@ impl Scheduler {
 
     fn add(&mut self, entry: JobEntry, now: Duration) {
         let id = entry.id;
-        let mut job = Job::new(id, entry.plan, entry.progress);
+        let mut job = Job::new(id, entry.plan, entry.settings, entry.progress);
+        self.preemptible_jobs += usize::from(job.plan.spec.preemptible);
         for (point, status) in entry.points {
             if job.points().contains(&point) {
                 job.set_state(point, status.state);
@@ -55,9 +64,9 @@ impl Scheduler {
         let (halt, series_ends) = (job.halt.clone(), job.series_ends.clone());
         self.jobs.insert(id, job);
         self.wait_for_dependencies(id);
-        for (point, placement) in entry.running {
+        for (point, placement, age) in entry.running {
             self.next_attempt = self.next_attempt.max(placement.attempt.0 + 1);
-            self.occupy(PointId { job: id, point }, &placement, now);
+            self.occupy(PointId { job: id, point }, &placement, now, age);
         }
         // Reused points may end a series, and a store that commits in parts may have lost the skips.
         series_ends.into_iter().for_each(|point| self.skip_rest_of_series(PointId { job: id, point }, ""));

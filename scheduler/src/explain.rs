@@ -25,12 +25,27 @@ pub struct Refusal {
 }
 
 impl Scheduler {
-    pub fn refusal(&self, plan: &Arc<Plan>) -> Option<Refusal> {
+    pub fn refusal(&self, plan: &Arc<Plan>, settings: &Settings) -> Option<Refusal> {
+        let widest = plan.lanes().iter().map(|lane| lane.request.gpus).max().unwrap_or_default();
+        if let Some(most) =
+            self.accounts.get(&settings.owner).and_then(|account| account.max_gpus).filter(|most| widest > *most)
+        {
+            let message = format!(
+                "this job needs {} at once, but {} may hold only {most}",
+                plural(widest, "GPU"),
+                settings.owner
+            );
+            return Some(Refusal {
+                field: "gpus",
+                message,
+                hint: "ask for fewer, or ask the admin to raise `--max-gpus`".to_owned(),
+            });
+        }
         if self.nodes.is_empty() {
             let hint = "start `ctl agent` on a node, or queue the job anyway with `--allow-unplaceable`".to_owned();
             return Some(Refusal { field: "", message: "no node has joined this cluster yet".to_owned(), hint });
         }
-        let job = Job::new(JobId::default(), plan.clone(), Progress::default());
+        let job = Job::new(JobId::default(), plan.clone(), settings.clone(), Progress::default());
         let needs = |lane: usize| [job.need(job.lanes[lane].request.clone())].into_iter().chain(job.warmup_need(lane));
         let obstacle = |node: &Node, lane: usize| {
             let misses = needs(lane).filter_map(|need| Some((node.fit(&need, When::Ever).err()?, need)));
@@ -80,7 +95,12 @@ impl Scheduler {
         let point = point.or(queued).or_else(|| job.points().find(is_pending)).filter(is_pending)?;
         let lane = job.plan.lane_of(point);
         let warming = self.warming_nodes(job).map(|node| node.to_string());
-        Some(if !job.waits_for.is_empty() {
+        let (owner, gpus) = (&job.settings.owner, job.lanes[lane].request.gpus);
+        let mut victims =
+            self.allocations.values().filter(|held| held.preempted_by == Some(id)).map(|held| held.point.job);
+        Some(if job.settings.is_held {
+            format!("held until `ctl release {id}`")
+        } else if !job.waits_for.is_empty() {
             format!("waits for job {} to end", list(job.waits_for.iter().map(JobId::to_string)))
         } else if warming.clone().next().is_some() && job.count(State::Running) == 0 {
             format!("waits for its warm-up on node {}", list(warming))
@@ -88,12 +108,20 @@ impl Scheduler {
             format!("waits for point {id}.{earlier}, which comes first in its `cutoff` series")
         } else if job.is_full() {
             format!("`max_parallel` is {}, and that many are running", job.allocations.len())
+        } else if let Some(most) = self.exceeded_cap(owner, gpus).filter(|_| gpus > 0) {
+            format!(
+                "needs {}, but {owner} has {} of the {most} allowed",
+                plural(gpus, "GPU"),
+                self.accounts[owner].held
+            )
+        } else if let Some(victim) = victims.next() {
+            format!("waits for job {victim}, which it has preempted, to stop")
         } else if self.server_copies(job, lane) > 0 {
             "waits its turn on a shared server".to_owned()
         } else {
             let warmup = job.warmup_need(lane).filter(|_| job.warm.is_empty());
             let allowed = |node: &Node| !job.was_refused_by(point, &node.name);
-            let need = || self.shunning_suspects(job, job.need(job.lanes[lane].request.clone()), allowed);
+            let need = || self.shunning_suspects(job, job.point_need(point, false), allowed);
             self.why_no_room(job, &warmup.unwrap_or_else(need))
         })
     }
@@ -160,7 +188,7 @@ fn advice(misfit: Misfit) -> (&'static str, &'static str) {
     match misfit {
         Misfit::OtherNode => ("node", "name one of those"),
         Misfit::Labels => ("labels", "see the labels with `ctl nodes`"),
-        Misfit::OldAgent => ("requeue_after", "upgrade its agent, remove `requeue_after`"),
+        Misfit::OldAgent => ("", "upgrade its agent"),
         Misfit::Cpus => ("cpus", "ask for fewer"),
         Misfit::Memory => ("memory", "ask for less"),
         Misfit::GpuIds => ("gpu_ids", "see the indexes with `ctl nodes`"),
@@ -182,9 +210,9 @@ fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
         let shown: BTreeSet<String> = node.info.gpus.iter().filter_map(show).collect();
         if shown.is_empty() { "none".to_owned() } else { list(shown.into_iter()) }
     };
-    let claimed = node.claimed(When::Now(job));
+    let claimed = node.claimed(need, When::Now(job));
     let kept = node
-        .reserved_against(job)
+        .reserved_against(job, need)
         .map(|(holder, _)| format!(", counting what is kept for job {holder}"))
         .unwrap_or_default();
     match misfit {
@@ -194,7 +222,9 @@ fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
         Misfit::OtherNode => "is another node".to_owned(),
         Misfit::Labels if node.info.labels.is_empty() => "has no labels".to_owned(),
         Misfit::Labels => format!("has {}", list(node.info.labels.iter().map(|(key, value)| format!("{key}={value}")))),
-        Misfit::OldAgent => "has an agent that is too old for `requeue_after`".to_owned(),
+        Misfit::OldAgent => {
+            "has an agent that is too old for users, `image`, `sync`, `requeue_after` and shells".to_owned()
+        }
         Misfit::Cpus => format!("has {}", plural(node.info.millicpus / 1000, "CPU")),
         Misfit::Memory => format!("has {} of memory", show_mebibytes(node.info.memory_mib)),
         Misfit::GpuCount => format!("has {}", plural(node.info.gpus.len(), "GPU")),
@@ -239,7 +269,7 @@ fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
 fn tally_gpus(node: &Node, need: &Need, job: JobId) -> String {
     let suitable: GpuSet = node.pools(need).unwrap_or_default().iter().fold(0, |all, pool| all | pool);
     let gpus = suitable & !node.shunned_gpus(need);
-    let (holder, reserved) = node.reserved_against(job).unwrap_or_default();
+    let (holder, reserved) = node.reserved_against(job, need).unwrap_or_default();
     let idle = gpus & !node.used.gpus;
     let mut parts = vec![format!("has {} free", (idle & node.usable & !reserved.gpus).count_ones())];
     let mut add = |count: usize, what: String| parts.extend((count > 0).then(|| format!("{count} {what}")));

@@ -5,6 +5,7 @@ use crate::node::{GpuInfo, Link, Node, Usage};
 use crate::types::{JobId, NodeName, Place};
 use berth_spec::Request;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// A request, with the limits that its job's earlier points have put on it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,14 +13,25 @@ pub(crate) struct Need {
     pub request: Arc<Request>,
     pub model: Option<String>,
     pub pin: Option<(NodeName, Vec<u32>)>,
-    /// Whether the job has `requeue_after`.
-    pub fenced: bool,
+    pub needs_current_agent: bool,
+    /// The longest that it can take, if it has a timeout.
+    pub lasts: Option<Duration>,
+    /// Its rank, if it is preemptible.
+    pub preemptible_at: Option<i32>,
     pub shunned: Vec<Place>,
 }
 
 impl From<Arc<Request>> for Need {
     fn from(request: Arc<Request>) -> Need {
-        Need { request, model: None, pin: None, fenced: false, shunned: Vec::new() }
+        Need {
+            request,
+            model: None,
+            pin: None,
+            needs_current_agent: false,
+            lasts: None,
+            preemptible_at: None,
+            shunned: Vec::new(),
+        }
     }
 }
 
@@ -29,6 +41,8 @@ pub(crate) enum When {
     Now(JobId),
     /// Once the jobs that will end have ended.
     Eventually,
+    /// If only this were in use.
+    Given(Usage),
     /// If the node were empty.
     Ever,
 }
@@ -98,7 +112,7 @@ impl Node {
             return Err(Misfit::OtherNode);
         } else if request.labels.iter().any(|(key, value)| self.info.labels.get(key) != Some(value)) {
             return Err(Misfit::Labels);
-        } else if need.fenced && !self.info.fences {
+        } else if need.needs_current_agent && !self.info.is_current {
             return Err(Misfit::OldAgent);
         } else if u64::from(request.millicpus) > self.info.millicpus {
             return Err(Misfit::Cpus);
@@ -140,10 +154,13 @@ impl Node {
         if pools.is_empty() { Err(Misfit::SweepModel) } else { Ok(pools) }
     }
 
-    pub fn claimed(&self, when: When) -> Usage {
+    pub fn claimed(&self, need: &Need, when: When) -> Usage {
         match when {
-            When::Now(job) => self.used.plus(self.reserved_against(job).map(|(_, usage)| usage).unwrap_or_default()),
+            When::Now(job) => {
+                self.used.plus(self.reserved_against(job, need).map(|(_, usage)| usage).unwrap_or_default())
+            }
             When::Eventually => self.used_by_services,
+            When::Given(usage) => usage,
             When::Ever => Usage::default(),
         }
     }
@@ -173,7 +190,7 @@ impl Node {
         let request = &*need.request;
         let mut pools = self.pools(need)?;
         pools.retain(|pool| accepts(*pool));
-        let claimed = self.claimed(when);
+        let claimed = self.claimed(need, when);
         let choose = |open: GpuSet| {
             let score = |gpus: GpuSet| {
                 let quality = self.topology.quality(gpus, open);

@@ -25,6 +25,10 @@ impl Scheduler {
             assert!(self.jobs[&allocation.point.job].allocations.contains(id));
             assert!(allocation.attempt.map_or(allocation.stopping, |attempt| self.attempts[&attempt] == *id));
         }
+        for (owner, account) in &self.accounts {
+            let own = self.allocations.values().filter(|held| self.jobs[&held.point.job].settings.owner == *owner);
+            assert_eq!(own.map(|held| held.gpus.len() as u32).sum::<u32>(), account.held);
+        }
         for job in self.jobs.values() {
             let attempts = job.allocations.iter().map(|id| &self.allocations[id]).filter(|held| held.attempt.is_some());
             let mut running: Vec<u32> = attempts.map(|held| held.point.point).filter(|point| *point > 0).collect();
@@ -32,7 +36,10 @@ impl Scheduler {
             assert_eq!(running, job.points().filter(|point| job.state(*point) == State::Running).collect::<Vec<_>>());
             assert_eq!(job.counts.iter().sum::<u32>(), job.plan.total());
             assert_eq!(job.lanes.iter().map(|lane| lane.pending).sum::<u32>(), job.count(State::Pending));
-            assert!(job.plan.spec.max_parallel.is_none_or(|most| job.allocations.len() <= most as usize));
+            let is_as_planned = !job.was_updated && job.settings.max_parallel == job.plan.spec.max_parallel;
+            assert!(
+                !is_as_planned || job.settings.max_parallel.is_none_or(|most| job.allocations.len() <= most as usize)
+            );
             assert!(!job.is_finished(), "job {} should have ended", job.id);
         }
     }

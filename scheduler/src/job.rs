@@ -8,10 +8,13 @@ use crate::types::*;
 use berth_spec::{Plan, Request, WARMUP_POINT};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) struct Job {
     pub id: JobId,
     pub plan: Arc<Plan>,
+    pub settings: Settings,
+    pub was_updated: bool,
     /// By point, from 1.
     pub states: Vec<State>,
     pub counts: Counts,
@@ -51,7 +54,12 @@ pub(crate) struct Setbacks {
 }
 
 impl Job {
-    pub fn new(id: JobId, plan: Arc<Plan>, Progress { halt, model, pin, suspects, .. }: Progress) -> Job {
+    pub fn new(
+        id: JobId,
+        plan: Arc<Plan>,
+        settings: Settings,
+        Progress { halt, model, pin, suspects, .. }: Progress,
+    ) -> Job {
         let lane = |(index, lane): (usize, &berth_spec::Lane)| Lane {
             request: Arc::new(lane.request.clone()),
             pending: plan.lane_len(index),
@@ -64,6 +72,8 @@ impl Job {
         let warmup = plan.spec.has_warmup().then(|| plan.point(WARMUP_POINT).ok()).flatten();
         Job {
             id,
+            settings,
+            was_updated: false,
             states: vec![State::Pending; plan.total() as usize],
             counts,
             halt,
@@ -168,11 +178,11 @@ impl Job {
     }
 
     pub fn is_full(&self) -> bool {
-        self.plan.spec.max_parallel.is_some_and(|most| self.allocations.len() >= most as usize)
+        self.settings.max_parallel.is_some_and(|most| self.allocations.len() >= most as usize)
     }
 
     pub fn is_serial(&self) -> bool {
-        self.plan.spec.max_parallel == Some(1)
+        self.settings.max_parallel == Some(1)
     }
 
     /// Whether the first placement chooses a GPU model for all. Not if the sweep itself varies where points run.
@@ -194,9 +204,27 @@ impl Job {
         Need {
             model: self.model.clone().filter(|_| pin.is_none()),
             pin,
-            fenced: self.plan.spec.requeue_after.is_some(),
+            needs_current_agent: self.settings.needs_current_agent,
+            preemptible_at: self.plan.spec.preemptible.then_some(self.settings.rank),
             ..request.into()
         }
+    }
+
+    pub fn point_need(&self, point: u32, has_server: bool) -> Need {
+        Need { lasts: self.longest_run(point, has_server), ..self.need(self.request_of(point)) }
+    }
+
+    /// Until all its processes are gone, by its timeouts. `has_server` is whether that is ready already.
+    pub fn longest_run(&self, point: u32, has_server: bool) -> Option<Duration> {
+        let (spec, changed) = (&self.plan.spec, self.settings.timeout.filter(|_| point != WARMUP_POINT));
+        (changed.is_some() || spec.has_timeout() || point == WARMUP_POINT).then_some(())?;
+        let limits = self.plan.point(point).ok()?.limits;
+        let server = match spec.server.is_some() && spec.run.is_some() {
+            true if has_server => limits.stop_grace,
+            true => limits.ready_timeout + limits.stop_grace,
+            false => Duration::ZERO,
+        };
+        Some(changed.unwrap_or(limits.timeout)? + limits.stop_grace + server)
     }
 
     /// The warm-up's amounts, on the kind of node and GPU that the lane needs.

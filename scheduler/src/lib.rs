@@ -3,6 +3,7 @@
 //! The caller feeds [`Event`]s to [`Scheduler::apply`], calls [`Scheduler::decide`] once for the batch, and carries
 //! out the [`Effect`]s. It calls `decide` again at [`Scheduler::next_deadline`].
 
+mod accounts;
 mod allocation;
 mod events;
 mod explain;
@@ -13,11 +14,13 @@ mod job;
 mod node;
 mod outcome;
 mod pass;
+mod preemption;
 mod queue;
 mod servers;
 mod suspects;
 mod types;
 
+pub use accounts::decayed;
 pub use explain::Refusal;
 pub use node::{Condition, GpuInfo, Link, NodeInfo};
 pub use types::*;
@@ -36,6 +39,9 @@ pub struct Scheduler {
     allocations: BTreeMap<AllocationId, Allocation>,
     attempts: BTreeMap<AttemptId, AllocationId>,
     queues: Queues,
+    accounts: BTreeMap<Owner, accounts::Account>,
+    /// Live jobs that are `preemptible`.
+    preemptible_jobs: usize,
     /// For each job, those that wait for it to end.
     dependents: BTreeMap<JobId, Vec<JobId>>,
     /// Allocations whose server has no point. The next decision gives each one, or releases it.
@@ -44,6 +50,7 @@ pub struct Scheduler {
     changed_jobs: BTreeSet<JobId>,
     effects: Vec<Effect>,
     next_attempt: u64,
+    now: Duration,
     deadline: Option<Duration>,
 }
 
@@ -54,6 +61,7 @@ impl Scheduler {
     }
 
     pub fn decide(&mut self, now: Duration) -> Vec<Effect> {
+        self.now = now;
         self.end_finished_jobs();
         self.place_waiting_work(now);
         self.release_idle_servers();

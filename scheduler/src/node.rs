@@ -1,9 +1,11 @@
 //! One node: what it has, and what is in use.
 
+use crate::fit::Need;
 use crate::gpu_set::{GpuSet, MAX_GPUS_PER_NODE, Topology, members, set_of};
 use crate::types::{AllocationId, JobId, NodeName};
 use berth_spec::Request;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 /// How two GPUs are joined, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,8 +36,8 @@ pub struct NodeInfo {
     pub slots: u64,
     pub gpus: Vec<GpuInfo>,
     pub links: Vec<Vec<Link>>,
-    /// Whether its agent is new enough to honour `requeue_after`.
-    pub fences: bool,
+    /// Whether its agent is newer than the first release's.
+    pub is_current: bool,
     /// Why the inventory may lack GPUs or facts about them. Such a node is no ground for refusing a job.
     pub problem: Option<String>,
 }
@@ -66,6 +68,12 @@ impl Usage {
         Usage { gpus, millicpus: millicpus.into(), memory_mib, slots: 1, exclusive }
     }
 
+    pub fn competes_with(self, other: Usage) -> bool {
+        let both_want_more =
+            (self.millicpus > 0 && other.millicpus > 0) || (self.memory_mib > 0 && other.memory_mib > 0);
+        self.gpus & other.gpus != 0 || self.exclusive || other.exclusive || both_want_more
+    }
+
     pub fn plus(self, other: Usage) -> Usage {
         Usage {
             gpus: self.gpus | other.gpus,
@@ -75,6 +83,16 @@ impl Usage {
             exclusive: self.exclusive || other.exclusive,
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Reservation {
+    pub job: JobId,
+    pub usage: Usage,
+    /// Work that is sure to end within this may use it meanwhile.
+    pub slack: Duration,
+    /// So may preemptible work of a lower rank than this, unless the job is preempting already.
+    pub lent_below: Option<i32>,
 }
 
 #[derive(Debug, Default)]
@@ -92,7 +110,7 @@ pub(crate) struct Node {
     pub used: Usage,
     /// The part of `used` that has no end in sight.
     pub used_by_services: Usage,
-    pub reservation: Option<(JobId, Usage)>,
+    pub reservation: Option<Reservation>,
 }
 
 impl Node {
@@ -136,7 +154,11 @@ impl Node {
     }
 
     /// What is reserved here against `job`. A sweep's later points may pass its own blocked one.
-    pub fn reserved_against(&self, job: JobId) -> Option<(JobId, Usage)> {
-        self.reservation.filter(|(holder, _)| *holder != job)
+    pub fn reserved_against(&self, job: JobId, need: &Need) -> Option<(JobId, Usage)> {
+        let lets_in = |reserved: &Reservation| {
+            let is_lent = need.preemptible_at.zip(reserved.lent_below).is_some_and(|(rank, holder)| rank < holder);
+            reserved.job == job || is_lent || need.lasts.is_some_and(|lasts| lasts <= reserved.slack)
+        };
+        self.reservation.filter(|reserved| !lets_in(reserved)).map(|reserved| (reserved.job, reserved.usage))
     }
 }

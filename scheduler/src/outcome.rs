@@ -34,6 +34,7 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&allocation.point.job) else { return };
         allocation.attempt = None;
         let (point, was_stopped) = (allocation.point, allocation.stopping);
+        let preempted_by = allocation.preempted_by;
         let place = (allocation.node.clone(), allocation.gpus.clone());
         if let Some(group) =
             allocation.server_group.filter(|_| end.outcome == Outcome::Succeeded && point.point != WARMUP_POINT)
@@ -71,6 +72,9 @@ impl Scheduler {
         match end.outcome {
             _ if point.point == WARMUP_POINT => self.touch(point.job),
             Outcome::Succeeded => self.conclude(point, State::Succeeded, end),
+            _ if preempted_by.is_some() && end.outcome != Outcome::Forgotten => {
+                self.set_point(point, State::Pending, String::new())
+            }
             _ if was_stopped => self.set_point(point, State::Cancelled, "cancelled".to_owned()),
             Outcome::Cancelled => self.set_point(point, State::Cancelled, end.reason),
             Outcome::Declined | Outcome::Fenced => self.set_point(point, State::Pending, String::new()),
@@ -172,6 +176,7 @@ impl Scheduler {
                 continue;
             }
             let Some(job) = self.jobs.remove(&id) else { continue };
+            self.preemptible_jobs -= usize::from(job.plan.spec.preemptible);
             let state = job.final_state();
             self.effects.push(Effect::JobEnded(id, state, job.progress()));
             for dependent in self.dependents.remove(&id).unwrap_or_default() {

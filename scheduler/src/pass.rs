@@ -1,15 +1,22 @@
-//! One pass over the waiting work, in order: start what fits, and reserve for the first that doesn't.
+//! One pass over the waiting work, in order: start what fits, and preempt or reserve for the first that doesn't.
 
 use crate::Scheduler;
 use crate::fit::{Fit, Need, When};
 use crate::gpu_set::GpuSet;
 use crate::job::Job;
-use crate::node::{Node, Usage};
+use crate::node::{Node, Reservation, Usage};
 use crate::queue::Ticket;
 use crate::types::*;
 use berth_spec::{Request, WARMUP_POINT};
 use std::sync::Arc;
 use std::time::Duration;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Aim {
+    Start,
+    Preempt,
+    Reserve,
+}
 
 impl Scheduler {
     pub(crate) fn place_waiting_work(&mut self, now: Duration) {
@@ -17,11 +24,17 @@ impl Scheduler {
             self.nodes.entry(name).and_modify(|node| node.reservation = None);
         }
         self.deadline = None;
-        let mut last = None;
-        while let Some(ticket) = self.queues.next_after(last) {
+        let mut users: Vec<_> = self.queues.users().map(|user| (user.clone(), self.share(user), None)).collect();
+        loop {
+            let next = users
+                .iter_mut()
+                .filter_map(|(user, share, last)| Some((self.queues.next_after(user, *last)?, *share, last)));
+            let Some((ticket, _, last)) = next.min_by_key(|(ticket, share, _)| ticket.among_users(*share)) else {
+                return;
+            };
             // Starting a point replaces its ticket with a later one. A warm-up leaves it, to be tried again.
             if !self.try_start(ticket, now) {
-                last = Some(ticket);
+                *last = Some(ticket);
             }
         }
     }
@@ -33,38 +46,53 @@ impl Scheduler {
         }
         let job = &self.jobs[&point.job];
         let copies = self.server_copies(job, lane);
-        if job.is_full() || (copies > 0 && !self.is_another_copy_worthwhile(point, copies, now)) {
+        let is_capped = self
+            .exceeded_cap(&job.settings.owner, job.lanes[lane].request.gpus)
+            .is_some_and(|_| job.lanes[lane].request.gpus > 0);
+        if job.is_full() || is_capped || (copies > 0 && !self.is_another_copy_worthwhile(point, copies, now)) {
             return false;
         }
         let job = &self.jobs[&point.job];
         let allowed = |node: &Node| !job.was_refused_by(point.point, &node.name);
-        let need = self.shunning_suspects(job, job.need(job.lanes[lane].request.clone()), allowed);
+        let need = self.shunning_suspects(job, job.point_need(point.point, false), allowed);
         let is_warm = |node: &Node| allowed(node) && (job.warmup.is_none() || job.warm.get(&node.name) == Some(&true));
         let is_cold =
             |node: &Node| allowed(node) && !job.warm.contains_key(&node.name) && node.fit(&need, When::Ever).is_ok();
         let warming = self.warming_nodes(job).count() as u32;
         let warmup = job.warmup_need(lane).filter(|_| warming < job.count(State::Pending));
+        let warmup = warmup.filter(|warmup| self.exceeded_cap(&job.settings.owner, warmup.request.gpus).is_none());
 
-        let search = |when| {
-            let for_point = self.search(job, point.point, &need, when, is_warm).map(|found| (point.point, found));
-            let for_warmup = || Some((WARMUP_POINT, self.search(job, WARMUP_POINT, warmup.as_ref()?, when, is_cold)?));
+        let search = |aim| {
+            let for_point = self.search(job, point.point, &need, aim, is_warm).map(|found| (point.point, found));
+            let for_warmup = || Some((WARMUP_POINT, self.search(job, WARMUP_POINT, warmup.as_ref()?, aim, is_cold)?));
             for_point.or_else(for_warmup)
         };
-        if let Some((number, (node, request, gpus))) = search(When::Now(job.id)) {
+        if let Some((number, (node, request, gpus))) = search(Aim::Start) {
             let (name, model, gpus) = (node.name.clone(), node.model_of(gpus), node.indexes(gpus));
             let wanted = job.request_of(number).gpus as usize;
             self.commit_job_to(point.job, &name, (request.gpus > 0).then_some(model), &gpus);
             self.start(PointId { point: number, ..point }, name, gpus.into_iter().take(wanted).collect(), None, now);
             return true;
         }
-        let is_covered = self.reserved_nodes.iter().any(|name| self.nodes[name].fit(&need, When::Eventually).is_ok());
-        if !is_covered
-            && copies == 0
-            && warming == 0
-            && let Some((_, (node, request, gpus))) = search(When::Eventually)
+        if warming > 0 {
+            return false;
+        }
+        let is_covered =
+            || self.reserved_nodes.iter().any(|name| self.nodes[name].fit(&need, When::Eventually).is_ok());
+        let preempting = (self.preemptible_jobs > 0).then(|| search(Aim::Preempt)).flatten();
+        let preempts = preempting.is_some();
+        if let Some((_, (node, request, gpus))) =
+            preempting.or_else(|| (copies == 0 && !is_covered()).then(|| search(Aim::Reserve))?)
         {
             let (name, usage) = (node.name.clone(), Usage::of(&request, gpus));
-            self.nodes.entry(name.clone()).and_modify(|node| node.reservation = Some((point.job, usage)));
+            let mut reservation = Reservation { job: point.job, usage, ..Default::default() };
+            if preempts {
+                self.preempt(point.job, &Need { request, ..need.clone() }, &name, gpus);
+            } else {
+                (reservation.slack, reservation.lent_below) =
+                    (self.time_until_free(node, usage), Some(job.settings.rank));
+            }
+            self.nodes.entry(name.clone()).and_modify(|node| node.reservation = Some(reservation));
             self.reserved_nodes.push(name);
         }
         false
@@ -82,7 +110,7 @@ impl Scheduler {
         job: &Job,
         point: u32,
         need: &Need,
-        when: When,
+        aim: Aim,
         allowed: impl Fn(&Node) -> bool,
     ) -> Option<(&Node, Arc<Request>, GpuSet)> {
         let will_pin = job.plan.spec.pin && job.pin.is_none();
@@ -100,8 +128,14 @@ impl Scheduler {
         let failed_starts = job.failed_starts(point);
 
         let fit = |node: &Node| -> Option<Fit> {
+            let (when, spared) = match aim {
+                Aim::Start => (When::Now(job.id), 0),
+                Aim::Preempt => self.after_preemption(job, node)?,
+                Aim::Reserve => (When::Eventually, 0),
+            };
             let here = failed_on.iter().chain(failed_starts).filter(|(name, _)| *name == node.name);
             let avoid = here.fold(0, |set, (_, gpus)| set | node.with_indexes(gpus));
+            let avoid = if aim == Aim::Preempt { spared } else { avoid };
             let accepts = |pool| {
                 let runs_here = |request: &Arc<Request>| {
                     node.fit_among(&request.clone().into(), When::Ever, 0, |other| {
@@ -115,7 +149,7 @@ impl Scheduler {
             node.fit_among(&need, when, avoid, accepts).ok()
         };
         let is_open =
-            |node: &&Node| if when == When::Eventually { node.reservation.is_none() } else { node.may_fit_now(&need) };
+            |node: &&Node| if aim != Aim::Start { node.reservation.is_none() } else { node.may_fit_now(&need) };
         let candidates = self.nodes.values().filter(is_open).filter(|node| allowed(node));
         let rank =
             |(fit, node): &(Fit, &Node)| (fit.avoided, failed_starts.iter().any(|(name, _)| *name == node.name), *fit);

@@ -58,6 +58,10 @@ impl Scheduler {
     pub(crate) fn continue_on_idle_server(&mut self, point: PointId, now: Duration) -> bool {
         let job = &self.jobs[&point.job];
         let Some(group) = job.plan.server_group(point.point) else { return false };
+        let has_too_many = job.settings.max_parallel.is_some_and(|most| job.allocations.len() > most as usize);
+        if has_too_many || self.exceeded_cap(&job.settings.owner, 0).is_some() {
+            return false;
+        }
         let suits = |id: &&AllocationId| {
             let allocation = &self.allocations[id];
             if allocation.point.job != point.job || allocation.server_group != Some(group) {
@@ -65,11 +69,8 @@ impl Scheduler {
             }
             let node = &self.nodes[&allocation.node];
             let held = allocation.usage(node);
-            let must_yield = node.reserved_against(point.job).is_some_and(|(_, wanted)| {
-                let competes =
-                    (wanted.millicpus > 0 && held.millicpus > 0) || (wanted.memory_mib > 0 && held.memory_mib > 0);
-                wanted.gpus & held.gpus != 0 || wanted.exclusive || held.exclusive || competes
-            });
+            let reserved = node.reserved_against(point.job, &job.point_need(point.point, true));
+            let must_yield = reserved.is_some_and(|(_, wanted)| wanted.competes_with(held));
             let is_open =
                 node.takes_work() && held.gpus & !node.usable == 0 && !job.was_refused_by(point.point, &node.name);
             let eligible = node.eligible(&Need::from(job.request_of(point.point)));

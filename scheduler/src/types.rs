@@ -4,8 +4,11 @@ use crate::node::{Condition, NodeInfo};
 use berth_spec::Plan;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub type NodeName = Arc<str>;
+/// A user's name; empty for the admin.
+pub type Owner = Arc<str>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub u64);
@@ -99,14 +102,45 @@ pub struct PointStatus {
     pub ends_series: bool,
 }
 
+/// What a job has besides its plan, or in place of what that says.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub owner: Owner,
+    /// Its priority among all users' jobs, and among its owner's.
+    pub rank: i32,
+    pub priority: i32,
+    pub is_held: bool,
+    pub max_parallel: Option<u32>,
+    /// For all points, if it has been changed.
+    pub timeout: Option<Option<Duration>>,
+    /// Whether the first release's agent would get it wrong.
+    pub needs_current_agent: bool,
+}
+
+impl Settings {
+    /// For a job of the admin's.
+    pub fn of(plan: &Plan) -> Settings {
+        let spec = &plan.spec;
+        Settings {
+            rank: spec.priority,
+            priority: spec.priority,
+            max_parallel: spec.max_parallel,
+            needs_current_agent: spec.requeue_after.is_some() || spec.sync || spec.has_image(),
+            ..Settings::default()
+        }
+    }
+}
+
 /// A job to take on: a new one, or one from the store.
 pub struct JobEntry {
     pub id: JobId,
     pub plan: Arc<Plan>,
+    pub settings: Settings,
     pub progress: Progress,
     /// The points that have a record.
     pub points: Vec<(u32, PointStatus)>,
-    pub running: Vec<(u32, Placement)>,
+    /// Each with how long it has run.
+    pub running: Vec<(u32, Placement, Duration)>,
     pub warmed_nodes: Vec<NodeName>,
     /// Those of `after` that have already ended without success.
     pub failed_dependency: Option<JobId>,
@@ -151,6 +185,13 @@ pub enum Event {
     Add(Box<JobEntry>),
     Cancel(JobId, Option<u32>),
     Retry(JobId, Option<u32>),
+    Update(JobId, Settings),
+    /// From the store: the allocation is being stopped for that job.
+    Preempted(AllocationId, JobId),
+    /// The most GPUs that a user may hold.
+    Cap(Owner, Option<u32>),
+    /// From the store: decayed GPU-seconds.
+    Used(Owner, f64),
     /// Adds or updates a node, which counts as unreachable until its conditions arrive.
     Inventory(NodeName, NodeInfo),
     /// One for each GPU of the inventory.
@@ -184,4 +225,7 @@ pub struct Holding {
     pub point: PointId,
     pub gpus: Vec<u32>,
     pub stopping: bool,
+    pub preempted_by: Option<JobId>,
+    /// Whether it has reserved GPUs only because its timeout ends it in time.
+    pub fills_in: bool,
 }

@@ -6,10 +6,13 @@ use berth_scheduler::*;
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 use proptest::test_runner::RngSeed;
-use sim::{Sim, node, plan};
+use sim::{Sim, node};
 use std::time::Duration;
 
-const FIELDS: [&str; 15] = [
+const FIELDS: [&str; 18] = [
+    "preemptible: true",
+    "timeout: 5s",
+    "stop_grace: 0",
     "repeat: 2",
     "max_parallel: 1",
     "on_failure: stop",
@@ -75,8 +78,8 @@ fn play(steps: &[Step]) -> Sim {
             Step::Submit(gpus, fields) => {
                 let yaml = format!("gpus: $n\nsweep: {{n: {gpus:?}, r: [1, 2]}}\n{}", fields.join("\n"));
                 let is_valid = !(gpus.contains(&0) && yaml.contains("power_limit"));
-                if is_valid && sim.scheduler.refusal(&plan(&yaml)).is_none() {
-                    sim.submit(&yaml);
+                if is_valid && sim.refusal(&yaml).is_none() {
+                    sim.submit_as(["", "ann"][gpus.len() % 2], &yaml);
                 }
             }
             Step::End(index, outcome, cutoff) if !sim.running.is_empty() => {

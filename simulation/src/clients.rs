@@ -4,6 +4,7 @@ use crate::controller::Controller;
 use crate::machine::Machine;
 use crate::store::at_once;
 use crate::world::Common;
+use berth_controller::Role;
 use berth_controller::leader::Command;
 use berth_proto::v1;
 use serde_json::json;
@@ -42,7 +43,9 @@ fn job(name: &str, common: &mut Common) -> String {
         (4, "server", json!({"run": "s", "per": []})),
         (8, "on_failure", json!("stop")),
         (8, "max_parallel", json!("2")),
-        (8, "priority", json!("1")),
+        (4, "priority", json!("1")),
+        (4, "preemptible", json!("true")),
+        (4, "timeout", json!((common.second * common.random.u32(30..90)).as_secs().to_string())),
     ];
     let of_sweeps = [
         (8, "pin", json!("true")),
@@ -79,8 +82,8 @@ impl Clients {
             let is_retry = common.one_in(2);
             common.tell(|| format!("{} {target}", if is_retry { "retry" } else { "cancel" }));
             let command = match is_retry {
-                true => Command::Retry(target, format!("retry at {:?}", common.now), oneshot::channel().0),
-                false => Command::Cancel(target, oneshot::channel().0),
+                true => Command::Retry(Role::Admin, target, format!("retry at {:?}", common.now), oneshot::channel().0),
+                false => Command::Cancel(Role::Admin, target, oneshot::channel().0),
             };
             controller.call(|_| Some(command));
         }
@@ -109,7 +112,9 @@ impl Clients {
                 // A call that takes too long is sent again, and the first may still be carried out.
                 state if *wants_answer && (state.is_some() || common.fault(40)) => {
                     let (reply, answer) = oneshot::channel();
-                    let submit = |storage: &berth_controller::Storage| match at_once(storage.prepare(request.clone())) {
+                    let submit = |storage: &berth_controller::Storage| match at_once(
+                        storage.prepare(request.clone(), &Role::Admin),
+                    ) {
                         Ok(job) => Some(Command::Submit(job.into(), reply)),
                         Err(status) if status.code() == tonic::Code::Unavailable => None,
                         Err(status) => panic!("{status}"),

@@ -50,7 +50,7 @@ pub(crate) fn bind(root: &mut Node, submitter: &impl Submitter) -> Result<()> {
     binder.fields(Some(root), &JOB_FIELDS, Stage::Submit)?;
     binder.fields(Some(root), &[&REQUEST_FIELDS[..], &RUN_FIELDS].concat(), Stage::Placement)?;
     binder.fields(root.get_mut("warmup"), &["timeout", "stop_signal"], Stage::Placement)?;
-    binder.fields(root.get_mut("server"), &["ready_timeout"], Stage::Placement)?;
+    binder.fields(root.get_mut("server"), &["image", "ready_timeout"], Stage::Placement)?;
     if root.get("server").and_then(|server| server.get("ready")?.text("").ok()).is_some_and(is_url) {
         binder.fields(root.get_mut("server"), &["ready"], Stage::Run)?;
     }

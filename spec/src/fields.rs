@@ -6,7 +6,7 @@ use crate::params::Params;
 use crate::template::Template;
 
 /// One value for the whole job.
-pub(crate) const JOB_FIELDS: [&str; 12] = [
+pub(crate) const JOB_FIELDS: [&str; 14] = [
     "name",
     "inherit_env",
     "secrets",
@@ -19,6 +19,8 @@ pub(crate) const JOB_FIELDS: [&str; 12] = [
     "mix_gpu_models",
     "pin",
     "requeue_after",
+    "preemptible",
+    "sync",
 ];
 
 /// What a point asks of a node.
@@ -39,14 +41,12 @@ pub(crate) const REQUEST_FIELDS: [&str; 13] = [
 ];
 
 /// How a point runs once it is placed.
-pub(crate) const RUN_FIELDS: [&str; 5] = ["workdir", "timeout", "stop_signal", "stop_grace", "retries"];
+pub(crate) const RUN_FIELDS: [&str; 7] =
+    ["image", "mounts", "workdir", "timeout", "stop_signal", "stop_grace", "retries"];
 
 /// These have a syntax of their own.
 pub(crate) const OTHER_FIELDS: [&str; 10] =
     ["run", "env", "sweep", "derive", "where", "cutoff", "warmup", "server", "metrics", "check"];
-
-/// Reserved by the interface, and refused rather than ignored.
-pub(crate) const UNBUILT_FIELDS: [&str; 4] = ["image", "mounts", "sync", "preemptible"];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Field {

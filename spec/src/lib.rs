@@ -30,7 +30,7 @@ pub use expr::{Expr, Value};
 pub use metric::{BUILT_IN_METRICS, MAX_METRICS, Metric, MetricSource, Metrics, Verdict, compile_metric_regex};
 pub use params::Params;
 pub use plan::{Lane, MAX_POINTS, Plan, WARMUP_POINT};
-pub use point::{Limits, Point, Request};
+pub use point::{Limits, Mount, Point, Request};
 pub use regex::bytes::Regex;
 pub use scan::{MetricScanner, parse_number, plain_text};
 pub use spec::{Command, OnFailure, Ready, Server, Spec};

@@ -48,6 +48,17 @@ pub struct Point {
     pub limits: Limits,
     /// Relative to the submitter's directory.
     pub workdir: Option<String>,
+    pub image: Option<String>,
+    pub server_image: Option<String>,
+    pub mounts: Vec<Mount>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mount {
+    /// Relative to the submitter's directory.
+    pub host: String,
+    pub container: String,
+    pub read_only: bool,
 }
 
 impl Point {
@@ -59,13 +70,18 @@ impl Point {
             ready_timeout: Duration::from_secs(30 * 60),
             retries: 0,
         };
-        let mut point =
-            Point { params, request: Request { gpus: 1, ports: 1, ..Request::default() }, limits, workdir: None };
+        let (request, (workdir, image, server_image, mounts)) =
+            (Request { gpus: 1, ports: 1, ..Request::default() }, Default::default());
+        let mut point = Point { params, request, limits, workdir, image, server_image, mounts };
         spec.fields.iter().try_for_each(|(name, field)| point.set(name, field))?;
         if let Some(field) = spec.server.as_ref().and_then(|server| server.ready_timeout.as_ref()) {
             point.limits.ready_timeout = field.value(&point.params, units::positive_duration)?;
         }
+        let own_image = spec.server.as_ref().and_then(|server| server.image.as_ref());
+        point.server_image =
+            own_image.map_or(Ok(point.image.clone()), |field| field.value(&point.params, image_name))?;
         point.check_request(spec)?;
+        point.check_places(spec)?;
         Ok(point)
     }
 
@@ -89,6 +105,8 @@ impl Point {
             "exclusive" => request.exclusive = field.value(params, units::boolean)?,
             "power_limit" => request.power_limit_mw = field.value(params, |text| unless_empty(text, milliwatts))?,
             "gpu_clock" => request.gpu_clock_mhz = field.value(params, |text| unless_empty(text, megahertz))?,
+            "image" => self.image = field.value(params, image_name)?,
+            "mounts" => self.mounts.push(field.value(params, mount)?),
             "workdir" => self.workdir = text()?,
             "timeout" => limits.timeout = field.value(params, |text| unless_empty(text, units::positive_duration))?,
             "stop_signal" => limits.stop_signal = field.value(params, units::signal)?,
@@ -97,6 +115,22 @@ impl Point {
             _ => return Err(Diagnostic::new(field.span, format!("unknown field `{name}`"))),
         }
         Ok(())
+    }
+
+    fn check_places(&self, spec: &Spec) -> Result<()> {
+        let leaves = |workdir: &String| workdir.starts_with('/') || workdir.split('/').any(|part| part == "..");
+        if !self.mounts.is_empty() && !spec.has_image() {
+            Err(Diagnostic::new(spec.span_of("mounts"), "`mounts` is for a container")
+                .hint("add `image`, or remove it"))
+        } else if spec.sync && spec.workdir_varies() && self.workdir.as_ref().is_some_and(leaves) {
+            Err(Diagnostic::new(
+                spec.span_of("workdir"),
+                "`sync` ships one directory, but `workdir` varies outside this one",
+            )
+            .hint("submit from a directory that holds them all, and give relative paths"))
+        } else {
+            Ok(())
+        }
     }
 
     fn check_request(&self, spec: &Spec) -> Result<()> {
@@ -122,6 +156,30 @@ type Parsed<T> = std::result::Result<T, String>;
 /// Lets a sweep leave a setting alone in some of its points, with `${watts:-}` or the value `none`.
 fn unless_empty<T>(text: &str, parse: fn(&str) -> Parsed<T>) -> Parsed<Option<T>> {
     if matches!(text, "" | "none") { Ok(None) } else { parse(text).map(Some) }
+}
+
+fn image_name(text: &str) -> Parsed<Option<String>> {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@".contains(c)) && !text.contains("..");
+    is_plain
+        .then(|| Some(text.to_owned()).filter(|name| !name.is_empty()))
+        .ok_or_else(|| "a name such as `vllm/vllm-openai:v0.10.0`".into())
+}
+
+fn mount(text: &str) -> Parsed<Mount> {
+    match text.split(':').collect::<Vec<_>>()[..] {
+        [host, container, ref mode @ ..]
+            if !host.is_empty()
+                && !host.starts_with('~')
+                && container.starts_with('/')
+                && matches!(mode, [] | ["ro" | "rw"]) =>
+        {
+            Ok(Mount { host: host.to_owned(), container: container.to_owned(), read_only: mode == ["ro"] })
+        }
+        _ => {
+            Err("`HOST:CONTAINER` or `HOST:CONTAINER:ro`, with an absolute path in the container, and `$HOME` for `~`"
+                .into())
+        }
+    }
 }
 
 fn gpu_ids(text: &str) -> Parsed<Vec<u32>> {

@@ -2,7 +2,7 @@
 
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::expr::Expr;
-use crate::fields::{Field, JOB_FIELDS, OTHER_FIELDS, REQUEST_FIELDS, RUN_FIELDS, UNBUILT_FIELDS};
+use crate::fields::{Field, JOB_FIELDS, OTHER_FIELDS, REQUEST_FIELDS, RUN_FIELDS};
 use crate::metric::{Metric, compile_regex};
 use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
@@ -19,6 +19,10 @@ pub struct Spec {
     pub run: Option<Command>,
     pub server: Option<Server>,
     pub inherit_env: bool,
+    /// A container gets the submitter's environment only if the job says so.
+    pub containers_inherit_env: bool,
+    pub sync: bool,
+    pub preemptible: bool,
     pub secrets: Vec<String>,
     pub after: Vec<u64>,
     pub after_any: Vec<u64>,
@@ -62,6 +66,7 @@ pub struct Server {
     pub run: Command,
     pub reset: Option<Command>,
     pub ready: Option<Ready>,
+    pub(crate) image: Option<Field>,
     pub(crate) ready_timeout: Option<Field>,
     /// Without it, each point gets a fresh server.
     pub(crate) per: Option<(Vec<String>, Span)>,
@@ -108,6 +113,7 @@ impl Spec {
             Ok(period) if period >= Duration::from_secs(1) => Ok(Some(period)),
             _ => Err("`never`, or a duration of a second or more, such as `2m`".to_owned()),
         };
+        let inherit_env = constant(root, "inherit_env", units::boolean)?;
         let job_id = |text: &str| text.parse().map_err(|_| "the id of a whole job, such as `12`".to_owned());
         let derived = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, expression(&entry.key, &entry.value)?));
         let variable = |entry: &Entry| match entry.value.kind {
@@ -116,7 +122,10 @@ impl Spec {
         };
         Ok(Spec {
             name: constant(root, "name", |text| Ok(text.to_owned()))?.unwrap_or_else(|| command.name()),
-            inherit_env: constant(root, "inherit_env", units::boolean)?.unwrap_or(true),
+            inherit_env: inherit_env.unwrap_or(root.get("image").is_none()),
+            containers_inherit_env: inherit_env.unwrap_or(false),
+            sync: constant(root, "sync", units::boolean)?.unwrap_or(false),
+            preemptible: constant(root, "preemptible", units::boolean)?.unwrap_or(false),
             secrets: constants(root, "secrets", |text| Ok(text.to_owned()))?,
             after: constants(root, "after", job_id)?,
             after_any: constants(root, "after_any", job_id)?,
@@ -154,6 +163,23 @@ impl Spec {
         self.env.iter().map(|(_, field)| (field.name.as_str(), &field.template))
     }
 
+    pub(crate) fn field(&self, name: &str) -> Option<&Field> {
+        self.fields.iter().find(|(known, _)| *known == name).map(|(_, field)| field)
+    }
+
+    pub fn has_timeout(&self) -> bool {
+        self.field("timeout").is_some()
+    }
+
+    pub fn has_image(&self) -> bool {
+        self.field("image").is_some() || self.server.as_ref().is_some_and(|server| server.image.is_some())
+    }
+
+    /// `sync` ships the working directory itself if all points have the same, and otherwise the submitter's.
+    pub fn workdir_varies(&self) -> bool {
+        self.field("workdir").is_some_and(|field| !field.template.names().is_empty())
+    }
+
     pub fn has_warmup(&self) -> bool {
         self.warmup.is_some()
     }
@@ -164,15 +190,7 @@ impl Spec {
     }
 }
 
-fn unbuilt(entry: &Entry, name: &str) -> Diagnostic {
-    Diagnostic::new(entry.key_span, format!("`{name}` isn't supported yet")).hint("remove it")
-}
-
 pub(crate) fn check_keys(root: &Node) -> Result<()> {
-    let entries = root.entries("a job")?;
-    if let Some(entry) = entries.iter().find(|entry| UNBUILT_FIELDS.contains(&entry.key.as_str())) {
-        return Err(unbuilt(entry, &entry.key));
-    }
     root.only_keys("the job", &[&JOB_FIELDS[..], &REQUEST_FIELDS, &RUN_FIELDS, &OTHER_FIELDS].concat()).map_err(
         |error| {
             let has = |keys: &[&str]| keys.iter().any(|key| error.message.contains(&format!("`{key}`")));
@@ -218,7 +236,7 @@ fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
             "gpu_ids" if node.items().is_empty() => {
                 return Err(Diagnostic::new(node.span, "`gpu_ids` is empty").hint("remove it to allow any GPU"));
             }
-            "gpu_ids" => {
+            "gpu_ids" | "mounts" => {
                 for item in node.items() {
                     fields.push((name, Field::new(name, item)?));
                 }
@@ -297,10 +315,7 @@ impl Server {
     }
 
     fn parse(node: &Node) -> Result<Server> {
-        if let Some(entry) = node.entries("`server`")?.iter().find(|entry| entry.key == "image") {
-            return Err(unbuilt(entry, "server.image"));
-        }
-        node.only_keys("`server`", &["run", "ready", "ready_timeout", "reset", "per"])?;
+        node.only_keys("`server`", &["run", "image", "ready", "ready_timeout", "reset", "per"])?;
         let ready = |ready: &Node| match ready.text("`ready`")? {
             text if is_url(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
             text => compile_regex(text, ready.span).map(|_| Ready::Regex(text.to_owned())),
@@ -313,6 +328,7 @@ impl Server {
             run: Command::parse("`server.run`", node.require("`server`", "run")?)?,
             reset: node.get("reset").map(|reset| Command::parse("`server.reset`", reset)).transpose()?,
             ready: node.get("ready").map(ready).transpose()?,
+            image: Field::optional(node, "image")?,
             ready_timeout: Field::optional(node, "ready_timeout")?,
             per: node.get("per").map(per).transpose()?,
         })

@@ -5,7 +5,7 @@ use std::time::Duration;
 type Parsed<T> = Result<T, String>;
 
 /// Long enough for any job, and short enough that no deadline overflows.
-const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
+pub const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 const SIGNALS: [(&str, i32); 9] = [
     ("HUP", 1),

@@ -27,6 +27,11 @@ impl Spec {
     pub(crate) fn named_by_server(&self) -> BTreeSet<&str> {
         let Some(server) = &self.server else { return BTreeSet::new() };
         let mut names = named_by(&server.run);
+        let mounts = self.fields.iter().filter(|(name, _)| *name == "mounts").map(|(_, field)| field);
+        let image = server.image.as_ref().or(self.field("image"));
+        names.extend(
+            image.into_iter().chain(mounts.filter(|_| image.is_some())).flat_map(|field| field.template.names()),
+        );
         if let Some(Ready::Url(url)) = &server.ready {
             names.extend(url.names());
         }

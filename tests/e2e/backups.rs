@@ -77,5 +77,7 @@ fn a_bad_backup_or_target_is_refused_and_changes_nothing() {
     assert_has(cluster.fails(1, "ctl restore good --data-dir ../controller"), "another controller is using");
     assert_has(cluster.fails(1, "ctl backup good --data-dir nothing"), "holds no cluster");
     assert_has(cluster.fails(1, "ctl backup no/such/file"), "can't write no/such/file");
-    cluster.ok("ctl restore good --data-dir new");
+    assert_has(cluster.fails(1, "env -u BERTH_ADDR -u BERTH_TOKEN ctl backup good"), "has no cluster of its own");
+    assert_has(cluster.fails(1, "ctl backup text"), "isn't a backup of this cluster");
+    cluster.ok("ctl backup good && ctl restore good --data-dir new");
 }

@@ -122,3 +122,17 @@ fn a_second_agent_on_the_same_gpus_or_with_a_copied_directory_is_refused() {
     );
     assert_eq!(cluster.agents[0].log().matches("connected to").count(), 1);
 }
+
+#[test]
+fn output_that_had_arrived_survives_a_power_cut_that_shortens_the_nodes_copy() {
+    let mut cluster = Cluster::simulated(1);
+    cluster.submit(&format!("run: seq 1000; {AWAIT_GO}"));
+    wait_until("it has arrived", || cluster.ok("ctl logs 1").ends_with("1000"));
+    cluster.agents[0].kill();
+    cluster.write("go", "");
+    wait_until("it is in the object store", || cluster.run("ls ../controller/objects/logs/*/*.partial").status == 0);
+    cluster.ok("truncate -s 21 ../a/tasks/*.run/log");
+    cluster.agents[0].restart();
+    wait_until("the log is complete", || cluster.run("ls ../controller/objects/logs/*/*.run").status == 0);
+    cluster.ok("ctl logs 1 | cmp - <(seq 1000)");
+}

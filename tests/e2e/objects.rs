@@ -63,7 +63,23 @@ fn an_etcd_that_others_share_keeps_its_history_and_replaced_segments_are_deleted
         wait_until("the job has left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments");
     }
     wait_until("one segment is left", || files_under(&cluster.state("objects/segments")).len() == 1);
-    cluster.ok("etcdctl get --rev 2 anything; ctl show 1");
+    cluster.ok("etcdctl get --rev 2 anything; ctl show 1; ctl backup file");
+
+    let other = "--data-dir other --key-file ../cluster.key --etcd $ETCDCTL_ENDPOINTS --etcd-prefix /other";
+    assert_has(cluster.fails(1, &format!("ctl controller --listen 127.0.0.1:0 {other}")), "holds a cluster's history");
+    cluster.ok("ctl submit --wait -- true");
+    wait_until("the job has left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments");
+    cluster.controller.kill();
+    cluster.ok(&format!("ctl restore file {other}"));
+    let restored = cluster.spawn("restored.log", &format!("ctl controller --listen $BERTH_ADDR {other}"));
+    for _ in 0..3 {
+        cluster.ok("ctl submit --wait -- true");
+        wait_until("it has moved", || cluster.ok("etcdctl get --prefix --keys-only /other/records/ended/").is_empty());
+    }
+    drop(restored);
+    cluster.controller.restart();
+    cluster.ok("ctl show 3");
+    assert_has(cluster.fails(1, "rm ../objects/segments/*; ctl backup file"), "damaged or missing");
 }
 
 #[test]
@@ -83,7 +99,9 @@ fn retain_prunes_logs_and_outputs_everywhere_and_results_stay() {
     let mut cluster = Cluster::simulated(2);
     cluster.submit(SWEEP);
     cluster.submit("run: echo live; echo > $BERTH_OUTPUT_DIR/live; sleep 600");
-    cluster.ok("ctl wait 1; ctl pull 1");
+    cluster.ok("ctl wait 1; ctl pull 1; rm $(ls ../controller/objects/outputs/*/* | head -1)");
+    assert_eq!(cluster.run("ctl pull 1").stdout.lines().count(), 5, "one that is missing doesn't stop the rest");
+    cluster.ok("touch -d 2020-01-01 ../controller/objects/logs/train.log");
     cluster.controller.restart_with(&["--retain", "1s"]);
     let left = || {
         [
@@ -92,7 +110,7 @@ fn retain_prunes_logs_and_outputs_everywhere_and_results_stay() {
             cluster.state("a/outputs/1"),
         ]
     };
-    wait_until("all is pruned", || left().iter().all(|dir| files_under(dir).is_empty()));
+    wait_until("all is pruned", || left().iter().flat_map(|dir| files_under(dir)).eq([left()[0].join("train.log")]));
     assert_eq!(cluster.ok("ctl logs 1 2>&1"), "note: the log isn't kept, since `--retain` is 1s");
     assert_has(cluster.fails(1, "ctl pull 1.1"), "isn't kept");
     assert_eq!(column(&cluster.results("1"), "/metrics/m"), "1 2 3 4 5 6");
@@ -110,6 +128,8 @@ fn rm_deletes_only_ended_jobs_and_spares_the_logs_that_another_has_reused() {
     cluster.ok("ctl show 1 && ctl rm 1");
     assert_has(cluster.fails(1, "ctl results 1"), "there is no job 1");
     assert_eq!((cluster.ok("ctl logs 2").as_str(), logs()), ("[2.1] 2", 1));
+    cluster.ok("ctl rm 2");
+    assert_eq!(logs(), 0);
 }
 
 #[test]
@@ -124,5 +144,5 @@ fn pull_keeps_modes_and_links_and_says_what_stayed_on_the_node() {
         "out\nout\na b\nlink\n750\n/etc/passwd"
     );
     assert_has(cluster.fails(1, "ctl pull 2"), "over the `--output-cap` of 1 MiB");
-    assert_has(cluster.ok("ctl pull 3 2>&1"), "has left nothing");
+    assert_has(cluster.ok("ctl pull 3 2>&1"), "has no outputs");
 }

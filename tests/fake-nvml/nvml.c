@@ -9,6 +9,7 @@
 //   N/power                  lines of "UNIX_NS WATTS", after 50 W; N/no_counter and N/no_power hide a sensor
 //   N/throttle, N/nvlink     the reasons' bits; GPUs with the same number above 0 are linked
 //   N/mig, N/ecc_errors      1 for MIG mode; the uncorrected errors so far
+//   N/cpus                   the CPUs that are near it, as a bit mask
 //   N/xid                    an Xid, which is delivered once and then removed
 //
 // As on real GPUs, the energy counter moves every 100 ms, and power is the mean over the last second.
@@ -186,3 +187,5 @@ int nvmlEventSetWait_v2(Device *set, Event *out, unsigned timeout_ms) {
   }
   return TIMEOUT;
 }
+
+int nvmlDeviceGetCpuAffinity(Device gpu, unsigned words, unsigned long *out) { (void)words; ANSWER(number(gpu, "cpus", 0)); }

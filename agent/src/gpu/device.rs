@@ -39,6 +39,9 @@ pub struct Found {
     pub info: GpuInfo,
     /// Its number in the visibility variables, which on AMD isn't its index.
     pub ordinal: u32,
+    pub near_cpus: Vec<usize>,
+    /// What a container needs in order to use it, where no runtime sees to that.
+    pub device_files: Vec<PathBuf>,
     pub device: Arc<dyn Device>,
 }
 

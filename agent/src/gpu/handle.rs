@@ -17,6 +17,8 @@ pub struct Gpu {
     /// Its UUID or, until that is known, its index.
     pub(super) key: String,
     pub ordinal: u32,
+    pub near_cpus: Vec<usize>,
+    pub device_files: Vec<std::path::PathBuf>,
     vendor: Vendor,
     device: Arc<dyn Device>,
     /// Held by the thread that is in the driver, so that a GPU which hangs costs one thread and no more.
@@ -26,7 +28,8 @@ pub struct Gpu {
 impl Gpu {
     pub(super) fn new(found: Found, vendor: Vendor) -> Gpu {
         let key = if found.info.uuid.is_empty() { found.info.index.to_string() } else { found.info.uuid.clone() };
-        Gpu { key, info: found.info, ordinal: found.ordinal, vendor, device: found.device, turn: Arc::default() }
+        let Found { info, ordinal, near_cpus, device_files, device } = found;
+        Gpu { key, info, ordinal, near_cpus, device_files, vendor, device, turn: Arc::default() }
     }
 
     pub async fn call<T: Send + 'static>(

@@ -39,7 +39,8 @@ impl Offer {
             gpus: gpus.iter().map(|gpu| gpu.info.clone()).collect(),
             driver,
             simulated: vendor == Vendor::Simulated,
-            fences: true,
+            generation: 1,
+            enforced: Vec::new(),
             problem: problem.unwrap_or_default(),
         };
         Offer { vendor, inventory, gpus }

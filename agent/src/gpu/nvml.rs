@@ -76,7 +76,14 @@ pub(super) fn discover(library: &Path) -> DriverResult<Discovery> {
         let links = (0..count)
             .map(|other| can_ask(other).then(|| link(&nvml, index, other)).flatten().unwrap_or(Link::System).into());
         let device = Arc::new(NvmlDevice { nvml: nvml.clone(), index, uuid: info.uuid.clone(), xids: OnceLock::new() });
-        Found { info: GpuInfo { controllable, links: links.collect(), ..info }, ordinal: index, device }
+        let near_cpus = answers[index as usize].then(|| near_cpus(&nvml, index)).flatten().unwrap_or_default();
+        Found {
+            info: GpuInfo { controllable, links: links.collect(), ..info },
+            ordinal: index,
+            near_cpus,
+            device_files: Vec::new(),
+            device,
+        }
     });
     let gpus = gpus.collect();
     Ok(Discovery { vendor: Vendor::Nvidia, driver: nvml.sys_driver_version().unwrap_or_default(), gpus, problem })
@@ -112,6 +119,12 @@ fn link(nvml: &Nvml, index: u32, other: u32) -> Option<Link> {
         TopologyLevel::HostBridge | TopologyLevel::Node => Link::Numa,
         TopologyLevel::System => Link::System,
     })
+}
+
+fn near_cpus(nvml: &Nvml, index: u32) -> Option<Vec<usize>> {
+    const BITS: usize = std::ffi::c_ulong::BITS as usize;
+    let words = nvml.device_by_index(index).ok()?.cpu_affinity(1024 / BITS).ok()?;
+    Some((0..words.len() * BITS).filter(|cpu| words[cpu / BITS] >> (cpu % BITS) & 1 == 1).collect())
 }
 
 fn is_in_mig_mode(device: &nvml_wrapper::Device<'_>) -> bool {

@@ -22,6 +22,8 @@ pub(super) fn discover(count: u32) -> Discovery {
             links: vec![Link::Fast.into(); count as usize],
         },
         ordinal: index,
+        near_cpus: Vec::new(),
+        device_files: Vec::new(),
         device: Arc::new(SimulatedDevice { limit_mw: AtomicU32::new(700_000) }),
     };
     Discovery {

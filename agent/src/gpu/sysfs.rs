@@ -78,6 +78,29 @@ impl KfdNode {
         self.properties.get(key).copied().unwrap_or(0)
     }
 
+    /// The file is as in `0-15,32-47`.
+    fn near_cpus(&self) -> Vec<usize> {
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
+        };
+        text(self.device.device.join("local_cpulist"))
+            .unwrap_or_default()
+            .split(',')
+            .filter_map(range)
+            .flatten()
+            .map(usize::from)
+            .collect()
+    }
+
+    fn device_files(&self) -> Vec<PathBuf> {
+        let of_hygon = (self.vendor == "Hygon").then(|| "/dev/mkfd".into());
+        ["/dev/kfd".into(), format!("/dev/dri/renderD{}", self.property("drm_render_minor")).into()]
+            .into_iter()
+            .chain(of_hygon)
+            .collect()
+    }
+
     fn link_to(&self, other: &KfdNode) -> Link {
         let is_xgmi = |(_, link): &(u64, PathBuf)| {
             let link = properties(link);
@@ -132,7 +155,13 @@ pub(super) fn discover(root: &Path) -> Discovery {
     let gpus = infos
         .into_iter()
         .zip(nodes)
-        .map(|(info, (ordinal, node))| Found { info, ordinal, device: Arc::new(node.device) })
+        .map(|(info, (ordinal, node))| Found {
+            info,
+            ordinal,
+            near_cpus: node.near_cpus(),
+            device_files: node.device_files(),
+            device: Arc::new(node.device),
+        })
         .collect();
     let version = |module: &str| Some(format!("{module} {}", text(root.join("module").join(module).join("version"))?));
     Discovery {

@@ -1,6 +1,6 @@
 //! A supervisor's connections to agents, which come and go. Nothing here blocks.
 
-use super::{EXTEND, OUTPUT, STOP};
+use super::{EXTEND, OUTPUT, RETIME, STOP};
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -14,6 +14,9 @@ pub struct Agents {
     standing_news: Vec<u8>,
     pub ask_to_stop: bool,
     pub lease: Duration,
+    /// Zero for none.
+    pub new_timeout: Option<Duration>,
+    pub one_has_left: bool,
 }
 
 impl Agents {
@@ -25,6 +28,8 @@ impl Agents {
             standing_news: vec![OUTPUT],
             ask_to_stop: false,
             lease: Duration::ZERO,
+            new_timeout: None,
+            one_has_left: false,
         }
     }
 
@@ -50,13 +55,14 @@ impl Agents {
             let _ = agent.write(&self.standing_news);
             self.connections.extend(agent.set_nonblocking(true).ok().map(|()| (agent, 0)));
         }
-        let mut heard = [0; 4096];
+        let (mut heard, before) = ([0; 4096], self.connections.len());
         self.connections.retain_mut(|(agent, number)| match agent.read(&mut heard) {
             Ok(length) => {
                 for byte in &heard[..length] {
                     match *byte {
                         STOP => self.ask_to_stop = true,
                         EXTEND => self.lease = self.lease.max(Duration::from_millis(std::mem::take(number))),
+                        RETIME => self.new_timeout = Some(Duration::from_millis(std::mem::take(number))),
                         digit @ b'0'..=b'9' => {
                             *number = number.saturating_mul(10).saturating_add((digit - b'0').into())
                         }
@@ -67,6 +73,7 @@ impl Agents {
             }
             Err(error) => error.kind() == ErrorKind::WouldBlock,
         });
+        self.one_has_left |= self.connections.len() < before;
     }
 
     pub fn are_there(&mut self) -> bool {

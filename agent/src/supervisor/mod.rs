@@ -4,9 +4,10 @@
 //! only the task's directory: `task.json`, `log`, `exit.json`, and `socket`, over which single bytes travel.
 
 mod agents;
-mod cgroup;
+pub mod cgroup;
 mod launcher;
 mod process;
+mod spawn;
 mod spool;
 mod task;
 
@@ -14,6 +15,7 @@ pub use launcher::Launcher;
 pub use process::supervise;
 pub use task::{LogReader, Task};
 
+use crate::account::Account;
 use crate::fence::Fence;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
@@ -26,7 +28,7 @@ use std::time::Duration;
 pub const SUPERVISE_COMMAND: &str = "__supervise";
 pub const RESTORE_COMMAND: &str = "__restore";
 /// Still the same program after an upgrade has replaced its file.
-const OWN_BINARY: &str = "/proc/self/exe";
+pub const OWN_BINARY: &str = "/proc/self/exe";
 
 /// How long clean-up after a task holds back, to stay out of the way of the next task's start.
 pub const HAND_OVER: Duration = Duration::from_millis(20);
@@ -38,6 +40,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(10);
 const STOP: u8 = b's';
 /// From the agent, after digits: until when the task may run, in milliseconds since boot.
 const EXTEND: u8 = b'x';
+/// From the agent, after digits: the timeout in milliseconds, or 0 for none.
+const RETIME: u8 = b't';
 /// From the supervisor: SIGKILL has no effect.
 const STUCK: u8 = b'k';
 /// From the supervisor: the log has grown.
@@ -45,7 +49,14 @@ const OUTPUT: u8 = b'o';
 /// From the supervisor: the command itself has exited, though others of its processes may remain.
 const COMMAND_EXITED: u8 = b'e';
 
+/// In place of the log, for a task that a user is attached to.
 #[derive(Serialize, Deserialize)]
+pub enum Streams {
+    Terminal(PathBuf),
+    Pipes([PathBuf; 3]),
+}
+
+#[derive(Default, Serialize, Deserialize)]
 pub struct Launch {
     pub directory: PathBuf,
     pub arguments: Vec<String>,
@@ -63,6 +74,15 @@ pub struct Launch {
     /// The GPU settings to put back, if the task ends while no agent is there to do it.
     pub settings: Option<PathBuf>,
     pub fence: Option<Fence>,
+    pub account: Option<Account>,
+    /// For the command to join.
+    pub cgroups: Vec<PathBuf>,
+    /// Empty for any.
+    pub cpus: Vec<usize>,
+    /// With these, the task ends with the agent.
+    pub streams: Option<Streams>,
+    /// Whether the command stands for a container, which must be removed after it.
+    pub has_container: bool,
 }
 
 /// `task.json`: how to find the task's processes if its supervisor is gone.
@@ -71,6 +91,8 @@ struct TaskRecord {
     boot_id: String,
     supervisor: u32,
     cgroup: Option<PathBuf>,
+    #[serde(default)]
+    has_container: bool,
 }
 
 /// `exit.json`, written once all of the task's processes are gone.

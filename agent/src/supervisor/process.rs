@@ -1,15 +1,16 @@
 //! The supervisor process itself: one thread that owns a process tree, its timeout, its log and its exit record.
 
 use super::agents::Agents;
+use super::spawn::{open_streams, start};
 use super::spool::Spool;
 use super::*;
 use crate::fence::Phase;
 use crate::locks::Locks;
-use crate::{processes, sys};
+use crate::{container, processes, sys};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Pid, Rlimit, Signal, WaitOptions};
+use rustix::process::{Pid, Signal, WaitOptions};
 use std::fs;
-use std::io::{self, BufRead, ErrorKind, PipeReader, Read, Write};
+use std::io::{self, BufRead, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -51,13 +52,13 @@ fn take_task(exits: File, cgroup: Option<PathBuf>) -> io::Result<()> {
     let launch: Launch = serde_json::from_slice(&line)?;
     let claimed = Locks::open(&launch.lock_dir).and_then(|locks| {
         locks.share(&launch.locks)?;
-        Ok((locks, claim(&launch.directory, cgroup)?))
+        Ok((locks, open_streams(&launch)?, claim(&launch, cgroup)?))
     });
     // An empty line means that the directory is there, whichever supervisor made it. A number is an errno.
     let problem = claimed.as_ref().err().filter(|_| !launch.directory.exists());
     let problem = problem.map(|error| error.raw_os_error().map_or(error.to_string(), |errno| errno.to_string()));
     let _ = writeln!(agent, "{}", problem.unwrap_or_default());
-    let (locks, (listener, log)) = claimed?;
+    let (locks, streams, (listener, log)) = claimed?;
 
     let spool = Spool::new(log, launch.secrets.clone(), launch.log_cap_bytes);
     let mut watch = Watch { launch: &launch, agents: Agents::new(listener), spool, stopped: None };
@@ -65,12 +66,24 @@ fn take_task(exits: File, cgroup: Option<PathBuf>) -> io::Result<()> {
         watch.stopped = Some(StopCause::Fenced);
         Err(End::NotStarted { reason: "its lease ran out".to_owned(), exit_code: None })
     } else {
-        start(&launch)
+        start(&launch, streams)
     };
-    let (end, duration) = match started {
+    let (mut end, mut duration) = match started {
         Ok((command, output, began)) => watch.until_all_are_gone(command, output, exits, began)?,
         Err(end) => (end, None),
     };
+    if launch.has_container {
+        let began = Instant::now();
+        while !container::remove(&launch.directory) && launch.directory.exists() {
+            watch.agents.hear();
+            if began.elapsed() > STUCK_AFTER {
+                watch.agents.announce(STUCK);
+            }
+            std::thread::sleep(LOOK_AGAIN);
+        }
+        (end, duration) =
+            container::ending(&launch.directory).map_or((end, duration), |ending| (ending.end, ending.duration));
+    }
     let has_agent = watch.agents.are_there();
     if let Some(settings) = launch.settings.as_ref().filter(|settings| !has_agent && settings.exists()) {
         let _ = Command::new(OWN_BINARY).arg(RESTORE_COMMAND).arg(settings).stdin(Stdio::null()).status();
@@ -97,13 +110,15 @@ fn write_exit(directory: &Path, exit: &Exit) -> io::Result<()> {
 }
 
 /// The directory appears complete or not at all, and only once, so a task can't be started twice.
-fn claim(directory: &Path, cgroup: Option<PathBuf>) -> io::Result<(UnixListener, File)> {
+fn claim(launch: &Launch, cgroup: Option<PathBuf>) -> io::Result<(UnixListener, File)> {
+    let (directory, has_container) = (&launch.directory, launch.has_container);
     let staged = directory.with_added_extension(std::process::id().to_string());
     let prepare = || {
         fs::create_dir_all(&staged)?;
         let listener = UnixListener::bind(socket_path(&File::open(&staged)?))?;
         listener.set_nonblocking(true)?;
-        let record = TaskRecord { boot_id: berth_proto::boot_id()?, supervisor: std::process::id(), cgroup };
+        let record =
+            TaskRecord { boot_id: berth_proto::boot_id()?, supervisor: std::process::id(), cgroup, has_container };
         fs::write(staged.join("task.json"), serde_json::to_vec(&record)?)?;
         fs::write(staged.join(STAGED_EXIT), [b' '; EXIT_RECORD_BYTES])?;
         let log = File::create(staged.join("log"))?;
@@ -111,43 +126,6 @@ fn claim(directory: &Path, cgroup: Option<PathBuf>) -> io::Result<(UnixListener,
         Ok((listener, log))
     };
     prepare().inspect_err(|_| _ = fs::remove_dir_all(&staged))
-}
-
-fn start(launch: &Launch) -> Result<(Pid, PipeReader, Instant), End> {
-    let workdir = Path::new(&launch.workdir);
-    let (program, arguments) =
-        launch.arguments.split_first().map_or(("", &[][..]), |(program, rest)| (program.as_str(), rest));
-    if let Err(error) = std::env::set_current_dir(workdir) {
-        let cause =
-            if error.kind() == ErrorKind::NotFound { "no such directory".to_owned() } else { error.to_string() };
-        let reason = format!("can't enter the working directory {}: {cause} on this node", workdir.display());
-        return Err(End::NotStarted { reason, exit_code: None });
-    }
-    let limit = |(name, soft): &(String, Option<u64>)| {
-        let resource = sys::RESOURCES.iter().find(|(known, _)| known == name)?.1;
-        let maximum = rustix::process::getrlimit(resource).maximum;
-        Some((resource, Rlimit { current: soft.iter().chain(&maximum).min().copied(), maximum }))
-    };
-    let spawn = || {
-        let (output, input) = io::pipe()?;
-        rustix::io::ioctl_fionbio(&output, true)?;
-        let mut command = Command::new(program);
-        command.args(arguments).env_clear().envs(launch.environment.iter().cloned());
-        command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
-        sys::start_clean(&mut command, launch.umask, launch.limits.iter().filter_map(limit).collect());
-        let began = Instant::now();
-        io::Result::Ok((Pid::from_child(&command.spawn()?), output, began))
-    };
-    spawn().map_err(|error| match error.kind() {
-        ErrorKind::NotFound if program.contains(' ') => End::NotStarted {
-            reason: format!("can't run `{program}`: no such command; for a script, use --run"),
-            exit_code: Some(127),
-        },
-        ErrorKind::NotFound => {
-            End::NotStarted { reason: format!("can't run `{program}`: no such command"), exit_code: Some(127) }
-        }
-        _ => End::NotStarted { reason: format!("can't run `{program}`: {error}"), exit_code: Some(126) },
-    })
 }
 
 struct Watch<'a> {
@@ -161,11 +139,10 @@ impl Watch<'_> {
     fn until_all_are_gone(
         &mut self,
         command: Pid,
-        output: PipeReader,
+        mut output: Option<PipeReader>,
         mut exits: File,
         began: Instant,
     ) -> io::Result<(End, Option<Duration>)> {
-        let mut output = Some(output);
         let mut buffer = vec![0; 64 << 10];
         let mut result = None;
         let mut stop_at = self.launch.timeout.map(|timeout| began + timeout);
@@ -207,10 +184,16 @@ impl Watch<'_> {
                 }
             }
             let now = Instant::now();
+            if let Some(timeout) = self.agents.new_timeout.take().filter(|_| result.is_none()) {
+                stop_at = began.checked_add(timeout).filter(|_| !timeout.is_zero());
+            }
             fence.iter_mut().for_each(|fence| fence.extend(self.agents.lease));
             let phase = fence.map_or(Phase::Run, |fence| fence.phase(time_since_boot()));
             let causes = [
-                (self.agents.ask_to_stop, StopCause::Asked),
+                (
+                    self.agents.ask_to_stop || (self.agents.one_has_left && self.launch.streams.is_some()),
+                    StopCause::Asked,
+                ),
                 (stop_at.is_some_and(|at| at <= now), StopCause::Timeout),
                 (phase != Phase::Run, StopCause::Fenced),
             ];

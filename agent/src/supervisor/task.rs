@@ -31,6 +31,8 @@ pub struct Task {
     /// Also signalled when the log grows.
     progress: watch::Receiver<Progress>,
     stop: Arc<Notify>,
+    /// In milliseconds, and 0 for none.
+    timeout: watch::Sender<Option<u128>>,
     lease: Option<watch::Receiver<Duration>>,
 }
 
@@ -42,13 +44,26 @@ impl Task {
         )
     }
 
+    /// Those that carry its marker, and their descendants, wherever they are in the process tree.
+    pub fn processes(directory: &Path) -> Vec<u32> {
+        let marker = Task::marker(directory).1.to_string_lossy().into_owned();
+        processes::trees(|process| process.has_variable(TASK_MARKER, &marker))
+    }
+
     /// `None` if no such task was launched. Each new `lease` is passed on to the supervisor.
     pub fn attach(directory: &Path, lease: Option<watch::Receiver<Duration>>) -> Option<Task> {
         let directory: Arc<Path> = directory.exists().then(|| directory.into())?;
         let record: TaskRecord = read_json(&directory.join("task.json")).unwrap_or_default();
         let exit = read_json::<Exit>(&directory.join("exit.json"));
         let (sender, progress) = watch::channel(Progress { command_exited: exit.is_some(), is_stuck: false, exit });
-        let task = Task { directory, supervisor: record.supervisor, progress, stop: Arc::default(), lease };
+        let task = Task {
+            directory,
+            supervisor: record.supervisor,
+            progress,
+            stop: Arc::default(),
+            timeout: Default::default(),
+            lease,
+        };
         if !task.has_exited() {
             tokio::spawn(task.clone().follow(record, sender));
         }
@@ -78,6 +93,9 @@ impl Task {
         let (mut events, mut lease) = ([0; 1024], self.lease.clone());
         // Supervisors from before there were leases are never sent one, since theirs stays at zero.
         lease.iter_mut().filter(|lease| !lease.borrow().is_zero()).for_each(watch::Receiver::mark_changed);
+        let mut timeout = self.timeout.subscribe();
+        timeout.mark_changed();
+        let with_number = |number: u128, meaning: u8| [number.to_string().as_bytes(), &[meaning]].concat();
         loop {
             let renewed = async {
                 let lease = lease.as_mut()?;
@@ -85,7 +103,11 @@ impl Task {
             };
             tokio::select! {
                 () = self.stop.notified() => drop(socket.write_all(&[STOP]).await),
-                Some(until) = renewed => drop(socket.write_all(&[until.as_millis().to_string().as_bytes(), &[EXTEND]].concat()).await),
+                Some(until) = renewed => drop(socket.write_all(&with_number(until.as_millis(), EXTEND)).await),
+                Ok(()) = timeout.changed() => {
+                    let message = timeout.borrow().map(|ms| with_number(ms, RETIME));
+                    let _ = socket.write_all(&message.unwrap_or_default()).await;
+                }
                 read = socket.read(&mut events) => match read {
                     Ok(length @ 1..) => progress.send_modify(|progress| {
                         progress.command_exited |= events[..length].contains(&COMMAND_EXITED);
@@ -101,17 +123,18 @@ impl Task {
     async fn clean_up_after_supervisor(&self, record: &TaskRecord, progress: &watch::Sender<Progress>) -> Exit {
         let began = std::time::Instant::now();
         let rebooted = berth_proto::boot_id().is_ok_and(|boot| boot != record.boot_id);
-        let (_, marker) = Task::marker(&self.directory);
         loop {
-            let (marker, cgroup) = (marker.to_string_lossy().into_owned(), record.cgroup.clone());
+            let (directory, cgroup, has_container) =
+                (self.directory.clone(), record.cgroup.clone(), record.has_container);
             let kill_all = move || {
-                let mut left = processes::trees(|process| process.has_variable(TASK_MARKER, &marker));
+                let mut left = Task::processes(&directory);
                 left.extend(cgroup.iter().flat_map(|path| cgroup::members(path)));
                 left.retain(|pid| processes::is_alive(*pid));
                 processes::signal(&left, Signal::KILL);
-                left.len()
+                // After a reboot it is stopped, and the engine may not be up.
+                left.is_empty() && (!has_container || crate::container::remove(&directory) || rebooted)
             };
-            if matches!(tokio::task::spawn_blocking(kill_all).await, Ok(0)) {
+            if matches!(tokio::task::spawn_blocking(kill_all).await, Ok(true)) {
                 break;
             }
             let is_stuck = began.elapsed() > STUCK_AFTER;
@@ -127,6 +150,11 @@ impl Task {
 
     pub fn stop(&self) {
         self.stop.notify_one();
+    }
+
+    /// It counts from the task's start.
+    pub fn retime(&self, timeout: Option<Duration>) {
+        self.timeout.send_replace(Some(timeout.unwrap_or_default().as_millis()));
     }
 
     pub fn has_exited(&self) -> bool {

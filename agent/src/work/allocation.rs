@@ -27,6 +27,7 @@ pub struct Allocation {
     pub owner: Owner,
     pub stop: watch::Receiver<Stop>,
     pub lease: watch::Receiver<Duration>,
+    pub timeout: watch::Receiver<(u64, Option<Duration>)>,
     /// The tasks that must stay on disk for now, since a restarted agent would otherwise run them again.
     run_kept: Option<Keep>,
     server_kept: Option<Keep>,
@@ -34,10 +35,10 @@ pub struct Allocation {
 
 impl Allocation {
     pub fn new(node: Arc<Node>, id: u64, holding: Option<Holding>, handle: &Handle) -> Allocation {
-        let (stop, lease) = (handle.stop.subscribe(), handle.lease.subscribe());
+        let (stop, lease, timeout) = (handle.stop.subscribe(), handle.lease.subscribe(), handle.timeout.subscribe());
         let owner =
             Owner { marker: format!("{}-{id}", &node.directory.instance[..8]), supervisors: Default::default() };
-        Allocation { node, id, holding, server: None, owner, stop, lease, run_kept: None, server_kept: None }
+        Allocation { node, id, holding, server: None, owner, stop, lease, timeout, run_kept: None, server_kept: None }
     }
 
     /// Keeps the task's lease fresh, and says so on its GPUs while its processes can't be killed.
@@ -149,6 +150,7 @@ impl Allocation {
             self.see_through(&task).await;
         }
         let _ = std::fs::remove_dir_all(reset);
+        super::guests::close_venue(&self.node, attempt).await;
     }
 
     /// Stops the server and gives everything back. Gives the warnings.

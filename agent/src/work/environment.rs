@@ -1,15 +1,19 @@
-//! The world that an attempt's processes see: variables, directories, limits.
+//! The world that an attempt's processes see: their account, variables, directories and limits.
 
 use super::holding::Holding;
+use super::snapshot;
 use super::verdict::Failure;
 use crate::Node;
-use crate::gpu::Vendor;
+use crate::account::Account;
+use crate::container::{self, Container, Mount};
+use crate::fence::Fence;
+use crate::gpu::{Gpu, Vendor};
 use crate::processes::MARKER;
 use crate::supervisor::{Launch, Task};
 use berth_proto::v1::{self, attempt_ended::Outcome};
 use berth_spec::units::joined;
 use berth_spec::{Template, is_set_by_berth};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -18,89 +22,188 @@ use std::time::Duration;
 
 /// All that a job with `inherit_env: false` gets of the agent's environment.
 const BASIC_VARIABLES: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ"];
+const TOKENS: [&str; 2] = ["BERTH_TOKEN", "BERTH_JOIN_TOKEN"];
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// The script is its `$0`.
+const SHELL_IN_AN_IMAGE: &str =
+    r#"command -v bash >/dev/null && exec bash --norc -eo pipefail -c -- "$0"; exec sh -e -c -- "$0""#;
 
 type Variables = BTreeMap<OsString, OsString>;
 
 pub struct Setting {
     node: Arc<Node>,
-    variables: Variables,
+    pub start: v1::Start,
+    work: v1::Work,
     inherited: v1::Environment,
     limits: v1::Limits,
+    /// `None` for the agent's own.
+    pub account: Option<Account>,
+    /// Those of a process outside a container.
+    variables: Variables,
+    gpus: Vec<Arc<Gpu>>,
+    gpu_uuids: Vec<String>,
+    ports: Vec<u16>,
+    marker: String,
     locks: Vec<i64>,
+    cgroups: Vec<PathBuf>,
+    /// The submitter's, or its synced copy.
+    directory: PathBuf,
     pub workdir: PathBuf,
     pub output_dir: PathBuf,
+    pub scratch: PathBuf,
+}
+
+pub struct Runnable<'a> {
+    pub command: &'a v1::Command,
+    /// Empty for none.
+    pub image: &'a str,
+    /// With an image: the container to run in, in place of a new one.
+    pub running_container: Option<String>,
+    pub term: &'a str,
+}
+
+impl<'a> Runnable<'a> {
+    pub fn new(command: &'a v1::Command, image: &'a str) -> Self {
+        Runnable { command, image, running_container: None, term: "" }
+    }
 }
 
 fn os(bytes: &[u8]) -> OsString {
     OsStr::from_bytes(bytes).to_owned()
 }
 
-/// Integers, since UUIDs crash many versions of vLLM. `ROCR_VISIBLE_DEVICES` stays unset: HIP would count within it.
-fn visibility(node: &Node, holding: &Holding) -> Vec<(&'static str, String)> {
-    let gpus = holding.gpus(node);
-    let ordinals = joined(gpus.iter().map(|gpu| gpu.ordinal), ",");
-    let mut variables =
-        vec![("CUDA_VISIBLE_DEVICES", ordinals.clone()), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned())];
-    variables.push(match node.gpus.vendor() {
-        _ if gpus.is_empty() => ("HIP_VISIBLE_DEVICES", ordinals),
-        Vendor::Amd => ("HIP_VISIBLE_DEVICES", ordinals),
-        Vendor::Nvidia => ("NVIDIA_VISIBLE_DEVICES", holding.record.gpu_uuids.join(",")),
-        Vendor::Simulated => ("BERTH_GPU_SIMULATED", "1".to_owned()),
-    });
-    variables
+fn expand(variables: &Variables, template: &str, quote: fn(&str) -> String) -> Result<String, String> {
+    let value = |name: &str| {
+        Some(quote(&variables.get(OsStr::new(name)).map(|value| value.to_string_lossy()).unwrap_or_default()))
+    };
+    Template::parse(template)?.expand(&value)
 }
 
 impl Setting {
-    pub fn new(node: &Arc<Node>, start: &v1::Start, holding: &Holding, marker: &str) -> Result<Setting, Failure> {
+    pub fn new(
+        node: &Arc<Node>,
+        start: &v1::Start,
+        holding: &Holding,
+        marker: &str,
+        account: Option<Account>,
+    ) -> Result<Setting, Failure> {
         let (work, inherited) = (start.work.clone().unwrap_or_default(), start.environment.clone().unwrap_or_default());
-        let output_dir = node.directory.output(start.job, start.point, start.attempt);
-        let workdir: PathBuf = Path::new("/").join(os(&inherited.directory)).join(&work.workdir).components().collect();
+        let (limits, scratch) = (start.limits.unwrap_or_default(), holding.record.scratch.clone());
+        let directory = if start.snapshot.is_empty() {
+            Path::new("/").join(os(&inherited.directory))
+        } else {
+            snapshot::directory(&scratch)
+        };
+        let mut setting = Setting {
+            node: node.clone(),
+            start: v1::Start { environment: None, ..start.clone() },
+            account,
+            variables: Variables::new(),
+            gpus: holding.gpus(node),
+            gpu_uuids: holding.record.gpu_uuids.clone(),
+            ports: holding.record.ports.clone(),
+            marker: marker.to_owned(),
+            locks: holding.lock_offsets(node),
+            cgroups: node.enforcer.cgroups(marker, &limits),
+            workdir: directory.join(&work.workdir).components().collect(),
+            output_dir: node.directory.output(start.job, start.point, start.attempt),
+            directory,
+            scratch,
+            work,
+            inherited,
+            limits,
+        };
+        let mut basic: Variables =
+            BASIC_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
+        if let Some(Account { name, home, shell, .. }) = &setting.account {
+            let own = [
+                ("PATH", DEFAULT_PATH.as_ref()),
+                ("HOME", home.as_os_str()),
+                ("USER", name.as_ref()),
+                ("LOGNAME", name.as_ref()),
+                ("SHELL", shell.as_os_str()),
+            ];
+            basic.extend(own.map(|(name, value): (_, &OsStr)| (name.into(), value.into())));
+        }
+        let base = if setting.work.inherit_env { setting.inherited_variables().collect() } else { basic };
+        setting.variables = setting.complete(base, false)?;
+        Ok(setting)
+    }
 
-        let basic = BASIC_VARIABLES.into_iter().filter(|_| !work.inherit_env);
-        let mut variables: Variables = basic.filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
-        variables.extend(inherited.variables.iter().map(|variable| (os(&variable.name), os(&variable.value))));
+    fn inherited_variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        self.inherited.variables.iter().map(|variable| (os(&variable.name), os(&variable.value)))
+    }
+
+    /// Integers, since UUIDs crash many versions of vLLM. `ROCR_VISIBLE_DEVICES` stays unset: HIP would count within it.
+    fn visibility(&self, in_container: bool) -> Vec<(&'static str, String)> {
+        let ordinals =
+            joined(self.gpus.iter().zip(0..).map(|(gpu, inside)| if in_container { inside } else { gpu.ordinal }), ",");
+        let mut variables =
+            vec![("CUDA_VISIBLE_DEVICES", ordinals.clone()), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned())];
+        // Images say `all` here, which NVIDIA's runtime would obey.
+        variables.extend(in_container.then(|| ("NVIDIA_VISIBLE_DEVICES", "void".to_owned())));
+        variables.push(match self.node.gpus.vendor() {
+            _ if self.gpus.is_empty() => ("HIP_VISIBLE_DEVICES", ordinals),
+            Vendor::Amd => ("HIP_VISIBLE_DEVICES", ordinals),
+            Vendor::Nvidia => ("NVIDIA_VISIBLE_DEVICES", self.gpu_uuids.join(",")),
+            Vendor::Simulated => ("BERTH_GPU_SIMULATED", "1".to_owned()),
+        });
+        variables
+    }
+
+    fn complete(&self, mut variables: Variables, in_container: bool) -> Result<Variables, Failure> {
+        let start = &self.start;
         // A job that submits jobs mustn't pass on its own ports, GPUs or token.
-        variables.retain(|name, _| !name.to_str().is_some_and(|name| is_set_by_berth(name) || name == "BERTH_TOKEN"));
-        variables.extend(inherited.secrets.iter().map(|secret| (os(&secret.name), os(&secret.value))));
+        variables.retain(|name, _| !name.to_str().is_some_and(|name| is_set_by_berth(name) || TOKENS.contains(&name)));
+        variables.extend(self.inherited.secrets.iter().map(|secret| (os(&secret.name), os(&secret.value))));
         variables.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
         variables.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
-        variables.extend(work.params.iter().map(|param| (param.name.clone().into(), param.value.clone().into())));
+        variables.extend(self.work.params.iter().map(|param| (param.name.clone().into(), param.value.clone().into())));
 
         let facts = [
             ("BERTH_JOB_ID", start.job.to_string()),
             ("BERTH_POINT", start.point.to_string()),
             ("BERTH_ATTEMPT", start.attempt_number.to_string()),
             ("BERTH_REPEAT", start.round.to_string()),
-            ("BERTH_NODE", node.config.name.clone()),
+            ("BERTH_NODE", self.node.config.name.clone()),
             ("BERTH_GPU_IDS", joined(&start.gpu_ids, " ")),
             ("BERTH_GPU_COUNT", start.gpu_ids.len().to_string()),
-            (MARKER, marker.to_owned()),
+            (MARKER, self.marker.clone()),
         ];
         variables.extend(
-            facts.into_iter().chain(visibility(node, holding)).map(|(name, value)| (name.into(), value.into())),
+            facts.into_iter().chain(self.visibility(in_container)).map(|(name, value)| (name.into(), value.into())),
         );
-        let paths = [("BERTH_OUTPUT_DIR", &output_dir), ("BERTH_SCRATCH", &holding.record.scratch), ("PWD", &workdir)];
+        let paths = [("BERTH_OUTPUT_DIR", &self.output_dir), ("BERTH_SCRATCH", &self.scratch), ("PWD", &self.workdir)];
         variables.extend(paths.map(|(name, path)| (name.into(), path.into())));
         let port_names = ["MASTER_PORT".to_owned(), "BERTH_PORT".to_owned()]
             .into_iter()
             .chain((2..).map(|n| format!("BERTH_PORT_{n}")));
-        variables
-            .extend(port_names.zip(&holding.record.ports).map(|(name, port)| (name.into(), port.to_string().into())));
+        variables.extend(port_names.zip(&self.ports).map(|(name, port)| (name.into(), port.to_string().into())));
 
-        let (limits, locks) = (start.limits.unwrap_or_default(), holding.lock_offsets(node));
-        let mut setting = Setting { node: node.clone(), variables, inherited, limits, locks, workdir, output_dir };
-        for v1::Pair { name, value } in work.env.iter().filter(|entry| !is_set_by_berth(&entry.name)) {
-            let value = setting
-                .expand(value)
-                .map_err(|cause| Failure::new(Outcome::Failed, format!("in `env`, `{name}`: {cause}")))?;
-            setting.variables.insert(name.into(), value.into());
+        for v1::Pair { name, value } in self.work.env.iter().filter(|entry| !is_set_by_berth(&entry.name)) {
+            let value = expand(&variables, value, str::to_owned);
+            let value = value.map_err(|cause| Failure::new(Outcome::Failed, format!("in `env`, `{name}`: {cause}")))?;
+            variables.insert(name.into(), value.into());
         }
-        Ok(setting)
+        // NVIDIA's runtime obeys its variables as root, and some of them hand out devices.
+        if in_container && self.account.is_some() {
+            let is_harmless = |name: &OsString| {
+                matches!(name.to_str(), Some("NVIDIA_VISIBLE_DEVICES" | "NVIDIA_DRIVER_CAPABILITIES"))
+            };
+            variables
+                .iter_mut()
+                .filter(|(name, _)| name.as_bytes().starts_with(b"NVIDIA_") && !is_harmless(name))
+                .for_each(|(_, value)| value.clear());
+        }
+        Ok(variables)
     }
 
     pub fn port(&self) -> Option<u16> {
-        self.variables.get(OsStr::new("BERTH_PORT"))?.to_str()?.parse().ok()
+        self.ports.get(1).copied()
+    }
+
+    pub fn cgroups(&self) -> &[PathBuf] {
+        &self.cgroups
     }
 
     pub fn expand(&self, template: &str) -> Result<String, String> {
@@ -109,10 +212,7 @@ impl Setting {
 
     /// `quote` is applied to each value. A name that isn't set is empty.
     pub fn expand_with(&self, template: &str, quote: fn(&str) -> String) -> Result<String, String> {
-        let value = |name: &str| {
-            Some(quote(&self.variables.get(OsStr::new(name)).map(|value| value.to_string_lossy()).unwrap_or_default()))
-        };
-        Template::parse(template)?.expand(&value)
+        expand(&self.variables, template, quote)
     }
 
     /// For text that didn't pass through the log, such as a path that was built from `env`.
@@ -121,31 +221,129 @@ impl Setting {
         secrets.filter(|secret| !secret.is_empty()).fold(text, |text, secret| text.replace(secret, "***"))
     }
 
-    pub fn launch(&self, command: &v1::Command, directory: PathBuf) -> Launch {
+    pub fn fence(&self, lease: Duration) -> Option<Fence> {
+        let period = self.limits.requeue_after_ms.map(Duration::from_millis)?;
+        Some(Fence::new(lease, period, Duration::from_millis(self.limits.stop_grace_ms)))
+    }
+
+    /// For a job with `cpus`, those near its GPUs if they are enough. Empty for any.
+    fn cpus(&self) -> Vec<usize> {
+        let Ok(allowed) = rustix::thread::sched_getaffinity(None) else { return Vec::new() };
+        let near = self
+            .gpus
+            .iter()
+            .flat_map(|gpu| &gpu.near_cpus)
+            .filter(|cpu| **cpu < rustix::thread::CpuSet::MAX_CPU && allowed.is_set(**cpu));
+        let near: BTreeSet<usize> = near.copied().collect();
+        if (1..=near.len() * 1000).contains(&(self.limits.millicpus as usize)) {
+            near.into_iter().collect()
+        } else {
+            Vec::new()
+        }
+    }
+
+    fn mounts(&self) -> Vec<Mount> {
+        let same_path = |path: &PathBuf, is_optional| Mount {
+            host: path.clone(),
+            container: path.clone(),
+            read_only: false,
+            is_optional,
+        };
+        let declared = |mount: &v1::Mount| Mount {
+            host: self.directory.join(&mount.host),
+            container: mount.container.clone().into(),
+            read_only: mount.read_only,
+            is_optional: false,
+        };
+        let mut mounts: Vec<Mount> = self.work.mounts.iter().map(declared).collect();
+        mounts.extend([&self.output_dir, &self.scratch].map(|path| same_path(path, false)));
+        // An absolute `workdir` is a place in the container.
+        let is_provided = self.work.workdir.starts_with('/')
+            || mounts.iter().any(|mount| self.directory.starts_with(&mount.container));
+        mounts.extend(
+            (!is_provided).then(|| same_path(&self.directory, true)).filter(|mount| mount.host != Path::new("/")),
+        );
+        mounts
+    }
+
+    /// With an image, it may have to pull that first.
+    pub async fn launch(&self, runnable: Runnable<'_>, directory: PathBuf) -> Result<Launch, Failure> {
         let bash =
             ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(|path| Path::new(path).exists());
         // Without --norc, bash reads ~/.bashrc when the environment says that it comes from ssh.
         let shell = match bash {
-            _ if !command.shell => Vec::new(),
+            _ if !runnable.command.shell => Vec::new(),
+            _ if !runnable.image.is_empty() => vec!["sh", "-c", SHELL_IN_AN_IMAGE],
             Some(bash) => vec![bash, "--norc", "-eo", "pipefail", "-c", "--"],
             None => vec!["/bin/sh", "-e", "-c", "--"],
         };
-        Launch {
-            arguments: shell.into_iter().map(str::to_owned).chain(command.words.iter().cloned()).collect(),
-            environment: self.variables.clone().into_iter().chain([Task::marker(&directory)]).collect(),
+        let term = (!runnable.term.is_empty()).then(|| ("TERM".into(), runnable.term.into()));
+        let own = [Task::marker(&directory)].into_iter().chain(term);
+        let launch = Launch {
+            arguments: shell.into_iter().map(str::to_owned).chain(runnable.command.words.iter().cloned()).collect(),
             directory,
-            workdir: self.workdir.clone().into(),
-            umask: self.inherited.umask,
-            limits: self.inherited.limits.iter().map(|limit| (limit.resource.clone(), limit.soft)).collect(),
             secrets: self.inherited.secrets.iter().map(|secret| secret.value.to_vec()).collect(),
-            timeout: None,
             stop_signal: self.limits.stop_signal,
             stop_grace: Duration::from_millis(self.limits.stop_grace_ms),
             log_cap_bytes: self.node.config.log_cap_bytes,
             lock_dir: self.node.config.lock_dir.clone(),
             locks: self.locks.clone(),
-            settings: None,
-            fence: None,
+            ..Default::default()
+        };
+        if !runnable.image.is_empty() {
+            return self.in_container(launch, runnable, own).await;
         }
+        Ok(Launch {
+            environment: self.variables.clone().into_iter().chain(own).collect(),
+            workdir: self.workdir.clone().into(),
+            umask: self.inherited.umask,
+            limits: self.inherited.limits.iter().map(|limit| (limit.resource.clone(), limit.soft)).collect(),
+            account: self.account.clone(),
+            cgroups: self.cgroups.clone(),
+            cpus: self.cpus(),
+            ..launch
+        })
+    }
+
+    async fn in_container(
+        &self,
+        launch: Launch,
+        runnable: Runnable<'_>,
+        own: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Result<Launch, Failure> {
+        let of_image = container::image_variables(runnable.image)
+            .await
+            .map_err(|reason| Failure::new(Outcome::Refused, reason))?;
+        // The image may not know the account, and libraries want a name and a home that they can write to.
+        let name = self.account.clone().unwrap_or_else(Account::own).name;
+        let mut base: Variables = [("HOME", self.scratch.as_os_str()), ("USER", name.as_ref())]
+            .map(|(name, value)| (name.into(), value.into()))
+            .into();
+        base.extend(of_image.into_iter().map(|(name, value)| (name.into(), value.into())));
+        base.extend(self.inherited_variables().filter(|(name, _)| self.work.containers_inherit_env && name != "PATH"));
+        let mut variables = self.complete(base, true)?;
+        variables.remove(OsStr::new("PWD"));
+        let container = Container {
+            is_running: runnable.running_container.is_some(),
+            name: runnable.running_container.unwrap_or_else(|| container::name_for(&launch.directory)),
+            image: runnable.image.to_owned(),
+            command: launch.arguments.clone(),
+            task_directory: launch.directory.clone(),
+            workdir: self.workdir.clone(),
+            mounts: self.mounts(),
+            account: self.account.clone(),
+            nvidia_gpus: if self.node.gpus.vendor() == Vendor::Nvidia { self.gpu_uuids.clone() } else { Vec::new() },
+            device_files: BTreeSet::from_iter(self.gpus.iter().flat_map(|gpu| gpu.device_files.clone()))
+                .into_iter()
+                .collect(),
+            millicpus: self.limits.millicpus,
+            memory_mib: self.limits.memory_mib,
+            cpus: self.cpus(),
+            stop_signal: self.limits.stop_signal,
+        };
+        let (arguments, environment) = container
+            .proxy(variables.into_iter().chain(own))
+            .map_err(|error| Failure::io("describe its container", error.into()))?;
+        Ok(Launch { arguments, environment, workdir: "/".into(), has_container: true, ..launch })
     }
 }

@@ -28,6 +28,8 @@ pub struct Record {
     /// `MASTER_PORT`, then the job's own.
     pub ports: Vec<u16>,
     pub scratch: PathBuf,
+    #[serde(default)]
+    pub cgroups: Vec<PathBuf>,
 }
 
 pub struct Holding {
@@ -109,15 +111,20 @@ impl Holding {
         self.record.gpu_uuids.iter().filter_map(|uuid| node.gpus.find(uuid)).collect()
     }
 
-    pub fn note_attempt(&mut self, node: &Node, start: &v1::Start) -> Result<(), Failure> {
+    pub fn note_attempt(&mut self, node: &Node, start: &v1::Start, cgroups: &[PathBuf]) -> Result<(), Failure> {
         self.record.attempt = start.attempt;
+        self.record.cgroups =
+            BTreeSet::from_iter(self.record.cgroups.iter().chain(cgroups).cloned()).into_iter().collect();
         write_json(&node.directory.allocation(start.allocation), &self.record)
             .map_err(|error| Failure::io("write to the data directory", error))
     }
 
     /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.
     pub async fn release(self, node: &Node, allocation: u64) {
-        let Holding { record: Record { gpu_uuids, scratch, .. }, pids, locks } = self;
+        let Holding { record: Record { gpu_uuids, scratch, cgroups, .. }, pids, locks } = self;
+        for cgroup in cgroups {
+            crate::limits::remove(&cgroup).await;
+        }
         if fs::remove_dir(&scratch).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
             let _ = tokio::task::spawn_blocking(move || remove_tree(&scratch)).await;
         }

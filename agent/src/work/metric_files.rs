@@ -2,6 +2,7 @@
 
 use berth_spec::{BUILT_IN_METRICS, MAX_METRICS, parse_number};
 use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -20,20 +21,22 @@ static NOT_A_NUMBER: LazyLock<regex::bytes::Regex> = LazyLock::new(|| {
     regex::bytes::Regex::new(r#"(?s-u)("(?:[^"\\]|\\.)*")|NaN|-?Infinity"#).expect("the pattern is constant")
 });
 
+#[derive(Serialize, Deserialize)]
 pub struct Source {
     pub name: String,
     pub glob: String,
     pub key: String,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Place {
     pub output_dir: PathBuf,
-    pub workdir: PathBuf,
+    pub workdir: std::ffi::OsString,
     pub run_began: SystemTime,
 }
 
 /// Each value, or the warning that says why there is none. It is empty for a null that the job itself wrote.
-type Values = Vec<(String, Result<f64, String>)>;
+pub type Values = Vec<(String, Result<f64, String>)>;
 
 fn parse(text: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(text).or_else(|_| {
@@ -83,7 +86,8 @@ impl Place {
             paths.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max()
         };
         let missing = || format!("no file matches `{}` in the output directory or in `workdir`", source.glob);
-        let (modified, path) = newest_in(&self.output_dir).or_else(|| newest_in(&self.workdir)).ok_or_else(missing)?;
+        let (modified, path) =
+            newest_in(&self.output_dir).or_else(|| newest_in(Path::new(&self.workdir))).ok_or_else(missing)?;
         let shown = path.file_name().unwrap_or_default().display();
         if modified + CLOCK_SLACK < self.run_began {
             warnings.push(format!("metric `{}`: {shown} is older than this run", source.name));

@@ -6,10 +6,12 @@
 mod allocation;
 mod attempt;
 mod environment;
-mod git;
+pub mod git;
+pub mod guests;
 mod holding;
-mod metric_files;
+pub mod metric_files;
 mod readiness;
+mod snapshot;
 mod verdict;
 
 use crate::books::Handle;
@@ -27,7 +29,7 @@ use tokio::sync::mpsc;
 
 fn spawn(node: &Arc<Node>, id: u64, holding: Option<Holding>) -> Handle {
     let (orders, inbox) = mpsc::unbounded_channel();
-    let handle = Handle { orders, stop: Default::default(), lease: Default::default() };
+    let handle = Handle { orders, stop: Default::default(), lease: Default::default(), timeout: Default::default() };
     tokio::spawn(Allocation::new(node.clone(), id, holding, &handle).serve(inbox));
     handle
 }
@@ -64,6 +66,9 @@ pub fn obey(node: &Arc<Node>, order: order::Kind) {
                 let _ = handle.orders.send(*start);
             }
             Action::Stop(id, how) => _ = entries.handles.get(&id).map(|handle| handle.stop.send_replace(how)),
+            Action::Retime(id, attempt, timeout) => {
+                _ = entries.handles.get(&id).map(|handle| handle.timeout.send_replace((attempt, timeout)))
+            }
             Action::Disown(id) => node.gpus.disown(id),
             Action::Extend(id, until) => _ = entries.handles.get(&id).map(|handle| handle.lease.send_replace(until)),
             Action::Forget(attempt) => {

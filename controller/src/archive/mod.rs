@@ -98,14 +98,18 @@ impl Archive {
         Some(segment)
     }
 
-    async fn segment(&self, SegmentRecord { object, sha256, .. }: &SegmentRecord) -> Result<Arc<Segment>> {
-        if let Some(segment) = self.cached(object, None) {
-            return Ok(segment);
-        }
+    pub(crate) async fn read_segment(&self, SegmentRecord { object, sha256, .. }: &SegmentRecord) -> Result<Bytes> {
         let damaged = || format!("{object} in the object store {} is damaged or missing", self.objects.url);
         let contents = self.objects.get(object).await?.with_context(damaged)?;
         ensure!(berth_proto::fingerprint(&contents) == sha256[..], damaged());
-        let segment = Arc::new(records::decode::<Segment>(object, contents)?);
+        Ok(contents)
+    }
+
+    async fn segment(&self, pointer @ SegmentRecord { object, .. }: &SegmentRecord) -> Result<Arc<Segment>> {
+        if let Some(segment) = self.cached(object, None) {
+            return Ok(segment);
+        }
+        let segment = Arc::new(records::decode::<Segment>(object, self.read_segment(pointer).await?)?);
         self.cached(object, Some(segment.clone()));
         Ok(segment)
     }

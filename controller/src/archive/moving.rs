@@ -1,10 +1,10 @@
 //! Moves records out of the store. New objects count only once the leader's commit points to them.
 
 use super::{Archive, TOMBSTONE};
-use crate::records::{self, BLOBS, ENDED, POINTS, SEGMENTS, put};
+use crate::records::{self, BLOBS, CLUSTER, ENDED, POINTS, SEGMENTS, put};
 use crate::store::Unit;
 use anyhow::Result;
-use berth_proto::store::v1::{Entry, Segment, SegmentRecord};
+use berth_proto::store::v1::{ClusterRecord, Entry, Segment, SegmentRecord};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use prost::Message;
@@ -47,6 +47,12 @@ impl Archive {
     async fn pointers(&self) -> Result<BTreeMap<String, SegmentRecord>> {
         let all = self.store.scan(SEGMENTS, "", i32::MAX as usize).await?;
         all.into_iter().map(|(last_key, value)| Ok((last_key.clone(), records::decode(&last_key, value)?))).collect()
+    }
+
+    /// Another store may share the object store: the one that this was restored from, or one started by mistake.
+    async fn own_segments(&self) -> Result<String> {
+        let cluster: ClusterRecord = records::get(self, CLUSTER).await?.unwrap_or_default();
+        Ok(format!("{SEGMENTS}{}-", cluster.lineage))
     }
 
     /// The result must be committed, in this term, before the next is prepared.
@@ -101,7 +107,7 @@ impl Archive {
                 segment.entries.push(Entry { key, value });
             }
             let [first_key, last_key] = [0, segment.entries.len() - 1].map(|at| segment.entries[at].key.clone());
-            let (object, contents) = (format!("{SEGMENTS}{}", berth_proto::random_id()?), segment.encode_to_vec());
+            let (object, contents) = (self.own_segments().await? + &berth_proto::random_id()?, segment.encode_to_vec());
             let sha256 = berth_proto::fingerprint(&contents).to_vec().into();
             self.objects.put(&object, contents.into()).await?;
             self.cached(&object, Some(Arc::new(segment)));
@@ -114,6 +120,8 @@ impl Archive {
     pub async fn unused_segments(&self) -> Result<BTreeSet<String>> {
         let names = self.objects.list(SEGMENTS).map_ok(|object| object.location.to_string());
         let mut names: BTreeSet<String> = names.try_collect().await?;
+        let own = self.own_segments().await?;
+        names.retain(|name| name.starts_with(&own));
         self.pointers().await?.values().for_each(|pointer| _ = names.remove(&pointer.object));
         Ok(names)
     }

@@ -4,11 +4,11 @@ mod restore;
 
 pub use restore::{Restored, restore};
 
-use crate::logs::{LOGS, OUTPUTS};
-use crate::records::{BLOBS, SEGMENTS};
+use crate::logs::{LOGS, Logs, OUTPUTS, SNAPSHOTS, is_berths};
+use crate::records::{self, BLOBS, SEGMENTS};
 use crate::storage::{Storage, StorageConfig};
 use anyhow::{Context, Result};
-use berth_proto::store::v1::{BackupPart, Entry, backup_part::Kind};
+use berth_proto::store::v1::{BackupPart, Entry, SegmentRecord, backup_part::Kind};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use prost::Message;
@@ -17,6 +17,7 @@ use tokio::sync::mpsc;
 
 const TITLE: &str = "berth backup ";
 const VERSION: u32 = 1;
+const UPLOAD_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 const CHUNK_BYTES: usize = 256 << 10;
 
 struct Writer {
@@ -44,21 +45,34 @@ impl Writer {
 }
 
 /// No housekeeping may run meanwhile, since that removes objects which the records may name.
-pub(crate) async fn write(storage: &Storage, chunks: mpsc::Sender<Bytes>) -> Result<()> {
+/// Says whether all outputs that were on their way have got in.
+pub(crate) async fn write(storage: &Storage, logs: &Logs, chunks: mpsc::Sender<Bytes>) -> Result<bool> {
+    storage.check_objects().await?;
     let mut writer = Writer { chunks, held: Vec::new(), hash: digest::Context::new(&digest::SHA256) };
     writer.add(format!("{TITLE}{VERSION}\n").as_bytes());
     writer.write(Kind::KeyFile(storage.keys.file_contents()?.into())).await?;
-    let (sender, mut entries) = mpsc::channel(64);
+    let (sender, mut entries) = mpsc::channel::<(String, Bytes)>(64);
+    let mut segments = Vec::new();
     let copy = async {
         while let Some((key, value)) = entries.recv().await {
+            if key.starts_with(SEGMENTS) {
+                segments.push(records::decode::<SegmentRecord>(&key, Bytes::clone(&value))?);
+            }
             writer.write(Kind::Record(Entry { key, value })).await?;
         }
         Ok(())
     };
     tokio::try_join!(storage.archive.store.snapshot(sender), copy)?;
     let objects = &storage.archive.objects;
-    for folder in [SEGMENTS, BLOBS, LOGS, OUTPUTS] {
-        let mut all = objects.list(folder);
+    for pointer in segments {
+        let value = storage.archive.read_segment(&pointer).await?;
+        writer.write(Kind::Object(Entry { key: pointer.object, value })).await?;
+    }
+    // A log or an archive that is on its way is either here now, or among the objects afterwards.
+    let (is_whole, unfinished) = (logs.archives_settle(UPLOAD_PATIENCE).await, logs.unfinished().await?);
+    for folder in [BLOBS, SNAPSHOTS, LOGS, OUTPUTS] {
+        let is_wanted = |name: &str| is_berths(name) && unfinished.iter().all(|(longer, _)| longer != name);
+        let mut all = objects.list(folder).try_filter(|object| std::future::ready(is_wanted(object.location.as_ref())));
         while let Some(object) = all.try_next().await? {
             let (name, mut offset) = (object.location.to_string(), 0);
             loop {
@@ -75,8 +89,16 @@ pub(crate) async fn write(storage: &Storage, chunks: mpsc::Sender<Bytes>) -> Res
             }
         }
     }
+    for (name, view) in unfinished {
+        let mut offset = 0;
+        while offset < view.length {
+            let value = view.read(offset).await?;
+            offset += value.len() as u64;
+            writer.write(Kind::Object(Entry { key: name.clone(), value })).await?;
+        }
+    }
     let sum = writer.hash.clone().finish();
-    writer.write(Kind::Sha256(Bytes::copy_from_slice(sum.as_ref()))).await
+    writer.write(Kind::Sha256(Bytes::copy_from_slice(sum.as_ref()))).await.map(|()| is_whole)
 }
 
 /// For a controller that is stopped.
@@ -84,5 +106,6 @@ pub async fn back_up(config: &StorageConfig, chunks: mpsc::Sender<Bytes>) -> Res
     let none = || format!("{} holds no cluster: pass the flags that its controller had", config.data_dir.display());
     (config.etcd.is_some() || config.embedded_file().exists()).then_some(()).with_context(none)?;
     let _lock = config.lock()?;
-    write(&Storage::open_to_read(config).await?.with_context(none)?, chunks).await
+    let storage = Storage::open_to_read(config).await?.with_context(none)?;
+    write(&storage, &Logs::open(&config.data_dir, storage.archive.objects.clone())?, chunks).await.map(drop)
 }

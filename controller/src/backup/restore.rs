@@ -111,7 +111,7 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
     }
     let objects = config.open_objects()?;
     let object_store =
-        if config.objects_are_the_clusters() { storage::claim(&objects, &keys).await? } else { String::new() };
+        if config.objects_are_the_clusters(None) { storage::claim(&objects, &keys).await? } else { String::new() };
     let term = tokio::time::timeout(ELECTION_PATIENCE, store.lead(&|_| {})).await;
     let mut term = term.ok().context("a controller is running on that store: stop it first")??;
 
@@ -122,6 +122,7 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
         next_attempt,
         restored_below: next_attempt,
         is_being_restored: true,
+        lineage: String::new(),
         ..cluster
     };
     term.commit(vec![vec![put(CLUSTER.to_owned(), &cluster)]]).await?;
@@ -149,6 +150,6 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
     units.push(vec![put(CLUSTER.to_owned(), &cluster)]);
     term.commit(units).await?;
     store.resign().await;
-    keys.publish(&config.data_dir)?;
+    keys.publish(&config.data_dir, cluster.join_generation)?;
     Ok(restored)
 }

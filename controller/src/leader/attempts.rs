@@ -32,7 +32,7 @@ impl Leader {
         });
     }
 
-    fn attempt(&self, point: PointId, id: AttemptId) -> Option<(u32, &v1::Attempt)> {
+    pub(super) fn attempt(&self, point: PointId, id: AttemptId) -> Option<(u32, &v1::Attempt)> {
         let attempts = &self.jobs.get(&point.job)?.points.get(&point.point)?.attempts;
         (1..).zip(attempts).find(|(_, attempt)| attempt.id == id.0)
     }
@@ -105,14 +105,22 @@ impl Leader {
     pub(super) fn start_order(&self, point: PointId, id: AttemptId) -> Result<order::Kind> {
         let (attempt_number, attempt) = self.attempt(point, id).context("a running attempt has no record")?;
         let job = &self.jobs[&point.job];
+        let (mut planned, record) = (orders::start(&job.plan, point.point)?, &job.record);
+        if let Some(timeout_ms) = record.timeout_ms.filter(|_| point.point != WARMUP_POINT) {
+            planned.limits.get_or_insert_default().timeout_ms = Some(timeout_ms).filter(|ms| *ms > 0);
+        }
+        let owner = || v1::Owner { user: record.owner.clone(), unix_account: record.unix_account.clone() };
         Ok(order::Kind::Start(v1::Start {
+            owner: (!record.owner.is_empty()).then(owner),
+            snapshot: record.snapshot.clone(),
+            interactive: record.is_interactive,
             attempt: id.0,
             allocation: attempt.allocation,
             job: point.job.0,
             attempt_number,
             gpu_ids: attempt.gpu_ids.clone(),
             environment: Some((*job.environment).clone()),
-            ..orders::start(&job.plan, point.point)?
+            ..planned
         }))
     }
 
@@ -135,6 +143,7 @@ impl Leader {
         let id = AttemptId(report.attempt);
         let Some((point, known)) = self.running_on(node, id) else { return };
         let fault = self.nodes.get(node).and_then(|node| node.fault_among(&known.gpu_ids));
+        let preempted_by = self.scheduler.holding(AllocationId(known.allocation)).and_then(|held| held.preempted_by);
         self.running.remove(&id);
         self.batch.vacated.insert(point);
         let now_ms = self.now.unix_ms;
@@ -149,7 +158,10 @@ impl Leader {
             outcome == Outcome::Succeeded,
         );
         verdict.warnings.extend(fault);
-        let mut reason = report.reason;
+        let mut reason = match preempted_by {
+            Some(other) if outcome == Outcome::Cancelled => format!("preempted by job {other}"),
+            _ => report.reason,
+        };
         if let Some(why) = verdict.failed_check.filter(|_| point.point != WARMUP_POINT) {
             (outcome, state, reason) = (Outcome::Failed, State::Failed, why);
         }
@@ -179,6 +191,15 @@ impl Leader {
                     (report.telemetry, report.output_dir, report.log_bytes);
                 attempt.has_outputs = report.has_outputs;
             });
+        }
+        if let Some(ended) = self.attempt(point, id).map(|(_, attempt)| attempt.clone()) {
+            let Some(record) = self.jobs.get_mut(&point.job).map(|job| &mut job.record) else { return };
+            if point.point != WARMUP_POINT && !matches!(state, State::Lost | State::Cancelled) {
+                (record.run_ms, record.runs) =
+                    (record.run_ms + (ended.finished_at_ms - ended.started_at_ms), record.runs + 1);
+            }
+            let owner = record.owner.clone();
+            self.charge(&owner, &ended);
         }
         // A point that was lost says nothing about its parameters.
         let cutoff = verdict.cutoff.filter(|_| state != State::Lost);

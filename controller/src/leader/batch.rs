@@ -3,12 +3,12 @@
 use super::{Leader, Reply};
 use crate::convert;
 use crate::live::JobChange;
-use crate::records::{self, ENDED, LIVE, NODES, put};
+use crate::records::{self, ENDED, LIVE, NODES, USAGE, put};
 use crate::store::Unit;
 use anyhow::Result;
 use berth_proto::store::v1::{PointRecord, RequestRecord};
 use berth_proto::v1::{self, order};
-use berth_scheduler::{Effect, JobId, NodeName, PointId, State};
+use berth_scheduler::{Effect, JobId, NodeName, Owner, PointId, State};
 use berth_spec::WARMUP_POINT;
 use std::collections::{BTreeMap, BTreeSet};
 use tonic::Status;
@@ -26,6 +26,8 @@ pub(super) struct Batch {
     /// For the other requests, by key.
     pub answers: BTreeMap<String, RequestRecord>,
     pub nodes: BTreeSet<NodeName>,
+    pub charged: BTreeSet<Owner>,
+    pub tokens_changed: bool,
     pub orders: Vec<(NodeName, order::Kind)>,
     replies: Vec<Box<dyn FnOnce() + Send + Sync>>,
 }
@@ -50,12 +52,15 @@ impl Leader {
             self.carry_out(effect)?;
         }
         let mut batch = std::mem::take(&mut self.batch);
-        if !(batch.jobs.is_empty() && batch.nodes.is_empty() && batch.first.is_empty()) {
+        if !(batch.jobs.is_empty() && batch.nodes.is_empty() && batch.first.is_empty() && batch.answers.is_empty()) {
             let units = self.writes(&mut batch);
             self.term.commit(units).await?;
         } else if !(batch.orders.is_empty() && batch.replies.is_empty()) {
             // A deposed leader would renew leases, and order again what has since been run and forgotten.
             self.term.confirm().await?;
+        }
+        if batch.tokens_changed {
+            self.publish_tokens();
         }
         batch.orders.into_iter().for_each(|(node, order)| self.send(&node, order));
         batch.replies.into_iter().for_each(|reply| reply());
@@ -68,8 +73,11 @@ impl Leader {
             Effect::Start(point, placement) => self.begin_attempt(point, placement)?,
             Effect::Stop(node, allocation) => {
                 let holding = self.scheduler.holding(allocation);
-                if let Some(point) = holding.filter(|held| held.attempt.is_some()).map(|held| held.point) {
-                    self.change_point(point, |record| record.cancelling = true);
+                if let Some(held) = holding.filter(|held| held.attempt.is_some()) {
+                    let preempted_by = held.preempted_by.unwrap_or_default().0;
+                    self.change_point(held.point, |record| {
+                        (record.cancelling, record.preempted_by) = (preempted_by == 0, preempted_by)
+                    });
                 }
                 self.batch.stop(&node, allocation.0, false);
             }
@@ -81,7 +89,7 @@ impl Leader {
                 // A retry of other points repeats a halt's reason, which mustn't replace a point's own.
                 if record.state != convert::wire_state(status.state) {
                     (record.state, record.reason) = (convert::wire_state(status.state), reason);
-                    record.cancelling = false;
+                    (record.cancelling, record.preempted_by) = (false, 0);
                 }
                 (record.failures, record.ends_series) = (status.failures, status.ends_series);
             }),
@@ -122,8 +130,12 @@ impl Leader {
                     points.push(write(record));
                     continue;
                 } else if batch.vacated.contains(&PointId { job: *id, point: number }) {
-                    let mut in_between =
-                        PointRecord { state: v1::State::Pending.into(), cancelling: false, ..record.clone() };
+                    let mut in_between = PointRecord {
+                        state: v1::State::Pending.into(),
+                        cancelling: false,
+                        preempted_by: 0,
+                        ..record.clone()
+                    };
                     in_between.attempts.retain(|attempt| !batch.begun.contains(&attempt.id));
                     points.push(write(&in_between));
                 }
@@ -134,6 +146,7 @@ impl Leader {
             }
         }
         units.extend(points.into_iter().chain(starts).chain(endings));
+        units.extend(batch.charged.iter().map(|owner| vec![put(format!("{USAGE}{owner}"), &self.usage[owner])]));
         for (name, record) in batch.nodes.iter().map(|name| (name, &self.nodes[name].record)) {
             let (key, value) = put(format!("{NODES}{name}"), record);
             units.push(vec![(key, value.filter(|_| !record.removed || !record.abandoned.is_empty()))]);

@@ -1,9 +1,10 @@
 //! What clients ask for: submit, cancel, retry and remove. Each reads all that it needs before it changes anything.
 
 use super::Leader;
-use crate::records;
+use crate::access::Role;
 use crate::service::{check_target, no_such_job, store_failed};
 use crate::store::Unit;
+use crate::{convert, records};
 use berth_proto::store::v1::{JobRecord, PointRecord, RequestRecord};
 use berth_proto::v1::{self, State, submit_response::Refusal};
 use berth_scheduler::{Event, JobId, PointId};
@@ -60,8 +61,17 @@ impl Leader {
 
     pub(super) async fn submit(&mut self, job: NewJob) -> Answer<v1::SubmitResponse> {
         let NewJob { key, mut record, plan, environment, blobs, reused, allow_unplaceable } = job;
+        // So that one user's key can never answer another's submit.
+        let key = if record.owner.is_empty() { key } else { format!("{}/{key}", record.owner) };
         if let Some(RequestRecord { job, points, .. }) = self.earlier_answer(&key).await? {
             return Ok(v1::SubmitResponse { job, reused_points: points, refusal: None });
+        }
+        if !record.owner.is_empty() {
+            let user = self
+                .users
+                .get(record.owner.as_str())
+                .ok_or_else(|| Status::unauthenticated("this token has been revoked"))?;
+            record.unix_account = user.unix_account.clone();
         }
         for (field, others) in [("after", &plan.spec.after), ("after_any", &plan.spec.after_any)] {
             for other in others {
@@ -74,7 +84,9 @@ impl Leader {
                 }
             }
         }
-        if let Some(refusal) = (!allow_unplaceable).then(|| self.scheduler.refusal(&plan)).flatten() {
+        if let Some(refusal) =
+            (!allow_unplaceable).then(|| self.scheduler.refusal(&plan, &convert::settings(&record, &plan))).flatten()
+        {
             return refuse(refusal.field, refusal.message, refusal.hint);
         }
         let failed_dependency = self.failed_dependency(&plan).await?;
@@ -91,30 +103,33 @@ impl Leader {
         Ok(v1::SubmitResponse { job: id.0, reused_points, refusal: None })
     }
 
-    async fn find_target(&self, target: v1::Target) -> Answer<JobRecord> {
+    pub(super) async fn find_target(&self, role: &Role, target: v1::Target) -> Answer<JobRecord> {
         let record = self.find_job(target.job).await?.ok_or_else(|| no_such_job(target.job))?;
+        role.check_owns(&record)?;
         check_target(&record, target).map(|()| record)
     }
 
-    pub(super) async fn cancel(&mut self, target: v1::Target) -> Answer<v1::CancelResponse> {
+    pub(super) async fn cancel(&mut self, role: &Role, target: v1::Target) -> Answer<v1::CancelResponse> {
+        self.find_target(role, target).await?;
         let id = JobId(target.job);
         let had_ended = match target.point {
             None => !self.jobs.contains_key(&id),
             Some(point) => self.scheduler.point_state(PointId { job: id, point }).is_none_or(|state| state.has_ended()),
         };
-        if had_ended {
-            return self.find_target(target).await.map(|_| v1::CancelResponse { had_ended });
+        if !had_ended {
+            self.apply(Event::Cancel(id, target.point));
         }
-        self.apply(Event::Cancel(id, target.point));
         Ok(v1::CancelResponse { had_ended })
     }
 
-    pub(super) async fn retry(&mut self, target: v1::Target, key: String) -> Answer<v1::RetryResponse> {
+    pub(super) async fn retry(&mut self, role: &Role, target: v1::Target, key: String) -> Answer<v1::RetryResponse> {
         if let Some(RequestRecord { points, .. }) = self.earlier_answer(&key).await? {
             return Ok(v1::RetryResponse { points });
         }
-        let (id, record) = (JobId(target.job), self.find_target(target).await?);
-        let plan = self.storage.plan(&record.definition).await.map_err(store_failed)?;
+        let (id, record) = (JobId(target.job), self.find_target(role, target).await?);
+        let (plan, environment, stored) = self.read_job(&record).await.map_err(store_failed)?;
+        // A deposed leader may have read its successor's job, which would clash with its own ids.
+        self.term.confirm().await.map_err(store_failed)?;
         if let Some(other) = self.failed_dependency(&plan).await? {
             return Err(Status::failed_precondition(format!(
                 "job {id} comes after job {other}, which hasn't succeeded: retry that first"
@@ -122,12 +137,11 @@ impl Leader {
         }
         let finished_at_ms = record.finished_at_ms;
         if self.jobs.contains_key(&id) {
-            let stored = records::get_points(&self.storage.archive, id.0).await.map_err(store_failed)?;
             self.jobs.entry(id).and_modify(|job| {
                 stored.into_iter().for_each(|(number, point)| _ = job.points.entry(number).or_insert(point))
             });
         } else {
-            self.load_job(record).await.map_err(store_failed)?;
+            self.add_job(record, plan, environment, stored, None);
         }
         let before = self.scheduler.pending_points(id);
         self.apply(Event::Retry(id, target.point));
@@ -139,7 +153,7 @@ impl Leader {
         Ok(v1::RetryResponse { points })
     }
 
-    pub(super) async fn remove_jobs(&mut self, jobs: Vec<u64>, key: String) -> Answer<Vec<v1::Attempt>> {
+    pub(super) async fn remove_jobs(&mut self, role: &Role, jobs: Vec<u64>, key: String) -> Answer<Vec<v1::Attempt>> {
         if self.earlier_answer(&key).await?.is_some() {
             return Ok(Vec::new());
         }
@@ -147,15 +161,15 @@ impl Leader {
         let deletion = archive.deletion().await.map_err(store_failed)?;
         let (mut keys, mut attempts) = (Vec::new(), Vec::new());
         for job in jobs {
+            self.find_target(role, v1::Target { job, point: None }).await?;
             if self.jobs.contains_key(&JobId(job)) {
                 return Err(Status::failed_precondition(format!("job {job} hasn't ended: `ctl cancel {job}` first")));
             }
-            self.find_target(v1::Target { job, point: None }).await?;
             // The job goes first, so that none is ever seen without its results.
             keys.push(records::job_key(records::ENDED, job));
             for (number, point) in records::get_points(archive, job).await.map_err(store_failed)? {
                 keys.push(records::point_key(job, number));
-                attempts.extend(point.attempts.into_iter().filter(|attempt| attempt.reused_from.is_empty()));
+                attempts.extend(point.attempts);
             }
         }
         self.batch.first.extend(keys.into_iter().map(|key| vec![(key, deletion.clone())]));

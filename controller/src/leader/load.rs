@@ -14,6 +14,7 @@ use berth_scheduler::{AllocationId, AttemptId, Event, JobEntry, JobId, Placement
 use berth_spec::{Plan, WARMUP_POINT};
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 const MAX_NODES: usize = 1_000_000;
 
@@ -28,11 +29,14 @@ impl Leader {
             next_attempt: now.unix_ms * 1000,
             ..Default::default()
         };
-        let cluster = ClusterRecord {
+        let mut cluster = ClusterRecord {
             format: FORMAT,
             object_store: storage.mark.clone(),
             ..stored.clone().unwrap_or_else(first)
         };
+        if cluster.lineage.is_empty() {
+            cluster.lineage = berth_proto::random_id()?;
+        }
         if stored.as_ref() != Some(&cluster) {
             term.commit(vec![vec![records::put(CLUSTER.to_owned(), &cluster)]]).await?;
         }
@@ -46,6 +50,8 @@ impl Leader {
             jobs: Default::default(),
             nodes: Default::default(),
             running: Default::default(),
+            users: Default::default(),
+            usage: Default::default(),
             leases: Default::default(),
             environments: Default::default(),
             batch: Default::default(),
@@ -57,25 +63,30 @@ impl Leader {
             }
             leader.nodes.insert(name.into(), NodeEntry { record, ..Default::default() });
         }
+        leader.load_users().await?;
         let mut pages = Pages::new(&storage.archive, LIVE, 0);
         while let Some(page) = pages.next::<JobRecord>().await? {
             for (_, record) in page {
-                leader.load_job(record).await?;
+                let (plan, environment, points) = leader.read_job(&record).await?;
+                leader.add_job(record, plan, environment, points, None);
             }
         }
+        // Or part of what was read may be a later leader's.
+        leader.term.confirm().await?;
         leader.finish_batch().await?;
         Ok(leader)
     }
 
-    pub(super) async fn load_job(&mut self, record: JobRecord) -> Result<()> {
+    pub(super) async fn read_job(
+        &self,
+        record: &JobRecord,
+    ) -> Result<(Arc<Plan>, Arc<v1::Environment>, Vec<(u32, PointRecord)>)> {
         let plan = self.storage.plan(&record.definition).await?;
         let environment = match self.environments.get(&record.environment) {
             Some(environment) => environment,
             None => Arc::new(self.storage.blob(&record.environment).await?),
         };
-        let points = records::get_points(&self.storage.archive, record.id).await?;
-        self.add_job(record, plan, environment, points, None);
-        Ok(())
+        Ok((plan, environment, records::get_points(&self.storage.archive, record.id).await?))
     }
 
     pub(super) fn add_job(
@@ -91,6 +102,7 @@ impl Leader {
         let mut entry = JobEntry {
             id,
             plan: plan.clone(),
+            settings: convert::settings(&record, &plan),
             progress: convert::progress(&record),
             points: points.iter().map(|(number, point)| (*number, convert::point_status(point))).collect(),
             running: Vec::new(),
@@ -103,16 +115,21 @@ impl Leader {
             let node = attempt.node.as_str().into();
             if attempt.state() == State::Running {
                 let (allocation, gpus) = (AllocationId(attempt.allocation), attempt.gpu_ids.clone());
-                entry.running.push((number, Placement { attempt: AttemptId(attempt.id), allocation, node, gpus }));
+                let age = Duration::from_millis(self.now.unix_ms.saturating_sub(attempt.started_at_ms));
+                entry.running.push((number, Placement { attempt: AttemptId(attempt.id), allocation, node, gpus }, age));
                 self.running.insert(AttemptId(attempt.id), PointId { job: id, point: number });
             } else if number == WARMUP_POINT && !matches!(attempt.state(), State::Cancelled | State::Lost) {
                 entry.warmed_nodes.push(node);
             }
         }
-        let allocations: Vec<AllocationId> = entry.running.iter().map(|(_, placed)| placed.allocation).collect();
+        let allocations: Vec<AllocationId> = entry.running.iter().map(|(_, placed, _)| placed.allocation).collect();
         self.apply(Event::Add(Box::new(entry)));
         for (number, _) in points.iter().filter(|(number, point)| point.cancelling && *number != WARMUP_POINT) {
             self.apply(Event::Cancel(id, Some(*number)));
+        }
+        for (_, point) in points.iter().filter(|(number, point)| point.preempted_by > 0 && *number != WARMUP_POINT) {
+            let allocation = AllocationId(point.attempts.last().map_or(0, |attempt| attempt.allocation));
+            self.apply(Event::Preempted(allocation, JobId(point.preempted_by)));
         }
         let environment = self.environments.share(record.environment.clone(), || environment);
         self.jobs.insert(id, LiveJob { record, plan, environment, points: HashMap::from_iter(points) });

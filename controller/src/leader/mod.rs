@@ -12,10 +12,13 @@ mod jobs;
 mod listing;
 mod load;
 mod nodes;
+mod updates;
+mod users;
 
 pub use jobs::NewJob;
 pub use nodes::Session;
 
+use crate::access::Role;
 use crate::archive::Move;
 use crate::live::Live;
 use crate::shared_values::SharedValues;
@@ -23,9 +26,9 @@ use crate::storage::Storage;
 use crate::store::Term;
 use anyhow::Result;
 use batch::Batch;
-use berth_proto::store::v1::{ClusterRecord, JobRecord, PointRecord};
+use berth_proto::store::v1::{ClusterRecord, JobRecord, PointRecord, UsageRecord, UserRecord};
 use berth_proto::v1;
-use berth_scheduler::{AttemptId, Event, JobId, NodeName, PointId, Scheduler};
+use berth_scheduler::{AttemptId, Event, JobId, NodeName, Owner, PointId, Scheduler};
 use berth_spec::Plan;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -38,10 +41,13 @@ pub type Reply<T> = oneshot::Sender<Result<T, Status>>;
 /// The text is a request's key, which makes it safe to send twice.
 pub enum Command {
     Submit(Box<NewJob>, Reply<v1::SubmitResponse>),
-    Cancel(v1::Target, Reply<v1::CancelResponse>),
-    Retry(v1::Target, String, Reply<v1::RetryResponse>),
-    /// Answered with the attempts that the jobs ran themselves.
-    RemoveJobs(Vec<u64>, String, Reply<Vec<v1::Attempt>>),
+    Cancel(Role, v1::Target, Reply<v1::CancelResponse>),
+    Retry(Role, v1::Target, String, Reply<v1::RetryResponse>),
+    Update(Role, v1::UpdateJobRequest, Reply<v1::UpdateJobResponse>),
+    /// Answered with the jobs' attempts.
+    RemoveJobs(Role, Vec<u64>, String, Reply<Vec<v1::Attempt>>),
+    ChangeUser(v1::ChangeUserRequest, Reply<v1::ChangeUserResponse>),
+    RotateJoinToken(String, Reply<v1::RotateJoinTokenResponse>),
     Drain(v1::DrainRequest, Reply<v1::Node>),
     RemoveNode(v1::RemoveNodeRequest, Reply<v1::RemoveNodeResponse>),
     MoveOut(Move, Reply<()>),
@@ -72,6 +78,8 @@ pub struct Leader {
     jobs: HashMap<JobId, LiveJob>,
     nodes: BTreeMap<NodeName, nodes::NodeEntry>,
     running: HashMap<AttemptId, PointId>,
+    users: BTreeMap<Owner, UserRecord>,
+    usage: BTreeMap<Owner, UsageRecord>,
     leases: fencing::Leases,
     /// By blob name, so that a thousand jobs from one shell hold one copy.
     environments: SharedValues<String, v1::Environment>,
@@ -114,19 +122,31 @@ impl Leader {
                 let answer = self.submit(*job).await;
                 self.batch.reply(reply, answer)
             }
-            Command::Cancel(target, reply) => {
-                let answer = self.cancel(target).await;
+            Command::Cancel(role, target, reply) => {
+                let answer = self.cancel(&role, target).await;
                 self.batch.reply(reply, answer)
             }
-            Command::Retry(target, key, reply) => {
-                let answer = self.retry(target, key).await;
+            Command::Retry(role, target, key, reply) => {
+                let answer = self.retry(&role, target, key).await;
                 self.batch.reply(reply, answer)
             }
-            Command::RemoveJobs(jobs, key, reply) => {
-                let answer = self.remove_jobs(jobs, key).await;
+            Command::RemoveJobs(role, jobs, key, reply) => {
+                let answer = self.remove_jobs(&role, jobs, key).await;
                 self.batch.reply(reply, answer);
                 // Later commands read the store, and mustn't find these jobs there.
                 self.finish_batch().await?
+            }
+            Command::Update(role, request, reply) => {
+                let answer = self.update(&role, request).await;
+                self.batch.reply(reply, answer)
+            }
+            Command::ChangeUser(request, reply) => {
+                let answer = self.change_user(request).await;
+                self.batch.reply(reply, answer)
+            }
+            Command::RotateJoinToken(key, reply) => {
+                let answer = self.rotate_join_token(key).await;
+                self.batch.reply(reply, answer)
             }
             Command::Drain(request, reply) => {
                 let answer = self.drain(request);

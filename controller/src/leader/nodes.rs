@@ -135,6 +135,12 @@ impl Leader {
         );
     }
 
+    /// For an order that changes no state. Says whether the node is there to get it.
+    pub(crate) fn send_now(&self, name: &str, order: order::Kind) -> bool {
+        let session = self.nodes.get(name).and_then(|node| node.session.as_ref());
+        session.is_some_and(|session| session.orders.try_send(v1::Order { kind: Some(order) }).is_ok())
+    }
+
     /// An agent that is too far behind is dropped. It gets what it missed when it connects again.
     pub(super) fn send(&mut self, name: &NodeName, order: order::Kind) {
         let Some(session) = self.nodes.get(name).and_then(|node| node.session.as_ref()) else { return };

@@ -1,6 +1,7 @@
 //! The agents' service: one control stream for each node, and one stream for each log.
 
 use super::{Answer, Service, Stream, inspect, stream};
+use crate::access::Caller;
 use crate::leader::{Command, Session};
 use berth_proto::PROTOCOL_VERSION;
 use berth_proto::v1::{self, agents_server::Agents, order, report};
@@ -26,7 +27,7 @@ impl Agents for Service {
     type AttendStream = Pin<Box<dyn tokio_stream::Stream<Item = Answer<v1::Order>> + Send>>;
 
     async fn attend(&self, request: Request<Streaming<v1::Report>>) -> Answer<Response<Self::AttendStream>> {
-        let mut reports = request.into_inner();
+        let (caller, mut reports) = (Caller::of(&request)?, request.into_inner());
         let Ok(Ok(Some(v1::Report { kind: Some(report::Kind::Hello(hello)) }))) =
             timeout(SILENCE_LIMIT, reports.message()).await
         else {
@@ -44,7 +45,10 @@ impl Agents for Service {
         let hello = inspect(&leader, move |leader| leader.admit(&hello, id).map(|()| hello)).await??;
         let service = self.clone();
         tokio::spawn(async move {
-            service.relay(&leader, hello, Session { id, orders }, reports).await;
+            tokio::select! {
+                _ = service.relay(&leader, hello, Session { id, orders }, reports) => {}
+                _ = caller.revoked() => {}
+            }
             let _ = leader.send(Command::Disconnect(name, id)).await;
         });
         Ok(Response::new(Box::pin(ReceiverStream::new(to_send).map(Ok))))
@@ -53,14 +57,33 @@ impl Agents for Service {
     type UploadLogStream = Stream<v1::LogReceipt>;
 
     async fn upload_log(&self, request: Request<Streaming<v1::LogUpload>>) -> Answer<Response<Self::UploadLogStream>> {
-        stream(|sink| self.clone().receive_log(request.into_inner(), sink))
+        stream(request, |parts, _, sink| self.clone().receive_log(parts, sink))
+    }
+
+    type ReadSnapshotStream = Stream<v1::SnapshotChunk>;
+
+    async fn read_snapshot(
+        &self,
+        request: Request<v1::ReadSnapshotRequest>,
+    ) -> Answer<Response<Self::ReadSnapshotStream>> {
+        stream(request, |request, _, sink| self.clone().send_snapshot(request.name, sink))
+    }
+
+    type TunnelStream = Stream<v1::Frame>;
+
+    async fn tunnel(&self, request: Request<Streaming<v1::Frame>>) -> Answer<Response<Self::TunnelStream>> {
+        stream(request, |frames, _, sink| self.clone().attach_node(frames, sink))
     }
 
     async fn upload_outputs(
         &self,
         request: Request<Streaming<v1::OutputsUpload>>,
     ) -> Answer<Response<v1::OutputsReceipt>> {
-        self.receive_outputs(request.into_inner()).await.map(|()| Response::new(v1::OutputsReceipt {}))
+        let caller = Caller::of(&request)?;
+        tokio::select! {
+            stored = self.receive_outputs(request.into_inner()) => stored.map(|()| Response::new(v1::OutputsReceipt {})),
+            status = caller.revoked() => Err(status),
+        }
     }
 }
 

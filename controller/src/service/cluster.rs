@@ -1,19 +1,28 @@
 //! The clients' service, call by call.
 
-use super::{Answer, Service, Stream, store_failed, stream};
+use super::{Answer, Service, Sink, Stream, store_failed, stream};
+use crate::access::{ADMIN, Caller, Role};
 use crate::leader::{Command, Leader};
 use crate::submission::check_key;
 use berth_proto::v1::{self, cluster_server::Cluster};
-use tonic::{Request, Response};
+use tonic::{Request, Response, Streaming};
+
+fn with_role<T>(request: Request<T>) -> Answer<(Role, T)> {
+    Ok((Caller::of(&request)?.role, request.into_inner()))
+}
+
+fn from_admin<T>(request: Request<T>) -> Answer<T> {
+    with_role(request).and_then(|(role, request)| role.check_is_admin().map(|()| request))
+}
 
 #[tonic::async_trait]
 impl Cluster for Service {
     async fn submit(&self, request: Request<v1::SubmitRequest>) -> Answer<Response<v1::SubmitResponse>> {
-        self.leader()?;
-        let reuse = request.get_ref().reuse;
-        let mut job = self.0.storage.prepare(request.into_inner()).await?;
+        let (role, request) = with_role(request)?;
+        let reuse = request.reuse;
+        let mut job = self.0.storage.prepare(request, &role).await?;
         if let Some(old) = reuse {
-            let old = self.job_record(v1::Target { job: old, point: None }).await?;
+            let old = self.own_job(&role, v1::Target { job: old, point: None }).await?;
             job.reused =
                 self.0.reusable_points(&old, &job.plan, &job.environment.directory).await.map_err(store_failed)?;
         }
@@ -21,47 +30,49 @@ impl Cluster for Service {
     }
 
     async fn cancel(&self, request: Request<v1::Target>) -> Answer<Response<v1::CancelResponse>> {
-        self.ask(|reply| Command::Cancel(request.into_inner(), reply)).await.map(Response::new)
+        let (role, target) = with_role(request)?;
+        self.ask(|reply| Command::Cancel(role, target, reply)).await.map(Response::new)
     }
 
     async fn retry(&self, request: Request<v1::RetryRequest>) -> Answer<Response<v1::RetryResponse>> {
-        let v1::RetryRequest { target, key } = request.into_inner();
+        let (role, v1::RetryRequest { target, key }) = with_role(request)?;
         check_key(&key)?;
-        self.ask(|reply| Command::Retry(target.unwrap_or_default(), key, reply)).await.map(Response::new)
+        self.ask(|reply| Command::Retry(role, target.unwrap_or_default(), key, reply)).await.map(Response::new)
     }
 
     async fn get_job(&self, request: Request<v1::GetJobRequest>) -> Answer<Response<v1::Job>> {
-        self.describe_job(request.into_inner()).await.map(Response::new)
+        let (role, request) = with_role(request)?;
+        self.describe_job(request, role).await.map(Response::new)
     }
 
     type ListJobsStream = Stream<v1::JobPage>;
 
     async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Answer<Response<Self::ListJobsStream>> {
-        stream(|sink| self.clone().send_jobs(request.into_inner().with_ended, sink))
+        stream(request, |request, role, sink| self.clone().send_jobs(request.with_ended, role, sink))
     }
 
     type ListPointsStream = Stream<v1::PointPage>;
 
     async fn list_points(&self, request: Request<v1::Target>) -> Answer<Response<Self::ListPointsStream>> {
-        stream(|sink| self.clone().send_points(request.into_inner(), sink))
+        stream(request, |target, role, sink| self.clone().send_points(target, role, sink))
     }
 
     type WatchJobStream = Stream<v1::JobUpdate>;
 
     async fn watch_job(&self, request: Request<v1::WatchJobRequest>) -> Answer<Response<Self::WatchJobStream>> {
-        stream(|sink| self.clone().send_updates(request.into_inner(), sink))
+        stream(request, |request, role, sink| self.clone().send_updates(request, role, sink))
     }
 
     type ReadLogStream = Stream<v1::LogChunk>;
 
     async fn read_log(&self, request: Request<v1::ReadLogRequest>) -> Answer<Response<Self::ReadLogStream>> {
-        stream(|sink| self.clone().send_log(request.into_inner(), sink))
+        stream(request, |request, role, sink| self.clone().send_log(request, role, sink))
     }
 
     type StreamReadingsStream = Stream<v1::Readings>;
 
     async fn stream_readings(&self, request: Request<v1::Target>) -> Answer<Response<Self::StreamReadingsStream>> {
-        stream(|sink| self.clone().send_readings(request.into_inner(), sink))
+        stream(request, |target, role, sink| self.clone().send_readings(target, role, sink))
     }
 
     async fn list_nodes(&self, _: Request<v1::ListNodesRequest>) -> Answer<Response<v1::ListNodesResponse>> {
@@ -74,41 +85,100 @@ impl Cluster for Service {
         &self,
         request: Request<v1::ReadOutputsRequest>,
     ) -> Answer<Response<Self::ReadOutputsStream>> {
-        stream(|sink| self.clone().send_outputs(request.into_inner(), sink))
+        stream(request, |request, role, sink| self.clone().send_outputs(request, role, sink))
     }
 
     async fn remove_jobs(&self, request: Request<v1::RemoveJobsRequest>) -> Answer<Response<v1::RemoveJobsResponse>> {
-        check_key(&request.get_ref().key)?;
-        self.remove(request.into_inner()).await.map(|()| Response::new(v1::RemoveJobsResponse {}))
+        let (role, request) = with_role(request)?;
+        check_key(&request.key)?;
+        self.remove(request, role).await.map(|()| Response::new(v1::RemoveJobsResponse {}))
+    }
+
+    async fn update_job(&self, request: Request<v1::UpdateJobRequest>) -> Answer<Response<v1::UpdateJobResponse>> {
+        let (role, mut request) = with_role(request)?;
+        request.timeout_ms = request.timeout_ms.map(|ms| ms.min(berth_spec::units::MAX_DURATION.as_millis() as u64));
+        self.ask(|reply| Command::Update(role, request, reply)).await.map(Response::new)
+    }
+
+    type UploadSnapshotStream = Stream<v1::SnapshotReceipt>;
+
+    async fn upload_snapshot(
+        &self,
+        request: Request<Streaming<v1::SnapshotUpload>>,
+    ) -> Answer<Response<Self::UploadSnapshotStream>> {
+        stream(request, |parts, role, sink| self.clone().receive_snapshot(parts, role, sink))
+    }
+
+    type AttachStream = Stream<v1::Frame>;
+
+    async fn attach(&self, request: Request<Streaming<v1::AttachRequest>>) -> Answer<Response<Self::AttachStream>> {
+        stream(request, |requests, role, sink| self.clone().attach_client(requests, role, sink))
+    }
+
+    async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Answer<Response<v1::GetUsageResponse>> {
+        let (role, _) = with_role(request)?;
+        let caller = if role == Role::Admin { ADMIN } else { role.owner() }.to_owned();
+        Ok(Response::new(v1::GetUsageResponse { caller, users: self.inspect(Leader::list_usage).await? }))
+    }
+
+    async fn change_user(&self, request: Request<v1::ChangeUserRequest>) -> Answer<Response<v1::ChangeUserResponse>> {
+        let request = from_admin(request)?;
+        check_key(&request.key)?;
+        self.ask(|reply| Command::ChangeUser(request, reply)).await.map(Response::new)
+    }
+
+    async fn list_users(&self, request: Request<v1::ListUsersRequest>) -> Answer<Response<v1::ListUsersResponse>> {
+        from_admin(request)?;
+        Ok(Response::new(v1::ListUsersResponse { users: self.inspect(Leader::list_users).await? }))
+    }
+
+    async fn rotate_join_token(
+        &self,
+        request: Request<v1::RotateJoinTokenRequest>,
+    ) -> Answer<Response<v1::RotateJoinTokenResponse>> {
+        let key = from_admin(request)?.key;
+        check_key(&key)?;
+        let response = self.ask(|reply| Command::RotateJoinToken(key, reply)).await?;
+        let _ = self.0.publish_tokens().await;
+        Ok(Response::new(response))
     }
 
     async fn drain(&self, request: Request<v1::DrainRequest>) -> Answer<Response<v1::Node>> {
-        self.ask(|reply| Command::Drain(request.into_inner(), reply)).await.map(Response::new)
+        let request = from_admin(request)?;
+        self.ask(|reply| Command::Drain(request, reply)).await.map(Response::new)
     }
 
     async fn remove_node(&self, request: Request<v1::RemoveNodeRequest>) -> Answer<Response<v1::RemoveNodeResponse>> {
-        check_key(&request.get_ref().key)?;
-        self.ask(|reply| Command::RemoveNode(request.into_inner(), reply)).await.map(Response::new)
+        let request = from_admin(request)?;
+        check_key(&request.key)?;
+        self.ask(|reply| Command::RemoveNode(request, reply)).await.map(Response::new)
     }
 
     type BackupStream = Stream<v1::LogChunk>;
 
-    async fn backup(&self, _: Request<v1::BackupRequest>) -> Answer<Response<Self::BackupStream>> {
-        let service = self.clone();
-        stream(|sink| async move {
-            let _no_housekeeping = service.0.housekeeping.read().await;
-            let (chunks, mut written) = tokio::sync::mpsc::channel(2);
-            service.ask(|reply| Command::Delete(Vec::new(), reply)).await?;
-            let write = async { crate::backup::write(&service.0.storage, chunks).await.map_err(store_failed) };
-            let send = async {
-                while let Some(data) = written.recv().await {
-                    sink.send(v1::LogChunk { data, ..Default::default() }).await?;
-                }
-                Ok(())
-            };
-            tokio::try_join!(write, send)?;
-            // A successor's housekeeping could have removed objects that the records name.
-            service.ask(|reply| Command::Delete(Vec::new(), reply)).await
-        })
+    async fn backup(&self, request: Request<v1::BackupRequest>) -> Answer<Response<Self::BackupStream>> {
+        stream(request, |_, role, sink| self.clone().send_backup(role, sink))
+    }
+}
+
+impl Service {
+    async fn send_backup(self, role: Role, sink: Sink<v1::LogChunk>) -> Answer<()> {
+        role.check_is_admin()?;
+        let _no_housekeeping = self.0.housekeeping.read().await;
+        let (chunks, mut written) = tokio::sync::mpsc::channel(2);
+        self.ask(|reply| Command::Delete(Vec::new(), reply)).await?;
+        let write = async { crate::backup::write(&self.0.storage, &self.0.logs, chunks).await.map_err(store_failed) };
+        let send = async {
+            while let Some(data) = written.recv().await {
+                sink.send(v1::LogChunk { data, ..Default::default() }).await?;
+            }
+            Ok(())
+        };
+        if let (false, ()) = tokio::try_join!(write, send)? {
+            let note = "some outputs were still on their way from their nodes, and aren't in this backup".to_owned();
+            sink.send(v1::LogChunk { note, ..Default::default() }).await?;
+        }
+        // A successor's housekeeping could have removed objects that the records name.
+        self.ask(|reply| Command::Delete(Vec::new(), reply)).await
     }
 }

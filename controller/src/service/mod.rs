@@ -5,9 +5,14 @@ mod cluster;
 mod queries;
 mod read_log;
 mod removal;
+mod snapshots;
+mod tunnels;
 mod uploads;
 mod watch;
 
+pub(crate) use tunnels::Tunnels;
+
+use crate::access::{Caller, Role};
 use crate::leader::{Command, Leader, Reply};
 use crate::leadership::Route;
 use crate::{Shared, records};
@@ -16,7 +21,7 @@ use berth_proto::v1;
 use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Response, Status};
+use tonic::{Request, Response, Status};
 
 #[derive(Clone)]
 pub(crate) struct Service(pub Arc<Shared>);
@@ -33,15 +38,21 @@ impl<T> Sink<T> {
     }
 }
 
-/// Runs `produce` until it ends or the caller leaves.
-fn stream<T: Send + 'static, F>(produce: impl FnOnce(Sink<T>) -> F) -> Answer<Response<Stream<T>>>
+/// Runs `produce` until it ends, or the caller leaves or loses its token.
+fn stream<R, T: Send + 'static, F>(
+    request: Request<R>,
+    produce: impl FnOnce(R, Role, Sink<T>) -> F,
+) -> Answer<Response<Stream<T>>>
 where
     F: Future<Output = Answer<()>> + Send + 'static,
 {
     let (sender, receiver) = mpsc::channel(2);
-    let producing = produce(Sink(sender.clone()));
+    let caller = Caller::of(&request)?;
+    let producing = produce(request.into_inner(), caller.role.clone(), Sink(sender.clone()));
     tokio::spawn(async move {
         let result = tokio::select! {
+            biased;
+            status = caller.revoked() => Err(status),
             result = producing => result,
             () = sender.closed() => Ok(()),
         };
@@ -83,7 +94,7 @@ pub(crate) async fn ask<T>(leader: &mpsc::Sender<Command>, command: impl FnOnce(
     answer.await.map_err(|_| not_leading())?
 }
 
-async fn inspect<T: Send + 'static>(
+pub(crate) async fn inspect<T: Send + 'static>(
     leader: &mpsc::Sender<Command>,
     look: impl FnOnce(&Leader) -> T + Send + 'static,
 ) -> Answer<T> {
@@ -91,6 +102,17 @@ async fn inspect<T: Send + 'static>(
 }
 
 impl Service {
+    /// Only the leader knows the tokens, so without one every caller is told just that.
+    pub fn gate(&self, for_agents: bool) -> impl FnMut(Request<()>) -> Answer<Request<()>> + Clone + use<> {
+        let service = self.clone();
+        move |request| service.leader().and_then(|_| service.0.live.access.admit(request, for_agents))
+    }
+
+    async fn own_job(&self, role: &Role, target: v1::Target) -> Answer<JobRecord> {
+        let job = self.job_record(target).await?;
+        role.check_owns(&job).map(|()| job)
+    }
+
     fn leader(&self) -> Answer<mpsc::Sender<Command>> {
         let mut status = Status::unavailable(match &*self.0.route.borrow() {
             Route::Here(leader) => return Ok(leader.clone()),

@@ -1,6 +1,7 @@
 //! Streams a log or outputs from what the controller has stored, so that a reader's pace never reaches the job.
 
 use super::{Answer, Service, Sink, store_failed};
+use crate::access::Role;
 use crate::logs::View;
 use berth_proto::v1::{self, State, log_id::Kind};
 use berth_spec::units::show_duration;
@@ -39,10 +40,11 @@ impl Service {
     /// Gives the last attempt of the point that `owns` chooses, and whether the job has ended.
     async fn find_attempt(
         &self,
+        role: &Role,
         target: v1::Target,
         owns: impl Fn(&v1::Attempt) -> bool,
     ) -> Answer<(Option<v1::Attempt>, bool)> {
-        let job = self.job_record(target).await?;
+        let job = self.own_job(role, target).await?;
         let attempts = self.point_record(job.id, target.point.unwrap_or(1)).await?.unwrap_or_default().attempts;
         Ok((attempts.into_iter().rfind(owns), job.final_state().has_ended()))
     }
@@ -72,7 +74,12 @@ impl Service {
         if since.elapsed() < PATIENCE { Ok(None) } else { Err(Status::data_loss(late)) }
     }
 
-    pub(super) async fn send_log(self, request: v1::ReadLogRequest, sink: Sink<v1::LogChunk>) -> Answer<()> {
+    pub(super) async fn send_log(
+        self,
+        request: v1::ReadLogRequest,
+        role: Role,
+        sink: Sink<v1::LogChunk>,
+    ) -> Answer<()> {
         let (target, log, logs) = (request.target.unwrap_or_default(), request.log.unwrap_or_default(), &self.0.logs);
         let (growth, mut changes) = (logs.growth(log), self.0.live.watch(target.job));
         let (mut grown, mut problems) = (growth.subscribe(), logs.problem.subscribe());
@@ -80,7 +87,7 @@ impl Service {
         let (mut offset, mut last_news) = (request.tail_lines.is_none().then_some(request.offset), Instant::now());
         let owns =
             |attempt: &v1::Attempt| log.owner == if log.kind() == Kind::Run { attempt.id } else { attempt.allocation };
-        let mut found = self.find_attempt(target, owns).await?;
+        let mut found = self.find_attempt(&role, target, owns).await?;
         loop {
             // An attempt that was declined leaves no record, and no log.
             let (Some(attempt), job_has_ended) = &found else { return Ok(()) };
@@ -119,21 +126,26 @@ impl Service {
                 _ = grown.changed() => last_news = Instant::now(),
                 _ = changes.recv(), if is_growing => {
                     (changes, last_news) = (self.0.live.watch(target.job), Instant::now());
-                    found = self.find_attempt(target, owns).await?;
+                    found = self.find_attempt(&role, target, owns).await?;
                 }
                 () = sleep(if is_growing { PATIENCE } else { LOOK_AGAIN }) => drop(self.leader()?),
             }
         }
     }
 
-    pub(super) async fn send_outputs(self, request: v1::ReadOutputsRequest, sink: Sink<v1::LogChunk>) -> Answer<()> {
+    pub(super) async fn send_outputs(
+        self,
+        request: v1::ReadOutputsRequest,
+        role: Role,
+        sink: Sink<v1::LogChunk>,
+    ) -> Answer<()> {
         let v1::ReadOutputsRequest { target, attempt: id, mut offset } = request;
-        let (attempt, _) = self.find_attempt(target.unwrap_or_default(), |attempt| attempt.id == id).await?;
+        let (attempt, _) = self.find_attempt(&role, target.unwrap_or_default(), |attempt| attempt.id == id).await?;
         let (Some(attempt), began) = (attempt.filter(|attempt| attempt.has_outputs), Instant::now()) else {
             return Ok(());
         };
         loop {
-            let view = self.0.logs.view_outputs(id).await.map_err(store_failed)?;
+            let view = self.0.logs.view_archive(crate::logs::outputs_name(id)).await.map_err(store_failed)?;
             if view.is_complete {
                 return sink.send_rest(&view, &mut offset).await;
             } else if let Some(note) = self.give_up_on("the output directory", &attempt, began, false).await? {

@@ -45,12 +45,16 @@ impl Service {
 
     pub(super) async fn receive_outputs(&self, mut parts: Streaming<v1::OutputsUpload>) -> Answer<()> {
         self.leader()?;
-        let mut upload = self.0.logs.upload_outputs().map_err(|error| self.unwritable(error))?;
+        let mut upload = self.0.logs.upload_archive().map_err(|error| self.unwritable(error))?;
         loop {
             let v1::OutputsUpload { attempt, data, last } = parts.message().await?.ok_or_else(broke_off)?;
             upload.append(data).await.map_err(|error| self.unwritable(error))?;
             if last {
-                self.0.logs.complete_outputs(attempt, upload).await.map_err(|error| self.unwritable(error))?;
+                self.0
+                    .logs
+                    .complete_archive(&crate::logs::outputs_name(attempt), upload)
+                    .await
+                    .map_err(|error| self.unwritable(error))?;
                 self.note_stored();
                 return Ok(());
             }

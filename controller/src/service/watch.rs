@@ -1,6 +1,7 @@
 //! Streams that follow a job: its changes, and its GPUs' readings.
 
 use super::{Answer, Service, Sink, not_leading, store_failed};
+use crate::access::Role;
 use crate::records::{self, Pages};
 use crate::views;
 use berth_proto::store::v1::{JobRecord, PointRecord};
@@ -13,12 +14,20 @@ use tokio::sync::broadcast::error::RecvError;
 const REFRESH: Duration = Duration::from_secs(1);
 
 impl Service {
-    pub(super) async fn send_updates(self, request: v1::WatchJobRequest, sink: Sink<v1::JobUpdate>) -> Answer<()> {
+    pub(super) async fn send_updates(
+        self,
+        request: v1::WatchJobRequest,
+        role: Role,
+        sink: Sink<v1::JobUpdate>,
+    ) -> Answer<()> {
         let target = request.target.unwrap_or_default();
         'snapshot: loop {
             // Subscribing first means that no change falls between the snapshot and the stream.
             let mut changes = self.0.live.watch(target.job);
             let mut job = self.job_record(target).await?;
+            if request.with_points || target.point.is_some() {
+                role.check_owns(&job)?;
+            }
             if request.with_points && target.point.is_none() {
                 self.send_recorded_points(&job, &sink).await?;
             }
@@ -28,8 +37,11 @@ impl Service {
                     points = vec![views::point(&job, number, self.point_record(job.id, number).await?)];
                 }
                 let point_has_ended = target.point.is_some() && points.iter().all(|point| point.state().has_ended());
-                sink.send(v1::JobUpdate { job: Some(self.job_view(&job).await?), points: std::mem::take(&mut points) })
-                    .await?;
+                sink.send(v1::JobUpdate {
+                    job: Some(self.job_view(&job, &role).await?),
+                    points: std::mem::take(&mut points),
+                })
+                .await?;
                 if point_has_ended || job.final_state().has_ended() {
                     return Ok(());
                 }
@@ -58,8 +70,8 @@ impl Service {
         Ok(())
     }
 
-    pub(super) async fn send_readings(self, target: v1::Target, sink: Sink<v1::Readings>) -> Answer<()> {
-        while !self.job_record(target).await?.final_state().has_ended() {
+    pub(super) async fn send_readings(self, target: v1::Target, role: Role, sink: Sink<v1::Readings>) -> Answer<()> {
+        while !self.own_job(&role, target).await?.final_state().has_ended() {
             let running = self.inspect(move |leader| {
                 let attempts = leader.running_attempts(JobId(target.job)).into_iter();
                 attempts

@@ -105,6 +105,10 @@ impl Home {
         self.read("running.json").filter(|_| self.is_alive())
     }
 
+    pub fn has_cluster(&self) -> bool {
+        self.path("controller").exists()
+    }
+
     pub fn simulated_gpus(&self) -> Option<u32> {
         self.running()?.simulated_gpus
     }

@@ -21,8 +21,10 @@ const IDLE_EXIT: Duration = Duration::from_secs(600);
 
 pub async fn up(flags: NodeFlags) -> Result<()> {
     Home::find()?.bring_up(flags.absolute()?).await?;
-    if std::env::var_os("BERTH_ADDR").is_some_and(|address| !address.is_empty()) {
-        note("note: BERTH_ADDR is set, so other commands go there and not to this machine's own cluster");
+    if std::env::var_os("BERTH_ADDR").is_some_and(|address| !address.is_empty()) || crate::login::saved()?.is_some() {
+        note(
+            "note: BERTH_ADDR is set or you are logged in, so other commands go there and not to this machine's own cluster",
+        );
     }
     Ok(())
 }
@@ -98,7 +100,7 @@ pub async fn serve() -> Result<()> {
     };
     tokio::select! {
         result = tokio::spawn(controller.run()) => result?,
-        result = tokio::spawn(agent.run(dialer)) => result?,
+        result = tokio::spawn(agent.run(dialer, None)) => result?,
         result = until_idle => result,
     }
 }

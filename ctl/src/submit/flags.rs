@@ -39,6 +39,32 @@ pub struct Flags {
     pub fields: Fields,
 }
 
+#[derive(Args)]
+pub struct ShellFlags {
+    /// A job file to take the GPUs, image and variables from
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// Start this machine's own cluster with simulated GPUs
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=64))]
+    simulate_gpus: Option<u32>,
+    #[command(flatten)]
+    fields: Fields,
+}
+
+impl From<ShellFlags> for Flags {
+    fn from(ShellFlags { file, simulate_gpus, mut fields }: ShellFlags) -> Flags {
+        if fields.command.is_empty() && fields.run.is_none() {
+            fields.run = Some(
+                r#"for shell in "$SHELL" bash sh; do ! command -v "$shell" >/dev/null || exec "$shell"; done"#
+                    .to_owned(),
+            );
+            fields.name.get_or_insert_with(|| "shell".to_owned());
+        }
+        let (wait, follow, dry_run, json, reuse, allow_unplaceable, stray) = Default::default();
+        Flags { file, wait, follow, dry_run, json, reuse, allow_unplaceable, simulate_gpus, stray, fields }
+    }
+}
+
 /// Values stay text here, so that a flag and a field are checked by the same code.
 #[derive(Args)]
 #[command(next_help_heading = "Job fields, which override the file")]
@@ -70,10 +96,10 @@ pub struct Fields {
     /// `fast` insists on NVLink, NVSwitch or xGMI between every pair
     #[arg(long, value_name = "any|fast")]
     interconnect: Option<String>,
-    /// CPUs to reserve
+    /// CPUs to reserve, and its limit
     #[arg(long, value_name = "N")]
     cpus: Option<String>,
-    /// Memory to reserve
+    /// Memory to reserve, and its limit
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
     /// Free ports, as $BERTH_PORT, $BERTH_PORT_2… [default: 1]
@@ -85,6 +111,15 @@ pub struct Fields {
     /// Where it runs [default: the current directory]
     #[arg(long, value_name = "DIR")]
     workdir: Option<String>,
+    /// Ship a snapshot of the working directory to the node
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    sync: Option<String>,
+    /// Run in a container of this image
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// A path of the node for the container
+    #[arg(long, visible_alias = "mounts", value_name = "HOST:CONTAINER[:ro]")]
+    mount: Vec<String>,
     /// An extra variable
     #[arg(long, value_name = "NAME=VALUE")]
     env: Vec<String>,
@@ -118,6 +153,9 @@ pub struct Fields {
     /// Higher goes first
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<String>,
+    /// It may be stopped for a job of higher priority, and is then queued again
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    preemptible: Option<String>,
     /// Add an axis, or replace it: rate=1,2,4 or 'rate={from: 1, to: 9}'
     #[arg(long, value_name = "NAME=VALUES")]
     sweep: Vec<String>,
@@ -181,6 +219,9 @@ impl Fields {
             ("stop_grace", &self.stop_grace),
             ("retries", &self.retries),
             ("requeue_after", &self.requeue_after),
+            ("sync", &self.sync),
+            ("image", &self.image),
+            ("preemptible", &self.preemptible),
             ("priority", &self.priority),
             ("where", &self.filter),
             ("repeat", &self.repeat),
@@ -195,8 +236,13 @@ impl Fields {
         for (field, value) in single {
             value.iter().for_each(|value| draft.set(field, value));
         }
-        let lists =
-            [("after", &self.after), ("after_any", &self.after_any), ("secrets", &self.secret), ("run", &self.command)];
+        let lists = [
+            ("after", &self.after),
+            ("after_any", &self.after_any),
+            ("secrets", &self.secret),
+            ("mounts", &self.mount),
+            ("run", &self.command),
+        ];
         for (field, values) in lists.into_iter().filter(|(_, values)| !values.is_empty()) {
             draft.set_list(field, values);
         }

@@ -1,8 +1,9 @@
 //! `ctl submit`.
 
 mod flags;
+mod snapshot;
 
-pub use flags::Flags;
+pub use flags::{Flags, ShellFlags};
 
 use crate::client::Client;
 use crate::environment::{self, ThisMachine, read_bounded};
@@ -60,21 +61,19 @@ fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
     Ok((draft, submission))
 }
 
-pub async fn submit(flags: Flags) -> Result<u8> {
-    let (draft, Submission { json, plan, .. }) = prepare(&flags)?;
-    if flags.dry_run {
-        flags.reuse.inspect(|_| {
-            note("note: --dry-run asks no cluster, so it lists the points that --reuse would take over too")
-        });
-        return list_points(&plan, flags.json).map(|()| 0);
-    }
+pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, Plan)> {
+    let (draft, Submission { json, plan, .. }) = prepare(flags)?;
     if flags.reuse.is_some_and(|target| target.point.is_some()) {
         return Err(misuse("--reuse takes the id of a whole job"));
     }
     let job_file = draft.sources.as_written();
     let secrets =
         environment::secrets(&plan.spec, &[&json, &job_file]).map_err(|error| mistake(&draft.sources, &error))?;
+    let workdir = plan.point(1)?.workdir.filter(|_| !plan.spec.workdir_varies()).unwrap_or(".".to_owned());
+    let snapshot = plan.spec.sync.then(|| snapshot::Snapshot::take(&std::path::absolute(&workdir)?)).transpose()?;
     let request = v1::SubmitRequest {
+        snapshot_sha256: snapshot.as_ref().map(|snapshot| snapshot.sha256.clone()).unwrap_or_default(),
+        interactive,
         key: berth_proto::random_id()?,
         job_json: json,
         job_file,
@@ -84,6 +83,9 @@ pub async fn submit(flags: Flags) -> Result<u8> {
         reuse: flags.reuse.map(|target| target.job),
     };
     let client = Client::connect_or_start(flags.simulate_gpus).await?;
+    if let Some(snapshot) = snapshot {
+        snapshot.upload(&client).await?;
+    }
     // Only a controller that is certain of it says that a job wasn't made.
     let mut is_in_doubt = false;
     let submit = async |mut api: crate::client::Api| {
@@ -115,7 +117,18 @@ pub async fn submit(flags: Flags) -> Result<u8> {
     if let Some(old) = flags.reuse {
         note(format!("reused {} of {} from job {old}", response.reused_points, plural(plan.total(), "point")));
     }
-    let target = Target { job: response.job, point: None };
+    Ok((client, Target { job: response.job, point: None }, plan))
+}
+
+pub async fn submit(flags: Flags) -> Result<u8> {
+    if flags.dry_run {
+        let (_, Submission { plan, .. }) = prepare(&flags)?;
+        flags.reuse.inspect(|_| {
+            note("note: --dry-run asks no cluster, so it lists the points that --reuse would take over too")
+        });
+        return list_points(&plan, flags.json).map(|()| 0);
+    }
+    let (client, target, plan) = queue(&flags, false).await?;
     if !flags.wait && !flags.follow {
         let mut out = stdout();
         return Ok(writeln!(out, "{target}").and_then(|()| out.flush()).map(|()| 0)?);

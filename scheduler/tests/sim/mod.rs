@@ -57,6 +57,7 @@ pub struct Sim {
     pub ended: BTreeMap<JobId, State>,
     pub plans: BTreeMap<JobId, Arc<Plan>>,
     pub points: BTreeMap<PointId, (PointStatus, String)>,
+    pub settings: BTreeMap<JobId, Settings>,
     progress: BTreeMap<JobId, Progress>,
     pub nodes: BTreeMap<NodeName, (NodeInfo, Vec<Condition>)>,
 }
@@ -122,17 +123,28 @@ impl Sim {
         Event::Add(Box::new(JobEntry {
             id,
             plan: self.plans[&id].clone(),
+            settings: self.settings[&id].clone(),
             progress: self.progress.get(&id).cloned().unwrap_or_default(),
             points: of_job.map(|(point, (status, _))| (point.point, status.clone())).collect(),
-            running: running.map(|(point, placement)| (point.point, placement.clone())).collect(),
+            running: running.map(|(point, placement)| (point.point, placement.clone(), Duration::ZERO)).collect(),
             warmed_nodes: Vec::new(),
             failed_dependency: self.plans[&id].spec.after.iter().map(|other| JobId(*other)).find(failed),
         }))
     }
 
+    pub fn refusal(&self, yaml: &str) -> Option<Refusal> {
+        self.scheduler.refusal(&plan(yaml), &Settings::default())
+    }
+
     pub fn submit(&mut self, yaml: &str) -> JobId {
-        let id = JobId(self.plans.len() as u64 + 1);
-        self.plans.insert(id, plan(yaml));
+        self.submit_as("", yaml)
+    }
+
+    pub fn submit_as(&mut self, owner: &str, yaml: &str) -> JobId {
+        let (id, plan) = (JobId(self.plans.len() as u64 + 1), plan(yaml));
+        let rank = if owner.is_empty() { plan.spec.priority } else { plan.spec.priority.min(0) };
+        self.settings.insert(id, Settings { owner: owner.into(), rank, ..Settings::of(&plan) });
+        self.plans.insert(id, plan);
         self.step(self.entry(id));
         id
     }

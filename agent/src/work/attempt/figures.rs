@@ -1,6 +1,7 @@
 //! Puts a run's metrics and telemetry in its report.
 
 use super::Attempt;
+use crate::errand::Errand;
 use crate::gpu::Measured;
 use crate::supervisor::{Exit, LogReader, Task, time_since_boot};
 use crate::work::environment::Setting;
@@ -55,10 +56,13 @@ impl Attempt<'_> {
             let age = time_since_boot().saturating_sub(exit.ended_at) + exit.duration.unwrap_or_default();
             let place = metric_files::Place {
                 output_dir: setting.output_dir.clone(),
-                workdir: setting.workdir.clone(),
+                workdir: setting.workdir.clone().into(),
                 run_began: SystemTime::now() - age,
             };
-            let (more, warnings) = tokio::task::spawn_blocking(move || place.read(&files)).await.unwrap_or_default();
+            let (more, warnings) = Errand::ReadMetrics(place, files)
+                .ask::<(metric_files::Values, Vec<String>)>(setting.account.clone())
+                .await
+                .unwrap_or_else(|error| (Vec::new(), vec![format!("can't read its metric files: {error}")]));
             values.extend(more);
             self.report.warnings.extend(warnings.into_iter().map(|warning| setting.mask(warning)));
         }

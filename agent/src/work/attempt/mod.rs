@@ -1,18 +1,21 @@
 //! One attempt: take the GPUs, apply the settings, get a server ready, run, measure, and put the settings back.
 
 mod figures;
+mod preparation;
 mod server;
 
 use super::allocation::{Allocation, cancelled};
-use super::environment::Setting;
-use super::git;
+use super::environment::{Runnable, Setting};
+use super::guests;
 use super::holding::Holding;
 use super::verdict::{Failure, judge};
-use crate::Node;
-use crate::fence::{Fence, Phase};
+use crate::account::Account;
+use crate::errand::Errand;
+use crate::fence::Phase;
 use crate::gpu::Meter;
 use crate::ledger::Stop;
-use crate::supervisor::{End, Launch, Task, time_since_boot};
+use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
+use crate::{Node, limits};
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use berth_spec::WARMUP_POINT;
 use std::sync::Arc;
@@ -28,6 +31,8 @@ pub struct Attempt<'a> {
     work: v1::Work,
     limits: v1::Limits,
     report: v1::AttemptEnded,
+    /// Those in the allocation's cgroup before this attempt.
+    earlier_oom_kills: u64,
 }
 
 type Step<T = ()> = Result<T, Failure>;
@@ -36,7 +41,7 @@ impl<'a> Attempt<'a> {
     pub fn new(allocation: &'a mut Allocation, start: v1::Start) -> Self {
         let report = v1::AttemptEnded { attempt: start.attempt, allocation: start.allocation, ..Default::default() };
         let (work, limits) = (start.work.clone().unwrap_or_default(), start.limits.unwrap_or_default());
-        Attempt { node: allocation.node.clone(), allocation, start, work, limits, report }
+        Attempt { node: allocation.node.clone(), allocation, start, work, limits, report, earlier_oom_kills: 0 }
     }
 
     pub async fn run(mut self) -> v1::AttemptEnded {
@@ -44,6 +49,8 @@ impl<'a> Attempt<'a> {
             Ok(()) => Failure { outcome: Outcome::Succeeded, reason: String::new(), exit_code: Some(0) },
             Err(failure) => failure,
         };
+        guests::close_venue(&self.node, self.start.attempt).await;
+        let reason = self.blame_memory(outcome, reason);
         let mut keeps_server = self.report.keeps_server && *self.allocation.stop.borrow() == Stop::No;
         if keeps_server {
             let unrestored = self.node.gpus.restore_settings(&self.node.directory.settings(self.allocation.id)).await;
@@ -58,7 +65,48 @@ impl<'a> Attempt<'a> {
     }
 
     fn timeout(&self) -> Option<Duration> {
-        self.limits.timeout_ms.map(Duration::from_millis)
+        let (attempt, changed) = *self.allocation.timeout.borrow();
+        if attempt == self.start.attempt { changed } else { self.limits.timeout_ms.map(Duration::from_millis) }
+    }
+
+    /// For the task that the timeout is for, which `ctl update` may change, or may have while no agent was there.
+    async fn see_through(&self, task: &Task) -> Exit {
+        let retime = async {
+            let mut changes = self.allocation.timeout.clone();
+            loop {
+                task.retime(self.timeout());
+                if changes.changed().await.is_err() {
+                    std::future::pending::<()>().await;
+                }
+            }
+        };
+        tokio::select! {
+            exit = self.allocation.see_through(task) => exit,
+            never = retime => never,
+        }
+    }
+
+    /// The kernel's SIGKILL looks like any other, and the process that gets it may not be the one that fails.
+    fn blame_memory(&mut self, outcome: Outcome, reason: String) -> String {
+        let cgroups = self.allocation.holding.as_ref().map_or(&[][..], |holding| &holding.record.cgroups);
+        let tasks = [LogId::run(self.start.attempt), LogId::server(self.allocation.id)]
+            .map(|log| self.node.directory.task(log));
+        let in_container = |task| crate::container::ending(task).is_some_and(|ending| ending.ran_out_of_memory);
+        if self.limits.memory_mib == 0
+            || (limits::out_of_memory_kills(cgroups) <= self.earlier_oom_kills
+                && !tasks.iter().map(|task| &**task).any(in_container))
+        {
+            return reason;
+        }
+        let blame = format!(
+            "out of memory: it needed more than its `memory` of {}",
+            berth_spec::units::show_mebibytes(self.limits.memory_mib)
+        );
+        if matches!(outcome, Outcome::Failed | Outcome::ServerExitedEarly) {
+            return format!("{blame}; {reason}");
+        }
+        self.report.warnings.push(format!("a process was killed, {blame}"));
+        reason
     }
 
     async fn unless_cancelled<T>(&self, step: impl Future<Output = Step<T>>) -> Step<T> {
@@ -69,17 +117,13 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// With `requeue_after`, waits for a lease that leaves the task time to run.
-    async fn fence(&self) -> Step<Option<Fence>> {
-        let Some(period) = self.limits.requeue_after_ms.map(Duration::from_millis) else { return Ok(None) };
-        let fence = |until: &Duration| Fence::new(*until, period, Duration::from_millis(self.limits.stop_grace_ms));
+    /// With `requeue_after`, it first waits for a lease that leaves the task time to run.
+    async fn launch(&self, launch: Launch, setting: &Setting) -> Step {
         let mut lease = self.allocation.lease.clone();
-        let renewed = lease.wait_for(|until| fence(until).phase(time_since_boot()) == Phase::Run).await;
-        renewed.map(|until| Some(fence(&until))).map_err(|_| Failure::fenced())
-    }
-
-    async fn launch(&self, launch: Launch) -> Step {
-        let launch = Launch { fence: self.unless_cancelled(self.fence()).await?, ..launch };
+        let leaves_time =
+            |until: &Duration| setting.fence(*until).is_none_or(|fence| fence.phase(time_since_boot()) == Phase::Run);
+        let renewed = async { lease.wait_for(leaves_time).await.map(|until| *until).map_err(|_| Failure::fenced()) };
+        let launch = Launch { fence: setting.fence(self.unless_cancelled(renewed).await?), ..launch };
         self.node.supervisors.launch(&launch).await.map_err(|error| Failure::io("start it", error))
     }
 
@@ -100,9 +144,15 @@ impl<'a> Attempt<'a> {
             }
         };
         let holding = self.allocation.holding.insert(holding);
-        let setting = Setting::new(&node, &self.start, holding, &self.allocation.owner.marker)?;
+        let account = match preparation::account(&self.start).await {
+            // What runs already must be seen to its end, with no more rights than it has.
+            Err(_) if inherited_run.is_some() => Account::owner_of(&holding.record.scratch),
+            account => account?,
+        };
+        let setting = Arc::new(Setting::new(&node, &self.start, holding, &self.allocation.owner.marker, account)?);
         self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
         if let Some(run) = inherited_run {
+            drop(guests::open_venue(&node, setting.clone(), self.allocation.lease.clone()));
             return self.finish_run(run, None, &setting).await;
         }
         if holding.record.boot_id != node.directory.boot_id {
@@ -113,9 +163,9 @@ impl<'a> Attempt<'a> {
         if is_new && (gpus.len() != self.start.gpu_ids.len() || node.directory.obstacle().is_some()) {
             return Err(Failure::declined());
         }
-        holding.note_attempt(&node, &self.start)?;
-        std::fs::create_dir_all(&setting.output_dir)
-            .map_err(|error| Failure::io("make its output directory", error))?;
+        holding.note_attempt(&node, &self.start, setting.cgroups())?;
+        self.prepare(&setting, is_new).await?;
+        let user = guests::open_venue(&node, setting.clone(), self.allocation.lease.clone());
 
         let settings = node.directory.settings(self.allocation.id);
         // An earlier agent may have got part of the way.
@@ -135,7 +185,7 @@ impl<'a> Attempt<'a> {
             let address = setting.port().map_or(host.clone(), |port| format!("{host}:{port}"));
             node.books.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
             if self.work.run.is_none() {
-                let exit = self.allocation.see_through(&task).await;
+                let exit = self.see_through(&task).await;
                 return judge(&task, &exit, self.timeout()).map_err(|failure| match failure.outcome {
                     Outcome::Failed => Failure {
                         exit_code: failure.exit_code,
@@ -145,20 +195,32 @@ impl<'a> Attempt<'a> {
                 });
             }
         }
+        let user = match self.start.interactive {
+            true => Some(self.unless_cancelled(async { user.await.map_err(|_| Failure::cancelled()) }).await?),
+            false => None,
+        };
+        let (command, term) =
+            (self.work.run.clone().unwrap_or_default(), user.as_ref().map_or("", |(opening, _)| &opening.term));
+        let runnable = Runnable { term, ..Runnable::new(&command, &self.work.image) };
+        let mut launch = self
+            .unless_cancelled(setting.launch(runnable, node.directory.task(LogId::run(self.start.attempt))))
+            .await?;
+        let console =
+            user.as_ref().map(|(opening, _)| guests::add_console(&mut launch, opening, &setting)).transpose()?;
         let meter = Meter::start(&node.gpus, &gpus, &self.allocation.owner).await;
-        let launch = setting
-            .launch(&self.work.run.clone().unwrap_or_default(), node.directory.task(LogId::run(self.start.attempt)));
-        self.launch(Launch { timeout: self.timeout(), settings: Some(settings), ..launch }).await?;
+        self.launch(Launch { timeout: self.timeout(), settings: Some(settings), ..launch }, &setting).await?;
         let run = self
             .allocation
             .attach_run(self.start.attempt)
             .ok_or_else(|| Failure::new(Outcome::Lost, "its task directory has gone"))?;
+        if let Some(((_, tunnel), console)) = user.zip(console) {
+            tokio::spawn(tunnel.lead_to_task(console, run.clone()));
+        }
         self.finish_run(run, Some(meter), &setting).await
     }
 
     async fn finish_run(&mut self, run: Task, meter: Option<Meter>, setting: &Setting) -> Step {
-        let workdir = setting.workdir.clone();
-        let commit = tokio::task::spawn_blocking(move || git::head_commit(&workdir));
+        let commit = Errand::HeadCommit(setting.workdir.clone().into()).ask::<Option<String>>(setting.account.clone());
         let server = self.allocation.server.clone();
         let server_exited = async || match &server {
             Some(server) => server.command_exited().await,
@@ -173,7 +235,7 @@ impl<'a> Attempt<'a> {
             run.command_exited().await;
             meter.map(Meter::finish)
         };
-        let (measured, exit, scanner) = tokio::join!(measure, self.allocation.see_through(&run), self.scan(&run));
+        let (measured, exit, scanner) = tokio::join!(measure, self.see_through(&run), self.scan(&run));
         let mut result = judge(&run, &exit, self.timeout());
         let outcome = result.as_ref().map_or_else(|failure| failure.outcome, |()| Outcome::Succeeded);
         if let Some(server) = &server {

@@ -2,7 +2,7 @@
 
 use super::{Attempt, Step};
 use crate::supervisor::{Launch, Task};
-use crate::work::environment::Setting;
+use crate::work::environment::{Runnable, Setting};
 use crate::work::readiness;
 use crate::work::verdict::{Failure, judge};
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome};
@@ -12,13 +12,16 @@ use std::time::Duration;
 impl Attempt<'_> {
     pub(super) async fn start_server(&mut self, server: &v1::Server, setting: &Setting) -> Step<Task> {
         if self.allocation.server.is_none() {
-            let launch = setting.launch(
-                &server.run.clone().unwrap_or_default(),
-                self.node.directory.task(LogId::server(self.allocation.id)),
-            );
+            let (command, directory) =
+                (server.run.clone().unwrap_or_default(), self.node.directory.task(LogId::server(self.allocation.id)));
+            let launch =
+                self.unless_cancelled(setting.launch(Runnable::new(&command, &server.image), directory)).await?;
             let timeout = self.timeout().filter(|_| self.work.run.is_none());
-            self.launch(Launch { timeout, settings: Some(self.node.directory.settings(self.allocation.id)), ..launch })
-                .await?;
+            self.launch(
+                Launch { timeout, settings: Some(self.node.directory.settings(self.allocation.id)), ..launch },
+                setting,
+            )
+            .await?;
             self.allocation.attach_server();
         }
         let task =
@@ -67,7 +70,10 @@ impl Attempt<'_> {
         let directory = self.node.directory.reset_task(self.start.attempt);
         if !directory.exists() {
             let timeout = Some(Duration::from_millis(self.limits.ready_timeout_ms));
-            self.launch(Launch { timeout, ..setting.launch(command, directory.clone()) }).await?;
+            let launch = self
+                .unless_cancelled(setting.launch(Runnable::new(command, &self.work.image), directory.clone()))
+                .await?;
+            self.launch(Launch { timeout, ..launch }, setting).await?;
         }
         let reset = self.allocation.attach(&directory).ok_or_else(Failure::declined)?;
         let exit = self.allocation.see_through(&reset).await;

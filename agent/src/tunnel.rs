@@ -1,0 +1,132 @@
+//! A connection that the agent dials back when a user wants one: to a command's streams, or to a port.
+
+use crate::console::{self, Console};
+use crate::supervisor::{End, Task};
+use anyhow::{Context, Result};
+use berth_proto::Dialer;
+use berth_proto::v1::{self, agents_client::AgentsClient, frame::Kind};
+use bytes::Bytes;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+
+const CHUNK_BYTES: usize = 64 << 10;
+/// For a daemon that a command has handed its output to, which would keep it open for ever.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(600);
+
+pub struct Tunnel {
+    from_user: Streaming<v1::Frame>,
+    to_user: mpsc::Sender<v1::Frame>,
+}
+
+async fn send(to_user: &mpsc::Sender<v1::Frame>, kind: Kind) -> Option<()> {
+    to_user.send(kind.into()).await.ok()
+}
+
+/// Until the source ends, or is silent once the task has ended.
+async fn send_all(
+    mut source: impl AsyncRead + Unpin,
+    kind: fn(Bytes) -> Kind,
+    to_user: &mpsc::Sender<v1::Frame>,
+    task: Option<&Task>,
+) {
+    let mut buffer = vec![0; CHUNK_BYTES];
+    loop {
+        let read = tokio::select! {
+            read = source.read(&mut buffer) => read,
+            Some(()) = async { Some((task?.exit().await, tokio::time::sleep(LAST_WORDS).await).1) } => return,
+        };
+        let Ok(length @ 1..) = read else { return };
+        if send(to_user, kind(Bytes::copy_from_slice(&buffer[..length]))).await.is_none() {
+            return;
+        }
+    }
+}
+
+/// Until the user has gone.
+async fn take_all(from_user: &mut Streaming<v1::Frame>, sink: impl AsyncWrite + Unpin, terminal: Option<&OwnedFd>) {
+    let mut sink = Some(sink);
+    while let Ok(Some(frame)) = from_user.message().await {
+        match (frame.kind, &mut sink) {
+            (Some(Kind::Data(data)), Some(open)) => drop(open.write_all(&data).await),
+            (Some(Kind::End(_)), Some(open)) if terminal.is_none() => {
+                let _ = open.shutdown().await;
+                sink = None;
+            }
+            (Some(Kind::Resize(window)), _) => terminal.iter().for_each(|terminal| console::resize(terminal, window)),
+            _ => {}
+        }
+    }
+}
+
+impl Tunnel {
+    /// On a connection of its own, so that one which stalls holds up no other.
+    pub async fn dial(mut dialer: Dialer, name: String) -> Result<Tunnel> {
+        let (to_user, frames) = mpsc::channel(2);
+        send(&to_user, Kind::Tunnel(name)).await.context("no room")?;
+        let from_user = AgentsClient::new(dialer.dial().await?).tunnel(ReceiverStream::new(frames)).await?.into_inner();
+        Ok(Tunnel { from_user, to_user })
+    }
+
+    pub async fn closed(&self) {
+        self.to_user.closed().await
+    }
+
+    /// Dropping the call would discard what is still on its way.
+    async fn finish(mut self, last: Kind) {
+        send(&self.to_user, last).await;
+        drop(self.to_user);
+        let _ =
+            tokio::time::timeout(FLUSH_PATIENCE, async { while let Ok(Some(_)) = self.from_user.message().await {} })
+                .await;
+    }
+
+    pub async fn fail(self, reason: String) {
+        self.finish(Kind::Failure(reason)).await
+    }
+
+    pub async fn lead_to_port(mut self, stream: TcpStream) {
+        let _ = stream.set_nodelay(true);
+        let (source, sink) = stream.into_split();
+        send(&self.to_user, Kind::Opened(true)).await;
+        let answer = async {
+            send_all(source, Kind::Data, &self.to_user, None).await;
+            send(&self.to_user, Kind::End(true)).await;
+            self.to_user.closed().await
+        };
+        tokio::select! {
+            () = answer => {}
+            () = take_all(&mut self.from_user, sink, None) => {}
+        }
+    }
+
+    /// The task is stopped if the user goes.
+    pub async fn lead_to_task(mut self, console: Console, task: Task) {
+        let Console { input, output, errors, terminal, far_ends } = console;
+        drop(far_ends);
+        send(&self.to_user, Kind::Opened(true)).await;
+        let (to_user, ended) = (&self.to_user, Some(&task));
+        let answer = async {
+            let errors = async { Some(send_all(errors?, Kind::Errors, to_user, ended).await) };
+            tokio::join!(send_all(output, Kind::Data, to_user, ended), errors, task.exit()).2
+        };
+        let exit = tokio::select! {
+            exit = answer => exit,
+            () = take_all(&mut self.from_user, input, terminal.as_ref()) => return task.stop(),
+            () = to_user.closed() => return task.stop(),
+        };
+        drop(terminal);
+        self.finish(match exit.end {
+            End::Exited(status) => Kind::ExitCode(status),
+            End::Killed(signal) => Kind::ExitCode(128 + signal),
+            End::NotStarted { reason, .. } => Kind::Failure(reason),
+            End::SupervisorDied | End::Rebooted => Kind::Failure("its supervisor was killed".to_owned()),
+        })
+        .await
+    }
+}

@@ -1,0 +1,141 @@
+//! What a user opens beside a running attempt: its own shell, further commands, and its ports.
+
+use super::environment::{Runnable, Setting};
+use super::verdict::Failure;
+use crate::console::Console;
+use crate::directory::remove_tree;
+use crate::supervisor::{Launch, Task};
+use crate::tunnel::Tunnel;
+use crate::{Node, container, lock};
+use berth_proto::Dialer;
+use berth_proto::v1::{self, LogId, attempt_ended::Outcome, opening::Kind};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::net::TcpStream;
+use tokio::sync::{oneshot, watch};
+
+const ENDED: &str = "the job has ended";
+
+/// An attempt that is far enough along to take guests.
+pub struct Venue {
+    setting: Arc<Setting>,
+    lease: watch::Receiver<Duration>,
+    /// For an interactive job, until its user has come.
+    main: Mutex<Option<oneshot::Sender<(v1::Opening, Tunnel)>>>,
+    /// Held during a launch, so that none slips past the end of the attempt.
+    is_open: tokio::sync::Mutex<bool>,
+}
+
+/// Gives the interactive job's user, when they come.
+pub fn open_venue(
+    node: &Node,
+    setting: Arc<Setting>,
+    lease: watch::Receiver<Duration>,
+) -> oneshot::Receiver<(v1::Opening, Tunnel)> {
+    let (main, user) = oneshot::channel();
+    let (attempt, main) = (setting.start.attempt, Mutex::new(setting.start.interactive.then_some(main)));
+    node.books.lock().venues.insert(attempt, Arc::new(Venue { setting, lease, main, is_open: true.into() }));
+    user
+}
+
+/// Returns once the guests' processes are gone, also those that an earlier agent let in.
+pub async fn close_venue(node: &Node, attempt: u64) {
+    let venue = node.books.lock().venues.remove(&attempt);
+    if let Some(venue) = venue {
+        *venue.is_open.lock().await = false;
+    }
+    let directory = node.directory.exec_tasks(attempt);
+    let Ok(entries) = std::fs::read_dir(&directory) else { return };
+    let tasks: Vec<Task> = entries.flatten().filter_map(|entry| Task::attach(&entry.path(), None)).collect();
+    tasks.iter().for_each(Task::stop);
+    for task in tasks {
+        task.exit().await;
+    }
+    remove_tree(&directory);
+}
+
+/// Gives the launch a console in place of a log.
+pub fn add_console(launch: &mut Launch, opening: &v1::Opening, setting: &Setting) -> Result<Console, Failure> {
+    let opened = Console::open(opening.window, setting.account.as_ref());
+    let (console, streams) = opened.map_err(|error| Failure::io("open a terminal", error))?;
+    launch.streams = Some(streams);
+    Ok(console)
+}
+
+pub async fn receive(node: Arc<Node>, dialer: Dialer, v1::OpenTunnel { tunnel, attempt, opening }: v1::OpenTunnel) {
+    let Ok(tunnel) = Tunnel::dial(dialer, tunnel).await else { return };
+    let opening = opening.unwrap_or_default();
+    let venue = tokio::select! {
+        venue = find_venue(&node, attempt) => venue,
+        () = tunnel.closed() => return,
+    };
+    let Some(venue) = venue else { return tunnel.fail(ENDED.to_owned()).await };
+    match &opening.kind {
+        Some(Kind::Main(_)) => drop(lock(&venue.main).take().map(|main| main.send((opening, tunnel)))),
+        Some(Kind::Exec(exec)) => match venue.exec(&node, &exec.words, &opening).await {
+            Ok((console, task)) => tunnel.lead_to_task(console, task).await,
+            Err(failure) => tunnel.fail(failure.reason).await,
+        },
+        Some(Kind::Ports(ports)) => match venue.connect(&ports.ports).await {
+            Ok(stream) => tunnel.lead_to_port(stream).await,
+            Err(reason) => tunnel.fail(reason).await,
+        },
+        None => tunnel.fail("the node's agent is too old for this".to_owned()).await,
+    }
+}
+
+/// The attempt may still be waiting for its GPUs' memory, or for its directory.
+async fn find_venue(node: &Node, attempt: u64) -> Option<Arc<Venue>> {
+    loop {
+        {
+            let entries = node.books.lock();
+            match entries.venues.get(&attempt) {
+                None if entries.ledger.attempts().contains(&attempt) && !entries.ledger.is_unacknowledged(attempt) => {}
+                venue => return venue.cloned(),
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+impl Venue {
+    async fn exec(&self, node: &Node, words: &[String], opening: &v1::Opening) -> Result<(Console, Task), Failure> {
+        let (start, failed) = (&self.setting.start, |error| Failure::io("start it", error));
+        let (work, run) = (start.work.clone().unwrap_or_default(), node.directory.task(LogId::run(start.attempt)));
+        let (image, beside) = match &work.server {
+            Some(server) if !run.exists() => (&server.image, node.directory.task(LogId::server(start.allocation))),
+            _ => (&work.image, run),
+        };
+        let directory = node.directory.exec_tasks(start.attempt).join(berth_proto::random_id().map_err(failed)?);
+        let command = v1::Command { words: words.to_vec(), shell: false };
+        let runnable = Runnable {
+            command: &command,
+            image,
+            running_container: Some(container::name_for(&beside)),
+            term: &opening.term,
+        };
+        let mut launch = self.setting.launch(runnable, directory.clone()).await?;
+        let console = add_console(&mut launch, opening, &self.setting)?;
+        let launch = Launch { fence: self.setting.fence(*self.lease.borrow()), ..launch };
+        let is_open = self.is_open.lock().await;
+        is_open.then_some(()).ok_or_else(|| Failure::new(Outcome::Failed, ENDED))?;
+        node.supervisors.launch(&launch).await.map_err(failed)?;
+        Ok((
+            console,
+            Task::attach(&directory, Some(self.lease.clone())).ok_or_else(|| Failure::new(Outcome::Failed, ENDED))?,
+        ))
+    }
+
+    async fn connect(&self, ports: &[u32]) -> Result<TcpStream, String> {
+        let ports: Vec<u16> = ports
+            .iter()
+            .filter_map(|port| if *port == 0 { self.setting.port() } else { (*port).try_into().ok() })
+            .collect();
+        for port in &ports {
+            if let Ok(stream) = TcpStream::connect(("localhost", *port)).await {
+                return Ok(stream);
+            }
+        }
+        Err(format!("nothing listens on port {} of the node", berth_spec::units::joined(ports, " or ")))
+    }
+}
