@@ -2,6 +2,7 @@
 
 use crate::account::{Account, with_rights_of};
 use crate::archive;
+use crate::directory::remove_tree;
 use crate::supervisor::OWN_BINARY;
 use crate::work::{git, metric_files};
 use serde::de::DeserializeOwned;
@@ -11,10 +12,13 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 pub const ERRAND_COMMAND: &str = "__errand";
 /// Not an argument, since a path may have a secret in it.
 const REQUEST: &str = "BERTH_ERRAND";
+/// So that a file system which hangs doesn't keep the GPUs.
+const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
 pub enum Errand {
@@ -25,6 +29,7 @@ pub enum Errand {
     /// This answers with the archive, and that reads one.
     Pack(PathBuf),
     Unpack(PathBuf),
+    Remove(PathBuf),
 }
 
 impl Errand {
@@ -37,6 +42,7 @@ impl Errand {
             }
             Errand::Pack(directory) => archive::pack(&directory, &mut out)?,
             Errand::Unpack(directory) => archive::unpack(input, &directory)?,
+            Errand::Remove(directory) => remove_tree(&directory),
         }
         out.flush()
     }
@@ -68,7 +74,17 @@ impl Errand {
             self.run(account.as_ref(), None, &mut answer)?;
             Ok(serde_json::from_slice(&answer)?)
         });
-        async { asked.await? }
+        async { tokio::time::timeout(PATIENCE, asked).await?? }
+    }
+}
+
+/// For a directory that a job was given. It blocks.
+pub fn remove(directory: &Path, account: Option<&Account>) {
+    let _ = Errand::Remove(directory.to_owned()).run(account, None, io::sink());
+    if let Err(error) = std::fs::remove_dir(directory)
+        && error.kind() != io::ErrorKind::NotFound
+    {
+        tracing::warn!("can't remove {}: {error}", directory.display());
     }
 }
 

@@ -2,7 +2,6 @@
 
 use crate::Node;
 use crate::account::Account;
-use crate::directory::remove_tree;
 use crate::errand::Errand;
 use anyhow::Result;
 use berth_proto::Connection;
@@ -114,7 +113,7 @@ fn prune(node: &Node, period: Duration) {
         };
         let age = entry.metadata().ok().and_then(|directory| directory.modified().ok()?.elapsed().ok());
         if age > Some(period) && !is_in_use() && !node.directory.shipment(attempt).exists() {
-            remove_tree(entry.path());
+            crate::errand::remove(entry.path(), Account::owner_of(entry.path()).as_ref());
         }
     }
 }

@@ -28,6 +28,12 @@ async fn send(to_user: &mpsc::Sender<v1::Frame>, kind: Kind) -> Option<()> {
     to_user.send(kind.into()).await.ok()
 }
 
+async fn after_last_words(task: Option<&Task>) -> Option<()> {
+    task?.exit().await;
+    tokio::time::sleep(LAST_WORDS).await;
+    Some(())
+}
+
 /// Until the source ends, or is silent once the task has ended.
 async fn send_all(
     mut source: impl AsyncRead + Unpin,
@@ -39,7 +45,7 @@ async fn send_all(
     loop {
         let read = tokio::select! {
             read = source.read(&mut buffer) => read,
-            Some(()) = async { Some((task?.exit().await, tokio::time::sleep(LAST_WORDS).await).1) } => return,
+            Some(()) = after_last_words(task) => return,
         };
         let Ok(length @ 1..) = read else { return };
         if send(to_user, kind(Bytes::copy_from_slice(&buffer[..length]))).await.is_none() {
@@ -112,7 +118,11 @@ impl Tunnel {
         send(&self.to_user, Kind::Opened(true)).await;
         let (to_user, ended) = (&self.to_user, Some(&task));
         let answer = async {
-            let errors = async { Some(send_all(errors?, Kind::Errors, to_user, ended).await) };
+            let errors = async {
+                if let Some(errors) = errors {
+                    send_all(errors, Kind::Errors, to_user, ended).await
+                }
+            };
             tokio::join!(send_all(output, Kind::Data, to_user, ended), errors, task.exit()).2
         };
         let exit = tokio::select! {

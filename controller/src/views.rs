@@ -79,7 +79,7 @@ pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
 
 /// Leaves what the whole lab may see. An attempt's reason can quote its command or its output.
 pub fn redact(job: &mut v1::Job) {
-    if !job.is_sweep && job.points.is_some_and(|points| points.pending + points.running == 0) {
+    if !job.is_sweep {
         job.reason.clear();
     }
     for attempt in &mut job.attempts {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use berth_proto::v1::{self, AttachRequest, Target, frame::Kind, opening};
 use bytes::Bytes;
 use clap::Args;
+use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rustix::termios::{self, OptionalActions, Termios};
 use std::io::{IsTerminal, Write};
@@ -177,7 +178,7 @@ async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: Tc
     local.set_nodelay(true)?;
     let (source, sink) = local.split();
     // Either end may hang up at any time, which is no error of Berth's.
-    let _ = tokio::try_join!(take_all(&mut from_job, sink), async { Ok(send_all(source, &to_job).await) });
+    let _ = tokio::try_join!(take_all(&mut from_job, sink), send_all(source, &to_job).map(Ok));
     // The last of what was sent must arrive before the call is dropped.
     drop(to_job);
     while let Ok(Some(_)) = from_job.message().await {}

@@ -7,6 +7,7 @@ use berth_proto::v1;
 use berth_spec::units::plural;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -74,14 +75,25 @@ fn to_json(node: &v1::Node) -> Value {
     })
 }
 
+fn note_what_is_enforced(nodes: &[v1::Node]) {
+    let mut alike = BTreeMap::<_, Vec<&str>>::new();
+    for node in nodes {
+        let enforced = node.inventory.as_ref().map(|inventory| inventory.enforced.join(", ")).unwrap_or_default();
+        alike.entry(enforced).or_default().push(&node.name);
+    }
+    for (enforced, names) in &alike {
+        let place = if alike.len() == 1 { "every node".to_owned() } else { names.join(", ") };
+        note(format!("enforced on {place}: {}", if enforced.is_empty() { "nothing" } else { enforced }));
+    }
+}
+
 fn rows(node: &v1::Node) -> Vec<Vec<String>> {
     let inventory = node.inventory.clone().unwrap_or_default();
     let labels = joined(inventory.labels.iter().map(|(key, value)| format!("{key}={value}")), ",");
     let name = if labels.is_empty() { node.name.clone() } else { format!("{} ({labels})", node.name) };
-    let enforced = if inventory.enforced.is_empty() { "nothing".to_owned() } else { inventory.enforced.join(",") };
     if node.gpus.is_empty() {
         let why = Some(reason(node)).filter(|why| !why.is_empty()).unwrap_or("no GPUs".to_owned());
-        return vec![[&name, "-", "-", state(node), "-", "-", "-", &enforced, &why].map(str::to_owned).to_vec()];
+        return vec![[&name, "-", "-", state(node), "-", "-", "-", &why].map(str::to_owned).to_vec()];
     }
     let whole = |number: Option<f64>| readable(number.map(f64::round));
     let row = |(info, gpu): (&v1::GpuInfo, &v1::node::Gpu)| {
@@ -96,7 +108,6 @@ fn rows(node: &v1::Node) -> Vec<Vec<String>> {
             format!("{used}/{total}"),
             whole(reading.utilization_pct.map(f64::from)),
             format!("{}/{}", whole(reading.power_w), whole(reading.power_limit_w)),
-            enforced.clone(),
             gpu.reason.clone(),
         ]
     };
@@ -113,8 +124,9 @@ pub async fn list(as_json: bool) -> Result<()> {
     } else if nodes.is_empty() {
         note("no node has joined yet: start `ctl agent` on one");
     } else {
-        let header = ["node", "gpu", "model", "state", "memory MiB", "use %", "power W", "enforced", "reason"];
+        let header = ["node", "gpu", "model", "state", "memory MiB", "use %", "power W", "reason"];
         output::table(&mut stdout(), &header, nodes.iter().flat_map(rows))?;
+        note_what_is_enforced(&nodes);
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Allocations: GPUs that are held for one attempt, or for a server and its attempts in turn.
 
 use crate::Scheduler;
+use crate::job::Job;
 use crate::node::{Node, Reservation, Usage};
 use crate::types::*;
 use berth_spec::{Request, WARMUP_POINT};
@@ -63,7 +64,7 @@ impl Scheduler {
         let (held, node) = (&self.allocations[&placement.allocation], &self.nodes[&placement.node]);
         let is_on_reserved =
             |reserved: Reservation| reserved.job != point.job && reserved.usage.competes_with(held.usage(node));
-        let fills_in = node.reservation.is_some_and(is_on_reserved) && !self.jobs[&point.job].plan.spec.preemptible;
+        let fills_in = node.reservation.is_some_and(is_on_reserved);
         self.allocations.entry(placement.allocation).and_modify(|held| held.fills_in = fills_in);
         self.effects.push(Effect::Start(point, placement));
         self.set_point(point, State::Running, String::new());
@@ -118,8 +119,12 @@ impl Scheduler {
     }
 
     /// How long, by their timeouts, the holders of what `wanted` needs may yet take. Those without one may end any time.
-    pub(crate) fn time_until_free(&self, node: &Node, wanted: Usage) -> Duration {
-        let holders = node.allocations.iter().map(|id| &self.allocations[id]).filter(|held| !held.stopping);
+    pub(crate) fn time_until_free(&self, job: &Job, node: &Node, wanted: Usage) -> Duration {
+        let holders = node
+            .allocations
+            .iter()
+            .map(|id| &self.allocations[id])
+            .filter(|held| !held.stopping && !self.gives_way(held, job));
         let left = |held: &Allocation| {
             let longest = self.jobs[&held.point.job].longest_run(held.point.point, held.server_ready)?;
             let (since, age) = if held.server_ready { (held.since, held.began.1) } else { held.began };

@@ -90,7 +90,7 @@ impl Scheduler {
                 self.preempt(point.job, &Need { request, ..need.clone() }, &name, gpus);
             } else {
                 (reservation.slack, reservation.lent_below) =
-                    (self.time_until_free(node, usage), Some(job.settings.rank));
+                    (self.time_until_free(job, node, usage), Some(job.settings.rank));
             }
             self.nodes.entry(name.clone()).and_modify(|node| node.reservation = Some(reservation));
             self.reserved_nodes.push(name);
@@ -131,7 +131,7 @@ impl Scheduler {
             let (when, spared) = match aim {
                 Aim::Start => (When::Now(job.id), 0),
                 Aim::Preempt => self.after_preemption(job, node)?,
-                Aim::Reserve => (When::Eventually, 0),
+                Aim::Reserve => (self.eventually(job, node), 0),
             };
             let here = failed_on.iter().chain(failed_starts).filter(|(name, _)| *name == node.name);
             let avoid = here.fold(0, |set, (_, gpus)| set | node.with_indexes(gpus));

@@ -9,12 +9,25 @@ use crate::node::{Node, Usage};
 use crate::types::*;
 
 impl Scheduler {
-    fn gives_way(&self, held: &Allocation, to: &Job) -> bool {
+    pub(crate) fn gives_way(&self, held: &Allocation, to: &Job) -> bool {
         let victim = &self.jobs[&held.point.job];
         let (theirs, ours) = (&victim.settings, &to.settings);
         let is_outranked = theirs.rank < ours.rank
             || (theirs.owner == ours.owner && theirs.priority < ours.priority && theirs.rank == ours.rank);
         victim.plan.spec.preemptible && is_outranked
+    }
+
+    /// Once the jobs that will end have ended, and the services that would give way have too.
+    pub(crate) fn eventually(&self, job: &Job, node: &Node) -> When {
+        if self.preemptible_jobs == 0 || node.used_by_services.slots == 0 {
+            return When::Eventually;
+        }
+        let staying = node
+            .allocations
+            .iter()
+            .map(|id| &self.allocations[id])
+            .filter(|held| held.is_service && !self.gives_way(held, job));
+        When::Given(staying.fold(Usage::default(), |sum, held| sum.plus(held.usage(node))))
     }
 
     /// If something here would give way: what stays, and the GPUs that would have to be taken.

@@ -90,3 +90,15 @@ fn preemptible_work_borrows_what_is_kept_for_a_job_that_outranks_it_and_can_stil
     sim.end("3.1", Outcome::Cancelled);
     assert_eq!((sim.show().as_str(), sim.ended[&scavenger]), ("2.1@a[0, 1]", State::Cancelled));
 }
+
+#[test]
+fn a_borrower_neither_widens_nor_ends_the_reservation() {
+    for borrower in ["timeout: 7d", "server: {run: s}\nname: service"] {
+        let mut sim = Sim::with_nodes(&[("a", 3)]);
+        sim.submit("timeout: 10m");
+        sim.submit("gpus: 3");
+        sim.submit(&format!("preemptible: true\npriority: -1\n{borrower}"));
+        sim.submit("timeout: 6d");
+        assert_eq!(sim.show(), "1.1@a[0] 3.1@a[1]", "{borrower}");
+    }
+}

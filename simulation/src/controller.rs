@@ -22,6 +22,8 @@ pub struct Controller {
     paused_until: Duration,
 }
 
+type Answer = oneshot::Receiver<Result<(), Status>>;
+
 enum Activity {
     Idle(Box<Leader>),
     Busy(Pin<Box<dyn Future<Output = Result<Box<Leader>>>>>),
@@ -39,7 +41,7 @@ struct Term {
     streams: BTreeMap<usize, Stream>,
     sessions: u64,
     /// What is under way, with the segments to delete if it succeeds.
-    chore: Option<(oneshot::Receiver<Result<(), Status>>, BTreeSet<String>)>,
+    chore: Option<(Answer, BTreeSet<String>)>,
 }
 
 struct Stream {
@@ -141,7 +143,10 @@ impl Term {
                 let commands = std::mem::take(&mut self.inbox);
                 Box::pin(async move { leader.step(commands, now).await.map(|()| leader) })
             }
-            idle => return Ok(self.activity = Some(idle)),
+            idle => {
+                self.activity = Some(idle);
+                return Ok(());
+            }
         };
         self.activity = Some(match (0..common.random.u32(1..6)).map(|_| poll(step.as_mut())).find(Poll::is_ready) {
             Some(Poll::Ready(leader)) => {
@@ -222,7 +227,8 @@ impl Controller {
 
     /// Whether it took the call. `command` gets the storage, for what the services do beforehand.
     pub fn call(&mut self, command: impl FnOnce(&Storage) -> Option<Command>) -> bool {
-        self.term.as_mut().and_then(|term| Some(term.inbox.push(command(&term.storage)?))).is_some()
+        let Some(term) = &mut self.term else { return false };
+        command(&term.storage).map(|command| term.inbox.push(command)).is_some()
     }
 
     pub fn waits(&self, jobs: Vec<u64>) -> Vec<String> {

@@ -206,7 +206,7 @@ fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
         Command::Submit(finish(common.storage().prepare(request, &Role::Admin)).unwrap().into(), channel().0)
     };
     let (mut deposed, mut successor) = (elect(), elect());
-    finish(successor.step(vec![submit("a", r#"{"run": "x", "sweep": {"n": ["1", "2"]}}"#)], now)).unwrap();
+    finish(successor.step(vec![submit("request 1", r#"{"run": "x", "sweep": {"n": ["1", "2"]}}"#)], now)).unwrap();
     let retry = Command::Retry(Role::Admin, v1::Target { job: 1, point: None }, "b".into(), channel().0);
     assert!(finish(deposed.step(vec![retry], now)).is_err());
     assert_eq!(deposed.scheduler().pending_points(berth_scheduler::JobId(1)), 0);

@@ -16,7 +16,7 @@ fn everything_is_there_from_every_replica(shell: Shell) {
     cluster.submit(SWEEP);
     cluster.ok("head -c 12000000 /dev/urandom > large; ctl submit --wait --run 'cat large; cp large $BERTH_OUTPUT_DIR'; ctl wait 1; true");
     let before = cluster.ok("ctl jobs --all --json; ctl results 1 --json; ctl logs 1");
-    wait_until("the jobs have left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments");
+    wait_until("the jobs have left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments usage");
     wait_until("etcd's history is gone", || cluster.run("etcdctl get --rev 2 anything").stderr.contains("compacted"));
     wait_until("the node has handed in everything", || {
         ["a/tasks", "a/shipments"].iter().all(|dir| cluster.ok(&format!("ls ../{dir}")).is_empty())
@@ -33,7 +33,7 @@ fn everything_is_there_from_every_replica(shell: Shell) {
     }
 
     cluster.ok("touch mended; ctl retry 1; ctl wait 1; ctl rm 2");
-    wait_until("the jobs have left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments");
+    wait_until("the jobs have left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments usage");
     assert_eq!(column(&cluster.results("1"), "/metrics/m"), "1 2 3 4 5 6");
     assert_eq!(column(cluster.json("ctl jobs --all --json").as_array().unwrap(), "/state"), "succeeded");
 }
@@ -60,7 +60,7 @@ fn an_etcd_that_others_share_keeps_its_history_and_replaced_segments_are_deleted
     cluster.add_agent("a", &["--simulate-gpus", "1"]);
     for _ in 0..2 {
         cluster.ok("ctl submit --wait -- true");
-        wait_until("the job has left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments");
+        wait_until("the job has left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments usage");
     }
     wait_until("one segment is left", || files_under(&cluster.state("objects/segments")).len() == 1);
     cluster.ok("etcdctl get --rev 2 anything; ctl show 1; ctl backup file");
@@ -68,7 +68,7 @@ fn an_etcd_that_others_share_keeps_its_history_and_replaced_segments_are_deleted
     let other = "--data-dir other --key-file ../cluster.key --etcd $ETCDCTL_ENDPOINTS --etcd-prefix /other";
     assert_has(cluster.fails(1, &format!("ctl controller --listen 127.0.0.1:0 {other}")), "holds a cluster's history");
     cluster.ok("ctl submit --wait -- true");
-    wait_until("the job has left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments");
+    wait_until("the job has left etcd", || records_in_etcd(&cluster) == "cluster nodes requests segments usage");
     cluster.controller.kill();
     cluster.ok(&format!("ctl restore file {other}"));
     let restored = cluster.spawn("restored.log", &format!("ctl controller --listen $BERTH_ADDR {other}"));

@@ -1,6 +1,6 @@
 //! A controller and its agents, each a process of its own, and a shell that points at them.
 
-use crate::{Daemon, Etcd, FakeNvml, Shell, binary, free_address, wait_until};
+use crate::{Daemon, Etcd, FakeNvml, Shell, binary, free_address, has, wait_until};
 use std::ops::{Deref, DerefMut};
 
 pub struct Cluster {
@@ -60,6 +60,23 @@ impl Cluster {
         let mut cluster = Cluster::new(None);
         cluster.add_nvml_agent("a", nvml);
         cluster
+    }
+
+    /// Adds two users. The commands `ann` and `bob` are `ctl` with their tokens, `$ANN` and `$BOB`.
+    /// `None` without root, or without their Unix accounts.
+    pub fn with_users(mut self) -> Option<Cluster> {
+        let is_possible = self.run("test $EUID = 0 && id berth-ann berth-bob").status == 0;
+        has("root, and the accounts berth-ann and berth-bob", is_possible).then_some(())?;
+        self.ok("chmod 755 ..; chmod 1777 .");
+        for name in ["ann", "bob"] {
+            let token = self.ok(&format!("ctl users add {name} --unix berth-{name}"));
+            self.export(&name.to_uppercase(), token);
+            self.write(
+                &format!("bin/{name}"),
+                &format!("#!/bin/sh\nBERTH_TOKEN=${} exec ctl \"$@\"\n", name.to_uppercase()),
+            );
+        }
+        Some(self)
     }
 
     /// Jobs find the last such node's GPUs under `$NVML`.

@@ -4,21 +4,25 @@ mod cluster;
 mod daemon;
 mod disk;
 mod etcd;
+mod image;
 mod network;
 mod nvml;
 mod replicas;
 mod s3;
 mod shell;
+mod terminal;
 
 pub use cluster::Cluster;
 pub use daemon::Daemon;
 pub use disk::SmallDisk;
 pub use etcd::Etcd;
+pub use image::Image;
 pub use network::{Host, Network};
 pub use nvml::FakeNvml;
 pub use replicas::{Member, Replicas};
 pub use s3::S3;
 pub use shell::{Outcome, Shell};
+pub use terminal::Terminal;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

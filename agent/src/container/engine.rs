@@ -70,14 +70,22 @@ pub(super) async fn remove(docker: &Docker, name: &str) -> Result<(), String> {
     }
 }
 
+/// The engine enters a working directory as root, past any that are closed to the user. So a user's shell does that.
+pub(super) fn command(container: &Container) -> Vec<String> {
+    let enter = container.account.iter().flat_map(|_| ["/bin/sh", "-c", r#"cd "$BERTH_WORKDIR" && exec "$@""#, "sh"]);
+    enter.map(str::to_owned).chain(container.command.iter().cloned()).collect()
+}
+
 /// It gets the account's rights, the host's network as a process would, and nothing of root's.
 pub(super) fn describe(
     container: &Container,
     prepared: &Prepared,
-    env: Vec<String>,
+    mut env: Vec<String>,
     is_terminal: bool,
 ) -> ContainerCreateBody {
     let account = container.account.clone().unwrap_or_else(Account::own);
+    let workdir = prepared.workdir.as_ref().map_or("/".to_owned(), |path| path.display().to_string());
+    env.push(format!("BERTH_WORKDIR={workdir}"));
     let system = rustix::system::sysinfo();
     let memory = Some(container.memory_mib as i64).filter(|mib| *mib > 0).map(|mib| mib << 20);
     let nvidia = DeviceRequest {
@@ -112,11 +120,11 @@ pub(super) fn describe(
     };
     ContainerCreateBody {
         image: Some(container.image.clone()),
-        entrypoint: Some(container.command.clone()),
+        entrypoint: Some(command(container)),
         cmd: Some(Vec::new()),
         env: Some(env),
         user: Some(format!("{}:{}", account.uid, account.gid)),
-        working_dir: prepared.workdir.as_ref().map(|path| path.display().to_string()),
+        working_dir: Some(if container.account.is_some() { "/".to_owned() } else { workdir }),
         labels: Some([("berth.task".to_owned(), container.task_directory.display().to_string())].into()),
         tty: Some(is_terminal),
         open_stdin: Some(true),

@@ -26,6 +26,8 @@ const REQUEST: &str = "BERTH_CONTAINER";
 const PASSED_ON: &str = "BERTH_PASS_";
 const ENDING_FILE: &str = "container.json";
 
+type Variables = Vec<(OsString, OsString)>;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Mount {
     pub host: PathBuf,
@@ -73,7 +75,7 @@ impl Container {
     pub fn proxy(
         &self,
         variables: impl Iterator<Item = (OsString, OsString)>,
-    ) -> serde_json::Result<(Vec<String>, Vec<(OsString, OsString)>)> {
+    ) -> serde_json::Result<(Vec<String>, Variables)> {
         let prefixed = variables.map(|(name, value)| ([PASSED_ON.as_ref(), &*name].join("".as_ref()), value));
         let own = [(REQUEST.into(), serde_json::to_string(self)?.into()), Task::marker(&self.task_directory)];
         let engine = std::env::vars_os().filter(|(name, _)| name == "DOCKER_HOST");

@@ -37,6 +37,14 @@ fn open(path: &Path) -> io::Result<(File, bool)> {
     Ok((file, is_writable))
 }
 
+/// Whether it is within reach, or would be if the caller made it.
+fn could_make(path: &Path) -> bool {
+    let is_there = |above: &&Path| above.symlink_metadata().is_ok();
+    let may_write =
+        |above: &Path| rustix::fs::accessat(CWD, above, Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS).is_ok();
+    path.ancestors().find(is_there).is_some_and(|nearest| nearest == path || may_write(nearest))
+}
+
 fn pin(file: &File, place: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(place.parent().unwrap_or(place))?;
     if file.metadata()?.is_dir() { fs::create_dir(place) } else { File::create(place).map(drop) }?;
@@ -73,6 +81,16 @@ pub(super) fn prepare(container: &Container) -> Result<Prepared, String> {
                 ));
             }
         };
+        for outer in container.mounts.iter().filter(|_| account.is_some()) {
+            let Ok(below) = target.strip_prefix(&outer.container).map(|below| outer.host.join(below)) else { continue };
+            if !with_rights_of(account, || could_make(&below)).unwrap_or(false) {
+                return Err(format!(
+                    "can't mount at {}, since {} can't be made{who}",
+                    target.display(),
+                    below.display()
+                ));
+            }
+        }
         let source = account.map_or(host.clone(), |_| Path::new(PINS).join(&container.name).join(number.to_string()));
         if account.is_some() {
             pin(&file, &source).map_err(|error| format!("the agent can't mount {}: {error}", host.display()))?;

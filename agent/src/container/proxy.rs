@@ -78,7 +78,13 @@ async fn stand_for(container: Container) -> Result<u8> {
 impl Proxy {
     async fn start_container(&self, env: Vec<String>) -> Result<AttachContainerResults, String> {
         let (docker, name) = (&self.docker, &self.container.name);
-        let body = engine::describe(&self.container, &mounts::prepare(&self.container)?, env, self.is_terminal);
+        let mut prepared = mounts::prepare(&self.container)?;
+        if prepared.workdir.is_none() {
+            let image = docker.inspect_image(&self.container.image).await.map_err(explain)?;
+            prepared.workdir =
+                image.config.and_then(|config| config.working_dir).filter(|path| !path.is_empty()).map(Into::into);
+        }
+        let body = engine::describe(&self.container, &prepared, env, self.is_terminal);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
         docker.create_container(Some(options), body).await.map_err(explain)?;
         let detach_keys = Some(DETACH_KEYS.to_owned());
@@ -92,7 +98,7 @@ impl Proxy {
 
     async fn start_exec(&mut self, env: Vec<String>) -> Result<AttachContainerResults, String> {
         let config = ExecConfig {
-            cmd: Some(self.container.command.clone()),
+            cmd: Some(engine::command(&self.container)),
             env: Some(env),
             tty: Some(self.is_terminal),
             attach_stdin: Some(true),
@@ -177,10 +183,11 @@ impl Proxy {
         }
         let listen = |kind| signal(kind).map_err(|error| error.to_string());
         let (stop_signal, mut resizes) = (self.container.stop_signal, listen(SignalKind::window_change())?);
+        // Before the start: the engine would go on to make a container that nobody removes.
+        let mut stops = listen(SignalKind::from_raw(stop_signal)).or_else(|_| listen(SignalKind::terminate()))?;
         let AttachContainerResults { output, mut input } =
             if self.container.is_running { self.start_exec(env).await? } else { self.start_container(env).await? };
-        let (began, mut stops) =
-            (Instant::now(), listen(SignalKind::from_raw(stop_signal)).or_else(|_| listen(SignalKind::terminate()))?);
+        let began = Instant::now();
         tokio::spawn(
             async move { tokio::io::copy(&mut tokio::io::stdin(), &mut input).await.and(input.shutdown().await) },
         );

@@ -71,7 +71,11 @@ pub async fn receive(node: Arc<Node>, dialer: Dialer, v1::OpenTunnel { tunnel, a
     };
     let Some(venue) = venue else { return tunnel.fail(ENDED.to_owned()).await };
     match &opening.kind {
-        Some(Kind::Main(_)) => drop(lock(&venue.main).take().map(|main| main.send((opening, tunnel)))),
+        Some(Kind::Main(_)) => {
+            if let Some(main) = lock(&venue.main).take() {
+                let _ = main.send((opening, tunnel));
+            }
+        }
         Some(Kind::Exec(exec)) => match venue.exec(&node, &exec.words, &opening).await {
             Ok((console, task)) => tunnel.lead_to_task(console, task).await,
             Err(failure) => tunnel.fail(failure.reason).await,

@@ -2,7 +2,9 @@
 
 use super::verdict::Failure;
 use crate::Node;
-use crate::directory::{remove_tree, write_json};
+use crate::account::Account;
+use crate::directory::write_json;
+use crate::errand;
 use crate::gpu::{Gpu, Holder, Verdict};
 use crate::locks::{Locks, gpu_offset};
 use berth_proto::v1::{self, attempt_ended::Outcome};
@@ -30,6 +32,9 @@ pub struct Record {
     pub scratch: PathBuf,
     #[serde(default)]
     pub cgroups: Vec<PathBuf>,
+    /// Of a user's job.
+    #[serde(default)]
+    pub account: Option<Account>,
 }
 
 pub struct Holding {
@@ -121,12 +126,12 @@ impl Holding {
 
     /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.
     pub async fn release(self, node: &Node, allocation: u64) {
-        let Holding { record: Record { gpu_uuids, scratch, cgroups, .. }, pids, locks } = self;
+        let Holding { record: Record { gpu_uuids, scratch, cgroups, account, .. }, pids, locks } = self;
         for cgroup in cgroups {
             crate::limits::remove(&cgroup).await;
         }
         if fs::remove_dir(&scratch).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
-            let _ = tokio::task::spawn_blocking(move || remove_tree(&scratch)).await;
+            let _ = tokio::task::spawn_blocking(move || errand::remove(&scratch, account.as_ref())).await;
         }
         drop(locks);
         for uuid in gpu_uuids {

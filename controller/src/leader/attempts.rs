@@ -13,6 +13,9 @@ use prost::Message;
 /// Past this size, a point's older attempts give up their details, so that its record fits the store.
 const MAX_RECORD_BYTES: usize = crate::store::MAX_VALUE_BYTES / 2;
 
+/// Or a user could keep GPUs through a timeout, a preemption and the admin's cancel.
+const LONGEST_USERS_GRACE_MS: u64 = 15 * 60 * 1000;
+
 impl Leader {
     pub(super) fn change_point(&mut self, point: PointId, change: impl FnOnce(&mut PointRecord)) {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
@@ -97,7 +100,11 @@ impl Leader {
         self.running.insert(id, point);
         self.batch.begun.insert(id.0);
         self.extend_lease(point.job, allocation);
-        self.change_point(point, |record| record.attempts.push(attempt));
+        let fills_in = self.scheduler.holding(allocation).is_some_and(|held| held.fills_in);
+        self.change_point(point, |record| {
+            record.attempts.push(attempt);
+            record.fills_in = fills_in;
+        });
         self.batch.orders.push((node, self.start_order(point, id)?));
         Ok(())
     }
@@ -108,6 +115,9 @@ impl Leader {
         let (mut planned, record) = (orders::start(&job.plan, point.point)?, &job.record);
         if let Some(timeout_ms) = record.timeout_ms.filter(|_| point.point != WARMUP_POINT) {
             planned.limits.get_or_insert_default().timeout_ms = Some(timeout_ms).filter(|ms| *ms > 0);
+        }
+        if let Some(limits) = planned.limits.as_mut().filter(|_| !record.owner.is_empty()) {
+            limits.stop_grace_ms = limits.stop_grace_ms.min(LONGEST_USERS_GRACE_MS);
         }
         let owner = || v1::Owner { user: record.owner.clone(), unix_account: record.unix_account.clone() };
         Ok(order::Kind::Start(v1::Start {

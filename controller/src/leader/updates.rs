@@ -6,7 +6,7 @@ use crate::access::Role;
 use crate::convert;
 use crate::service::store_failed;
 use berth_proto::v1;
-use berth_scheduler::{AllocationId, AttemptId, Event, JobId, PointId};
+use berth_scheduler::{AttemptId, Event, JobId, PointId};
 use tonic::Status;
 
 impl Leader {
@@ -17,19 +17,22 @@ impl Leader {
             return Err(Status::failed_precondition(format!("job {id} has ended, so there is nothing to change")));
         };
         let running = self.running_attempts(id);
-        if let Some(timeout_ms) = request.timeout_ms.filter(|_| *role != Role::Admin) {
-            let present =
-                |point| record.timeout_ms.or(Some(plan.point(point).ok()?.limits.timeout?.as_millis() as u64));
-            let delays = |(point, attempt): &(u32, v1::Attempt)| {
-                let fills_in =
-                    self.scheduler.holding(AllocationId(attempt.allocation)).is_some_and(|held| held.fills_in);
-                fills_in && (timeout_ms == 0 || Some(timeout_ms) > present(*point))
-            };
-            if running.iter().any(delays) {
-                return Err(Status::permission_denied(format!(
-                    "job {id} was let ahead of another because of its timeout, so only the admin can raise that"
-                )));
-            }
+        let job = &self.jobs[&id];
+        let gains = |point: &u32| {
+            let timeout_ms =
+                record.timeout_ms.or_else(|| Some(plan.point(*point).ok()?.limits.timeout?.as_millis() as u64));
+            let rank = convert::settings(&record, &plan).rank;
+            request.timeout_ms.zip(timeout_ms).is_some_and(|(new, old)| old > 0 && (new == 0 || new > old))
+                || (plan.spec.preemptible && request.priority.is_some_and(|new| new.min(0) > rank))
+        };
+        let mut filling_in = running
+            .iter()
+            .map(|(point, _)| point)
+            .filter(|point| job.points.get(point).is_some_and(|record| record.fills_in));
+        if *role != Role::Admin && filling_in.any(gains) {
+            return Err(Status::permission_denied(format!(
+                "job {id} was let ahead of another because of its timeout or its low priority, so only the admin can raise that"
+            )));
         }
         record.is_held = request.held.unwrap_or(record.is_held);
         record.priority = request.priority.or(record.priority);

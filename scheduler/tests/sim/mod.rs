@@ -23,7 +23,8 @@ impl Submitter for NoMachine {
 
 pub fn plan(yaml: &str) -> Arc<Plan> {
     let mut draft = Draft::default();
-    draft.load("job.yaml", &format!("run: x\n{yaml}")).unwrap();
+    let is_service = yaml.contains("name: service");
+    draft.load("job.yaml", &format!("{}{yaml}", if is_service { "" } else { "run: x\n" })).unwrap();
     Arc::new(draft.finish(&NoMachine).unwrap().plan)
 }
 

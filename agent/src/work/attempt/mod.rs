@@ -9,7 +9,6 @@ use super::environment::{Runnable, Setting};
 use super::guests;
 use super::holding::Holding;
 use super::verdict::{Failure, judge};
-use crate::account::Account;
 use crate::errand::Errand;
 use crate::fence::Phase;
 use crate::gpu::Meter;
@@ -146,9 +145,10 @@ impl<'a> Attempt<'a> {
         let holding = self.allocation.holding.insert(holding);
         let account = match preparation::account(&self.start).await {
             // What runs already must be seen to its end, with no more rights than it has.
-            Err(_) if inherited_run.is_some() => Account::owner_of(&holding.record.scratch),
+            Err(_) if inherited_run.is_some() && holding.record.account.is_some() => holding.record.account.clone(),
             account => account?,
         };
+        holding.record.account = account.clone();
         let setting = Arc::new(Setting::new(&node, &self.start, holding, &self.allocation.owner.marker, account)?);
         self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
         if let Some(run) = inherited_run {

@@ -1,13 +1,13 @@
 //! What must be there before an attempt's first task: its account, its directories and its limits.
 
 use super::{Attempt, Step};
-use crate::account::Account;
+use crate::account::{Account, is_root};
 use crate::limits;
 use crate::work::environment::Setting;
 use crate::work::snapshot;
 use crate::work::verdict::Failure;
 use berth_proto::v1::{self, attempt_ended::Outcome};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 
 pub(super) async fn account(start: &v1::Start) -> Step<Option<Account>> {
     let Some(owner) = start.owner.clone() else { return Ok(None) };
@@ -19,7 +19,11 @@ impl Attempt<'_> {
     /// `is_new` is whether the allocation has no server yet.
     pub(super) async fn prepare(&mut self, setting: &Setting, is_new: bool) -> Step {
         let (node, output_dir) = (&self.node, &setting.output_dir);
-        std::fs::create_dir_all(output_dir).map_err(|error| Failure::io("make its output directory", error))?;
+        std::fs::DirBuilder::new()
+            .recursive(true)
+            .mode(if is_root() { 0o700 } else { 0o777 })
+            .create(output_dir)
+            .map_err(|error| Failure::io("make its output directory", error))?;
         if let Some(account) = &setting.account {
             let given = account.take_over(output_dir).and_then(|()| node.directory.open_the_way_to(output_dir));
             // Once it is the user's, the user could put a link in its place.

@@ -1,0 +1,96 @@
+//! `ctl shell`, `ctl exec` and `ctl port-forward`.
+
+use crate::{AWAIT_GO, assert_has};
+use berth_tests::{Cluster, Image, Terminal, has_program, wait_until};
+use std::io::{Read, Write};
+
+fn use_a_shell(cluster: &Cluster, flags: &str) {
+    let Some(terminal) = Terminal::open(cluster) else { return };
+    cluster.ok(&format!("ctl submit --run '{AWAIT_GO}'"));
+    terminal.enter(&format!("SHELL=/bin/bash ann shell --gpus 2 {flags}; echo status $?"));
+    terminal.await_text("needs 2 GPUs");
+    cluster.ok("touch go");
+    terminal.enter("echo GPUs $CUDA_VISIBLE_DEVICES as $(id -u) at $(stty size)");
+    terminal.await_text(&format!("GPUs 0,1 as {} at 24 80", cluster.ok("id -u berth-ann")));
+    terminal.enter("until [ \"$(stty size)\" = '30 100' ]; do sleep 0.02; done; sh -c 'echo re$0; sleep 600' sized");
+    terminal.tmux(&["resize-window", "-x", "100", "-y", "30"]);
+    terminal.await_text("resized");
+    terminal.tmux(&["send-keys", "C-c"]);
+    terminal.await_text("^C");
+    terminal.enter("exit $(($? - 123))");
+    terminal.await_text("status 7");
+    assert_eq!(cluster.gpu_states(), "free free");
+    terminal.enter("stty -a | grep -o ' icanon'; echo the $? end");
+    terminal.await_text("the 0 end");
+
+    terminal.enter(&format!("SHELL=/bin/bash ann shell {flags}"));
+    terminal.enter("echo > begun; sleep 600");
+    cluster.await_line("begun");
+    drop(terminal);
+    cluster.await_gpus("free free");
+}
+
+#[test]
+fn a_shell_waits_for_gpus_behaves_as_a_terminal_and_frees_them() {
+    let Some(cluster) = Cluster::simulated(2).with_users() else { return };
+    use_a_shell(&cluster, "");
+}
+
+#[test]
+fn a_shell_in_a_container_does_too() {
+    let Some(mut cluster) = Cluster::simulated(2).with_users() else { return };
+    let Some(image) = Image::build(&mut cluster) else { return };
+    use_a_shell(&cluster, "--image $IMAGE");
+    assert_eq!(image.containers(), [""; 0]);
+}
+
+#[test]
+fn a_shell_whose_user_goes_while_it_waits_is_cancelled() {
+    let cluster = Cluster::simulated(1);
+    cluster.ok(&format!("ctl submit --run '{AWAIT_GO}'"));
+    let mut waiting = cluster.spawn("said", "ctl shell");
+    wait_until("it waits", || cluster.read("said").contains("needs 1 GPU"));
+    waiting.kill();
+    wait_until("it is cancelled", || cluster.show("2")["state"] == "cancelled");
+    assert_eq!(cluster.ok("touch go; echo 'echo $BERTH_JOB_ID' | ctl shell"), "3");
+}
+
+#[test]
+fn exec_runs_beside_a_job_and_ends_with_it() {
+    let Some(cluster) = Cluster::simulated(2).with_users() else { return };
+    cluster.ok(&format!("ann submit --gpu-ids 1 --run 'echo > begun; {AWAIT_GO}'"));
+    cluster.await_line("begun");
+    let outcome = cluster.run("echo in | ann exec 1 -- sh -c 'cat; id -un; echo $CUDA_VISIBLE_DEVICES >&2; exit 5'");
+    assert_eq!((outcome.status, &*outcome.stdout, &*outcome.stderr), (5, "in\nberth-ann\n", "1\n"));
+    cluster.ok("head -c 5M /dev/urandom > data; ann exec 1 -- cat < data | cmp - data");
+    assert_has(cluster.run("ann exec 1 -- nothing").stderr, "nothing");
+
+    let mut guest = cluster.spawn("guest", "ann exec 1 -- sh -c 'echo $$ > pid; exec sleep 600'");
+    let pid = cluster.await_line("pid").parse().unwrap();
+    cluster.ok("touch go; ctl wait 1");
+    assert_eq!((berth_tests::is_running(pid), guest.wait()), (false, Some(143)));
+    assert_has(cluster.fails(1, "ann exec 1 -- true"), "isn't running");
+}
+
+#[test]
+fn a_services_port_comes_to_localhost() {
+    if !has_program("python3") {
+        return;
+    }
+    let cluster = Cluster::simulated(1);
+    cluster.write("page", &"0123456789".repeat(300_000));
+    cluster.submit(
+        "server:\n  run: python3 -m http.server --bind 127.0.0.1 $BERTH_PORT\n  ready: http://127.0.0.1:$BERTH_PORT/",
+    );
+    wait_until("it serves", || cluster.run("ctl logs --server 1").stdout.contains("GET /"));
+    let mut forwarder = cluster.spawn("address", "ctl port-forward 1 2>/dev/null");
+    let address = cluster.await_line("address");
+    for mut connection in [(); 3].map(|()| std::net::TcpStream::connect(&address).unwrap()) {
+        let mut answer = String::new();
+        connection.write_all(b"GET /page HTTP/1.0\r\n\r\n").unwrap();
+        connection.read_to_string(&mut answer).unwrap();
+        assert!(answer.ends_with(&cluster.read("page")));
+    }
+    cluster.ok("ctl cancel 1");
+    assert_eq!(forwarder.wait(), Some(0));
+}
