@@ -131,8 +131,11 @@ impl Tunnel {
             () = to_user.closed() => return task.stop(),
         };
         drop(terminal);
+        if let End::NotStarted { reason, exit_code: Some(_) } = &exit.end {
+            send(&self.to_user, Kind::Errors(format!("error: {reason}\r\n").into())).await;
+        }
         self.finish(match exit.end {
-            End::Exited(status) => Kind::ExitCode(status),
+            End::Exited(status) | End::NotStarted { exit_code: Some(status), .. } => Kind::ExitCode(status),
             End::Killed(signal) => Kind::ExitCode(128 + signal),
             End::NotStarted { reason, .. } => Kind::Failure(reason),
             End::SupervisorDied | End::Rebooted => Kind::Failure("its supervisor was killed".to_owned()),

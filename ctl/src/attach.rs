@@ -26,7 +26,7 @@ pub struct ExecFlags {
     #[arg(value_parser = cli::target)]
     id: Target,
     /// It gets the job's GPUs, variables, directory and container, and ends with the job
-    #[arg(last = true, required = true, value_name = "CMD ARG")]
+    #[arg(trailing_var_arg = true, required = true, value_name = "CMD ARG")]
     command: Vec<String>,
 }
 
@@ -173,7 +173,12 @@ pub async fn exec(ExecFlags { id, command }: ExecFlags) -> Result<u8> {
 }
 
 async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: TcpStream) -> Result<()> {
-    let opening = v1::Opening { kind: Some(opening::Kind::Ports(opening::Ports { ports })), ..Default::default() };
+    let ports = opening::Ports {
+        ports,
+        client_boot_id: berth_proto::boot_id()?,
+        client_port: local.local_addr()?.port().into(),
+    };
+    let opening = v1::Opening { kind: Some(opening::Kind::Ports(ports)), ..Default::default() };
     let Tunnel { to_job, mut from_job } = Tunnel::open(client, target, opening).await?;
     local.set_nodelay(true)?;
     let (source, sink) = local.split();

@@ -128,7 +128,9 @@ impl Subject {
         let earlier = earlier.map(|(earlier, number): (_, u32)| {
             (
                 format!("attempt {number}"),
-                format!("{} on {}: {}", earlier.state().word(), place(earlier), earlier.reason),
+                format!("{} on {}: {}", earlier.state().word(), place(earlier), earlier.reason)
+                    .trim_end_matches(": ")
+                    .to_owned(),
             )
         });
         facts.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(earlier).collect()

@@ -1,6 +1,7 @@
 //! `ctl users` and `ctl usage`.
 
 use crate::client::{Api, Client};
+use crate::failure::misuse;
 use crate::output::{self, json_number, json_text, note, readable, stdout};
 use anyhow::{Context, Result};
 use berth_proto::v1::{self, change_user_request::Change};
@@ -75,6 +76,9 @@ pub async fn users(command: Command) -> Result<()> {
                     user.name
                 ));
             }
+        }
+        Command::Update(Flags { unix: None, max_gpus: None, .. }) => {
+            return Err(misuse("say what to change: --unix or --max-gpus"));
         }
         Command::Update(Flags { name, unix, max_gpus }) => {
             let old = list().await?.into_iter().find(|user| user.name == name);

@@ -31,7 +31,7 @@ fn errors_give_the_place_and_the_way_out() {
         "sweep: {a: {from: 1, to: 1001}, b: {from: 1, to: 1000}}",
         "sweep: {tp: [1]}\nwhere: tp = 1",
         "sweep: {m: [big]}\nwhere: m * 2 > 1",
-        "image: vllm",
+        "image: vllm\nmounts: [/data]",
         "timeout: soon",
         "memory: 16",
         "metrics: {speed: 'tok/s: \\d+'}",

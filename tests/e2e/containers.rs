@@ -59,9 +59,10 @@ fn a_missing_image_or_command_fails_with_its_cause() {
         cluster.fails(1, "ann submit --wait --image localhost:1/none -- ls"),
         "doesn't have the image localhost:1/none",
     );
+    cluster.ok("ann submit --wait --image $IMAGE --cpus 0.001 -- ls");
     assert_has(cluster.run("ann submit --follow --image $IMAGE -- nothing").stdout, "not found");
     assert_has(
-        cluster.run("ann submit --wait --image $IMAGE --memory 32M --run 'tail /dev/zero'").stderr,
+        cluster.run("ann submit --wait --image $IMAGE --cpus 1 --memory 32M --run 'tail /dev/zero'").stderr,
         "out of memory",
     );
     assert_eq!(image.containers(), [""; 0]);

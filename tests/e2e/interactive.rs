@@ -63,7 +63,7 @@ fn exec_runs_beside_a_job_and_ends_with_it() {
     let outcome = cluster.run("echo in | ann exec 1 -- sh -c 'cat; id -un; echo $CUDA_VISIBLE_DEVICES >&2; exit 5'");
     assert_eq!((outcome.status, &*outcome.stdout, &*outcome.stderr), (5, "in\nberth-ann\n", "1\n"));
     cluster.ok("head -c 5M /dev/urandom > data; ann exec 1 -- cat < data | cmp - data");
-    assert_has(cluster.run("ann exec 1 -- nothing").stderr, "nothing");
+    assert_has(cluster.fails(127, "ann exec 1 nothing -l"), "`nothing`: no such command");
 
     let mut guest = cluster.spawn("guest", "ann exec 1 -- sh -c 'echo $$ > pid; exec sleep 600'");
     let pid = cluster.await_line("pid").parse().unwrap();
@@ -93,4 +93,15 @@ fn a_services_port_comes_to_localhost() {
     }
     cluster.ok("ctl cancel 1");
     assert_eq!(forwarder.wait(), Some(0));
+}
+
+#[test]
+fn a_port_on_which_the_job_does_not_listen_is_refused_also_on_the_node_itself() {
+    let cluster = Cluster::simulated(1);
+    cluster.ok(&format!("ctl submit --ports 2 --run 'echo $BERTH_PORT_2 > port; {AWAIT_GO}'"));
+    let port = cluster.await_line("port");
+    let _forwarder = cluster.spawn("said", &format!("ctl port-forward 1 {port}"));
+    wait_until("it listens", || cluster.read("said").contains("leads to job 1"));
+    let _connection = std::net::TcpStream::connect(format!("127.0.0.1:{port}")).unwrap();
+    wait_until("it says why", || cluster.read("said").contains("nothing listens on port"));
 }

@@ -97,11 +97,15 @@ fn a_preemptible_job_gives_way_with_its_signal_and_runs_again_without_a_retry() 
 }
 
 #[test]
-fn what_was_let_in_for_its_timeout_cannot_raise_it() {
+fn a_user_can_neither_raise_a_timeout_that_let_a_job_in_nor_lift_the_admins_hold() {
     let Some(mut cluster) = Cluster::simulated(2).with_users() else { return };
     cluster.ok(&format!("ann submit --timeout 1h --run '{AWAIT_GO}'; ctl submit --priority 1 --gpus 2 -- true; bob submit --timeout 10m --run '{AWAIT_GO}'"));
     cluster.await_gpus("allocated allocated");
     cluster.controller.restart();
+    assert_has(
+        cluster.fails(1, "bob hold 3 && bob release 3 && ctl hold 3 && bob hold 3 && bob release 3"),
+        "the admin has held",
+    );
     assert_has(cluster.fails(1, "bob update 3 --timeout none"), "only the admin");
     cluster.ok("bob update 3 --timeout 5m && ann update 1 --timeout 2h && ctl update 3 --timeout 3h");
 }

@@ -138,6 +138,7 @@ fn a_root_agent_refuses_a_user_without_an_account() {
     assert_has(cluster.fails(1, run), "the node has no Unix account `berth-nobody`");
     assert_has(cluster.fails(1, &format!("ANN=$(ctl users add eve) {run}")), "eve has no Unix account");
     assert!(!cluster.path("ran").exists());
+    cluster.ok("ctl users update ann --unix berth-ann && ann retry 1 && ann wait 1 && test -e ran");
 }
 
 #[test]

@@ -13,6 +13,9 @@ use std::time::Duration;
 
 /// A pull or a start may be silent for long.
 const PATIENCE: Duration = Duration::from_secs(3600);
+/// The engine refuses smaller limits.
+const LEAST_MIB: i64 = 6;
+const LEAST_MILLICPUS: u32 = 10;
 
 pub(super) fn explain(error: Error) -> String {
     match error {
@@ -87,7 +90,7 @@ pub(super) fn describe(
     let workdir = prepared.workdir.as_ref().map_or("/".to_owned(), |path| path.display().to_string());
     env.push(format!("BERTH_WORKDIR={workdir}"));
     let system = rustix::system::sysinfo();
-    let memory = Some(container.memory_mib as i64).filter(|mib| *mib > 0).map(|mib| mib << 20);
+    let memory = Some(container.memory_mib as i64).filter(|mib| *mib > 0).map(|mib| mib.max(LEAST_MIB) << 20);
     let nvidia = DeviceRequest {
         device_ids: Some(container.nvidia_gpus.clone()),
         capabilities: Some(vec![vec!["gpu".to_owned()]]),
@@ -106,7 +109,9 @@ pub(super) fn describe(
         shm_size: Some(memory.unwrap_or((system.totalram * u64::from(system.mem_unit) / 2) as i64)),
         memory,
         memory_swap: memory,
-        nano_cpus: Some(i64::from(container.millicpus) * 1_000_000),
+        nano_cpus: Some(container.millicpus)
+            .filter(|share| *share > 0)
+            .map(|share| i64::from(share.max(LEAST_MILLICPUS)) * 1_000_000),
         cpuset_cpus: Some(joined(&container.cpus, ",")),
         cap_drop: container.account.is_some().then(|| vec!["ALL".to_owned()]),
         security_opt: Some(vec!["no-new-privileges".to_owned()]),

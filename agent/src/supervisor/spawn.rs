@@ -91,7 +91,9 @@ pub fn start(
     };
     spawn().map_err(|error| match error.kind() {
         ErrorKind::NotFound if program.contains(' ') => End::NotStarted {
-            reason: format!("can't run `{program}`: no such command; for a script, use --run"),
+            reason: format!(
+                "can't run `{program}`: no such command; a script needs a shell, as with `submit --run` or `sh -c`"
+            ),
             exit_code: Some(127),
         },
         ErrorKind::NotFound => {

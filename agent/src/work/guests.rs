@@ -80,7 +80,7 @@ pub async fn receive(node: Arc<Node>, dialer: Dialer, v1::OpenTunnel { tunnel, a
             Ok((console, task)) => tunnel.lead_to_task(console, task).await,
             Err(failure) => tunnel.fail(failure.reason).await,
         },
-        Some(Kind::Ports(ports)) => match venue.connect(&ports.ports).await {
+        Some(Kind::Ports(ports)) => match venue.connect(&node, ports).await {
             Ok(stream) => tunnel.lead_to_port(stream).await,
             Err(reason) => tunnel.fail(reason).await,
         },
@@ -130,12 +130,15 @@ impl Venue {
         ))
     }
 
-    async fn connect(&self, ports: &[u32]) -> Result<TcpStream, String> {
-        let ports: Vec<u16> = ports
+    async fn connect(&self, node: &Node, wanted: &v1::opening::Ports) -> Result<TcpStream, String> {
+        let ports: Vec<u16> = wanted
+            .ports
             .iter()
             .filter_map(|port| if *port == 0 { self.setting.port() } else { (*port).try_into().ok() })
             .collect();
-        for port in &ports {
+        let is_the_client =
+            |port: u16| wanted.client_boot_id == node.directory.boot_id && wanted.client_port == u32::from(port);
+        for port in ports.iter().filter(|port| !is_the_client(**port)) {
             if let Ok(stream) = TcpStream::connect(("localhost", *port)).await {
                 return Ok(stream);
             }

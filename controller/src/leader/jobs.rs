@@ -143,6 +143,12 @@ impl Leader {
         } else {
             self.add_job(record, plan, environment, stored, None);
         }
+        // A wrong account may be why it failed.
+        if let Some(job) = self.jobs.get_mut(&id)
+            && let Some(user) = self.users.get(job.record.owner.as_str())
+        {
+            job.record.unix_account = user.unix_account.clone();
+        }
         let before = self.scheduler.pending_points(id);
         self.apply(Event::Retry(id, target.point));
         let points = self.scheduler.pending_points(id) - before;

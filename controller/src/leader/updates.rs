@@ -34,6 +34,12 @@ impl Leader {
                 "job {id} was let ahead of another because of its timeout or its low priority, so only the admin can raise that"
             )));
         }
+        if request.held == Some(false) && record.is_held_by_admin && *role != Role::Admin {
+            return Err(Status::permission_denied(format!(
+                "the admin has held job {id}, so only the admin can release it"
+            )));
+        }
+        record.is_held_by_admin = request.held.filter(|_| *role == Role::Admin).unwrap_or(record.is_held_by_admin);
         record.is_held = request.held.unwrap_or(record.is_held);
         record.priority = request.priority.or(record.priority);
         record.priority_from_admin = request.priority.filter(|_| *role == Role::Admin).or(record.priority_from_admin);
