@@ -189,3 +189,12 @@ impl Ledger {
         std::mem::take(&mut self.unsent)
     }
 }
+
+#[test]
+fn a_lease_counts_from_its_request_however_late_it_arrives() {
+    let held = Held { requeue_after: Some(Duration::from_secs(60)), ..Default::default() };
+    let mut ledger = Ledger { allocations: [(7, held)].into(), ..Default::default() };
+    let renewal = order::Kind::Renewed(v1::Renewal { sent_at_ms: 1000, allocations: vec![7] });
+    let actions = ledger.obey(renewal, Duration::from_secs(50));
+    assert!(matches!(actions[..], [Action::Extend(7, until)] if until == Duration::from_secs(61)), "{actions:?}");
+}

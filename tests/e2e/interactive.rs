@@ -63,7 +63,7 @@ fn exec_runs_beside_a_job_and_ends_with_it() {
     let outcome = cluster.run("echo in | ann exec 1 -- sh -c 'cat; id -un; echo $CUDA_VISIBLE_DEVICES >&2; exit 5'");
     assert_eq!((outcome.status, &*outcome.stdout, &*outcome.stderr), (5, "in\nberth-ann\n", "1\n"));
     cluster.ok("head -c 5M /dev/urandom > data; ann exec 1 -- cat < data | cmp - data");
-    assert_has(cluster.fails(127, "ann exec 1 nothing -l"), "`nothing`: no such command");
+    assert_has(cluster.fails(127, "ann exec 1 ./nothing -l"), "can't run `./nothing`");
 
     let mut guest = cluster.spawn("guest", "ann exec 1 -- sh -c 'echo $$ > pid; exec sleep 600'");
     let pid = cluster.await_line("pid").parse().unwrap();

@@ -26,6 +26,8 @@ const START_PATIENCE: Duration = Duration::from_secs(10);
 /// A sequence that nobody types, in place of Ctrl-P Ctrl-Q.
 const DETACH_KEYS: &str = "ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-@";
 
+const KILLED: i64 = 137;
+
 struct Proxy {
     docker: Docker,
     container: Container,
@@ -73,6 +75,10 @@ async fn stand_for(container: Container) -> Result<u8> {
     };
     let _ = write_json(&file, &ending);
     Ok(if let End::Exited(status) = ending.end { status as u8 } else { 1 })
+}
+
+fn kills_for_memory_on_the_node() -> Option<u64> {
+    std::fs::read_to_string("/proc/vmstat").ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 impl Proxy {
@@ -175,7 +181,8 @@ impl Proxy {
         let passed_on = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some(format!("{}={}", name.to_str()?.strip_prefix(PASSED_ON)?, value.display()))
         };
-        let env = std::env::vars_os().filter_map(passed_on).collect();
+        let (env, earlier_kills) =
+            (std::env::vars_os().filter_map(passed_on).collect(), kills_for_memory_on_the_node());
         // The terminal inside does the editing and the echo.
         if let Ok(mut modes) = termios::tcgetattr(std::io::stdin()) {
             modes.make_raw();
@@ -222,6 +229,9 @@ impl Proxy {
             status = until_the_end => status?,
             never = pass_on_signals => never,
         };
+        // The engine misses the kill if the container is gone too soon after it.
+        let ran_out_of_memory =
+            ran_out_of_memory || (status == KILLED && kills_for_memory_on_the_node() > earlier_kills);
         Ok(Ending {
             end: End::Exited(status as i32),
             duration: Some(began.elapsed()),

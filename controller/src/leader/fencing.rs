@@ -16,6 +16,11 @@ const MARGIN: Duration = Duration::from_secs(1);
 /// Two clocks may differ in pace by one part in this many.
 const DRIFT: u32 = 50;
 
+/// How long after its request a lease has ended on the node.
+fn surely_over(period: Duration) -> Duration {
+    period + period / DRIFT + MARGIN
+}
+
 #[derive(Default)]
 pub(super) struct Leases {
     expiries: BTreeMap<AllocationId, Duration>,
@@ -46,7 +51,7 @@ impl Leader {
     /// Gives the allocation a whole period from now, if its job has `requeue_after`.
     pub(super) fn extend_lease(&mut self, job: JobId, allocation: AllocationId) {
         if let Some(period) = self.requeue_after(job) {
-            self.leases.set(allocation, self.now.since_election + period + period / DRIFT + MARGIN);
+            self.leases.set(allocation, self.now.since_election + surely_over(period));
         }
     }
 
@@ -67,4 +72,9 @@ impl Leader {
             self.declare_gone(&held, Outcome::Fenced, reason);
         }
     }
+}
+
+#[test]
+fn the_leader_allows_for_drift_and_for_the_kill() {
+    assert_eq!(surely_over(Duration::from_secs(1000)), Duration::from_secs(1021));
 }
