@@ -88,10 +88,14 @@ impl Enforcer {
     }
 }
 
+/// A cgroup's files and /proc/vmstat have the same line for it.
+pub fn out_of_memory_kills_in(file: impl AsRef<Path>) -> Option<u64> {
+    fs::read_to_string(file).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
 pub fn out_of_memory_kills(cgroups: &[PathBuf]) -> u64 {
     let files = cgroups.iter().flat_map(|cgroup| ["memory.events", "memory.oom_control"].map(|file| cgroup.join(file)));
-    let count = |text: String| text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse::<u64>().ok());
-    files.filter_map(|file| count(fs::read_to_string(file).ok()?)).sum()
+    files.filter_map(out_of_memory_kills_in).sum()
 }
 
 /// Only a supervisor that was killed can have left a process there.

@@ -85,6 +85,11 @@ pub(crate) fn is_berths(name: &str) -> bool {
     }
 }
 
+fn staged_archives(staging: &Path) -> io::Result<impl Iterator<Item = PathBuf>> {
+    let paths = fs::read_dir(staging)?.flatten().map(|entry| entry.path());
+    Ok(paths.filter(|path| path.extension().is_some_and(|extension| extension == "tar")))
+}
+
 impl Logs {
     pub fn open(data_dir: &Path, objects: Objects) -> io::Result<Logs> {
         // Staged bytes aren't synced, so those from before a reboot can't be trusted. Agents still have them.
@@ -93,8 +98,7 @@ impl Logs {
         for entry in fs::read_dir(data_dir.join("staging"))? {
             Some(entry?.path()).filter(|path| *path != staging).map_or(Ok(()), fs::remove_dir_all)?;
         }
-        let is_outputs = |path: &PathBuf| path.extension().is_some_and(|extension| extension == "tar");
-        fs::read_dir(&staging)?.flatten().map(|entry| entry.path()).filter(is_outputs).try_for_each(fs::remove_file)?;
+        staged_archives(&staging)?.try_for_each(fs::remove_file)?;
         let (growth, uploads, problem) = Default::default();
         Ok(Logs { staging, objects, growth, uploads, problem })
     }
@@ -205,9 +209,7 @@ impl Logs {
             let mut quiet_looks = 0;
             while quiet_looks < 5 {
                 tokio::time::sleep(Duration::from_millis(100)).await;
-                let is_archive =
-                    |entry: fs::DirEntry| entry.path().extension().is_some_and(|extension| extension == "tar");
-                let is_busy = fs::read_dir(&self.staging).into_iter().flatten().flatten().any(is_archive);
+                let is_busy = staged_archives(&self.staging).is_ok_and(|mut archives| archives.next().is_some());
                 quiet_looks = if is_busy { 0 } else { quiet_looks + 1 };
             }
         };

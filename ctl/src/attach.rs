@@ -1,7 +1,7 @@
 //! `ctl shell`, `ctl exec` and `ctl port-forward`: tunnels through the controller to a running job.
 
 use crate::client::{Api, Client};
-use crate::output::{note, stdout};
+use crate::output::{self, note};
 use crate::{cli, submit, wait};
 use anyhow::{Context, Result, anyhow, bail};
 use berth_proto::v1::{self, AttachRequest, Target, frame::Kind, opening};
@@ -202,9 +202,7 @@ pub async fn port_forward(PortFlags { id, ports }: PortFlags) -> Result<u8> {
     let listener = TcpListener::bind(("127.0.0.1", local)).await;
     let listener =
         listener.with_context(|| format!("can't listen on port {local} here; choose another, as in LOCAL:REMOTE"))?;
-    let mut out = stdout();
-    writeln!(out, "{}", listener.local_addr()?).and_then(|()| out.flush())?;
-    drop(out);
+    output::line(listener.local_addr()?)?;
     note(format!("this leads to job {id} until it ends, or Ctrl-C"));
     let serve = async {
         let mut connections = FuturesUnordered::new();

@@ -2,7 +2,7 @@
 
 use crate::cli;
 use crate::client::Client;
-use crate::output::{joined, json_metrics, json_number, plain, readable, stdout, timestamp};
+use crate::output::{joined, json_metrics, json_number, plain, readable, timestamp};
 use crate::wait::until_interrupted;
 use anyhow::Result;
 use berth_proto::v1::{self, State, Target};
@@ -10,7 +10,6 @@ use berth_spec::WARMUP_POINT;
 use clap::Args;
 use serde_json::{Value, json};
 use std::collections::HashSet;
-use std::io::Write;
 
 #[derive(Args)]
 pub struct Flags {
@@ -73,8 +72,7 @@ impl Printer {
                 joined(sample.gpus.iter().map(gpu).chain(metrics), "  ")
             ))
         };
-        let mut out = stdout();
-        Ok(writeln!(out, "{line}").and_then(|()| out.flush())?)
+        Ok(crate::output::line(line)?)
     }
 
     fn print_final(&self, point: &v1::Point, seen: &mut HashSet<u64>) -> Result<()> {

@@ -13,6 +13,11 @@ pub fn stdout() -> BufWriter<StdoutLock<'static>> {
     BufWriter::new(io::stdout().lock())
 }
 
+pub fn line(text: impl std::fmt::Display) -> io::Result<()> {
+    let mut out = stdout();
+    writeln!(out, "{text}").and_then(|()| out.flush())
+}
+
 pub fn note(message: impl std::fmt::Display) {
     let lines: Vec<String> = message.to_string().lines().map(plain).collect();
     let _ = writeln!(io::stderr(), "{}", lines.join("\n"));

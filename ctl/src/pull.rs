@@ -2,7 +2,7 @@
 
 use crate::cli;
 use crate::client::Client;
-use crate::output::{note, plain, stdout};
+use crate::output::{self, note, plain};
 use anyhow::{Context, Result};
 use berth_proto::v1::{self, ReadOutputsRequest, Target};
 use clap::Args;
@@ -37,8 +37,7 @@ pub async fn pull(Flags { id, output }: Flags) -> Result<u8> {
             let problem = fetch(&client, target, &attempt, &directory).await?;
             if problem.is_none() {
                 pulled += 1;
-                let mut out = stdout();
-                writeln!(out, "{}", plain(&directory.to_string_lossy())).and_then(|()| out.flush())?;
+                output::line(plain(&directory.to_string_lossy()))?;
             }
             problem
         } else {

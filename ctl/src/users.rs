@@ -8,7 +8,6 @@ use berth_proto::v1::{self, change_user_request::Change};
 use berth_spec::units::plural;
 use clap::{Args, Subcommand};
 use serde_json::json;
-use std::io::Write;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -49,11 +48,6 @@ fn cap(text: &str) -> Result<Cap, &'static str> {
     }
 }
 
-fn print(token: &str) -> Result<()> {
-    let mut out = stdout();
-    Ok(writeln!(out, "{token}").and_then(|()| out.flush())?)
-}
-
 fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
 }
@@ -69,7 +63,7 @@ pub async fn users(command: Command) -> Result<()> {
         Command::Add(Flags { name, unix, max_gpus }) => {
             let user =
                 v1::User { name, unix_account: unix.unwrap_or_default(), max_gpus: max_gpus.and_then(|cap| cap.0) };
-            print(&change(Change::Add, user.clone()).await?.token)?;
+            output::line(change(Change::Add, user.clone()).await?.token)?;
             if user.unix_account.is_empty() {
                 note(format!(
                     "note: agents that run as root refuse {0}'s jobs until `ctl users update {0} --unix ACCOUNT`",
@@ -116,8 +110,8 @@ pub async fn users(command: Command) -> Result<()> {
         }
         Command::RotateJoinToken => {
             let request = v1::RotateJoinTokenRequest { key };
-            print(
-                &client
+            output::line(
+                client
                     .call(async |mut api| Ok(api.rotate_join_token(request.clone()).await?.into_inner().token))
                     .await?,
             )?;

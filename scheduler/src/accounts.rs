@@ -1,6 +1,7 @@
 //! Fair share: what each user has had lately, holds now, and may hold.
 
 use crate::Scheduler;
+use crate::job::Job;
 use crate::types::Owner;
 use std::time::Duration;
 
@@ -44,6 +45,12 @@ impl Scheduler {
     /// In GPU-milliseconds. Lower goes first.
     pub(crate) fn share(&self, owner: &Owner) -> u64 {
         self.accounts.get(owner).map_or(0, |account| (account.used_at(self.now) * 1e3) as u64)
+    }
+
+    /// The owner's cap, if it keeps the lane from starting. Work without GPUs is never capped.
+    pub(crate) fn cap_in_the_way(&self, job: &Job, lane: usize) -> Option<u32> {
+        let gpus = job.lanes[lane].request.gpus;
+        self.exceeded_cap(&job.settings.owner, gpus).filter(|_| gpus > 0)
     }
 
     /// The owner's cap, if `more` GPUs would exceed it.

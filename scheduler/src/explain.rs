@@ -108,7 +108,7 @@ impl Scheduler {
             format!("waits for point {id}.{earlier}, which comes first in its `cutoff` series")
         } else if job.is_full() {
             format!("`max_parallel` is {}, and that many are running", job.allocations.len())
-        } else if let Some(most) = self.exceeded_cap(owner, gpus).filter(|_| gpus > 0) {
+        } else if let Some(most) = self.cap_in_the_way(job, lane) {
             format!(
                 "needs {}, but {owner} has {} of the {most} allowed",
                 plural(gpus, "GPU"),

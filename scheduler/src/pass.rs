@@ -46,9 +46,7 @@ impl Scheduler {
         }
         let job = &self.jobs[&point.job];
         let copies = self.server_copies(job, lane);
-        let is_capped = self
-            .exceeded_cap(&job.settings.owner, job.lanes[lane].request.gpus)
-            .is_some_and(|_| job.lanes[lane].request.gpus > 0);
+        let is_capped = self.cap_in_the_way(job, lane).is_some();
         if job.is_full() || is_capped || (copies > 0 && !self.is_another_copy_worthwhile(point, copies, now)) {
             return false;
         }

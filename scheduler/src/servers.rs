@@ -3,6 +3,7 @@
 use crate::Scheduler;
 use crate::fit::{Need, When};
 use crate::job::Job;
+use crate::suspects::places;
 use crate::types::*;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -120,11 +121,11 @@ impl Scheduler {
     /// Whether all the failed starts share a node or a GPU, and the point could run without that.
     fn may_start_elsewhere(&self, job: &Job, point: u32) -> bool {
         let Some(((node, gpus), others)) = job.failed_starts(point).split_first() else { return false };
-        let is_common = |gpu: &Option<u32>| {
+        let is_common = |Place { gpu, .. }: &Place| {
             others.iter().all(|(name, used)| name == node && gpu.is_none_or(|gpu| used.contains(&gpu)))
         };
-        gpus.iter().copied().map(Some).chain([None]).filter(is_common).any(|gpu| {
-            let need = Need { shunned: vec![Place { node: node.clone(), gpu }], ..job.need(job.request_of(point)) };
+        places(node, gpus).filter(is_common).any(|place| {
+            let need = Need { shunned: vec![place], ..job.need(job.request_of(point)) };
             self.nodes.values().any(|node| node.fit(&need, When::Eventually).is_ok())
         })
     }

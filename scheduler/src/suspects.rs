@@ -32,14 +32,14 @@ fn limit(place: &Place) -> u32 {
     if place.gpu.is_some() { GPU_STRIKES } else { NODE_STRIKES }
 }
 
-fn places(node: &NodeName, gpus: &[u32]) -> impl Iterator<Item = Place> {
+pub(crate) fn places(node: &NodeName, gpus: &[u32]) -> impl Iterator<Item = Place> {
     gpus.iter().copied().map(Some).chain([None]).map(|gpu| Place { node: node.clone(), gpu })
 }
 
 impl Suspects {
     pub fn new(stored: Vec<Place>) -> Suspects {
-        let record = |place: Place| (Record { strikes: limit(&place), successes_until_next_try: PATIENCE }, place);
-        Suspects(stored.into_iter().map(record).map(|(record, place)| (place, record)).collect())
+        let record = |place: &Place| Record { strikes: limit(place), successes_until_next_try: PATIENCE };
+        Suspects(stored.iter().map(|place| (place.clone(), record(place))).collect())
     }
 
     pub fn to_store(&self) -> Vec<Place> {
@@ -77,10 +77,10 @@ impl Suspects {
 impl Scheduler {
     /// Keeps `need` off the job's suspects if there is room elsewhere, or if it is worth waiting for some.
     pub(crate) fn shunning_suspects(&self, job: &Job, need: Need, allowed: impl Fn(&Node) -> bool) -> Need {
-        let wary = Need { shunned: job.suspects.shunned().cloned().collect(), ..need.clone() };
-        if wary.shunned.is_empty() {
+        if job.suspects.shunned().next().is_none() {
             return need;
         }
+        let wary = Need { shunned: job.suspects.shunned().cloned().collect(), ..need.clone() };
         let fits = |when| self.nodes.values().any(|node| allowed(node) && node.fit(&wary, when).is_ok());
         let mut held = job.allocations.iter().map(|id| &self.allocations[id]);
         let works_elsewhere = job.count(State::Succeeded) > 0

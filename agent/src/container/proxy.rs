@@ -78,7 +78,7 @@ async fn stand_for(container: Container) -> Result<u8> {
 }
 
 fn kills_for_memory_on_the_node() -> Option<u64> {
-    std::fs::read_to_string("/proc/vmstat").ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    crate::limits::out_of_memory_kills_in("/proc/vmstat")
 }
 
 impl Proxy {

@@ -21,7 +21,10 @@ pub struct Launcher(Arc<Mutex<VecDeque<UnixStream>>>);
 fn spawn() -> io::Result<UnixStream> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     let mut command = tokio::process::Command::new(OWN_BINARY);
-    command.arg0("ctl").arg(SUPERVISE_COMMAND).env_remove("BERTH_TOKEN").env_remove("BERTH_JOIN_TOKEN");
+    command.arg0("ctl").arg(SUPERVISE_COMMAND);
+    for name in super::TOKENS {
+        command.env_remove(name);
+    }
     let mut child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     tokio::spawn(async move { child.wait().await });
     ours.set_nonblocking(true)?;

@@ -30,6 +30,8 @@ pub const RESTORE_COMMAND: &str = "__restore";
 /// Still the same program after an upgrade has replaced its file.
 pub const OWN_BINARY: &str = "/proc/self/exe";
 
+/// The variables that neither a supervisor nor a job inherits.
+pub const TOKENS: [&str; 2] = ["BERTH_TOKEN", "BERTH_JOIN_TOKEN"];
 /// How long clean-up after a task holds back, to stay out of the way of the next task's start.
 pub const HAND_OVER: Duration = Duration::from_millis(20);
 

@@ -9,7 +9,7 @@ use crate::container::{self, Container, Mount};
 use crate::fence::Fence;
 use crate::gpu::{Gpu, Vendor};
 use crate::processes::MARKER;
-use crate::supervisor::{Launch, Task};
+use crate::supervisor::{Launch, TOKENS, Task};
 use berth_proto::v1::{self, attempt_ended::Outcome};
 use berth_spec::units::joined;
 use berth_spec::{Template, is_set_by_berth};
@@ -22,7 +22,6 @@ use std::time::Duration;
 
 /// All that a job with `inherit_env: false` gets of the agent's environment.
 const BASIC_VARIABLES: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ"];
-const TOKENS: [&str; 2] = ["BERTH_TOKEN", "BERTH_JOIN_TOKEN"];
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// The script is its `$0`.
 const SHELL_IN_AN_IMAGE: &str =

@@ -14,7 +14,7 @@ impl Service {
         role: Role,
         sink: Sink<v1::SnapshotReceipt>,
     ) -> Answer<()> {
-        let mut next = async || parts.message().await?.ok_or_else(|| Status::cancelled("the upload broke off"));
+        let mut next = async || parts.message().await?.ok_or_else(super::uploads::broke_off);
         let (sha256, logs) = (next().await?.sha256, &self.0.logs);
         let name = snapshot_name(&self.0.storage.keys.snapshot_name(role.owner(), &sha256));
         // With `--retain` it is stored anew, or it could be pruned before its job is known.

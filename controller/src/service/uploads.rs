@@ -4,7 +4,7 @@ use super::{Answer, Service, Sink};
 use berth_proto::v1;
 use tonic::{Status, Streaming};
 
-fn broke_off() -> Status {
+pub(super) fn broke_off() -> Status {
     Status::cancelled("the upload broke off")
 }
 

@@ -15,7 +15,6 @@ use berth_proto::v1::{self, Target};
 use berth_spec::units::plural;
 use berth_spec::{Diagnostic, Draft, MAX_FILE_BYTES, Plan, Submission};
 use serde_json::json;
-use std::io::Write;
 use std::path::Path;
 
 /// Leaves room in a message for the job file and the environment.
@@ -130,8 +129,7 @@ pub async fn submit(flags: Flags) -> Result<u8> {
     }
     let (client, target, plan) = queue(&flags, false).await?;
     if !flags.wait && !flags.follow {
-        let mut out = stdout();
-        return Ok(writeln!(out, "{target}").and_then(|()| out.flush()).map(|()| 0)?);
+        return Ok(crate::output::line(target).map(|()| 0)?);
     }
     let attach = async {
         note(format!(
