@@ -25,7 +25,7 @@ pub use archive::unpack;
 pub use container::{CONTAINER_COMMAND, run_container_command};
 pub use errand::{ERRAND_COMMAND, run_errand};
 pub use gpu::{Backend, PowerControl, occupancy, restore_settings};
-pub use supervisor::{RESTORE_COMMAND, SUPERVISE_COMMAND, supervise};
+pub use supervisor::{OWN_BINARY, RESTORE_COMMAND, SUPERVISE_COMMAND, supervise};
 pub use sys::{RESOURCES, detach, limit_malloc_arenas};
 
 use anyhow::{Context, Result, bail};

@@ -55,6 +55,9 @@ where
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let Forwarding { own, shared, connections } = self.clone();
         Box::pin(async move {
+            if crate::health::is_standard_call(request.uri().path()) {
+                return own.oneshot(request).await;
+            }
             let caller = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
             let caller = caller.and_then(|connection| connection.get_ref().remote_addr());
             match find_leader(&shared, &connections, caller, !request.headers().contains_key(FORWARDED)).await {

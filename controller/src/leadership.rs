@@ -83,7 +83,9 @@ async fn lead(shared: &Arc<Shared>, term: Box<dyn Term>) -> Result<Infallible> {
             .then(|| *route = Route::Nowhere("this one is taking over".to_owned()))
             .is_some()
     });
+    let term = shared.telemetry.begin_term(term);
     let mut leader = Leader::load(shared.storage.clone(), shared.live.clone(), term, now()).await?;
+    shared.telemetry.note(&leader.milestones, elected.into_std());
     tracing::info!("leading");
     let (sender, mut inbox) = mpsc::channel(BATCH_COMMANDS);
     let mut chores = JoinSet::new();
@@ -97,6 +99,8 @@ async fn lead(shared: &Arc<Shared>, term: Box<dyn Term>) -> Result<Infallible> {
             _ = inbox.recv_many(&mut commands, BATCH_COMMANDS) => {}
             () = sleep_until(deadline.unwrap_or(elected)), if deadline.is_some() => {}
         }
+        let began = std::time::Instant::now();
         leader.step(commands, now()).await?;
+        shared.telemetry.note(&leader.milestones, began);
     }
 }

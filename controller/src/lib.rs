@@ -6,6 +6,7 @@ mod backup;
 mod blobs;
 mod convert;
 mod forward;
+mod health;
 mod housekeeping;
 mod keys;
 pub mod leader;
@@ -21,6 +22,7 @@ mod shared_values;
 mod storage;
 pub mod store;
 mod submission;
+mod telemetry;
 mod views;
 
 pub use access::Role;
@@ -62,6 +64,7 @@ struct Shared {
     /// Written to by housekeeping, and read by backups.
     housekeeping: RwLock<()>,
     tunnels: service::Tunnels,
+    telemetry: telemetry::Telemetry,
     data_dir: PathBuf,
 }
 
@@ -82,6 +85,11 @@ impl Handle {
         let no_jobs =
             || async { self.0.storage.archive.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
         self.0.live.quiet_for() >= period && no_jobs().await
+    }
+
+    /// Why it can't serve calls, if it can't.
+    pub fn obstacle(&self) -> Option<String> {
+        health::obstacle(&self.0.route.borrow())
     }
 
     /// Lets a standby take over at once. The process must exit next.
@@ -135,6 +143,7 @@ impl Controller {
             retain: config.retain,
             housekeeping: RwLock::default(),
             tunnels: Default::default(),
+            telemetry: telemetry::Telemetry::new(&advertised),
             data_dir: dir.clone(),
         };
         shared.publish_tokens().await?;
@@ -152,6 +161,8 @@ impl Controller {
         let (service, keys) = (service::Service(shared.clone()), &shared.storage.keys);
         let cluster = ClusterServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let agents = AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        telemetry::observe(&shared);
+        let (reporter, health) = tonic_health::server::health_reporter();
         let server = tonic::transport::Server::builder()
             .tls_config(keys.tls())?
             .http2_keepalive_interval(Some(Duration::from_secs(10)))
@@ -160,9 +171,13 @@ impl Controller {
             .layer(forward::layer(shared.clone()))
             .add_service(InterceptedService::new(cluster, service.gate(false)))
             .add_service(InterceptedService::new(agents, service.gate(true)))
+            .add_service(health)
+            .add_service(health::reflection().build_v1()?)
+            .add_service(health::reflection().build_v1alpha()?)
             .serve_with_incoming(incoming);
         let mut tasks = tokio::task::JoinSet::new();
         tasks.spawn(leadership::lead_forever(shared.clone()));
+        tasks.spawn(health::report(reporter, shared.route.subscribe()));
         tasks.spawn(async { server.await.context("the server stopped") });
         tasks.spawn(async move {
             loop {

@@ -25,8 +25,7 @@ pub struct Objects {
 }
 
 fn s3(bucket: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
-    #[allow(deprecated, reason = "as for Berth's own connections")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    berth_proto::choose_tls_provider();
     let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
     let is_plain = builder.get_config_value(&AmazonS3ConfigKey::Endpoint).is_some_and(|url| url.starts_with("http://"));
     // Callers try again themselves, and would rather hear of an outage.

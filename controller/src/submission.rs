@@ -35,6 +35,7 @@ impl Storage {
             allow_unplaceable,
             snapshot_sha256,
             interactive,
+            traceparent,
             ..
         } = request;
         check_key(&key)?;
@@ -75,6 +76,7 @@ impl Storage {
         let record = JobRecord {
             owner: role.owner().to_owned(),
             snapshot,
+            traceparent: berth_proto::trace::current_or(&traceparent).unwrap_or_default(),
             is_interactive: interactive,
             name: label(&plan.spec.name),
             user: label(if *role == Role::Admin { &user } else { role.owner() }),

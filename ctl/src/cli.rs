@@ -22,7 +22,7 @@ pub enum Command {
     /// Run a cluster's controller
     Controller(Box<daemons::ControllerFlags>),
     /// Offer this machine's GPUs to a controller
-    Agent(daemons::AgentFlags),
+    Agent(Box<daemons::AgentFlags>),
 }
 
 #[derive(Subcommand)]

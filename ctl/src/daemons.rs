@@ -2,6 +2,7 @@
 
 use crate::failure::misuse;
 use crate::storage::StorageFlags;
+use crate::telemetry::{self, Telemetry};
 use anyhow::{Context, Result};
 use berth_agent::{Agent, Backend, PowerControl, host_name};
 use berth_controller::Controller;
@@ -15,7 +16,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
 const MAX_WORKER_THREADS: usize = 4;
 
@@ -35,6 +35,8 @@ pub struct ControllerFlags {
     retain: Option<Duration>,
     #[command(flatten)]
     storage: StorageFlags,
+    #[command(flatten)]
+    telemetry: telemetry::Flags,
 }
 
 #[derive(Args)]
@@ -50,6 +52,8 @@ pub struct AgentFlags {
     data_dir: PathBuf,
     #[command(flatten)]
     node: NodeFlags,
+    #[command(flatten)]
+    telemetry: telemetry::Flags,
 }
 
 /// This machine's own cluster stores these, so a field that is added needs a serde default.
@@ -176,30 +180,19 @@ impl NodeFlags {
     }
 }
 
-pub fn log_to_stderr() {
-    let filter = EnvFilter::try_from_env("BERTH_LOG").unwrap_or_else(|_| EnvFilter::new("warn,berth=info,ctl=info"));
-    let is_terminal = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_writer(std::io::stderr)
-        .with_ansi(is_terminal)
-        .log_internal_errors(false)
-        .init();
-}
-
 /// Ends when the daemon fails or is told to stop. It needs no orderly shutdown, since it must survive `kill -9`.
-pub async fn until_stopped(daemon: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
+async fn until_stopped(telemetry: Telemetry, daemon: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    tokio::select! {
+    let result = tokio::select! {
         result = tokio::spawn(daemon) => result?,
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-    }
+    };
+    telemetry.flush().await;
+    result
 }
 
 pub fn run(daemon: impl Future<Output = Result<()>>) -> Result<u8> {
-    log_to_stderr();
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(
         Resource::Nofile,
@@ -219,14 +212,19 @@ pub fn run(daemon: impl Future<Output = Result<()>>) -> Result<u8> {
 }
 
 pub async fn controller(flags: ControllerFlags) -> Result<()> {
-    let ControllerFlags { listen, data_dir, advertise, retain, storage } = flags;
+    let ControllerFlags { listen, data_dir, advertise, retain, storage, telemetry } = flags;
+    let telemetry = Telemetry::start("berth-controller", telemetry).await?;
+    let (readiness, is_json) = (telemetry.readiness.clone(), telemetry.is_json);
     let config = berth_controller::Config { listen, advertise, retain, storage: storage.config(data_dir.clone())? };
     let (opened, mut handle) = tokio::sync::oneshot::channel();
-    let result = until_stopped(async move {
+    let result = until_stopped(telemetry, async move {
         let controller = Controller::open(config).await?;
-        say_how_to_add_a_node(&controller.advertised, &data_dir)?;
+        if !is_json {
+            say_how_to_add_a_node(&controller.advertised, &data_dir)?;
+        }
         tracing::info!("listening on {}; admin.token and join.token are in {}", controller.address, data_dir.display());
-        let _ = opened.send(controller.handle());
+        let (_, handle) = (opened.send(controller.handle()), controller.handle());
+        readiness.follow(move || handle.obstacle());
         controller.run().await
     })
     .await;
@@ -236,7 +234,12 @@ pub async fn controller(flags: ControllerFlags) -> Result<()> {
     result
 }
 
+pub async fn local_cluster() -> Result<()> {
+    until_stopped(Telemetry::start("berth", Default::default()).await?, crate::local::serve()).await
+}
+
 pub async fn agent(flags: AgentFlags) -> Result<()> {
+    let telemetry = Telemetry::start("berth-agent", flags.telemetry).await?;
     let (source, token) = match &flags.token_file {
         Some(path) => (path.display().to_string(), read_token(path)?),
         None => {
@@ -247,7 +250,14 @@ pub async fn agent(flags: AgentFlags) -> Result<()> {
     };
     let dialer = Dialer::new(&flags.controller, &token)
         .map_err(|cause| misuse(format!("--controller or {source} is wrong: {cause}")))?;
-    flags.node.open_agent(flags.data_dir).await?.run(dialer, flags.token_file).await
+    let readiness = telemetry.readiness.clone();
+    until_stopped(telemetry, async move {
+        let agent = flags.node.open_agent(flags.data_dir).await?;
+        let connected = agent.connected();
+        readiness.follow(move || (!*connected.borrow()).then(|| "not connected to a controller".to_owned()));
+        agent.run(dialer, flags.token_file).await
+    })
+    .await
 }
 
 fn read_token(path: &Path) -> Result<String> {

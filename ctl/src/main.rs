@@ -20,6 +20,7 @@ mod report;
 mod results;
 mod storage;
 mod submit;
+mod telemetry;
 mod users;
 mod wait;
 
@@ -41,7 +42,10 @@ fn main() -> ExitCode {
         Some(berth_agent::CONTAINER_COMMAND) => {
             berth_agent::run_container_command(arguments.next().and_then(|name| name.into_string().ok()))
         }
-        Some(local::SERVE_COMMAND) => daemons::run(daemons::until_stopped(local::serve())),
+        Some(telemetry::EXPORT_COMMAND) => {
+            telemetry::export(arguments.next().unwrap_or_default().as_encoded_bytes()).map(|()| 0)
+        }
+        Some(local::SERVE_COMMAND) => daemons::run(daemons::local_cluster()),
         _ => run(Cli::parse().command),
     };
     ExitCode::from(result.unwrap_or_else(|error| failure::report(&error)))
@@ -52,10 +56,10 @@ fn run(command: Command) -> Result<u8> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match command {
         Command::Controller(flags) => daemons::run(daemons::controller(*flags)),
-        Command::Agent(flags) => daemons::run(daemons::until_stopped(daemons::agent(flags))),
+        Command::Agent(flags) => daemons::run(daemons::agent(*flags)),
         Command::Client(command) => {
             if matches!(command, cli::ClientCommand::Backup(_) | cli::ClientCommand::Restore(_)) {
-                daemons::log_to_stderr();
+                telemetry::log_to_stderr();
             }
             let runtime = runtime()?;
             let status = runtime.block_on(run_client(command));

@@ -23,23 +23,11 @@ pub struct Place {
     gpu: Option<u32>,
 }
 
-fn state(node: &v1::Node) -> &'static str {
-    match (node.reachable, node.draining) {
-        (false, _) => "unreachable",
-        (true, true) => "draining",
-        (true, false) => "ready",
-    }
-}
-
 fn reason(node: &v1::Node) -> String {
     match &node.inventory {
         _ if !node.obstacle.is_empty() => format!("the node {}", node.obstacle),
         inventory => inventory.iter().map(|inventory| inventory.problem.clone()).collect(),
     }
-}
-
-fn gpu_state(gpu: &v1::node::Gpu) -> String {
-    gpu.state().as_str_name().trim_start_matches("STATE_").to_lowercase()
 }
 
 fn to_json(node: &v1::Node) -> Value {
@@ -50,7 +38,7 @@ fn to_json(node: &v1::Node) -> Value {
             "index": info.index,
             "uuid": json_text(&info.uuid),
             "model": info.model,
-            "state": gpu_state(gpu),
+            "state": gpu.state().word(),
             "reason": json_text(&gpu.reason),
             "memory_used_mib": reading.memory_used_mib,
             "memory_total_mib": info.memory_total_mib,
@@ -62,7 +50,7 @@ fn to_json(node: &v1::Node) -> Value {
     };
     json!({
         "name": node.name,
-        "state": state(node),
+        "state": node.state(),
         "reason": json_text(&reason(node)),
         "draining": node.draining,
         "labels": inventory.labels,
@@ -93,7 +81,7 @@ fn rows(node: &v1::Node) -> Vec<Vec<String>> {
     let name = if labels.is_empty() { node.name.clone() } else { format!("{} ({labels})", node.name) };
     if node.gpus.is_empty() {
         let why = Some(reason(node)).filter(|why| !why.is_empty()).unwrap_or("no GPUs".to_owned());
-        return vec![[&name, "-", "-", state(node), "-", "-", "-", &why].map(str::to_owned).to_vec()];
+        return vec![[&name, "-", "-", node.state(), "-", "-", "-", &why].map(str::to_owned).to_vec()];
     }
     let whole = |number: Option<f64>| readable(number.map(f64::round));
     let row = |(info, gpu): (&v1::GpuInfo, &v1::node::Gpu)| {
@@ -104,7 +92,7 @@ fn rows(node: &v1::Node) -> Vec<Vec<String>> {
             name.clone(),
             info.index.to_string(),
             info.model.clone(),
-            if node.reachable { gpu_state(gpu) } else { state(node).to_owned() },
+            if node.reachable { gpu.state().word() } else { node.state().to_owned() },
             format!("{used}/{total}"),
             whole(reading.utilization_pct.map(f64::from)),
             format!("{}/{}", whole(reading.power_w), whole(reading.power_limit_w)),

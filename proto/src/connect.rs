@@ -35,6 +35,12 @@ pub enum ConnectError {
     OtherCluster(String),
 }
 
+/// For the libraries that make their own TLS connections. They panic if the process has chosen no provider.
+pub fn choose_tls_provider() {
+    #[allow(deprecated, reason = "it lacks post-quantum key exchange, but needs only a C compiler to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
 #[derive(Clone)]
 pub struct Bearer(AsciiMetadataValue);
 

@@ -2,8 +2,9 @@
 
 mod connect;
 mod token;
+pub mod trace;
 
-pub use connect::{ConnectError, Connection, Dialer, SERVER_NAME};
+pub use connect::{ConnectError, Connection, Dialer, SERVER_NAME, choose_tls_provider};
 pub use token::{Token, fingerprint};
 
 /// Raised only for a change that an older agent would get wrong. Added fields don't count.
@@ -15,6 +16,8 @@ pub const MAX_SNAPSHOT_ARCHIVE_BYTES: u64 = 2 * MAX_SNAPSHOT_BYTES;
 pub const NOTHING_DONE: &str = "berth-nothing-done";
 /// A job with a million values read from a file must fit.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// For gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.pb"));
 
 #[allow(clippy::all)]
 pub mod v1 {
@@ -36,6 +39,24 @@ impl v1::State {
 
     pub fn has_ended(self) -> bool {
         !matches!(self, v1::State::Unspecified | v1::State::Pending | v1::State::Running)
+    }
+}
+
+impl v1::Node {
+    /// As JSON and tables spell it.
+    pub fn state(&self) -> &'static str {
+        match (self.reachable, self.draining) {
+            (false, _) => "unreachable",
+            (true, true) => "draining",
+            (true, false) => "ready",
+        }
+    }
+}
+
+impl v1::node::gpu::State {
+    /// As JSON and tables spell it.
+    pub fn word(self) -> String {
+        self.as_str_name().trim_start_matches("STATE_").to_lowercase()
     }
 }
 

@@ -5,6 +5,7 @@
 //! absent, stuck, reset or coarse, but not otherwise, since newer GPUs give only its mean over the last second.
 
 use super::device::Power;
+use std::time::Instant;
 
 /// Half the counter's usual period: a step that is seen is on average no older.
 const MAX_STEP_AGE_S: f64 = 0.05;
@@ -96,6 +97,22 @@ impl Stretch {
     }
 }
 
+/// A GPU's energy since it was first read, for dashboards. It never goes back, even if the counter does.
+#[derive(Default)]
+pub struct Odometer {
+    pub joules: Option<f64>,
+    last: Option<(Instant, Power)>,
+}
+
+impl Odometer {
+    pub fn add(&mut self, at: Instant, sample: Power) {
+        let (then, before) = self.last.replace((at, sample)).unwrap_or((at, sample));
+        let counted = sample.joules.zip(before.joules).map(|(now, before)| now - before).filter(|step| *step >= 0.0);
+        let step = counted.or(sample.watts.map(|watts| watts * (at - then).as_secs_f64()));
+        self.joules = step.map(|step| self.joules.unwrap_or(0.0) + step).or(self.joules);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -124,6 +141,17 @@ mod tests {
             assert_near(mean_watts(|_| None, counter(200.0, 0.1, phase)), 200.0);
             assert_near(mean_watts(|_| Some(200.0), counter(200.0, 2.0, phase * 20.0)), 200.0);
         }
+    }
+
+    #[test]
+    fn the_odometer_goes_on_through_a_reset_of_the_counter() {
+        let (mut odometer, began) = (Odometer::default(), Instant::now());
+        odometer.add(began, Power::default());
+        assert_eq!(odometer.joules, None);
+        for (second, joules) in [(0, Some(900.0)), (1, Some(1000.0)), (2, Some(5.0)), (3, Some(105.0)), (4, None)] {
+            odometer.add(began + std::time::Duration::from_secs(second), Power { watts: Some(70.0), joules });
+        }
+        assert_eq!(odometer.joules, Some(100.0 + 70.0 + 100.0 + 70.0));
     }
 
     #[test]

@@ -65,6 +65,7 @@ struct State {
     occupancy: Occupancy,
     verdict: Option<Verdict>,
     reading: Option<Reading>,
+    odometer: energy::Odometer,
     faults: health::Faults,
     /// Why it is unhealthy, held or not.
     fault: Option<String>,
@@ -200,6 +201,7 @@ impl Gpus {
         let rules = Rules { threshold_mib: self.config.busy_threshold_mib, settle: self.config.settle };
         self.change(&gpu.key, |state| {
             state.reading = reading.ok();
+            state.reading.iter().for_each(|reading| state.odometer.add(Instant::now(), reading.power));
             if state.holder.is_some() || state.generation != generation {
                 return Verdict::Busy("held by another job".to_owned());
             }
@@ -283,6 +285,7 @@ impl Gpus {
                     power_limit_w: reading.enforced_limit_mw.map(|limit| f64::from(limit) / 1e3),
                     temperature_c: reading.temperature_c,
                     clock_mhz: reading.clock_mhz,
+                    energy_j: state.odometer.joules,
                 };
                 (Condition { kind: kind.into(), reason }, reading)
             })

@@ -15,6 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
+use tracing::Instrument;
 
 /// Keeps a disagreement between controller and agent about a GPU from spinning both.
 const PAUSE_BEFORE_DECLINING: Duration = Duration::from_millis(20);
@@ -126,7 +127,10 @@ impl Allocation {
             self.attach_run(start.attempt);
             return report;
         }
-        let report = Attempt::new(self, start).run().await;
+        let span =
+            tracing::info_span!("attempt", job = start.job, point = start.point, trace_id = tracing::field::Empty);
+        let span = berth_proto::trace::under(&start.traceparent, span);
+        let report = Attempt::new(self, start).run().instrument(span).await;
         if self.server.is_some() && !report.keeps_server {
             let _ = replace(&draft, &report.encode_to_vec());
         }

@@ -10,6 +10,7 @@ use crate::fence::Fence;
 use crate::gpu::{Gpu, Vendor};
 use crate::processes::MARKER;
 use crate::supervisor::{Launch, TOKENS, Task};
+use berth_proto::trace;
 use berth_proto::v1::{self, attempt_ended::Outcome};
 use berth_spec::units::joined;
 use berth_spec::{Template, is_set_by_berth};
@@ -277,7 +278,8 @@ impl Setting {
             None => vec!["/bin/sh", "-e", "-c", "--"],
         };
         let term = (!runnable.term.is_empty()).then(|| ("TERM".into(), runnable.term.into()));
-        let own = [Task::marker(&directory)].into_iter().chain(term);
+        let span = trace::current_or(&self.start.traceparent).map(|span| (trace::VARIABLE.into(), span.into()));
+        let own = [Task::marker(&directory)].into_iter().chain(term).chain(span);
         let launch = Launch {
             arguments: shell.into_iter().map(str::to_owned).chain(runnable.command.words.iter().cloned()).collect(),
             directory,

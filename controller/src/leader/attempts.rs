@@ -1,6 +1,6 @@
 //! An attempt's record, from its start order to its verdict.
 
-use super::Leader;
+use super::{Leader, Reached};
 use crate::{convert, orders};
 use anyhow::{Context, Result};
 use berth_proto::store::v1::PointRecord;
@@ -106,6 +106,10 @@ impl Leader {
             record.fills_in = fills_in;
         });
         self.batch.orders.push((node, self.start_order(point, id)?));
+        if let Some((number, attempt)) = self.attempt(point, id) {
+            let placed = Reached::Placed { point: point.point, attempt: attempt.clone(), is_first: number == 1 };
+            self.note_milestone(point.job, placed);
+        }
         Ok(())
     }
 
@@ -124,6 +128,7 @@ impl Leader {
             owner: (!record.owner.is_empty()).then(owner),
             snapshot: record.snapshot.clone(),
             interactive: record.is_interactive,
+            traceparent: record.traceparent.clone(),
             attempt: id.0,
             allocation: attempt.allocation,
             job: point.job.0,
@@ -210,6 +215,7 @@ impl Leader {
             }
             let owner = record.owner.clone();
             self.charge(&owner, &ended);
+            self.note_milestone(point.job, Reached::AttemptEnded { point: point.point, attempt: ended });
         }
         // A point that was lost says nothing about its parameters.
         let cutoff = verdict.cutoff.filter(|_| state != State::Lost);

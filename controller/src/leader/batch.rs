@@ -1,6 +1,6 @@
 //! Turns the scheduler's effects into one commit, and what waited for it into messages.
 
-use super::{Leader, Reply};
+use super::{Leader, Milestone, Reached, Reply};
 use crate::convert;
 use crate::live::JobChange;
 use crate::records::{self, ENDED, LIVE, NODES, USAGE, put};
@@ -29,6 +29,7 @@ pub(super) struct Batch {
     pub charged: BTreeSet<Owner>,
     pub tokens_changed: bool,
     pub orders: Vec<(NodeName, order::Kind)>,
+    pub milestones: Vec<Milestone>,
     replies: Vec<Box<dyn FnOnce() + Send + Sync>>,
 }
 
@@ -64,6 +65,7 @@ impl Leader {
         }
         batch.orders.into_iter().for_each(|(node, order)| self.send(&node, order));
         batch.replies.into_iter().for_each(|reply| reply());
+        self.milestones.append(&mut batch.milestones);
         batch.jobs.into_iter().for_each(|(id, points)| self.publish_and_forget(id, points));
         Ok(())
     }
@@ -107,6 +109,8 @@ impl Leader {
                     job.record.finished_at_ms = finished.unwrap_or(self.now.unix_ms);
                 }
                 job.record.final_state = convert::wire_state(state);
+                let ended = Reached::JobEnded(job.record.final_state());
+                self.note_milestone(id, ended);
             }
         }
         Ok(())

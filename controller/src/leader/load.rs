@@ -55,6 +55,7 @@ impl Leader {
             leases: Default::default(),
             environments: Default::default(),
             batch: Default::default(),
+            milestones: Vec::new(),
         };
         for (name, value) in storage.archive.scan(NODES, "", MAX_NODES).await? {
             let record: NodeRecord = records::decode(&name, value)?;

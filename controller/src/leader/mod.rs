@@ -12,11 +12,13 @@ mod jobs;
 mod listing;
 mod load;
 mod nodes;
+mod observation;
 mod updates;
 mod users;
 
 pub use jobs::NewJob;
 pub use nodes::Session;
+pub(crate) use observation::{Backlog, Census, JobName, Milestone, Reached};
 
 use crate::access::Role;
 use crate::archive::Move;
@@ -84,6 +86,8 @@ pub struct Leader {
     /// By blob name, so that a thousand jobs from one shell hold one copy.
     environments: SharedValues<String, v1::Environment>,
     batch: Batch,
+    /// Of the last step.
+    pub(crate) milestones: Vec<Milestone>,
 }
 
 struct LiveJob {
@@ -98,6 +102,7 @@ impl Leader {
     /// `now` must have been read after the commands arrived.
     pub async fn step(&mut self, commands: Vec<Command>, now: Now) -> Result<()> {
         self.now = now;
+        self.milestones.clear();
         let (waiting, mut inspections) = (commands.len(), Vec::new());
         for command in commands {
             match command {

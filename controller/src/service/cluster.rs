@@ -6,6 +6,7 @@ use crate::leader::{Command, Leader};
 use crate::submission::check_key;
 use berth_proto::v1::{self, cluster_server::Cluster};
 use tonic::{Request, Response, Streaming};
+use tracing::Instrument;
 
 fn with_role<T>(request: Request<T>) -> Answer<(Role, T)> {
     Ok((Caller::of(&request)?.role, request.into_inner()))
@@ -19,14 +20,9 @@ fn from_admin<T>(request: Request<T>) -> Answer<T> {
 impl Cluster for Service {
     async fn submit(&self, request: Request<v1::SubmitRequest>) -> Answer<Response<v1::SubmitResponse>> {
         let (role, request) = with_role(request)?;
-        let reuse = request.reuse;
-        let mut job = self.0.storage.prepare(request, &role).await?;
-        if let Some(old) = reuse {
-            let old = self.own_job(&role, v1::Target { job: old, point: None }).await?;
-            job.reused =
-                self.0.reusable_points(&old, &job.plan, &job.environment.directory).await.map_err(store_failed)?;
-        }
-        self.ask(|reply| Command::Submit(Box::new(job), reply)).await.map(Response::new)
+        let span = tracing::info_span!("accept", otel.kind = "server", trace_id = tracing::field::Empty);
+        let span = berth_proto::trace::under(&request.traceparent, span);
+        self.accept(request, role).instrument(span).await.map(Response::new)
     }
 
     async fn cancel(&self, request: Request<v1::Target>) -> Answer<Response<v1::CancelResponse>> {
@@ -162,6 +158,21 @@ impl Cluster for Service {
 }
 
 impl Service {
+    async fn accept(&self, request: v1::SubmitRequest, role: Role) -> Answer<v1::SubmitResponse> {
+        let reuse = request.reuse;
+        let mut job = self.0.storage.prepare(request, &role).await?;
+        if let Some(old) = reuse {
+            let old = self.own_job(&role, v1::Target { job: old, point: None }).await?;
+            job.reused =
+                self.0.reusable_points(&old, &job.plan, &job.environment.directory).await.map_err(store_failed)?;
+        }
+        let response = self.ask(|reply| Command::Submit(Box::new(job), reply)).await?;
+        if response.refusal.is_none() {
+            tracing::info!("job {} is queued", response.job);
+        }
+        Ok(response)
+    }
+
     async fn send_backup(self, role: Role, sink: Sink<v1::LogChunk>) -> Answer<()> {
         role.check_is_admin()?;
         let _no_housekeeping = self.0.housekeeping.read().await;

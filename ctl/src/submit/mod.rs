@@ -9,6 +9,7 @@ use crate::client::Client;
 use crate::environment::{self, ThisMachine, read_bounded};
 use crate::failure::{mistake, misuse};
 use crate::output::{self, note, stdout};
+use crate::telemetry::SubmitSpan;
 use crate::{logs, results, wait};
 use anyhow::Result;
 use berth_proto::v1::{self, Target};
@@ -61,6 +62,7 @@ fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
 }
 
 pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, Plan)> {
+    let span = SubmitSpan::begin();
     let (draft, Submission { json, plan, .. }) = prepare(flags)?;
     if flags.reuse.is_some_and(|target| target.point.is_some()) {
         return Err(misuse("--reuse takes the id of a whole job"));
@@ -73,6 +75,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
     let request = v1::SubmitRequest {
         snapshot_sha256: snapshot.as_ref().map(|snapshot| snapshot.sha256.clone()).unwrap_or_default(),
         interactive,
+        traceparent: span.traceparent(),
         key: berth_proto::random_id()?,
         job_json: json,
         job_file,
@@ -110,6 +113,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
             &Diagnostic::new(plan.spec.span_of(&refusal.field), &refusal.message).hint(hint),
         ));
     }
+    span.end(response.job);
     if flags.simulate_gpus.is_none() && client.home().is_some_and(|home| home.simulated_gpus().is_some()) {
         note("note: this machine's own cluster has simulated GPUs; after `ctl down` it starts with the real ones");
     }

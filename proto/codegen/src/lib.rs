@@ -1,24 +1,31 @@
 //! The part of tonic-prost-build's API that etcd-client and `berth-proto` call, on protox instead of protoc.
 
-use std::{io, path::Path};
-
+use prost::Message;
+use std::io;
+use std::path::{Path, PathBuf};
 use tonic_build::{CodeGenBuilder, manual::Method};
 
 pub fn configure() -> Builder {
-    Builder { server: true }
+    Builder { server: true, descriptors: None }
 }
 
 pub struct Builder {
     server: bool,
+    descriptors: Option<PathBuf>,
 }
 
 impl Builder {
     pub fn build_server(self, server: bool) -> Self {
-        Self { server }
+        Self { server, ..self }
+    }
+
+    pub fn file_descriptor_set_path(self, path: impl AsRef<Path>) -> Self {
+        Self { descriptors: Some(path.as_ref().to_owned()), ..self }
     }
 
     pub fn compile_protos<P: AsRef<Path>>(self, files: &[P], includes: &[P]) -> io::Result<()> {
         let descriptors = protox::compile(files, includes).map_err(|error| io::Error::other(format!("{error:?}")))?;
+        self.descriptors.iter().try_for_each(|path| std::fs::write(path, descriptors.encode_to_vec()))?;
         prost_build::Config::new()
             .bytes([".berth"])
             .btree_map([".berth"])

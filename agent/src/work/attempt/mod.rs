@@ -11,14 +11,16 @@ use super::holding::Holding;
 use super::verdict::{Failure, judge};
 use crate::errand::Errand;
 use crate::fence::Phase;
-use crate::gpu::Meter;
+use crate::gpu::{Gpu, Meter};
 use crate::ledger::Stop;
 use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
+use crate::tunnel::Tunnel;
 use crate::{Node, limits};
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use berth_spec::WARMUP_POINT;
 use std::sync::Arc;
 use std::time::Duration;
+use tracing::{Instrument, info_span};
 
 /// A client often notices that its server has died before the server's supervisor does.
 const SERVER_DEATH_PATIENCE: Duration = Duration::from_millis(200);
@@ -48,6 +50,10 @@ impl<'a> Attempt<'a> {
             Ok(()) => Failure { outcome: Outcome::Succeeded, reason: String::new(), exit_code: Some(0) },
             Err(failure) => failure,
         };
+        match outcome {
+            Outcome::Succeeded | Outcome::Declined => tracing::debug!("ended: {outcome:?}"),
+            _ => tracing::info!("ended: {outcome:?}"),
+        }
         guests::close_venue(&self.node, self.start.attempt).await;
         let reason = self.blame_memory(outcome, reason);
         let mut keeps_server = self.report.keeps_server && *self.allocation.stop.borrow() == Stop::No;
@@ -153,7 +159,7 @@ impl<'a> Attempt<'a> {
         self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
         if let Some(run) = inherited_run {
             drop(guests::open_venue(&node, setting.clone(), self.allocation.lease.clone()));
-            return self.finish_run(run, None, &setting).await;
+            return self.finish_run(run, None, &setting).instrument(info_span!("run")).await;
         }
         if holding.record.boot_id != node.directory.boot_id {
             return Err(Failure::rebooted());
@@ -177,9 +183,9 @@ impl<'a> Attempt<'a> {
         applied.map_err(|reason| Failure::new(Outcome::Refused, reason))?;
         if let Some(server) = self.work.server.clone() {
             let task = if is_first {
-                self.start_server(&server, &setting).await?
+                self.start_server(&server, &setting).instrument(info_span!("server start")).await?
             } else {
-                self.reuse_server(&server, &setting).await?
+                self.reuse_server(&server, &setting).instrument(info_span!("server reset")).await?
             };
             let host = crate::host_name();
             let address = setting.port().map_or(host.clone(), |port| format!("{host}:{port}"));
@@ -199,6 +205,11 @@ impl<'a> Attempt<'a> {
             true => Some(self.unless_cancelled(async { user.await.map_err(|_| Failure::cancelled()) }).await?),
             false => None,
         };
+        self.run_command(&setting, &gpus, user).instrument(info_span!("run")).await
+    }
+
+    async fn run_command(&mut self, setting: &Setting, gpus: &[Arc<Gpu>], user: Option<(v1::Opening, Tunnel)>) -> Step {
+        let (node, settings) = (self.node.clone(), self.node.directory.settings(self.allocation.id));
         let (command, term) =
             (self.work.run.clone().unwrap_or_default(), user.as_ref().map_or("", |(opening, _)| &opening.term));
         let runnable = Runnable { term, ..Runnable::new(&command, &self.work.image) };
@@ -206,9 +217,9 @@ impl<'a> Attempt<'a> {
             .unless_cancelled(setting.launch(runnable, node.directory.task(LogId::run(self.start.attempt))))
             .await?;
         let console =
-            user.as_ref().map(|(opening, _)| guests::add_console(&mut launch, opening, &setting)).transpose()?;
-        let meter = Meter::start(&node.gpus, &gpus, &self.allocation.owner).await;
-        self.launch(Launch { timeout: self.timeout(), settings: Some(settings), ..launch }, &setting).await?;
+            user.as_ref().map(|(opening, _)| guests::add_console(&mut launch, opening, setting)).transpose()?;
+        let meter = Meter::start(&node.gpus, gpus, &self.allocation.owner).await;
+        self.launch(Launch { timeout: self.timeout(), settings: Some(settings), ..launch }, setting).await?;
         let run = self
             .allocation
             .attach_run(self.start.attempt)
@@ -216,7 +227,7 @@ impl<'a> Attempt<'a> {
         if let Some(((_, tunnel), console)) = user.zip(console) {
             tokio::spawn(tunnel.lead_to_task(console, run.clone()));
         }
-        self.finish_run(run, Some(meter), &setting).await
+        self.finish_run(run, Some(meter), setting).await
     }
 
     async fn finish_run(&mut self, run: Task, meter: Option<Meter>, setting: &Setting) -> Step {

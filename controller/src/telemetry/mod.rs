@@ -1,0 +1,126 @@
+//! The controller's metrics and spans. They go to whichever providers the process has set up, if any.
+
+mod cluster;
+mod recent_jobs;
+mod spans;
+
+pub(crate) use cluster::observe;
+
+use crate::leader::{Milestone, Reached};
+use crate::store::{Term, Unit};
+use anyhow::Result;
+use berth_proto::v1::PointCounts;
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{Counter, Histogram, Meter};
+use recent_jobs::RecentJobs;
+use std::time::Instant;
+
+const SHORT_SECONDS: [f64; 14] =
+    [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 10.];
+const LONG_SECONDS: [f64; 14] =
+    [0.1, 1., 5., 15., 60., 180., 600., 1800., 3600., 10800., 28800., 86400., 259200., 604800.];
+
+fn meter() -> Meter {
+    opentelemetry::global::meter("berth")
+}
+
+pub(crate) struct Telemetry {
+    /// On all that this process counts itself, so that replicas' series stay apart.
+    controller: KeyValue,
+    waits: Histogram<f64>,
+    placements: Histogram<f64>,
+    commits: Histogram<f64>,
+    attempts: Counter<u64>,
+    elections: Counter<u64>,
+    recent_jobs: RecentJobs,
+}
+
+impl Telemetry {
+    pub fn new(address: &str) -> Telemetry {
+        let seconds = |name, description, buckets: [f64; 14]| {
+            let meter = meter();
+            meter
+                .f64_histogram(name)
+                .with_unit("s")
+                .with_description(description)
+                .with_boundaries(buckets.into())
+                .build()
+        };
+        let counter = |name, description| meter().u64_counter(name).with_description(description).build();
+        let telemetry = Telemetry {
+            controller: KeyValue::new("berth.controller", address.to_owned()),
+            waits: seconds("berth.queue.wait", "From a job's submit to a point's first start", LONG_SECONDS),
+            placements: seconds("berth.placement.duration", "To decide, commit and order a start", SHORT_SECONDS),
+            commits: seconds("berth.store.commit.duration", "For the store to make a batch durable", SHORT_SECONDS),
+            attempts: counter("berth.attempts", "Attempts that have ended"),
+            elections: counter("berth.elections", "Times that this controller has begun to lead"),
+            recent_jobs: RecentJobs::default(),
+        };
+        // A counter that began at 1 would hide its first step.
+        telemetry.elections.add(0, std::slice::from_ref(&telemetry.controller));
+        let ends = PointCounts::default().by_state().into_iter().filter(|(state, _)| state.has_ended());
+        ends.for_each(|(state, _)| telemetry.count_attempts(state, 0));
+        telemetry
+    }
+
+    fn count_attempts(&self, state: berth_proto::v1::State, count: u64) {
+        self.attempts.add(count, &[self.controller.clone(), KeyValue::new("berth.state", state.word())]);
+    }
+
+    /// Gives the term with its commits timed.
+    pub fn begin_term(&self, term: Box<dyn Term>) -> Box<dyn Term> {
+        self.elections.add(1, std::slice::from_ref(&self.controller));
+        Box::new(TimedTerm { term, commits: self.commits.clone(), controller: self.controller.clone() })
+    }
+
+    /// For a step that began then, and has just ended.
+    pub fn note(&self, milestones: &[Milestone], began: Instant) {
+        let (took, controller) = (began.elapsed(), std::slice::from_ref(&self.controller));
+        for milestone in milestones {
+            match &milestone.reached {
+                Reached::Placed { attempt, is_first, .. } => {
+                    self.placements.record(took.as_secs_f64(), controller);
+                    if *is_first {
+                        let waited_ms = attempt.started_at_ms.saturating_sub(milestone.submitted_at_ms);
+                        self.waits.record(waited_ms as f64 / 1e3, controller);
+                    }
+                    self.recent_jobs.note(&milestone.name, None);
+                }
+                Reached::AttemptEnded { attempt, .. } => {
+                    self.count_attempts(attempt.state(), 1);
+                    self.recent_jobs.note(&milestone.name, Some(attempt));
+                }
+                Reached::JobEnded(_) => {}
+            }
+            spans::record(milestone, took);
+        }
+    }
+}
+
+struct TimedTerm {
+    term: Box<dyn Term>,
+    commits: Histogram<f64>,
+    controller: KeyValue,
+}
+
+#[tonic::async_trait]
+impl Term for TimedTerm {
+    async fn commit(&mut self, units: Vec<Unit>) -> Result<()> {
+        let began = Instant::now();
+        let result = self.term.commit(units).await;
+        self.commits.record(began.elapsed().as_secs_f64(), std::slice::from_ref(&self.controller));
+        result
+    }
+
+    async fn confirm(&mut self) -> Result<()> {
+        self.term.confirm().await
+    }
+
+    async fn lost(&self) {
+        self.term.lost().await
+    }
+
+    fn show_nodes(&self, names: Vec<String>) {
+        self.term.show_nodes(names)
+    }
+}
