@@ -39,6 +39,12 @@ impl Account {
         let found =
             User::from_name(unix_account).map_err(io::Error::from).and_then(|user| user.map(Account::of).transpose());
         match found.map_err(|error| format!("can't look up the Unix account `{unix_account}`: {error}"))? {
+            // Where the agent runs in a container, it knows none of the node's names.
+            None if let Some(uid) = unix_account.parse().ok().filter(|uid| *uid <= i32::MAX as u32) => {
+                let known = User::from_uid(Uid::from_raw(uid)).ok().flatten().and_then(|user| Account::of(user).ok());
+                let (name, home, shell) = (user.clone(), "/".into(), "/bin/sh".into());
+                Ok(known.or(Some(Account { name, uid, gid: uid, groups: vec![uid], home, shell })))
+            }
             None => Err(format!("the node has no Unix account `{unix_account}`: create it there, or {way_out}")),
             account => Ok(account),
         }

@@ -62,7 +62,7 @@ impl Directory {
                 root.display()
             );
         }
-        for part in ["allocations", "reports", "tasks", "outputs", "shipments", "snapshots"] {
+        for part in ["allocations", "reports", "tasks", "outputs", "shipments", "snapshots", "pods"] {
             DirBuilder::new().recursive(true).mode(0o700).create(root.join(part)).with_context(unusable)?;
         }
         let root = root.canonicalize().with_context(unusable)?;
@@ -140,6 +140,20 @@ impl Directory {
     pub fn tasks(&self) -> Result<Vec<LogId>> {
         let runs = self.numbered("tasks", "run")?.into_iter().map(LogId::run);
         Ok(runs.chain(self.numbered("tasks", "server")?.into_iter().map(LogId::server)).collect())
+    }
+
+    /// Of every kind.
+    pub fn task_directories(&self) -> io::Result<Vec<PathBuf>> {
+        fs::read_dir(self.root.join("tasks"))?.map(|entry| Ok(entry?.path())).collect()
+    }
+
+    pub fn pods(&self) -> PathBuf {
+        self.root.join("pods")
+    }
+
+    /// Copies of the binary, for Pods to run.
+    pub fn entries(&self) -> PathBuf {
+        self.root.join("bin")
     }
 
     pub fn reset_task(&self, attempt: u64) -> PathBuf {

@@ -14,6 +14,7 @@ mod limits;
 mod link;
 mod locks;
 mod outputs;
+mod pod;
 mod processes;
 mod shipping;
 mod supervisor;
@@ -25,6 +26,8 @@ pub use archive::unpack;
 pub use container::{CONTAINER_COMMAND, run_container_command};
 pub use errand::{ERRAND_COMMAND, run_errand};
 pub use gpu::{Backend, PowerControl, occupancy, restore_settings};
+pub use pod::{PodConfig, connect_to_kubernetes};
+pub use supervisor::in_pod::{POD_COMMAND, supervise_in_pod};
 pub use supervisor::{OWN_BINARY, RESTORE_COMMAND, SUPERVISE_COMMAND, supervise};
 pub use sys::{RESOURCES, detach, limit_malloc_arenas};
 
@@ -55,6 +58,8 @@ pub struct Config {
     pub retain: Option<Duration>,
     /// All agents on one machine must use the same.
     pub lock_dir: PathBuf,
+    /// With it, every task runs as a Pod.
+    pub pods: Option<PodConfig>,
 }
 
 /// What all of the agent's tasks share.
@@ -64,6 +69,7 @@ struct Node {
     gpus: Arc<gpu::Gpus>,
     books: books::Books,
     supervisors: supervisor::Launcher,
+    pods: Option<pod::Pods>,
     enforcer: limits::Enforcer,
     /// Held while one is fetched.
     snapshots: tokio::sync::Mutex<()>,
@@ -91,13 +97,21 @@ impl Agent {
         let books = books::Books::default();
         books.lock().ledger = ledger::Ledger::new(directory.reports()?, supervisor::time_since_boot());
         let gpus = gpu::Gpus::open(config.clone(), books.news.clone()).await?;
+        let pods = match config.pods.clone() {
+            Some(_) if gpus.vendor() == gpu::Vendor::Amd && gpus.count() > 0 => {
+                bail!("a Pod can't be given chosen AMD or Hygon GPUs: run this node's agent under systemd")
+            }
+            Some(wanted) => Some(pod::Pods::open(wanted, &config.name, &directory, books.news.clone()).await?),
+            None => None,
+        };
         let node = Arc::new(Node {
             config,
             directory,
             gpus,
             books,
             retain: Default::default(),
-            enforcer: limits::Enforcer::find(),
+            enforcer: if pods.is_some() { Default::default() } else { limits::Enforcer::find() },
+            pods,
             snapshots: Default::default(),
             supervisors: Default::default(),
             shipping: Default::default(),
@@ -105,7 +119,9 @@ impl Agent {
         work::resume(&node)?;
         outputs::resume(&node)?;
         node.gpus.look_at_all().await;
-        node.supervisors.refill();
+        if node.pods.is_none() {
+            node.supervisors.refill();
+        }
         Ok(Agent { node, connected: watch::Sender::new(false) })
     }
 
@@ -117,6 +133,7 @@ impl Agent {
     pub async fn run(self, dialer: Dialer, token_file: Option<PathBuf>) -> Result<()> {
         tokio::spawn(self.node.gpus.clone().watch());
         tokio::spawn(outputs::prune_forever(self.node.clone()));
+        tokio::spawn(pod::keep_up(self.node.clone()));
         link::attend_forever(&self.node, dialer, token_file.as_deref(), &self.connected).await
     }
 }

@@ -67,7 +67,9 @@ pub async fn attend_forever(
 fn status(node: &Node) -> v1::NodeStatus {
     let mut status = v1::NodeStatus { obstacle: node.directory.obstacle().unwrap_or_default(), ..node.gpus.status() };
     let enforced = crate::account::is_root().then_some("accounts").into_iter().chain(node.enforcer.enforced());
+    let enforced = enforced.chain(node.pods.iter().flat_map(|_| ["cpus", "memory"]));
     status.inventory.get_or_insert_default().enforced = enforced.map(str::to_owned).collect();
+    node.pods.iter().for_each(|pods| pods.add_to(&mut status));
     status
 }
 
@@ -114,7 +116,7 @@ async fn attend(
             != (&told.inventory, &told.conditions, &told.obstacle)
         {
             if status.obstacle != told.obstacle && !status.obstacle.is_empty() {
-                tracing::error!("this node {}, and starts nothing until there is room", status.obstacle);
+                tracing::error!("this node {}, and starts nothing meanwhile", status.obstacle);
             }
             told = status.clone();
             send(report::Kind::Status(status)).await?;

@@ -16,6 +16,8 @@ pub struct Process {
     pub parent: u32,
     group: i32,
     is_zombie: bool,
+    /// In ticks since boot. It tells a process from a later one with the same id.
+    pub started_at: u64,
 }
 
 impl Process {
@@ -25,12 +27,19 @@ impl Process {
         let mut fields = rest.split(' ');
         let is_zombie = fields.next()? == "Z";
         let (parent, group) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-        Some(Process { pid, name: name.to_owned(), parent, group, is_zombie })
+        let started_at = fields.nth(16)?.parse().ok()?;
+        Some(Process { pid, name: name.to_owned(), parent, group, is_zombie, started_at })
     }
 
     /// The kernel cuts names to 15 bytes.
     pub fn is_named(&self, name: &str) -> bool {
         self.name.as_bytes() == &name.as_bytes()[..name.len().min(15)]
+    }
+
+    /// If so, the kernel ends all others in its PID namespace before it is gone itself.
+    pub fn is_first_in_its_namespace(&self) -> bool {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+        status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
     }
 
     pub fn has_variable(&self, name: &str, value: &str) -> bool {

@@ -36,7 +36,7 @@ fn signal_set(signals: &[libc::c_int]) -> libc::sigset_t {
     }
 }
 
-/// Blocks the signals that would end a supervisor, and gives a file that is readable when a child has exited.
+/// Blocks the signals that would end a supervisor, and gives a file from which SIGCHLD, SIGHUP and SIGTERM are read.
 pub(crate) fn take_over_signals() -> io::Result<File> {
     let blocked = signal_set(&[libc::SIGCHLD, libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGXFSZ]);
     // SAFETY: the sets are valid for the calls, and the new descriptor has no other owner.
@@ -44,8 +44,8 @@ pub(crate) fn take_over_signals() -> io::Result<File> {
         // If this were inherited as ignored, the kernel would discard exit statuses.
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         check(libc::sigprocmask(libc::SIG_BLOCK, &blocked, std::ptr::null_mut()))?;
-        let descriptor =
-            check(libc::signalfd(-1, &signal_set(&[libc::SIGCHLD]), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
+        let heard = signal_set(&[libc::SIGCHLD, libc::SIGHUP, libc::SIGTERM]);
+        let descriptor = check(libc::signalfd(-1, &heard, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
         Ok(File::from_raw_fd(descriptor))
     }
 }

@@ -127,6 +127,8 @@ pub enum ClientCommand {
         #[arg(long)]
         cancel: bool,
     },
+    #[command(subcommand, hide = true)]
+    Hook(crate::hooks::Command),
 }
 
 pub fn target(text: &str) -> Result<Target, String> {

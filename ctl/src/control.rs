@@ -4,7 +4,7 @@ use crate::client::Client;
 use crate::failure;
 use crate::output::note;
 use anyhow::Result;
-use berth_proto::v1::{RemoveJobsRequest, RetryRequest, Target, UpdateJobRequest};
+use berth_proto::v1::{Job, RemoveJobsRequest, RetryRequest, Target, UpdateJobRequest};
 use berth_spec::units::{self, plural};
 use clap::Args;
 
@@ -57,6 +57,18 @@ pub async fn cancel(targets: Vec<Target>) -> Result<u8> {
         }
     }
     Ok(status)
+}
+
+/// The latest first, so that none starts on the GPUs that an earlier one leaves.
+pub async fn cancel_and_wait(client: &Client, jobs: &[Job]) -> Result<()> {
+    let targets = || jobs.iter().rev().map(|job| Target { job: job.id, point: None });
+    for target in targets() {
+        client.call(async |mut api| Ok(api.cancel(target).await?)).await?;
+    }
+    for target in targets() {
+        client.watch(target, false, |_| Ok(())).await?;
+    }
+    Ok(())
 }
 
 pub async fn retry(target: Target) -> Result<()> {

@@ -4,7 +4,7 @@ use crate::failure::misuse;
 use crate::storage::StorageFlags;
 use crate::telemetry::{self, Telemetry};
 use anyhow::{Context, Result};
-use berth_agent::{Agent, Backend, PowerControl, host_name};
+use berth_agent::{Agent, Backend, PodConfig, PowerControl, host_name};
 use berth_controller::Controller;
 use berth_proto::Dialer;
 use berth_spec::units;
@@ -50,6 +50,12 @@ pub struct AgentFlags {
     /// Holds running jobs' records, and their output directories
     #[arg(long, env = "BERTH_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
+    /// On Kubernetes: run each task as a Pod that is made from this PodTemplate. --name must be the node's
+    #[arg(long, env = "BERTH_JOB_POD_TEMPLATE", value_name = "NAME")]
+    job_pod_template: Option<String>,
+    /// The PodTemplate of the Pod that claims the node's GPUs from the device plugin while jobs run
+    #[arg(long, env = "BERTH_CLAIM_POD_TEMPLATE", value_name = "NAME", requires = "job_pod_template")]
+    claim_pod_template: Option<String>,
     #[command(flatten)]
     node: NodeFlags,
     #[command(flatten)]
@@ -145,7 +151,7 @@ impl NodeFlags {
         Ok(self)
     }
 
-    pub async fn open_agent(self, data_dir: PathBuf) -> Result<Agent> {
+    pub async fn open_agent(self, data_dir: PathBuf, pods: Option<PodConfig>) -> Result<Agent> {
         let flags = self.absolute()?;
         let backend = match (flags.simulate_gpus, flags.nvml_lib, flags.sysfs_root) {
             (Some(count), ..) => Backend::Simulated(count),
@@ -175,6 +181,7 @@ impl NodeFlags {
             output_cap_bytes: flags.output_cap << 20,
             retain: flags.retain,
             lock_dir: flags.lock_dir,
+            pods,
         })
         .await
     }
@@ -252,7 +259,10 @@ pub async fn agent(flags: AgentFlags) -> Result<()> {
         .map_err(|cause| misuse(format!("--controller or {source} is wrong: {cause}")))?;
     let readiness = telemetry.readiness.clone();
     until_stopped(telemetry, async move {
-        let agent = flags.node.open_agent(flags.data_dir).await?;
+        let pods = flags
+            .job_pod_template
+            .map(|job_template| PodConfig { job_template, claim_template: flags.claim_pod_template });
+        let agent = flags.node.open_agent(flags.data_dir, pods).await?;
         let connected = agent.connected();
         readiness.follow(move || (!*connected.borrow()).then(|| "not connected to a controller".to_owned()));
         agent.run(dialer, flags.token_file).await

@@ -8,6 +8,7 @@ mod control;
 mod daemons;
 mod environment;
 mod failure;
+mod hooks;
 mod jobs;
 mod local;
 mod login;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
     // These skip argument parsing and the async runtime: there is a supervisor for every task.
     let result = match arguments.next().as_ref().and_then(|first| first.to_str()) {
         Some(berth_agent::SUPERVISE_COMMAND) => berth_agent::supervise().map(|()| 0).map_err(Into::into),
+        Some(berth_agent::POD_COMMAND) => berth_agent::supervise_in_pod().map(|()| 0).map_err(Into::into),
         Some(berth_agent::RESTORE_COMMAND) => {
             berth_agent::restore_settings(arguments.next().unwrap_or_default().as_ref()).map(|()| 0)
         }
@@ -101,6 +103,7 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Restore(flags) => backup::restore(*flags).await?,
         Results(flags) => results::results(flags).await?,
         Report(flags) => report::report(flags).await?,
+        Hook(command) => hooks::run(command).await?,
         Up(flags) => local::up(flags).await?,
         Down { cancel } => local::down(cancel).await?,
     }

@@ -4,6 +4,7 @@
 //   N/name, N/uuid           text
 //   N/error                  an error code for every query; N/hang blocks them while it exists
 //   N/used_mib               -1 for a GPU with no memory reading
+//   N/utilization            in percent
 //   N/processes              lines of "PID MIB"
 //   N/limit_mw, N/clock_mhz  what was set; N/set_error refuses a change, and N/sticky ignores it
 //   N/power                  lines of "UNIX_NS WATTS", after 50 W; N/no_counter and N/no_power hide a sensor
@@ -105,7 +106,7 @@ int nvmlDeviceGetCount_v2(unsigned *out) { return *out = number(NO_GPU, "count",
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *out) { return *out = index + 1, OK; }
 int nvmlDeviceGetName(Device gpu, char *out, unsigned size) { return text(gpu, "name", out, size); }
 int nvmlDeviceGetUUID(Device gpu, char *out, unsigned size) { return text(gpu, "uuid", out, size); }
-int nvmlDeviceGetUtilizationRates(Device gpu, Utilization *out) { ANSWER(((Utilization){37, 5})); }
+int nvmlDeviceGetUtilizationRates(Device gpu, Utilization *out) { ANSWER(((Utilization){number(gpu, "utilization", 37), 5})); }
 int nvmlDeviceGetTemperature(Device gpu, int sensor, unsigned *out) { (void)sensor; ANSWER(61); }
 int nvmlDeviceGetCurrentClocksThrottleReasons(Device gpu, unsigned long long *out) { ANSWER(number(gpu, "throttle", 0)); }
 int nvmlDeviceGetMaxClockInfo(Device gpu, int clock, unsigned *out) { (void)clock; ANSWER(TOP_CLOCK); }

@@ -1,10 +1,12 @@
 //! Real Berth clusters on fake GPUs. Everything listens on loopback, and is ended by its process id.
 
 mod cluster;
+mod collector;
 mod daemon;
 mod disk;
 mod etcd;
 mod image;
+mod kubernetes;
 mod network;
 mod nvml;
 mod replicas;
@@ -13,10 +15,12 @@ mod shell;
 mod terminal;
 
 pub use cluster::Cluster;
+pub use collector::{Collector, installed};
 pub use daemon::Daemon;
 pub use disk::SmallDisk;
 pub use etcd::Etcd;
 pub use image::Image;
+pub use kubernetes::{BerthImage, Kubernetes};
 pub use network::{Host, Network};
 pub use nvml::FakeNvml;
 pub use replicas::{Member, Replicas};

@@ -115,6 +115,10 @@ impl Gpus {
         self.vendor() == Vendor::Simulated
     }
 
+    pub fn count(&self) -> usize {
+        lock(&self.offer).gpus.len()
+    }
+
     pub fn driver(&self) -> String {
         lock(&self.offer).inventory.driver.clone()
     }
@@ -141,6 +145,10 @@ impl Gpus {
             }
             is_available
         })
+    }
+
+    pub fn is_any_held(&self) -> bool {
+        lock(&self.states).values().any(|state| state.holder.is_some())
     }
 
     fn change_holders(&self, allocation: u64, change: impl FnMut(&mut Holder)) {

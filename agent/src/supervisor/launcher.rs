@@ -50,6 +50,9 @@ impl Launcher {
     pub async fn launch(&self, launch: &Launch) -> io::Result<()> {
         let mut message = serde_json::to_vec(launch)?;
         message.push(b'\n');
+        if let Some(waiting) = &launch.pod {
+            return waiting.hand_over(launch, &message).await;
+        }
         loop {
             let spare = lock(&self.0).pop_front();
             let was_spare = spare.is_some();

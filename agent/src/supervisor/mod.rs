@@ -2,14 +2,17 @@
 //!
 //! The agent hands over a [`Launch`] through a socket, so that no secret touches a file. From then on the two share
 //! only the task's directory: `task.json`, `log`, `exit.json`, and `socket`, over which single bytes travel.
+//! One in a Pod is given those as open files: see [`in_pod`].
 
 mod agents;
 pub mod cgroup;
+pub mod in_pod;
 mod launcher;
 mod process;
 mod spawn;
 mod spool;
 mod task;
+mod watch;
 
 pub use launcher::Launcher;
 pub use process::supervise;
@@ -34,6 +37,9 @@ pub const OWN_BINARY: &str = "/proc/self/exe";
 pub const TOKENS: [&str; 2] = ["BERTH_TOKEN", "BERTH_JOIN_TOKEN"];
 /// How long clean-up after a task holds back, to stay out of the way of the next task's start.
 pub const HAND_OVER: Duration = Duration::from_millis(20);
+
+/// Set aside for `exit.json`, since the task may fill the disk.
+const STAGED_EXIT: &str = "exit.json.room";
 
 /// How long processes may outlast SIGKILL before that is reported. Freeing much memory takes seconds.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
@@ -85,6 +91,12 @@ pub struct Launch {
     pub streams: Option<Streams>,
     /// Whether the command stands for a container, which must be removed after it.
     pub has_container: bool,
+    /// Whether the command stays where its supervisor is, if `workdir` isn't there.
+    #[serde(default)]
+    pub is_workdir_optional: bool,
+    /// The supervisor to hand it to, in place of one on the node.
+    #[serde(skip)]
+    pub pod: Option<in_pod::Waiting>,
 }
 
 /// `task.json`: how to find the task's processes if its supervisor is gone.
@@ -95,6 +107,8 @@ struct TaskRecord {
     cgroup: Option<PathBuf>,
     #[serde(default)]
     has_container: bool,
+    #[serde(default)]
+    pod: Option<in_pod::PodRecord>,
 }
 
 /// `exit.json`, written once all of the task's processes are gone.
@@ -107,6 +121,9 @@ pub struct Exit {
     /// On the clock that counts from boot.
     pub ended_at: Duration,
     pub warnings: Vec<String>,
+    /// Only a supervisor in a Pod can tell.
+    #[serde(default)]
+    pub ran_out_of_memory: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -123,6 +140,8 @@ pub enum StopCause {
     Timeout,
     Asked,
     Fenced,
+    /// Kubernetes has stopped its Pod.
+    Evicted,
 }
 
 pub fn time_since_boot() -> Duration {

@@ -14,7 +14,7 @@ use std::process::Command;
 use std::time::Instant;
 
 /// The command's three, and the end from which its log is read.
-pub struct OpenStreams([OwnedFd; 3], Option<PipeReader>);
+pub struct OpenStreams(pub [OwnedFd; 3], pub Option<PipeReader>);
 
 pub fn open_streams(launch: &Launch) -> io::Result<OpenStreams> {
     let open = |path: &Path, access| rustix::fs::open(path, access | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty());
@@ -68,7 +68,9 @@ pub fn start(
     let workdir = Path::new(&launch.workdir);
     let (program, arguments) =
         launch.arguments.split_first().map_or(("", &[][..]), |(program, rest)| (program.as_str(), rest));
-    if let Err(error) = with_rights_of(launch.account.as_ref(), || std::env::set_current_dir(workdir)).flatten() {
+    if let Err(error) = with_rights_of(launch.account.as_ref(), || std::env::set_current_dir(workdir)).flatten()
+        && !launch.is_workdir_optional
+    {
         let cause = match error.kind() {
             ErrorKind::NotFound => "no such directory on this node; `sync: true` ships it there".to_owned(),
             _ => format!("{error} on this node"),

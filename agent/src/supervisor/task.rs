@@ -50,11 +50,16 @@ impl Task {
         processes::trees(|process| process.has_variable(TASK_MARKER, &marker))
     }
 
+    /// `None` until the task has ended.
+    pub fn recorded_exit(directory: &Path) -> Option<Exit> {
+        read_json(&directory.join("exit.json"))
+    }
+
     /// `None` if no such task was launched. Each new `lease` is passed on to the supervisor.
     pub fn attach(directory: &Path, lease: Option<watch::Receiver<Duration>>) -> Option<Task> {
         let directory: Arc<Path> = directory.exists().then(|| directory.into())?;
         let record: TaskRecord = read_json(&directory.join("task.json")).unwrap_or_default();
-        let exit = read_json::<Exit>(&directory.join("exit.json"));
+        let exit = Task::recorded_exit(&directory);
         let (sender, progress) = watch::channel(Progress { command_exited: exit.is_some(), is_stuck: false, exit });
         let task = Task {
             directory,
@@ -80,7 +85,7 @@ impl Task {
             if let Ok(socket) = connected {
                 self.listen(socket, &progress).await;
             }
-            match read_json(&self.directory.join("exit.json")) {
+            match Task::recorded_exit(&self.directory) {
                 Some(exit) => break exit,
                 None if is_gone => break self.clean_up_after_supervisor(&record, &progress).await,
                 None => tokio::time::sleep(Duration::from_millis(20)).await,
@@ -126,9 +131,11 @@ impl Task {
         loop {
             let (directory, cgroup, has_container) =
                 (self.directory.clone(), record.cgroup.clone(), record.has_container);
+            let supervisor = record.supervisor_in_pod().filter(|_| !rebooted);
             let kill_all = move || {
                 let mut left = Task::processes(&directory);
                 left.extend(cgroup.iter().flat_map(|path| cgroup::members(path)));
+                left.extend(supervisor);
                 left.retain(|pid| processes::is_alive(*pid));
                 processes::signal(&left, Signal::KILL);
                 // After a reboot it is stopped, and the engine may not be up.
@@ -143,7 +150,10 @@ impl Task {
         }
         record.cgroup.iter().for_each(|path| cgroup::remove(path));
         let end = if rebooted { End::Rebooted } else { End::SupervisorDied };
-        let exit = Exit { end, stopped: None, duration: None, ended_at: time_since_boot(), warnings: Vec::new() };
+        let (ended_at, warnings) = (time_since_boot(), Vec::new());
+        let exit = record.pod.as_ref().filter(|_| !rebooted).and_then(|_| in_pod::last_word(&self.directory));
+        let exit =
+            exit.unwrap_or(Exit { end, stopped: None, duration: None, ended_at, warnings, ran_out_of_memory: false });
         let _ = write_json(&self.directory.join("exit.json"), &exit);
         exit
     }

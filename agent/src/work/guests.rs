@@ -6,7 +6,7 @@ use crate::console::Console;
 use crate::directory::remove_tree;
 use crate::supervisor::{Launch, Task};
 use crate::tunnel::Tunnel;
-use crate::{Node, container, lock};
+use crate::{Node, lock};
 use berth_proto::Dialer;
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, opening::Kind};
 use std::sync::{Arc, Mutex};
@@ -112,12 +112,7 @@ impl Venue {
         };
         let directory = node.directory.exec_tasks(start.attempt).join(berth_proto::random_id().map_err(failed)?);
         let command = v1::Command { words: words.to_vec(), shell: false };
-        let runnable = Runnable {
-            command: &command,
-            image,
-            running_container: Some(container::name_for(&beside)),
-            term: &opening.term,
-        };
+        let runnable = Runnable { command: &command, image, beside: Some(beside), term: &opening.term };
         let mut launch = self.setting.launch(runnable, directory.clone()).await?;
         let console = add_console(&mut launch, opening, &self.setting)?;
         let launch = Launch { fence: self.setting.fence(*self.lease.borrow()), ..launch };

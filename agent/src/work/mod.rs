@@ -12,7 +12,7 @@ mod holding;
 pub mod metric_files;
 mod readiness;
 mod snapshot;
-mod verdict;
+pub mod verdict;
 
 use crate::books::Handle;
 use crate::directory::read_json;

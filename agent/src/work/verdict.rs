@@ -91,6 +91,7 @@ pub fn judge(task: &Task, exit: &Exit, timeout: Option<Duration>) -> Result<(), 
             Err(Failure { outcome: Outcome::TimedOut, reason, exit_code: Some(124) })
         }
         (Some(StopCause::Fenced), _) => Err(Failure::fenced()),
+        (Some(StopCause::Evicted), _) => failure(Outcome::Lost, "Kubernetes stopped its Pod".to_owned()),
         (Some(StopCause::Asked), _) => failure(Outcome::Cancelled, "cancelled".to_owned()),
         (None, End::Exited(0)) => Ok(()),
         // The shell's own statuses for a command that it can't run. Its last line says which.

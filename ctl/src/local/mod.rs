@@ -10,7 +10,6 @@ use crate::daemons::NodeFlags;
 use crate::output::note;
 use anyhow::{Context, Result};
 use berth_controller::Controller;
-use berth_proto::v1::Target;
 use berth_spec::units::{duration, plural};
 use home::{Running, Setup};
 use std::io::Write;
@@ -43,19 +42,8 @@ pub async fn down(cancel: bool) -> Result<()> {
     // A cluster that no longer answers must still be stoppable.
     let mut live = client.jobs(false).await.ok();
     if cancel {
-        let targets: Vec<Target> = live
-            .replace(Vec::new())
-            .context("the cluster doesn't answer; leave out --cancel")?
-            .iter()
-            .rev()
-            .map(|job| Target { job: job.id, point: None })
-            .collect();
-        for target in &targets {
-            client.call(async |mut api| Ok(api.cancel(*target).await?)).await?;
-        }
-        for target in targets {
-            client.watch(target, false, |_| Ok(())).await?;
-        }
+        let jobs = live.replace(Vec::new()).context("the cluster doesn't answer; leave out --cancel")?;
+        crate::control::cancel_and_wait(&client, &jobs).await?;
     }
     home.stop(&running, live.as_ref().is_some_and(Vec::is_empty)).await?;
     note("stopped this machine's own cluster");
@@ -80,7 +68,7 @@ pub async fn serve() -> Result<()> {
         retain: flags.retain,
         storage: berth_controller::StorageConfig { data_dir: home.path("controller"), ..Default::default() },
     };
-    let (controller, agent) = tokio::try_join!(Controller::open(config), flags.open_agent(home.path("agent")))?;
+    let (controller, agent) = tokio::try_join!(Controller::open(config), flags.open_agent(home.path("agent"), None))?;
     let running = Running { pid: std::process::id(), address: controller.address.to_string(), simulated_gpus };
     let dialer = home.dialer_with(&running, "join.token")?;
     let (handle, mut connected) = (controller.handle(), agent.connected());

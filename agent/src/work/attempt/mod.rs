@@ -1,5 +1,6 @@
 //! One attempt: take the GPUs, apply the settings, get a server ready, run, measure, and put the settings back.
 
+mod blame;
 mod figures;
 mod preparation;
 mod server;
@@ -9,13 +10,13 @@ use super::environment::{Runnable, Setting};
 use super::guests;
 use super::holding::Holding;
 use super::verdict::{Failure, judge};
+use crate::Node;
 use crate::errand::Errand;
 use crate::fence::Phase;
 use crate::gpu::{Gpu, Meter};
 use crate::ledger::Stop;
 use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
 use crate::tunnel::Tunnel;
-use crate::{Node, limits};
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use berth_spec::WARMUP_POINT;
 use std::sync::Arc;
@@ -48,7 +49,7 @@ impl<'a> Attempt<'a> {
     pub async fn run(mut self) -> v1::AttemptEnded {
         let Failure { outcome, reason, exit_code } = match self.steps().await {
             Ok(()) => Failure { outcome: Outcome::Succeeded, reason: String::new(), exit_code: Some(0) },
-            Err(failure) => failure,
+            Err(failure) => self.blame_kubernetes(failure).await,
         };
         match outcome {
             Outcome::Succeeded | Outcome::Declined => tracing::debug!("ended: {outcome:?}"),
@@ -89,29 +90,6 @@ impl<'a> Attempt<'a> {
             exit = self.allocation.see_through(task) => exit,
             never = retime => never,
         }
-    }
-
-    /// The kernel's SIGKILL looks like any other, and the process that gets it may not be the one that fails.
-    fn blame_memory(&mut self, outcome: Outcome, reason: String) -> String {
-        let cgroups = self.allocation.holding.as_ref().map_or(&[][..], |holding| &holding.record.cgroups);
-        let tasks = [LogId::run(self.start.attempt), LogId::server(self.allocation.id)]
-            .map(|log| self.node.directory.task(log));
-        let in_container = |task| crate::container::ending(task).is_some_and(|ending| ending.ran_out_of_memory);
-        if self.limits.memory_mib == 0
-            || (limits::out_of_memory_kills(cgroups) <= self.earlier_oom_kills
-                && !tasks.iter().map(|task| &**task).any(in_container))
-        {
-            return reason;
-        }
-        let blame = format!(
-            "out of memory: it needed more than its `memory` of {}",
-            berth_spec::units::show_mebibytes(self.limits.memory_mib)
-        );
-        if matches!(outcome, Outcome::Failed | Outcome::ServerExitedEarly) {
-            return format!("{blame}; {reason}");
-        }
-        self.report.warnings.push(format!("a process was killed, {blame}"));
-        reason
     }
 
     async fn unless_cancelled<T>(&self, step: impl Future<Output = Step<T>>) -> Step<T> {
@@ -170,6 +148,10 @@ impl<'a> Attempt<'a> {
             return Err(Failure::declined());
         }
         holding.note_attempt(&node, &self.start, setting.cgroups())?;
+        // A server that an earlier agent started for this attempt has been admitted already.
+        if let Some(pods) = node.pods.as_ref().filter(|_| is_new || !is_first) {
+            self.unless_cancelled(pods.admit(!gpus.is_empty())).await?;
+        }
         self.prepare(&setting, is_new).await?;
         let user = guests::open_venue(&node, setting.clone(), self.allocation.lease.clone());
 

@@ -1,11 +1,12 @@
 //! The world that an attempt's processes see: their account, variables, directories and limits.
 
+mod images;
+
 use super::holding::Holding;
 use super::snapshot;
 use super::verdict::Failure;
 use crate::Node;
 use crate::account::Account;
-use crate::container::{self, Container, Mount};
 use crate::fence::Fence;
 use crate::gpu::{Gpu, Vendor};
 use crate::processes::MARKER;
@@ -57,14 +58,14 @@ pub struct Runnable<'a> {
     pub command: &'a v1::Command,
     /// Empty for none.
     pub image: &'a str,
-    /// With an image: the container to run in, in place of a new one.
-    pub running_container: Option<String>,
+    /// The task in whose container or Pod it runs, in place of a new one.
+    pub beside: Option<PathBuf>,
     pub term: &'a str,
 }
 
 impl<'a> Runnable<'a> {
     pub fn new(command: &'a v1::Command, image: &'a str) -> Self {
-        Runnable { command, image, running_container: None, term: "" }
+        Runnable { command, image, beside: None, term: "" }
     }
 }
 
@@ -242,30 +243,6 @@ impl Setting {
         }
     }
 
-    fn mounts(&self) -> Vec<Mount> {
-        let same_path = |path: &PathBuf, is_optional| Mount {
-            host: path.clone(),
-            container: path.clone(),
-            read_only: false,
-            is_optional,
-        };
-        let declared = |mount: &v1::Mount| Mount {
-            host: self.directory.join(&mount.host),
-            container: mount.container.clone().into(),
-            read_only: mount.read_only,
-            is_optional: false,
-        };
-        let mut mounts: Vec<Mount> = self.work.mounts.iter().map(declared).collect();
-        mounts.extend([&self.output_dir, &self.scratch].map(|path| same_path(path, false)));
-        // An absolute `workdir` is a place in the container.
-        let is_provided = self.work.workdir.starts_with('/')
-            || mounts.iter().any(|mount| self.directory.starts_with(&mount.container));
-        mounts.extend(
-            (!is_provided).then(|| same_path(&self.directory, true)).filter(|mount| mount.host != Path::new("/")),
-        );
-        mounts
-    }
-
     /// With an image, it may have to pull that first.
     pub async fn launch(&self, runnable: Runnable<'_>, directory: PathBuf) -> Result<Launch, Failure> {
         let bash =
@@ -273,7 +250,7 @@ impl Setting {
         // Without --norc, bash reads ~/.bashrc when the environment says that it comes from ssh.
         let shell = match bash {
             _ if !runnable.command.shell => Vec::new(),
-            _ if !runnable.image.is_empty() => vec!["sh", "-c", SHELL_IN_AN_IMAGE],
+            _ if !runnable.image.is_empty() || self.node.pods.is_some() => vec!["sh", "-c", SHELL_IN_AN_IMAGE],
             Some(bash) => vec![bash, "--norc", "-eo", "pipefail", "-c", "--"],
             None => vec!["/bin/sh", "-e", "-c", "--"],
         };
@@ -291,7 +268,9 @@ impl Setting {
             locks: self.locks.clone(),
             ..Default::default()
         };
-        if !runnable.image.is_empty() {
+        if let Some(pods) = &self.node.pods {
+            return self.in_pod(pods, launch, runnable, own).await;
+        } else if !runnable.image.is_empty() {
             return self.in_container(launch, runnable, own).await;
         }
         Ok(Launch {
@@ -304,47 +283,5 @@ impl Setting {
             cpus: self.cpus(),
             ..launch
         })
-    }
-
-    async fn in_container(
-        &self,
-        launch: Launch,
-        runnable: Runnable<'_>,
-        own: impl Iterator<Item = (OsString, OsString)>,
-    ) -> Result<Launch, Failure> {
-        let of_image = container::image_variables(runnable.image)
-            .await
-            .map_err(|reason| Failure::new(Outcome::Refused, reason))?;
-        // The image may not know the account, and libraries want a name and a home that they can write to.
-        let name = self.account.clone().unwrap_or_else(Account::own).name;
-        let mut base: Variables = [("HOME", self.scratch.as_os_str()), ("USER", name.as_ref())]
-            .map(|(name, value)| (name.into(), value.into()))
-            .into();
-        base.extend(of_image.into_iter().map(|(name, value)| (name.into(), value.into())));
-        base.extend(self.inherited_variables().filter(|(name, _)| self.work.containers_inherit_env && name != "PATH"));
-        let mut variables = self.complete(base, true)?;
-        variables.remove(OsStr::new("PWD"));
-        let container = Container {
-            is_running: runnable.running_container.is_some(),
-            name: runnable.running_container.unwrap_or_else(|| container::name_for(&launch.directory)),
-            image: runnable.image.to_owned(),
-            command: launch.arguments.clone(),
-            task_directory: launch.directory.clone(),
-            workdir: self.workdir.clone(),
-            mounts: self.mounts(),
-            account: self.account.clone(),
-            nvidia_gpus: if self.node.gpus.vendor() == Vendor::Nvidia { self.gpu_uuids.clone() } else { Vec::new() },
-            device_files: BTreeSet::from_iter(self.gpus.iter().flat_map(|gpu| gpu.device_files.clone()))
-                .into_iter()
-                .collect(),
-            millicpus: self.limits.millicpus,
-            memory_mib: self.limits.memory_mib,
-            cpus: self.cpus(),
-            stop_signal: self.limits.stop_signal,
-        };
-        let (arguments, environment) = container
-            .proxy(variables.into_iter().chain(own))
-            .map_err(|error| Failure::io("describe its container", error.into()))?;
-        Ok(Launch { arguments, environment, workdir: "/".into(), has_container: true, ..launch })
     }
 }

@@ -1,0 +1,272 @@
+//! Tasks as Kubernetes Pods on the agent's node. Each has its supervisor as its first process, so it outlives the agent.
+
+mod claim;
+mod entry;
+mod manifest;
+mod status;
+mod upkeep;
+
+pub use manifest::Request;
+pub use upkeep::keep_up;
+
+use crate::account::Account;
+use crate::directory::Directory;
+use crate::lock;
+use crate::supervisor::in_pod::{self, Meeting, Waiting};
+use crate::work::verdict::Failure;
+use anyhow::{Context, Result};
+use berth_proto::v1::node_status::{Condition, condition::Kind};
+use berth_proto::v1::{NodeStatus, attempt_ended::Outcome};
+use k8s_openapi::api::core::v1::{Event, Node, Pod, PodTemplate};
+use kube::Api;
+use kube::api::ListParams;
+use std::ffi::OsString;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use tokio::sync::Notify;
+
+const CALL_PATIENCE: Duration = Duration::from_secs(15);
+/// Between two looks at a Pod that is starting: a tenth of its wait so far, within these.
+const POLL: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(5);
+/// How long the kubelet may go on warning, as of a volume that it can't mount, before the start counts as failed.
+const WARNING_PATIENCE: Duration = Duration::from_secs(60);
+/// For the kubelet to say why a Pod has ended, and for a Pod to be there for `ctl exec`.
+const NEWS_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The names of PodTemplates in the agent's namespace.
+#[derive(Clone)]
+pub struct PodConfig {
+    pub job_template: String,
+    pub claim_template: Option<String>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Hindrance {
+    /// Completes "node a …".
+    Node(String),
+    Gpus(String),
+}
+
+/// With the variables that its container has.
+type Started = (Waiting, Vec<(OsString, OsString)>);
+
+pub struct Pods {
+    config: PodConfig,
+    node_name: String,
+    instance: String,
+    pods: Api<Pod>,
+    templates: Api<PodTemplate>,
+    events: Api<Event>,
+    nodes: Api<Node>,
+    entry: entry::Entry,
+    /// Holds a directory for each Pod that may exist.
+    meetings: PathBuf,
+    /// The names of those that have no task yet.
+    starting: Mutex<Vec<Arc<str>>>,
+    hindrance: Mutex<Option<Hindrance>>,
+    /// Since when the claim may be held, or was last needed. Locked while it is made or released.
+    claimed: tokio::sync::Mutex<Option<Instant>>,
+    /// Guests of one Pod would take each other's socket.
+    invitation: tokio::sync::Mutex<()>,
+    news: Arc<Notify>,
+}
+
+fn explain(error: &kube::Error) -> String {
+    if let kube::Error::Api(status) = error { status.message.clone() } else { error.to_string() }
+}
+
+fn out_of_reach(error: kube::Error) -> Hindrance {
+    Hindrance::Node(format!("can't use Kubernetes ({})", explain(&error)))
+}
+
+pub async fn connect_to_kubernetes() -> Result<kube::Client> {
+    berth_proto::choose_tls_provider();
+    let mut config =
+        kube::Config::infer().await.context("can't find Kubernetes: this must run in a Pod with a service account")?;
+    (config.connect_timeout, config.read_timeout) = (Some(CALL_PATIENCE), Some(CALL_PATIENCE));
+    Ok(config.try_into()?)
+}
+
+impl Pods {
+    pub(crate) async fn open(
+        config: PodConfig,
+        node_name: &str,
+        directory: &Directory,
+        news: Arc<Notify>,
+    ) -> Result<Pods> {
+        let (client, meetings) = (connect_to_kubernetes().await?, directory.pods());
+        Ok(Pods {
+            config,
+            node_name: node_name.to_owned(),
+            instance: directory.instance[..8].to_owned(),
+            pods: Api::default_namespaced(client.clone()),
+            templates: Api::default_namespaced(client.clone()),
+            events: Api::default_namespaced(client.clone()),
+            nodes: Api::all(client),
+            entry: entry::Entry::install(&directory.entries())
+                .context("can't copy the binary to the data directory")?,
+            meetings,
+            starting: Mutex::default(),
+            hindrance: Mutex::default(),
+            // An earlier agent may have left one.
+            claimed: Some(Instant::now()).into(),
+            invitation: Default::default(),
+            news,
+        })
+    }
+
+    fn set_hindrance(&self, hindrance: Option<Hindrance>) {
+        if std::mem::replace(&mut *lock(&self.hindrance), hindrance.clone()) != hindrance {
+            self.news.notify_one();
+        }
+    }
+
+    /// Not the point's fault, so it waits in the queue while the node says why.
+    fn decline(&self, hindrance: Hindrance) -> Failure {
+        self.set_hindrance(Some(hindrance));
+        Failure::declined()
+    }
+
+    pub fn add_to(&self, status: &mut NodeStatus) {
+        match lock(&self.hindrance).clone() {
+            Some(Hindrance::Node(why)) => status.obstacle = why,
+            Some(Hindrance::Gpus(reason)) => {
+                let free = status.conditions.iter_mut().filter(|condition| condition.kind() == Kind::Free);
+                free.for_each(|condition| *condition = Condition { kind: Kind::Busy.into(), reason: reason.clone() });
+            }
+            None => {}
+        }
+    }
+
+    async fn find_hindrance(&self, needs_gpus: bool) -> Option<Hindrance> {
+        let ask = async {
+            let node = self.nodes.get(&self.node_name).await?;
+            if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {
+                return Ok(Some(Hindrance::Node("is cordoned in Kubernetes".to_owned())));
+            } else if !needs_gpus {
+                return Ok(None);
+            }
+            let mut claimed = self.claimed.lock().await;
+            *claimed = Some(Instant::now());
+            self.claim(node).await
+        };
+        ask.await.unwrap_or_else(|error| Some(out_of_reach(error)))
+    }
+
+    /// Asks Kubernetes whether an attempt may start here.
+    pub async fn admit(&self, needs_gpus: bool) -> Result<(), Failure> {
+        self.find_hindrance(needs_gpus).await.map_or(Ok(()), |hindrance| Err(self.decline(hindrance)))
+    }
+
+    /// Waits until the Pod runs, which may take as long as its image does. If this is dropped, the Pod is removed.
+    pub async fn start(&self, request: &Request) -> Result<Started, Failure> {
+        let failed = |error| Failure::io("start its Pod", error);
+        let Request { job, point, task, .. } = request;
+        let random = berth_proto::random_id().map_err(failed)?;
+        let name: Arc<str> = format!("{}-{job}-{point}-{task}-{}", self.config.job_template, &random[..6]).into();
+        lock(&self.starting).push(name.clone());
+        let place = self.meetings.join(&*name);
+        let made =
+            std::fs::create_dir(&place).and_then(|()| std::fs::set_permissions(&place, Permissions::from_mode(0o755)));
+        let meeting =
+            made.and_then(|()| Meeting::open(&place, name.clone(), request.account.as_ref())).map_err(failed)?;
+
+        let template = self.templates.get(&self.config.job_template).await;
+        let mut pod = manifest::from_template(&template.map_err(|error| self.decline(out_of_reach(error)))?, &name);
+        request
+            .fill_in(&mut pod, &self.node_name, &self.entry, &place)
+            .map_err(|why| Failure::new(Outcome::Refused, why))?;
+        self.pods.create(&Default::default(), &pod).await.map_err(|error| match &error {
+            kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422) => {
+                Failure::new(Outcome::Refused, format!("Kubernetes refused its Pod: {}", status.message))
+            }
+            _ => self.decline(out_of_reach(error)),
+        })?;
+        tokio::select! {
+            biased;
+            started = meeting.accept(true) => started.map_err(failed),
+            failure = self.failure_to_start(&name) => Err(failure),
+        }
+    }
+
+    async fn failure_to_start(&self, name: &str) -> Failure {
+        let (began, mut warned_since) = (Instant::now(), None);
+        loop {
+            tokio::time::sleep((began.elapsed() / 10).clamp(POLL.start, POLL.end)).await;
+            match self.pods.get_opt(name).await {
+                Ok(Some(pod)) if pod.metadata.deletion_timestamp.is_none() => {
+                    if let Some(failure) = status::failure_to_start(&pod) {
+                        return failure;
+                    }
+                }
+                Ok(_) => return status::taken_away("deleted before it began"),
+                Err(_) => continue,
+            }
+            let warning = if began.elapsed() > POLL.end { self.standing_warning(name).await } else { None };
+            warned_since = warning.as_ref().map(|_| warned_since.unwrap_or_else(Instant::now));
+            if let Some(warning) =
+                warning.filter(|_| warned_since.is_some_and(|since| since.elapsed() > WARNING_PATIENCE))
+            {
+                return Failure::new(Outcome::Refused, format!("its Pod can't start: {warning}"));
+            }
+        }
+    }
+
+    /// What the Pod's last event says, if that is a warning.
+    async fn standing_warning(&self, name: &str) -> Option<String> {
+        let events =
+            self.events.list(&ListParams::default().fields(&format!("involvedObject.name={name}"))).await.ok()?;
+        let is_warning = |event: &Event| event.type_.as_deref() == Some("Warning");
+        events
+            .into_iter()
+            .max_by_key(|event| (event.last_timestamp.clone(), !is_warning(event)))
+            .filter(is_warning)?
+            .message
+    }
+
+    /// One more supervisor in the Pod of the task `beside`.
+    pub async fn join(&self, beside: &Path, account: Option<&Account>) -> Result<Started, Failure> {
+        let join = async {
+            let name = loop {
+                match in_pod::pod_of(beside) {
+                    Some(name) => break name,
+                    None => tokio::time::sleep(POLL.start).await,
+                }
+            };
+            let _turn = self.invitation.lock().await;
+            let meeting = Meeting::open(&self.meetings.join(&name), name.into(), account)?;
+            in_pod::invite_guest(beside).then_some(()).ok_or_else(|| std::io::Error::other("it has ended"))?;
+            meeting.accept(false).await
+        };
+        let too_early = |_| Failure::new(Outcome::Failed, "the job's Pod isn't running yet: try again");
+        tokio::time::timeout(NEWS_PATIENCE, join)
+            .await
+            .map_err(too_early)?
+            .map_err(|error| Failure::io("enter its Pod", error))
+    }
+
+    /// For a task whose supervisor was stopped or killed from outside.
+    pub async fn cause_of_end(&self, task_directory: &Path) -> Option<Failure> {
+        let name = in_pod::pod_of(task_directory)?;
+        let ask = async {
+            loop {
+                match self.pods.get_opt(&name).await {
+                    Ok(None) => return status::taken_away("deleted or evicted"),
+                    Ok(Some(pod)) if let Some(cause) = status::cause_of_end(&pod) => return cause,
+                    _ => tokio::time::sleep(POLL.start).await,
+                }
+            }
+        };
+        tokio::time::timeout(NEWS_PATIENCE, ask).await.ok()
+    }
+
+    async fn delete(&self, name: &str) -> kube::Result<()> {
+        match self.pods.delete(name, &Default::default()).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+            result => result.map(drop),
+        }
+    }
+}

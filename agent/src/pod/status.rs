@@ -1,0 +1,81 @@
+//! Reads from a Pod's status why it doesn't start, or why it has ended.
+
+use crate::work::verdict::Failure;
+use berth_proto::v1::attempt_ended::Outcome;
+use k8s_openapi::api::core::v1::{ContainerState, Pod};
+
+/// The reasons for waiting that pass by themselves.
+const ON_ITS_WAY: [&str; 2] = ["ContainerCreating", "PodInitializing"];
+const DISRUPTED: &str = "DisruptionTarget";
+
+fn state(pod: &Pod) -> Option<&ContainerState> {
+    let name = &pod.spec.as_ref()?.containers.first()?.name;
+    pod.status.as_ref()?.container_statuses.as_ref()?.iter().find(|status| status.name == *name)?.state.as_ref()
+}
+
+fn words(reason: &Option<String>, message: &Option<String>) -> String {
+    berth_spec::units::joined([reason, message].into_iter().flatten().map(|text| text.trim()), ": ")
+}
+
+/// For a Pod whose supervisor hasn't been heard from. Another node may do better, so these are refusals.
+pub(super) fn failure_to_start(pod: &Pod) -> Option<Failure> {
+    let (status, state) = (pod.status.as_ref()?, state(pod).cloned().unwrap_or_default());
+    let image = pod.spec.as_ref()?.containers.first()?.image.as_ref()?;
+    let reason = match (state.waiting, state.terminated) {
+        _ if status.reason.is_some() => format!("the node refused its Pod: {}", words(&status.reason, &status.message)),
+        (Some(waiting), _) => {
+            let (reason, said) = (waiting.reason.as_deref()?, words(&waiting.reason, &waiting.message));
+            match reason {
+                _ if ON_ITS_WAY.contains(&reason) => return None,
+                _ if reason.contains("Image") => format!("its Pod can't pull the image {image}: {said}"),
+                _ => format!("its Pod can't start: {said}"),
+            }
+        }
+        (_, Some(ended)) if ended.reason.as_deref() == Some("OOMKilled") => {
+            "its Pod ran out of memory as it started".to_owned()
+        }
+        (_, Some(ended)) => format!("its Pod can't start: {}", words(&ended.reason, &ended.message)),
+        _ if status.phase.as_deref() == Some("Failed") => "its Pod failed before it began".to_owned(),
+        _ => return None,
+    };
+    Some(Failure::new(Outcome::Refused, reason))
+}
+
+/// Through no fault of the point, as when a node restarts.
+pub(super) fn taken_away(how: &str) -> Failure {
+    Failure::new(Outcome::Rebooted, format!("its Pod was {how}"))
+}
+
+/// For a Pod whose supervisor was stopped or killed. `None` while the status doesn't show that yet.
+pub(super) fn cause_of_end(pod: &Pod) -> Option<Failure> {
+    let status = pod.status.as_ref()?;
+    let mut conditions = status.conditions.iter().flatten();
+    let disruption = conditions.find(|condition| condition.type_ == DISRUPTED && condition.status == "True");
+    let ended = state(pod).and_then(|state| state.terminated.as_ref());
+    Some(match (disruption, ended) {
+        // The kubelet's own evictions are mostly for what the point itself used, and would only come again.
+        _ if status.reason.as_deref() == Some("Evicted") => {
+            Failure::new(Outcome::Lost, format!("its Pod was evicted: {}", words(&None, &status.message)))
+        }
+        (Some(disruption), _) => taken_away(&format!("evicted: {}", words(&None, &disruption.message))),
+        _ if pod.metadata.deletion_timestamp.is_some() => taken_away("deleted"),
+        (_, Some(ended)) if ended.reason.as_deref() == Some("OOMKilled") => {
+            Failure { exit_code: Some(137), ..Failure::new(Outcome::Failed, "its Pod ran out of memory") }
+        }
+        _ if status.phase.as_deref() == Some("Running") => return None,
+        (_, ended) => Failure::new(Outcome::Lost, format!("its Pod was killed (exit status {})", ended?.exit_code)),
+    })
+}
+
+#[test]
+fn a_pod_that_is_killed_as_a_whole_for_its_memory_says_so() {
+    let pod = |state| {
+        let status = serde_json::json!({"phase": "Running", "containerStatuses": [{"name": "job", "state": state}]});
+        serde_json::from_value(serde_json::json!({"spec": {"containers": [{"name": "job"}]}, "status": status}))
+            .unwrap()
+    };
+    assert!(cause_of_end(&pod(serde_json::json!({"running": {}}))).is_none());
+    let failure =
+        cause_of_end(&pod(serde_json::json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}))).unwrap();
+    assert_eq!((failure.outcome, failure.reason.as_str()), (Outcome::Failed, "its Pod ran out of memory"));
+}

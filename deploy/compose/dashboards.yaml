@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: Berth, folder: Berth, type: file, options: {path: /etc/berth/dashboards}}

@@ -1,0 +1,128 @@
+//! The Helm chart, on a real Kubernetes.
+
+use crate::{assert_has, column};
+use berth_tests::{Kubernetes, Shell, installed, repository, wait_until};
+
+/// Jobs see the test's working directory as /shared.
+pub const SHARED: &str = r#"--set-json 'jobs.volumes=[{"name": "shared", "hostPath": {"path": "'$PWD'"}}]' --set-json 'jobs.volumeMounts=[{"name": "shared", "mountPath": "/shared"}]'"#;
+const LONG_SWEEP: &str = "sweep: {n: [1, 2, 3]}
+gpus: 2
+run: echo before; touch /shared/begun$n; until [ -e /shared/go ]; do sleep 0.1; done; echo after $n
+metrics: {last: 'after (\\d)'}";
+
+#[test]
+fn the_chart_lints_and_refuses_wrong_values_with_the_reason() {
+    let (Some(helm), mut shell) = (installed("kubernetes/conda/bin/helm"), Shell::default()) else { return };
+    shell.export("HELM", helm.display());
+    shell.export("CHART", repository().join("helm").display());
+    let monitored = "serviceMonitor.enabled=true,prometheusRule.enabled=true,dashboards.enabled=true,telemetry.endpoint=http://c:4318";
+    let own_etcd = "controller.replicas=3,etcd.endpoints={https://e:2379},etcd.tlsSecret=a,etcd.authSecret=b,objectStore.url=s3://b/p,objectStore.secret=c";
+    for values in [
+        "agent.simulateGpus=4",
+        monitored,
+        own_etcd,
+        "service.type=LoadBalancer,existingSecret=mine,imagePullSecrets={a},agent.labels.rack=7",
+    ] {
+        shell.ok(&format!("$HELM lint --strict $CHART --set '{values}' && $HELM template x $CHART --set '{values}'"));
+    }
+    let kinds = shell
+        .ok(&format!("$HELM template x $CHART --set {monitored} -s templates/monitoring.yaml | grep ^kind | sort | xargs"));
+    assert_eq!(kinds.replace("kind: ", ""), "ConfigMap ConfigMap ConfigMap PrometheusRule ServiceMonitor");
+    for (values, reason) in [
+        ("controller.replicas=3", "replicas elect their leader through etcd: set etcd.bundled=true"),
+        ("controller.replicas=3,etcd.bundled=true", "set objectStore.url"),
+        ("etcd.bundled=true,etcd.endpoints={http://e:2379}", "for an etcd of your own"),
+        ("agent.simulateGPUs=4", "'simulateGPUs' not allowed"),
+        ("agent.simulateGpus=four", "/agent/simulateGpus"),
+        ("telemetry.endpoint=collector:4318", "/telemetry/endpoint"),
+        ("jobs.volumeMounts[0].name=data", "isn't in jobs.volumes"),
+    ] {
+        assert_has(shell.fails(1, &format!("$HELM template x $CHART --set '{values}'")), reason);
+    }
+}
+
+/// `disturb` happens while two of a sweep's three points run.
+fn loses_nothing(kube: &Kubernetes, disturb: impl FnOnce()) {
+    kube.shell.write("job.yaml", LONG_SWEEP);
+    let id = kube.ok("ctl submit -f job.yaml");
+    wait_until("two points run", || ["begun1", "begun2"].iter().all(|file| kube.shell.path(file).exists()));
+    disturb();
+    kube.await_output(&format!("touch go; ctl show {id}"), "succeeded");
+    let rows = kube.json(&format!("ctl wait {id}; ctl results {id} --json"));
+    assert_eq!(column(rows.as_array().unwrap(), "/metrics/last"), "1 2 3");
+    for point in 1..=3 {
+        assert_eq!(kube.ok(&format!("ctl logs {id}.{point}")), format!("before\nafter {point}"));
+        assert_eq!(kube.json(&format!("ctl show {id}.{point} --json"))["attempts"].as_array().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn a_release_is_installed_used_upgraded_under_a_job_and_uninstalled() {
+    let Some(kube) = Kubernetes::start() else { return };
+    kube.add_volume("data", "ReadWriteOnce");
+    kube.install(&format!("--set agent.simulateGpus=4,dashboards.enabled=true {SHARED}"));
+    assert_has(kube.ok("helm test berth --logs"), "ran in the Pod berth-job-1-1-run-");
+    let table = kube.ok("ctl submit -f $CHART/../examples/quickstart.yaml --wait");
+    assert_eq!(table.lines().filter(|row| row.contains("succeeded")).count(), 6, "{table}");
+    let mounted = "kubectl get configmap berth-dashboard-node -o 'jsonpath={.data.berth-node\\.json}'";
+    kube.ok(&format!("{mounted} | cmp - $CHART/dashboards/node.json"));
+    for denied in ["get secrets", "list pods", "create pods -n default", "patch nodes"] {
+        assert_eq!(
+            kube.run(&format!("kubectl auth can-i {denied} --as system:serviceaccount:lab:berth-agent")).stdout,
+            "no\n"
+        );
+    }
+
+    loses_nothing(&kube, || {
+        let before = ["agent", "controller", "job"].map(|component| kube.pods(component));
+        kube.ok("helm upgrade berth $CHART --reuse-values --wait --set logFormat=json");
+        kube.ok("kubectl rollout status daemonset berth-agent");
+        assert!(kube.pods("agent") != before[0] && kube.pods("controller") != before[1]);
+        kube.ok("kubectl delete pod -l app.kubernetes.io/component=agent");
+    });
+    let to_etcd = "helm upgrade berth $CHART --reuse-values --set etcd.bundled=true,objectStore.url=s3://b/p";
+    assert_has(kube.run(to_etcd).stderr, "this would change the store");
+
+    let id = kube.ok("ctl submit --run 'echo > /shared/last; sleep 600'");
+    kube.shell.await_line("last");
+    kube.ok("helm uninstall berth --wait");
+    wait_until("no Pod of the release is left", || kube.ok("kubectl get pods -o name") == "pod/berth-test");
+    // The keys and the volume are kept, so the results are there again. This time, as the default notes say.
+    let notes = kube.ok("helm install berth $CHART --wait --set image.repository=${IMAGE%:*},image.tag=${IMAGE#*:},agent.simulateGpus=4");
+    let line = |part: &str| notes.lines().find(|line| line.contains(part)).unwrap();
+    kube.ok(&format!(
+        "{}\n trap \"kill $!\" EXIT; until {}; do :; done; ctl show {id} > shown",
+        line("port-forward").replace('&', "2>&1 &"),
+        line("ctl login")
+    ));
+    assert_has(kube.shell.read("shown"), "cancelled");
+}
+
+#[test]
+fn three_replicas_on_the_bundled_etcd_outlast_the_loss_of_a_leader_and_an_upgrade() {
+    let Some(kube) = Kubernetes::start() else { return };
+    kube.shell.ok(
+        "set -e; mkdir -p ../etcd/bin; cd ../etcd; cp $KUBE_SANDBOX_TOOLS/conda/bin/etcd bin
+        (ldd $(type -P sh) bin/etcd || true) | grep -o '/[^ :]* (' | tr -d ' (' | sort -u | xargs cp -L --parents -t .
+        tar -c . | docker import --change 'ENV PATH=/bin' - $IMAGE-etcd; docker save $IMAGE-etcd -o ../image.tar; docker rmi $IMAGE-etcd
+        $SANDBOX load ../kube ../image.tar",
+    );
+    (0..3).for_each(|member| kube.add_volume(&format!("etcd{member}"), "ReadWriteOnce"));
+    kube.add_volume("objects", "ReadWriteMany");
+    kube.ok("echo '---\n{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: objects}, spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}}' | kubectl apply -f -");
+    kube.install(&format!("--set agent.simulateGpus=4,controller.replicas=3,etcd.bundled=true,etcd.image=$IMAGE-etcd,objectStore.existingClaim=objects {SHARED}"));
+    let stranger =
+        kube.run("curl -ksS https://$(kubectl get pod berth-etcd-0 -o 'jsonpath={.status.podIP}'):2379/version");
+    assert!(stranger.status != 0 && stranger.stdout.is_empty(), "{stranger:?}");
+    loses_nothing(&kube, || {
+        let certificate = || kube.ok("kubectl get secret berth-etcd -o 'jsonpath={.data}'");
+        let (before, controllers) = (certificate(), kube.pods("controller"));
+        let leads = |pod: &&str| {
+            kube.ok(&format!("kubectl exec {pod} -- wget -qO- 127.0.0.1:9470/metrics | grep ^berth_leader"))
+                .ends_with('1')
+        };
+        kube.ok(&format!("kubectl delete pod {} berth-etcd-1", controllers.split(' ').find(leads).unwrap()));
+        kube.ok("helm upgrade berth $CHART --reuse-values --wait --set logFormat=json");
+        assert_eq!(certificate(), before);
+    });
+}

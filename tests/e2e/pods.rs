@@ -1,0 +1,174 @@
+//! Jobs as Pods, on a real Kubernetes.
+
+use crate::chart::SHARED;
+use crate::{assert_has, column};
+use berth_tests::{FakeNvml, Kubernetes, Terminal, wait_until};
+
+/// With the chart's defaults for real GPUs. The fake driver gets to the agent in its data directory.
+fn on_nvml(nvml: &FakeNvml) -> Option<Kubernetes> {
+    let kube = Kubernetes::start()?;
+    kube.add_volume("data", "ReadWriteOnce");
+    kube.ok("chmod 755 ..; chmod 1777 .; kubectl create secret generic lab --from-literal FROM_CHART=yes
+        echo '---\n{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: runc}' | kubectl apply -f -");
+    let driver = format!(
+        "agent.dataDir={},agent.env[0].name=BERTH_NVML_LIB,agent.env[0].value={}",
+        nvml.path().display(),
+        nvml.library()
+    );
+    kube.install(&format!("--set '{driver},jobs.envFrom[0].secretRef.name=lab' {SHARED}"));
+    Some(kube)
+}
+
+/// Gives the job's id and its Pod, once it runs.
+fn start(kube: &Kubernetes, flags: &str) -> (String, String) {
+    let id = kube.ok(&format!("rm -f pod; ctl submit {flags} --run 'trap \"echo stopped; exit 1\" TERM; echo $BERTH_POD > /shared/pod; sleep 600 & wait'"));
+    (id, kube.shell.await_line("pod"))
+}
+
+fn reason_at_the_end(kube: &Kubernetes, id: &str) -> String {
+    let job = kube.json(&format!("ctl wait {id} || true; ctl show {id} --json"));
+    format!("{}: {}", job["state"].as_str().unwrap(), job["reason"].as_str().unwrap())
+}
+
+#[test]
+fn a_pod_has_its_gpus_volumes_and_secrets_and_is_measured() {
+    let nvml = FakeNvml::new(4);
+    let Some(kube) = on_nvml(&nvml) else { return };
+    let (id, pod) = start(&kube, "--gpus 2 --gpu-ids 1,3 --power-limit 200 --cpus 0.5 --memory 256M --secret HOME");
+    let spec = kube.json(&format!("kubectl get pod {pod} -o json"))["spec"].clone();
+    assert_has(
+        &spec,
+        &format!(r#""NVIDIA_VISIBLE_DEVICES","value":"{},{}""#, nvml.get(1, "uuid"), nvml.get(3, "uuid")),
+    );
+    assert_has(&spec, r#""limits":{"cpu":"500m","memory":"256Mi"}"#);
+    assert_has(&spec, r#""runtimeClassName":"nvidia""#);
+    assert!(!spec.to_string().contains("sleep 600") && !spec.to_string().contains("HOME"), "{spec}");
+    assert_eq!(nvml.get(3, "limit_mw"), "200000");
+    let inside = kube.ok(&format!("echo typed | ctl exec {id} -- sh -c 'cat; echo $BERTH_GPU_IDS / $CUDA_VISIBLE_DEVICES $FROM_CHART; pgrep -x sleep | wc -l'"));
+    assert_eq!(inside, "typed\n1 3 / 0,1 yes\n1");
+    kube.ok(&format!("ctl cancel {id}"));
+    assert_has(reason_at_the_end(&kube, &id), "cancelled");
+    assert_eq!(
+        (kube.ok(&format!("ctl logs {id}")), nvml.get(3, "limit_mw")),
+        ("stopped".to_owned(), "350000".to_owned())
+    );
+
+    // BusyBox's image has no libc, and the client's has bash.
+    kube.shell.write(
+        "job.yaml",
+        r#"sweep: {n: [1, 2]}
+secrets: [HF_TOKEN]
+sync: true
+server:
+  image: localhost/busybox:sandbox
+  run: test ! -e /lib; echo $BERTH_POD > index.html; httpd -f -p 127.0.0.1:$BERTH_PORT
+  ready: http://127.0.0.1:$BERTH_PORT/
+  reset: echo reset >> /shared/resets
+  per: []
+run: |
+  wget -qO- 127.0.0.1:$BERTH_PORT >> /shared/servers
+  echo "$HF_TOKEN $MODEL $(cat synced) score $n"; sleep 1; echo '{"file": 5}' > $BERTH_OUTPUT_DIR/metrics.json
+metrics: {score: 'score (\d)'}"#,
+    );
+    let rows = kube.json("mkdir code; cd code; echo here > synced; HF_TOKEN=hf_secret MODEL=llama ctl submit -f ../job.yaml --wait --json");
+    let rows = rows.as_array().unwrap();
+    assert_eq!([column(rows, "/metrics/score"), column(rows, "/metrics/file")], ["1 2", "5 5"]);
+    for row in rows {
+        let [joules, seconds] = ["energy_j", "duration_s"].map(|name| row["metrics"][name].as_f64().unwrap());
+        assert!(seconds >= 1.0 && (joules / seconds / 50.0 - 1.0).abs() < 0.2, "{row}");
+    }
+    assert_eq!(
+        kube.ok("ctl logs 2.2; uniq -c servers | awk '{print $1}'; cat resets"),
+        "*** llama here score 2\n2\nreset"
+    );
+
+    kube.ok("ctl users add ann --unix 4242 > ann; mkdir -m 700 closed; mkdir closed/inner");
+    let as_ann = |flags: &str| kube.run(&format!("BERTH_TOKEN=$(< ann) ctl submit --follow {flags}"));
+    let own = "id -u; grep CapBnd /proc/self/status; touch $BERTH_OUTPUT_DIR/x ~/y; ls /.berth/agent; ls /data/closed || ls /proc/1/fd || echo no";
+    let outcome = as_ann(&format!("--mount /shared:/data --run '{own}' 2>&1 | grep -v denied"));
+    assert_has(outcome.stdout, "4242\nCapBnd:\t0000000000000000\nsocket\nno\n");
+    for path in ["/etc", "/shared/closed/inner"] {
+        assert_has(
+            as_ann(&format!("--mount {path}:/x -- ls")).stderr,
+            "a user's `mounts` name one of /dev/shm, /shared",
+        );
+    }
+    assert_eq!(
+        kube.ok("ctl submit --follow --mount /shared/closed:/a --mount $PWD/closed:/b:ro --run 'ls /a; ls /b'"),
+        "inner\ninner"
+    );
+    assert_has(kube.run("ctl submit --follow --mount /missing:/a -- ls").stderr, "the node has no such file");
+
+    let Some(terminal) = Terminal::open(&kube.shell) else { return };
+    terminal.enter(&Kubernetes::on_the_node("ctl shell -- sh"));
+    terminal.await_text("/ #");
+    terminal.enter("stty size; echo gpus $BERTH_GPU_COUNT; exit");
+    terminal.await_text("gpus 1");
+    wait_until("every job's Pod is gone", || kube.pods("job").is_empty());
+}
+
+#[test]
+fn a_pod_that_fails_says_why_and_a_fenced_one_stops_by_itself() {
+    let nvml = FakeNvml::new(1);
+    let Some(kube) = on_nvml(&nvml) else { return };
+    let fails = |flags: &str| reason_at_the_end(&kube, &kube.ok(&format!("ctl submit {flags}")));
+    assert_has(fails("--image localhost:1/none:1 -- ls"), "failed: its Pod can't pull the image localhost:1/none:1");
+    assert_has(fails("--memory 64M --run 'tail /dev/zero'"), "out of memory");
+    assert_has(fails("--timeout 1s -- sleep 600"), "timed_out");
+    assert_has(fails("-- nothing"), "can't run `nothing`");
+
+    let (id, pod) = start(&kube, "");
+    let eviction = format!(r#"{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{pod}"}}}}"#);
+    kube.ok(&format!("echo '{eviction}' | kubectl create --raw /api/v1/namespaces/lab/pods/{pod}/eviction -f -"));
+    assert_has(reason_at_the_end(&kube, &id), "lost: its Pod was evicted");
+    assert_eq!(kube.ok(&format!("ctl logs {id}")), "stopped");
+
+    let (id, pod) = start(&kube, "--sweep n=1");
+    kube.ok(&format!("rm pod; kubectl delete pod {pod} --force --grace-period 0"));
+    assert_ne!(kube.shell.await_line("pod"), pod);
+    assert_has(kube.ok(&format!("ctl show {id}.1; ctl cancel {id}")), "its Pod was deleted");
+
+    let (id, pod) = start(&kube, "--requeue-after 6s");
+    kube.ok(r#"rm pod; kubectl patch daemonset berth-agent -p '{"spec": {"template": {"spec": {"nodeSelector": {"away": "yes"}}}}}'"#);
+    kube.await_output(&format!("kubectl get pod {pod}"), "Completed");
+    kube.ok("kubectl label node sandbox away=yes");
+    assert_ne!(kube.shell.await_line("pod"), pod);
+    assert_has(kube.ok(&format!("ctl show {id}; ctl cancel {id}")), "requeue_after");
+
+    kube.ok(&format!("ctl wait {id} || true; kubectl cordon sandbox"));
+    let id = kube.ok("ctl submit -- true");
+    kube.await_output(&format!("ctl show {id}"), "is cordoned in Kubernetes");
+    kube.ok(&format!("kubectl uncordon sandbox; ctl wait {id}"));
+    wait_until("every job's Pod is gone", || kube.pods("job").is_empty());
+}
+
+#[test]
+fn berth_and_the_device_plugin_never_give_out_the_same_gpu() {
+    let nvml = FakeNvml::new(4);
+    let Some(kube) = on_nvml(&nvml) else { return };
+    kube.ok(
+        r#"kubectl patch node sandbox --subresource status -p '{"status": {"capacity": {"nvidia.com/gpu": "4"}}}'"#,
+    );
+    kube.await_output("kubectl get node sandbox -o 'jsonpath={.status.allocatable}'", r#""nvidia.com/gpu":"4""#);
+    let container = "{name: a, image: 'localhost/busybox:sandbox', command: [sleep, '600'], resources: {limits: {nvidia.com/gpu: 1}}}";
+    let spec = format!("{{terminationGracePeriodSeconds: 0, containers: [{container}]}}");
+    kube.shell.write(
+        "other.yaml",
+        &format!("apiVersion: v1\nkind: Pod\nmetadata: {{name: other, namespace: default}}\nspec: {spec}"),
+    );
+    let other = "kubectl -n default get pod other -o 'jsonpath={.status}'";
+    kube.ok("kubectl create -f other.yaml; kubectl -n default wait --for condition=Ready pod/other");
+
+    let id = kube.ok("ctl submit --run 'echo > /shared/begun; until [ -e /shared/go ]; do sleep 0.1; done'");
+    kube.await_output("ctl nodes", "Kubernetes has given GPUs of this node to other Pods");
+    kube.ok("ctl submit --wait --gpus 0 -- true");
+    assert!(!kube.shell.path("begun").exists());
+    kube.ok("kubectl delete -f other.yaml");
+    kube.shell.await_line("begun");
+
+    kube.ok("kubectl create -f other.yaml");
+    kube.await_output(other, "Insufficient nvidia.com/gpu");
+    kube.ok(&format!("touch go; ctl wait {id}"));
+    kube.await_output(other, r#""phase":"Running""#);
+    assert_eq!(kube.pods("claim"), "");
+}
