@@ -25,8 +25,9 @@ fn the_chart_lints_and_refuses_wrong_values_with_the_reason() {
     ] {
         shell.ok(&format!("$HELM lint --strict $CHART --set '{values}' && $HELM template x $CHART --set '{values}'"));
     }
-    let kinds = shell
-        .ok(&format!("$HELM template x $CHART --set {monitored} -s templates/monitoring.yaml | grep ^kind | sort | xargs"));
+    let kinds = shell.ok(&format!(
+        "$HELM template x $CHART --set {monitored} -s templates/monitoring.yaml | grep ^kind | sort | xargs"
+    ));
     assert_eq!(kinds.replace("kind: ", ""), "ConfigMap ConfigMap ConfigMap PrometheusRule ServiceMonitor");
     for (values, reason) in [
         ("controller.replicas=3", "replicas elect their leader through etcd: set etcd.bundled=true"),

@@ -44,8 +44,8 @@ fn a_pod_has_its_gpus_volumes_and_secrets_and_is_measured() {
     assert_has(&spec, r#""runtimeClassName":"nvidia""#);
     assert!(!spec.to_string().contains("sleep 600") && !spec.to_string().contains("HOME"), "{spec}");
     assert_eq!(nvml.get(3, "limit_mw"), "200000");
-    let inside = kube.ok(&format!("echo typed | ctl exec {id} -- sh -c 'cat; echo $BERTH_GPU_IDS / $CUDA_VISIBLE_DEVICES $FROM_CHART; pgrep -x sleep | wc -l'"));
-    assert_eq!(inside, "typed\n1 3 / 0,1 yes\n1");
+    let inside = kube.ok(&format!("echo typed | ctl exec {id} -- sh -c 'cat; echo $BERTH_GPU_IDS / $CUDA_VISIBLE_DEVICES $FROM_CHART; echo $BERTH_POD'"));
+    assert_eq!(inside, format!("typed\n1 3 / 0,1 yes\n{pod}"));
     kube.ok(&format!("ctl cancel {id}"));
     assert_has(reason_at_the_end(&kube, &id), "cancelled");
     assert_eq!(
@@ -83,7 +83,7 @@ metrics: {score: 'score (\d)'}"#,
     );
 
     kube.ok("ctl users add ann --unix 4242 > ann; mkdir -m 700 closed; mkdir closed/inner");
-    let as_ann = |flags: &str| kube.run(&format!("BERTH_TOKEN=$(< ann) ctl submit --follow {flags}"));
+    let as_ann = |flags: &str| kube.run(&format!("BERTH_TOKEN=$(< ann) ctl submit --follow --image $IMAGE {flags}"));
     let own = "id -u; grep CapBnd /proc/self/status; touch $BERTH_OUTPUT_DIR/x ~/y; ls /.berth/agent; ls /data/closed || ls /proc/1/fd || echo no";
     let outcome = as_ann(&format!("--mount /shared:/data --run '{own}' 2>&1 | grep -v denied"));
     assert_has(outcome.stdout, "4242\nCapBnd:\t0000000000000000\nsocket\nno\n");
@@ -94,10 +94,13 @@ metrics: {score: 'score (\d)'}"#,
         );
     }
     assert_eq!(
-        kube.ok("ctl submit --follow --mount /shared/closed:/a --mount $PWD/closed:/b:ro --run 'ls /a; ls /b'"),
+        kube.ok("ctl submit --follow --image $IMAGE --mount /shared/closed:/a --mount $PWD/closed:/b:ro --run 'ls /a; ls /b'"),
         "inner\ninner"
     );
-    assert_has(kube.run("ctl submit --follow --mount /missing:/a -- ls").stderr, "the node has no such file");
+    assert_has(
+        kube.run("ctl submit --follow --image $IMAGE --mount /missing:/a -- ls").stderr,
+        "the node has no such file",
+    );
 
     let Some(terminal) = Terminal::open(&kube.shell) else { return };
     terminal.enter(&Kubernetes::on_the_node("ctl shell -- sh"));

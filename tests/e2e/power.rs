@@ -161,3 +161,25 @@ fn a_limit_out_of_range_or_without_the_right_is_refused_at_submit() {
     );
     assert_has(cluster.fails(2, "ctl submit --gpu-clock 9000 -- true"), "to 1410 MHz");
 }
+
+#[test]
+fn energy_is_counted_through_a_restart_of_the_agent_unless_the_run_ends_meanwhile() {
+    for ends_meanwhile in [false, true] {
+        let mut job = start("", "true");
+        wait_until("the counters are noted", || job.cluster.run("ls ../a/tasks/*.run/energy.json").status == 0);
+        job.cluster.agents[0].kill();
+        // Twice the idle power for two seconds, which only the counters know of.
+        job.cluster.ok("now=$(date +%s%N); echo $now 100 $((now + 2000000000)) 50 | tee $NVML/{0,1}/power; sleep 2.2");
+        if ends_meanwhile {
+            job.cluster.write("go", "");
+            wait_until("it has ended", || !is_running(job.supervisor));
+        }
+        job.cluster.agents[0].restart();
+        job.cluster.ok("until ctl exec 1 -- true || [ -e go ]; do :; done; sleep 1; touch go");
+        let row = &job.cluster.results("1")[0];
+        let [joules, seconds] = ["energy_j", "duration_s"].map(|name| row["metrics"][name].as_f64());
+        let error = joules.map(|joules| (joules - (100.0 * seconds.unwrap() + 200.0)).abs());
+        assert_eq!(error.map(|error| error < 30.0), (!ends_meanwhile).then_some(true), "{row}");
+        assert_has(&row["warnings"], "peaks weren't measured");
+    }
+}

@@ -5,6 +5,8 @@ use super::energy::Energy;
 use super::{Gpu, Gpus};
 use crate::lock;
 use crate::processes::{self, MARKER};
+use crate::supervisor::time_since_boot;
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -24,8 +26,18 @@ pub struct Owner {
 
 pub struct Meter {
     began: Instant,
+    /// `None` if a GPU has no energy counter.
+    pub bookmark: Option<Bookmark>,
     tallies: Vec<(u32, Arc<Mutex<Tally>>)>,
     _samplers: JoinSet<()>,
+}
+
+/// The energy counters at one time, from which a later agent can go on measuring.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Bookmark {
+    /// On the clock that counts from boot.
+    at: Duration,
+    joules: f64,
 }
 
 #[derive(Default)]
@@ -112,15 +124,29 @@ async fn sample(gpus: Arc<Gpus>, gpu: Arc<Gpu>, tally: Arc<Mutex<Tally>>, owner:
     }
 }
 
+impl Measured {
+    /// Of a run that was measured only from `resumed` on. The counters give its energy before that, and nothing its peaks.
+    pub fn since(self, first: &Bookmark, resumed: &Bookmark, run: Duration) -> Option<Measured> {
+        let (unseen, joules) = (resumed.at.checked_sub(first.at)?, resumed.joules - first.joules);
+        let seen = run.checked_sub(unseen).filter(|_| joules > 0.0)?;
+        let mean_watts = self.mean_watts.map(|watts| (joules + watts * seen.as_secs_f64()) / run.as_secs_f64());
+        let note = "the agent restarted during the run, so peaks weren't measured".to_owned();
+        let Measured { power_limit_w, own_pids, mut warnings, .. } = self;
+        warnings.push(note);
+        Some(Measured { mean_watts, power_limit_w, own_pids, warnings, ..Default::default() })
+    }
+}
+
 impl Meter {
     /// Takes the first readings. The run should start as soon as this returns.
     pub async fn start(all: &Arc<Gpus>, gpus: &[Arc<Gpu>], owner: &Owner) -> Meter {
-        let mut tallies = Vec::new();
+        let (mut tallies, mut counters) = (Vec::new(), Vec::new());
         for gpu in gpus {
             let mut tally = Tally::default();
             if let Ok(reading) = gpu.call(|device| device.read()).await {
                 tally.add(&reading, 1e-6);
                 tally.energy.add(0.0, reading.power);
+                counters.extend(reading.power.joules);
             }
             tallies.push((gpu.info.index, Arc::new(Mutex::new(tally))));
         }
@@ -129,7 +155,9 @@ impl Meter {
         let _samplers = real
             .map(|(gpu, (_, tally))| sample(all.clone(), gpu.clone(), tally.clone(), owner.clone(), began))
             .collect();
-        Meter { began, tallies, _samplers }
+        let is_counted = !gpus.is_empty() && counters.len() == gpus.len();
+        let bookmark = is_counted.then(|| Bookmark { at: time_since_boot(), joules: counters.iter().sum() });
+        Meter { began, bookmark, tallies, _samplers }
     }
 
     /// A sum is missing if any GPU's part is, since a part would pass for the whole.

@@ -15,7 +15,7 @@ mod sysfs;
 
 pub use device::{Backend, Vendor};
 pub use handle::Gpu;
-pub use meter::{Measured, Meter, Owner};
+pub use meter::{Bookmark, Measured, Meter, Owner};
 pub use occupancy::Verdict;
 pub use settings::restore_settings;
 

@@ -20,7 +20,7 @@ fn from_admin<T>(request: Request<T>) -> Answer<T> {
 impl Cluster for Service {
     async fn submit(&self, request: Request<v1::SubmitRequest>) -> Answer<Response<v1::SubmitResponse>> {
         let (role, request) = with_role(request)?;
-        let span = tracing::info_span!("accept", otel.kind = "server", trace_id = tracing::field::Empty);
+        let span = tracing::info_span!("accept", trace_id = tracing::field::Empty);
         let span = berth_proto::trace::under(&request.traceparent, span);
         self.accept(request, role).instrument(span).await.map(Response::new)
     }

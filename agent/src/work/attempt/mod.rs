@@ -11,14 +11,16 @@ use super::guests;
 use super::holding::Holding;
 use super::verdict::{Failure, judge};
 use crate::Node;
+use crate::directory::{read_json, write_json};
 use crate::errand::Errand;
 use crate::fence::Phase;
-use crate::gpu::{Gpu, Meter};
+use crate::gpu::{Bookmark, Gpu, Meter};
 use crate::ledger::Stop;
 use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
 use crate::tunnel::Tunnel;
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use berth_spec::WARMUP_POINT;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use tracing::{Instrument, info_span};
@@ -137,7 +139,12 @@ impl<'a> Attempt<'a> {
         self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
         if let Some(run) = inherited_run {
             drop(guests::open_venue(&node, setting.clone(), self.allocation.lease.clone()));
-            return self.finish_run(run, None, &setting).instrument(info_span!("run")).await;
+            let (gpus, first) = (holding.gpus(&node), read_json::<Bookmark>(&self.bookmark_file()));
+            let meter = match first {
+                Some(_) => Some(Meter::start(&node.gpus, &gpus, &self.allocation.owner).await),
+                None => None,
+            };
+            return self.finish_run(run, meter, first, &setting).instrument(info_span!("run")).await;
         }
         if holding.record.boot_id != node.directory.boot_id {
             return Err(Failure::rebooted());
@@ -209,10 +216,23 @@ impl<'a> Attempt<'a> {
         if let Some(((_, tunnel), console)) = user.zip(console) {
             tokio::spawn(tunnel.lead_to_task(console, run.clone()));
         }
-        self.finish_run(run, Some(meter), setting).await
+        meter.bookmark.as_ref().map(|first| write_json(&self.bookmark_file(), first));
+        self.finish_run(run, Some(meter), None, setting).await
     }
 
-    async fn finish_run(&mut self, run: Task, meter: Option<Meter>, setting: &Setting) -> Step {
+    fn bookmark_file(&self) -> PathBuf {
+        self.node.directory.task(LogId::run(self.start.attempt)).join("energy.json")
+    }
+
+    /// `first` is from the agent that began the run, if this one didn't.
+    async fn finish_run(
+        &mut self,
+        run: Task,
+        meter: Option<Meter>,
+        first: Option<Bookmark>,
+        setting: &Setting,
+    ) -> Step {
+        let resumed = meter.as_ref().and_then(|meter| meter.bookmark.clone());
         let commit = Errand::HeadCommit(setting.workdir.clone().into()).ask::<Option<String>>(setting.account.clone());
         let server = self.allocation.server.clone();
         let server_exited = async || match &server {
@@ -229,6 +249,12 @@ impl<'a> Attempt<'a> {
             meter.map(Meter::finish)
         };
         let (measured, exit, scanner) = tokio::join!(measure, self.see_through(&run), self.scan(&run));
+        let measured = match first {
+            Some(first) => {
+                measured.zip(resumed).and_then(|(rest, resumed)| rest.since(&first, &resumed, exit.duration?))
+            }
+            None => measured,
+        };
         let mut result = judge(&run, &exit, self.timeout());
         let outcome = result.as_ref().map_or_else(|failure| failure.outcome, |()| Outcome::Succeeded);
         if let Some(server) = &server {
