@@ -4,7 +4,6 @@ version: "3.8"
 
 x-berth: &berth
   image: ${BERTH_IMAGE:-berth:0.1.0}
-  build: ..
   init: true
   restart: unless-stopped
   environment:
@@ -14,6 +13,7 @@ x-berth: &berth
 services:
   controller:
     <<: *berth
+    build: ..
     command: controller --listen 0.0.0.0:7070 --advertise controller:7070 --data-dir /var/lib/berth/data --metrics-listen 0.0.0.0:9470
     volumes: [controller:/var/lib/berth]
     ports: ["127.0.0.1:${BERTH_COMPOSE_PORT:-7070}:7070"]
@@ -25,6 +25,7 @@ services:
   # Jobs run in this container, and end with it.
   agent:
     <<: *berth
+    pull_policy: never
     user: "0:0"
     command: agent --name simulated --simulate-gpus 4 --controller controller:7070 --token-file /controller/data/join.token --data-dir /var/lib/berth/data
     volumes: [agent:/var/lib/berth, controller:/controller:ro]

@@ -32,7 +32,9 @@ impl Account {
     /// `None` if the job runs under the agent's own. It may wait for a directory server.
     pub fn for_job(owner: Option<&Owner>) -> Result<Option<Account>, String> {
         let Some(Owner { user, unix_account }) = owner.filter(|_| is_root()) else { return Ok(None) };
-        let way_out = format!("the admin sets it with `ctl users update {user} --unix ACCOUNT`");
+        let way_out = format!(
+            "the admin sets it with `ctl users update {user} --unix ACCOUNT`, which on Kubernetes is a numeric user id"
+        );
         if unix_account.is_empty() {
             return Err(format!("{user} has no Unix account, and the node's agent runs as root: {way_out}"));
         }

@@ -23,7 +23,7 @@ pub struct Entries {
     pub ledger: Ledger,
     pub handles: BTreeMap<u64, Handle>,
     /// By attempt, while it runs.
-    pub metrics: BTreeMap<u64, Vec<v1::Metric>>,
+    pub progress: BTreeMap<u64, v1::heartbeat::Progress>,
     pub venues: BTreeMap<u64, Arc<crate::work::guests::Venue>>,
 }
 
@@ -43,10 +43,20 @@ impl Books {
     pub fn send(&self, report: report::Kind) {
         let mut entries = self.lock();
         if let report::Kind::AttemptEnded(end) = &report {
-            entries.metrics.remove(&end.attempt);
+            entries.progress.remove(&end.attempt);
         }
         entries.ledger.report(report, time_since_boot());
         self.news.notify_one();
+    }
+
+    /// Changes what heartbeats say of an attempt.
+    pub fn note(&self, attempt: u64, change: impl FnOnce(&mut v1::heartbeat::Progress)) {
+        change(
+            self.lock()
+                .progress
+                .entry(attempt)
+                .or_insert_with(|| v1::heartbeat::Progress { attempt, ..Default::default() }),
+        )
     }
 
     pub fn close(&self, allocation: u64) {

@@ -151,8 +151,7 @@ async fn attend(
                 if heard.elapsed() > SILENCE_LIMIT {
                     return Err(silent());
                 }
-                let progress = |(attempt, metrics): (&u64, &Vec<_>)| v1::heartbeat::Progress { attempt: *attempt, metrics: metrics.clone() };
-                let attempts = node.books.lock().metrics.iter().map(progress).collect();
+                let attempts = node.books.lock().progress.values().cloned().collect();
                 send(report::Kind::Heartbeat(v1::Heartbeat { readings: node.gpus.status().readings, attempts })).await?;
             }
             () = node.books.news.notified() => {}

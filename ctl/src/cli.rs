@@ -18,7 +18,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     #[command(flatten)]
-    Client(ClientCommand),
+    Client(Box<ClientCommand>),
     /// Run a cluster's controller
     Controller(Box<daemons::ControllerFlags>),
     /// Offer this machine's GPUs to a controller

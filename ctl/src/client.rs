@@ -133,9 +133,9 @@ impl Client {
             Err(error @ ConnectError::OtherCluster(_)) => {
                 bail!("{error}: set BERTH_TOKEN to that controller's admin.token")
             }
-            Err(error) => {
-                Ok(Err(Status::unavailable(format!("{error}: check BERTH_ADDR, and that `ctl controller` runs there"))))
-            }
+            Err(error) => Ok(Err(Status::unavailable(format!(
+                "{error}: check BERTH_ADDR or your `ctl login`, and that `ctl controller` runs there"
+            )))),
         }
     }
 

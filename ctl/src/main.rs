@@ -60,11 +60,11 @@ fn run(command: Command) -> Result<u8> {
         Command::Controller(flags) => daemons::run(daemons::controller(*flags)),
         Command::Agent(flags) => daemons::run(daemons::agent(*flags)),
         Command::Client(command) => {
-            if matches!(command, cli::ClientCommand::Backup(_) | cli::ClientCommand::Restore(_)) {
+            if matches!(*command, cli::ClientCommand::Backup(_) | cli::ClientCommand::Restore(_)) {
                 telemetry::log_to_stderr();
             }
             let runtime = runtime()?;
-            let status = runtime.block_on(run_client(command));
+            let status = runtime.block_on(run_client(*command));
             // A name lookup that hangs mustn't hold up the exit.
             runtime.shutdown_background();
             status

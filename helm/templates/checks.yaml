@@ -13,6 +13,9 @@
 {{- if and $store.url $store.existingClaim }}
   {{- fail "there is one object store: set objectStore.url or objectStore.existingClaim, not both" }}
 {{- end }}
+{{- if contains ":" (base .Values.image.repository) }}
+  {{- fail "image.repository ends in a tag: put that in image.tag" }}
+{{- end }}
 {{- $volumes := list }}
 {{- range .Values.jobs.volumes }}{{ $volumes = append $volumes .name }}{{ end }}
 {{- range .Values.jobs.volumeMounts }}

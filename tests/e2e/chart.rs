@@ -34,6 +34,7 @@ fn the_chart_lints_and_refuses_wrong_values_with_the_reason() {
         ("controller.replicas=3,etcd.bundled=true", "set objectStore.url"),
         ("etcd.bundled=true,etcd.endpoints={http://e:2379}", "for an etcd of your own"),
         ("agent.simulateGPUs=4", "'simulateGPUs' not allowed"),
+        ("image.repository=localhost:5000/berth:1", "put that in image.tag"),
         ("agent.simulateGpus=four", "/agent/simulateGpus"),
         ("telemetry.endpoint=collector:4318", "/telemetry/endpoint"),
         ("jobs.volumeMounts[0].name=data", "isn't in jobs.volumes"),

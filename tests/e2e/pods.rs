@@ -88,10 +88,7 @@ metrics: {score: 'score (\d)'}"#,
     let outcome = as_ann(&format!("--mount /shared:/data --run '{own}' 2>&1 | grep -v denied"));
     assert_has(outcome.stdout, "4242\nCapBnd:\t0000000000000000\nsocket\nno\n");
     for path in ["/etc", "/shared/closed/inner"] {
-        assert_has(
-            as_ann(&format!("--mount {path}:/x -- ls")).stderr,
-            "a user's `mounts` name one of /dev/shm, /shared",
-        );
+        assert_has(as_ann(&format!("--mount {path}:/x -- ls")).stderr, "`jobs.volumeMounts` (/dev/shm, /shared)");
     }
     assert_eq!(
         kube.ok("ctl submit --follow --image $IMAGE --mount /shared/closed:/a --mount $PWD/closed:/b:ro --run 'ls /a; ls /b'"),
@@ -120,9 +117,16 @@ fn a_pod_that_fails_says_why_and_a_fenced_one_stops_by_itself() {
     assert_has(fails("--timeout 1s -- sleep 600"), "timed_out");
     assert_has(fails("-- nothing"), "can't run `nothing`");
 
-    let (id, pod) = start(&kube, "");
-    let eviction = format!(r#"{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{pod}"}}}}"#);
-    kube.ok(&format!("echo '{eviction}' | kubectl create --raw /api/v1/namespaces/lab/pods/{pod}/eviction -f -"));
+    // Each takes most of the node, on which the kubelet counts the last one for a moment longer.
+    kube.ok("ctl submit --wait --sweep n=1,2,3 --cpus $(($(nproc) - 1)).5 -- true");
+    kube.ok("kubectl create quota full --hard pods=0");
+    kube.await_output("kubectl get quota full -o 'jsonpath={.status.hard}'", "pods");
+    let id = kube.ok("ctl submit -- true");
+    kube.await_output(&format!("ctl show {id}"), "exceeded quota");
+    kube.ok(&format!("kubectl delete quota full; ctl wait {id}"));
+
+    let (id, _) = start(&kube, "");
+    kube.ok("kubectl drain sandbox --delete-emptydir-data --pod-selector berth/job; kubectl uncordon sandbox");
     assert_has(reason_at_the_end(&kube, &id), "lost: its Pod was evicted");
     assert_eq!(kube.ok(&format!("ctl logs {id}")), "stopped");
 
@@ -130,6 +134,17 @@ fn a_pod_that_fails_says_why_and_a_fenced_one_stops_by_itself() {
     kube.ok(&format!("rm pod; kubectl delete pod {pod} --force --grace-period 0"));
     assert_ne!(kube.shell.await_line("pod"), pod);
     assert_has(kube.ok(&format!("ctl show {id}.1; ctl cancel {id}")), "its Pod was deleted");
+
+    let server = "trap 'rm /shared/up' TERM; echo $BERTH_POD | tee /shared/up; sleep 600 & wait $! || sleep 600";
+    let run =
+        "[ $BERTH_ATTEMPT = 2 ] || { echo > /shared/client; while [ -e /shared/up ]; do sleep 0.1; done; false; }";
+    kube.shell.write(
+        "job.yaml",
+        &format!("sweep: {{n: 1}}\nstop_grace: 3s\nserver: {{run: \"{server}\", ready: berth}}\nrun: \"{run}\""),
+    );
+    let id = kube.ok("ctl submit -f job.yaml");
+    kube.shell.await_line("client");
+    kube.ok(&format!("kubectl delete pod $(< up); ctl wait {id}"));
 
     let (id, pod) = start(&kube, "--requeue-after 6s");
     kube.ok(r#"rm pod; kubectl patch daemonset berth-agent -p '{"spec": {"template": {"spec": {"nodeSelector": {"away": "yes"}}}}}'"#);
@@ -171,7 +186,21 @@ fn berth_and_the_device_plugin_never_give_out_the_same_gpu() {
 
     kube.ok("kubectl create -f other.yaml");
     kube.await_output(other, "Insufficient nvidia.com/gpu");
+    let offer = |count: u32| {
+        kube.ok(&format!(r#"kubectl patch node sandbox --subresource status -p '{{"status": {{"capacity": {{"nvidia.com/gpu": "{count}"}}}}}}'"#))
+    };
+    let claim =
+        || kube.ok("kubectl get pods -l app.kubernetes.io/component=claim -o 'jsonpath={.items[*].metadata.uid}'");
+    let before = (claim(), offer(5)).0;
+    kube.await_output("ctl nodes", "offers more GPUs than were claimed");
+    assert_eq!(claim(), before);
+    offer(4);
+    kube.ok("kubectl delete -f other.yaml; kubectl create -f other.yaml");
+    kube.await_output("ctl nodes", "free");
     kube.ok(&format!("touch go; ctl wait {id}"));
     kube.await_output(other, r#""phase":"Running""#);
-    assert_eq!(kube.pods("claim"), "");
+    wait_until("the claim is gone", || kube.pods("claim").is_empty());
+    offer(0);
+    kube.await_output("kubectl get node sandbox -o 'jsonpath={.status.allocatable}'", r#""nvidia.com/gpu":"0""#);
+    kube.await_output(&format!("ctl show {}", kube.ok("ctl submit -- true")), "the device plugin is down");
 }

@@ -104,13 +104,14 @@ fn a_trace_joins_its_callers_outlives_the_controller_and_shows_a_failure() {
     let mut cluster = Cluster::in_shell(shell, None);
     cluster.export("OTEL_SDK_DISABLED", "true");
     cluster.add_agent("a", &["--simulate-gpus", "1"]);
+    cluster.ok("OTEL_TRACES_SAMPLER=always_off ctl submit --wait -- true; ctl rm 1");
     let trace = "0af7651916cd43dd8448eb211c80319c";
     cluster.ok(&format!(
         "TRACEPARENT=00-{trace}-b7ad6b7169203331-01 ctl submit --run 'echo $TRACEPARENT > seen; {AWAIT_GO}; exit 3'"
     ));
     wait_until("it is placed", || collector.received("span").len() == 3);
     cluster.controller.restart();
-    cluster.fails(3, "touch go; ctl wait 1");
+    cluster.fails(3, "touch go; ctl wait 2");
     wait_until("it has ended", || collector.received("span").len() == 5);
     let spans = collector.received("span");
     assert!(spans.iter().all(|span| span["trace"] == trace && span["service"] == "berth-controller"), "{spans:?}");

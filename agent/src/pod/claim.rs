@@ -12,6 +12,9 @@ use std::time::{Duration, Instant};
 const RESOURCE_PREFIX: &str = "nvidia.com/";
 const PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(50);
+const MORE_DEVICES: &str =
+    "the device plugin offers more GPUs than were claimed, which waits for the node's jobs to end";
+const NO_DEVICES: &str = "the device plugin is down; if it is gone for good, set `agent.claimGpus` to false";
 
 type Devices = BTreeMap<String, Quantity>;
 
@@ -21,17 +24,22 @@ fn count(quantity: &Quantity) -> u64 {
 
 fn offered(node: Node) -> Devices {
     let mut all = node.status.and_then(|status| status.allocatable).unwrap_or_default();
-    all.retain(|name, quantity| name.starts_with(RESOURCE_PREFIX) && count(quantity) > 0);
+    all.retain(|name, _| name.starts_with(RESOURCE_PREFIX));
     all
+}
+
+fn is_alive(claim: &Pod) -> bool {
+    let phase = claim.status.as_ref().and_then(|status| status.phase.as_deref());
+    !matches!(phase, Some("Failed" | "Succeeded")) && claim.metadata.deletion_timestamp.is_none()
+}
+
+fn is_placed(claim: &Pod) -> bool {
+    claim.spec.as_ref().is_some_and(|spec| spec.node_name.is_some())
 }
 
 fn covers(claim: &Pod, devices: &Devices) -> bool {
     let held = claim.spec.as_ref().and_then(|spec| spec.containers.first()?.resources.as_ref()?.limits.as_ref());
-    let has_ended =
-        claim.status.as_ref().is_some_and(|status| matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")));
-    let holds =
-        |(name, quantity)| held.and_then(|held| held.get(name)).is_some_and(|held| count(held) >= count(quantity));
-    !has_ended && claim.metadata.deletion_timestamp.is_none() && devices.iter().all(holds)
+    devices.iter().all(|(name, quantity)| held.and_then(|held| held.get(name)).map_or(0, count) >= count(quantity))
 }
 
 fn why_unplaced(claim: &Pod) -> Option<&str> {
@@ -59,19 +67,22 @@ impl Pods {
         self.pods.create(&Default::default(), &claim).await
     }
 
-    /// `None` once the node's GPUs are Berth's alone.
-    pub(super) async fn claim(&self, node: Node) -> kube::Result<Option<Hindrance>> {
+    /// `None` once the node's GPUs are Berth's alone. Only if it `is_idle` is a claim that holds some of them replaced.
+    pub(super) async fn claim(&self, node: Node, is_idle: bool) -> kube::Result<Option<Hindrance>> {
         let (devices, began) = (offered(node), Instant::now());
         let claim = self.config.claim_template.as_ref().zip(self.claim_name());
         let Some((template, name)) = claim.filter(|_| !devices.is_empty()) else { return Ok(None) };
+        let busy = |why: &str| Ok(Some(Hindrance::Gpus(why.to_owned())));
         loop {
             let claim = match self.pods.get_opt(&name).await? {
-                Some(claim) if covers(&claim, &devices) => claim,
+                Some(claim) if is_alive(&claim) && covers(&claim, &devices) => claim,
+                Some(claim) if is_alive(&claim) && is_placed(&claim) && !is_idle => return busy(MORE_DEVICES),
+                None if devices.values().all(|quantity| count(quantity) == 0) => return busy(NO_DEVICES),
                 Some(_) => self.release_claim().await.map(|()| Pod::default())?,
                 None => self.make_claim(template, &name, &devices).await?,
             };
             let why = match why_unplaced(&claim) {
-                _ if claim.spec.as_ref().is_some_and(|spec| spec.node_name.is_some()) => return Ok(None),
+                _ if is_placed(&claim) => return Ok(None),
                 Some(why) if why.contains(RESOURCE_PREFIX) => {
                     "Kubernetes has given GPUs of this node to other Pods".to_owned()
                 }
@@ -81,7 +92,7 @@ impl Pods {
                 }
                 _ => format!("Kubernetes hasn't placed the Pod {name}, which claims the GPUs"),
             };
-            return Ok(Some(Hindrance::Gpus(why)));
+            return busy(&why);
         }
     }
 

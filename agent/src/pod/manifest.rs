@@ -47,6 +47,14 @@ pub struct Request {
     pub stop_grace: Duration,
 }
 
+/// The node, as far as a Pod depends on it.
+pub(super) struct Host<'a> {
+    pub name: &'a str,
+    pub has_strict_groups: bool,
+    pub entry: &'a Entry,
+    pub meeting: &'a Path,
+}
+
 fn text(path: &Path) -> String {
     path.display().to_string()
 }
@@ -54,7 +62,7 @@ fn text(path: &Path) -> String {
 /// The template owns it, so that it goes with the release and not with the agent.
 pub(super) fn from_template(template: &PodTemplate, name: &str) -> Pod {
     let PodTemplateSpec { metadata, spec } = template.template.clone().unwrap_or_default();
-    let owner_references = template.owner_ref(&()).map(|owner| vec![owner]);
+    let owner_references = template.controller_owner_ref(&()).map(|owner| vec![owner]);
     let metadata = ObjectMeta { name: Some(name.to_owned()), owner_references, ..metadata.unwrap_or_default() };
     Pod { metadata, spec, status: None }
 }
@@ -104,7 +112,7 @@ impl Mounts {
             _ if !is_admins => {
                 let offered = joined(self.offered.iter().map(|offered| &offered.mount_path), ", ");
                 return Err(format!(
-                    "can't mount {}: on Kubernetes, a user's `mounts` name one of {offered}",
+                    "can't mount {}: on Kubernetes, a user can mount only the volumes that the admin has put in `jobs.volumeMounts` ({offered})",
                     host.display()
                 ));
             }
@@ -150,7 +158,8 @@ impl Request {
         }
     }
 
-    pub(super) fn fill_in(&self, pod: &mut Pod, node: &str, entry: &Entry, meeting: &Path) -> Result<(), String> {
+    pub(super) fn fill_in(&self, pod: &mut Pod, host: Host<'_>) -> Result<(), String> {
+        let Host { name: node, has_strict_groups, entry, meeting } = host;
         let labels = [
             ("berth/job", self.job.to_string()),
             ("berth/point", self.point.to_string()),
@@ -178,6 +187,9 @@ impl Request {
             spec.security_context.get_or_insert_default(),
             container.security_context.get_or_insert_default(),
         );
+        if has_strict_groups && self.account.is_some() {
+            spec.security_context.get_or_insert_default().supplemental_groups_policy = Some("Strict".to_owned());
+        }
         spec.node_name = Some(node.to_owned());
         spec.restart_policy = Some("Never".to_owned());
         spec.termination_grace_period_seconds = Some((self.stop_grace + GRACE_MARGIN).as_secs() as i64);

@@ -3,6 +3,7 @@
 mod claim;
 mod entry;
 mod manifest;
+mod start;
 mod status;
 mod upkeep;
 
@@ -19,20 +20,15 @@ use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{NodeStatus, attempt_ended::Outcome};
 use k8s_openapi::api::core::v1::{Event, Node, Pod, PodTemplate};
 use kube::Api;
-use kube::api::ListParams;
 use std::ffi::OsString;
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 
 const CALL_PATIENCE: Duration = Duration::from_secs(15);
-/// Between two looks at a Pod that is starting: a tenth of its wait so far, within these.
-const POLL: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(5);
-/// How long the kubelet may go on warning, as of a volume that it can't mount, before the start counts as failed.
-const WARNING_PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(200);
 /// For the kubelet to say why a Pod has ended, and for a Pod to be there for `ctl exec`.
 const NEWS_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -67,6 +63,8 @@ pub struct Pods {
     /// The names of those that have no task yet.
     starting: Mutex<Vec<Arc<str>>>,
     hindrance: Mutex<Option<Hindrance>>,
+    /// Whether the node can ignore the groups that an image gives a user.
+    has_strict_groups: AtomicBool,
     /// Since when the claim may be held, or was last needed. Locked while it is made or released.
     claimed: tokio::sync::Mutex<Option<Instant>>,
     /// Guests of one Pod would take each other's socket.
@@ -111,6 +109,7 @@ impl Pods {
             meetings,
             starting: Mutex::default(),
             hindrance: Mutex::default(),
+            has_strict_groups: AtomicBool::default(),
             // An earlier agent may have left one.
             claimed: Some(Instant::now()).into(),
             invitation: Default::default(),
@@ -141,9 +140,13 @@ impl Pods {
         }
     }
 
-    async fn find_hindrance(&self, needs_gpus: bool) -> Option<Hindrance> {
+    /// `is_idle` is whether no job has a GPU.
+    async fn find_hindrance(&self, needs_gpus: bool, is_idle: bool) -> Option<Hindrance> {
         let ask = async {
             let node = self.nodes.get(&self.node_name).await?;
+            let features = node.status.as_ref().and_then(|status| status.features.as_ref());
+            self.has_strict_groups
+                .store(features.is_some_and(|it| it.supplemental_groups_policy == Some(true)), Ordering::Relaxed);
             if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {
                 return Ok(Some(Hindrance::Node("is cordoned in Kubernetes".to_owned())));
             } else if !needs_gpus {
@@ -151,80 +154,14 @@ impl Pods {
             }
             let mut claimed = self.claimed.lock().await;
             *claimed = Some(Instant::now());
-            self.claim(node).await
+            self.claim(node, is_idle).await
         };
         ask.await.unwrap_or_else(|error| Some(out_of_reach(error)))
     }
 
     /// Asks Kubernetes whether an attempt may start here.
     pub async fn admit(&self, needs_gpus: bool) -> Result<(), Failure> {
-        self.find_hindrance(needs_gpus).await.map_or(Ok(()), |hindrance| Err(self.decline(hindrance)))
-    }
-
-    /// Waits until the Pod runs, which may take as long as its image does. If this is dropped, the Pod is removed.
-    pub async fn start(&self, request: &Request) -> Result<Started, Failure> {
-        let failed = |error| Failure::io("start its Pod", error);
-        let Request { job, point, task, .. } = request;
-        let random = berth_proto::random_id().map_err(failed)?;
-        let name: Arc<str> = format!("{}-{job}-{point}-{task}-{}", self.config.job_template, &random[..6]).into();
-        lock(&self.starting).push(name.clone());
-        let place = self.meetings.join(&*name);
-        let made =
-            std::fs::create_dir(&place).and_then(|()| std::fs::set_permissions(&place, Permissions::from_mode(0o755)));
-        let meeting =
-            made.and_then(|()| Meeting::open(&place, name.clone(), request.account.as_ref())).map_err(failed)?;
-
-        let template = self.templates.get(&self.config.job_template).await;
-        let mut pod = manifest::from_template(&template.map_err(|error| self.decline(out_of_reach(error)))?, &name);
-        request
-            .fill_in(&mut pod, &self.node_name, &self.entry, &place)
-            .map_err(|why| Failure::new(Outcome::Refused, why))?;
-        self.pods.create(&Default::default(), &pod).await.map_err(|error| match &error {
-            kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422) => {
-                Failure::new(Outcome::Refused, format!("Kubernetes refused its Pod: {}", status.message))
-            }
-            _ => self.decline(out_of_reach(error)),
-        })?;
-        tokio::select! {
-            biased;
-            started = meeting.accept(true) => started.map_err(failed),
-            failure = self.failure_to_start(&name) => Err(failure),
-        }
-    }
-
-    async fn failure_to_start(&self, name: &str) -> Failure {
-        let (began, mut warned_since) = (Instant::now(), None);
-        loop {
-            tokio::time::sleep((began.elapsed() / 10).clamp(POLL.start, POLL.end)).await;
-            match self.pods.get_opt(name).await {
-                Ok(Some(pod)) if pod.metadata.deletion_timestamp.is_none() => {
-                    if let Some(failure) = status::failure_to_start(&pod) {
-                        return failure;
-                    }
-                }
-                Ok(_) => return status::taken_away("deleted before it began"),
-                Err(_) => continue,
-            }
-            let warning = if began.elapsed() > POLL.end { self.standing_warning(name).await } else { None };
-            warned_since = warning.as_ref().map(|_| warned_since.unwrap_or_else(Instant::now));
-            if let Some(warning) =
-                warning.filter(|_| warned_since.is_some_and(|since| since.elapsed() > WARNING_PATIENCE))
-            {
-                return Failure::new(Outcome::Refused, format!("its Pod can't start: {warning}"));
-            }
-        }
-    }
-
-    /// What the Pod's last event says, if that is a warning.
-    async fn standing_warning(&self, name: &str) -> Option<String> {
-        let events =
-            self.events.list(&ListParams::default().fields(&format!("involvedObject.name={name}"))).await.ok()?;
-        let is_warning = |event: &Event| event.type_.as_deref() == Some("Warning");
-        events
-            .into_iter()
-            .max_by_key(|event| (event.last_timestamp.clone(), !is_warning(event)))
-            .filter(is_warning)?
-            .message
+        self.find_hindrance(needs_gpus, false).await.map_or(Ok(()), |hindrance| Err(self.decline(hindrance)))
     }
 
     /// One more supervisor in the Pod of the task `beside`.
@@ -233,7 +170,7 @@ impl Pods {
             let name = loop {
                 match in_pod::pod_of(beside) {
                     Some(name) => break name,
-                    None => tokio::time::sleep(POLL.start).await,
+                    None => tokio::time::sleep(POLL).await,
                 }
             };
             let _turn = self.invitation.lock().await;
@@ -256,11 +193,16 @@ impl Pods {
                 match self.pods.get_opt(&name).await {
                     Ok(None) => return status::taken_away("deleted or evicted"),
                     Ok(Some(pod)) if let Some(cause) = status::cause_of_end(&pod) => return cause,
-                    _ => tokio::time::sleep(POLL.start).await,
+                    _ => tokio::time::sleep(POLL).await,
                 }
             }
         };
         tokio::time::timeout(NEWS_PATIENCE, ask).await.ok()
+    }
+
+    /// For a task that may not have noticed yet.
+    pub async fn disruption(&self, task_directory: &Path) -> Option<Failure> {
+        status::disruption(&self.pods.get_opt(&in_pod::pod_of(task_directory)?).await.ok()??)
     }
 
     async fn delete(&self, name: &str) -> kube::Result<()> {

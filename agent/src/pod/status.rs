@@ -17,11 +17,37 @@ fn words(reason: &Option<String>, message: &Option<String>) -> String {
     berth_spec::units::joined([reason, message].into_iter().flatten().map(|text| text.trim()), ": ")
 }
 
-/// For a Pod whose supervisor hasn't been heard from. Another node may do better, so these are refusals.
-pub(super) fn failure_to_start(pod: &Pod) -> Option<Failure> {
+pub(super) enum Unstarted {
+    /// For now, in Kubernetes's words.
+    NoRoom(String),
+    Failed(Failure),
+}
+
+impl From<Failure> for Unstarted {
+    fn from(failure: Failure) -> Self {
+        Unstarted::Failed(failure)
+    }
+}
+
+/// Whether the kubelet's refusal will pass. It says, for example, `cpu, requested: 500, used: 1800, capacity: 2000`.
+fn is_full_for_now(reason: &str, message: &str) -> bool {
+    let amount = |label| message.split_once(label)?.1.split(',').next()?.trim().parse::<u64>().ok();
+    reason == "Evicted" || (reason.starts_with("OutOf") && amount("requested:") <= amount("capacity:"))
+}
+
+/// For a Pod whose supervisor hasn't been heard from. Another node may do better, so its failures are refusals.
+pub(super) fn failure_to_start(pod: &Pod) -> Option<Unstarted> {
     let (status, state) = (pod.status.as_ref()?, state(pod).cloned().unwrap_or_default());
     let image = pod.spec.as_ref()?.containers.first()?.image.as_ref()?;
     let reason = match (state.waiting, state.terminated) {
+        _ if status
+            .reason
+            .as_ref()
+            .zip(status.message.as_ref())
+            .is_some_and(|(why, said)| is_full_for_now(why, said)) =>
+        {
+            return Some(Unstarted::NoRoom(words(&None, &status.message)));
+        }
         _ if status.reason.is_some() => format!("the node refused its Pod: {}", words(&status.reason, &status.message)),
         (Some(waiting), _) => {
             let (reason, said) = (waiting.reason.as_deref()?, words(&waiting.reason, &waiting.message));
@@ -38,7 +64,7 @@ pub(super) fn failure_to_start(pod: &Pod) -> Option<Failure> {
         _ if status.phase.as_deref() == Some("Failed") => "its Pod failed before it began".to_owned(),
         _ => return None,
     };
-    Some(Failure::new(Outcome::Refused, reason))
+    Some(Failure::new(Outcome::Refused, reason).into())
 }
 
 /// Through no fault of the point, as when a node restarts.
@@ -46,19 +72,25 @@ pub(super) fn taken_away(how: &str) -> Failure {
     Failure::new(Outcome::Rebooted, format!("its Pod was {how}"))
 }
 
-/// For a Pod whose supervisor was stopped or killed. `None` while the status doesn't show that yet.
-pub(super) fn cause_of_end(pod: &Pod) -> Option<Failure> {
+/// If the Pod has been told to go, by whom.
+pub(super) fn disruption(pod: &Pod) -> Option<Failure> {
     let status = pod.status.as_ref()?;
     let mut conditions = status.conditions.iter().flatten();
-    let disruption = conditions.find(|condition| condition.type_ == DISRUPTED && condition.status == "True");
-    let ended = state(pod).and_then(|state| state.terminated.as_ref());
-    Some(match (disruption, ended) {
+    match conditions.find(|condition| condition.type_ == DISRUPTED && condition.status == "True") {
         // The kubelet's own evictions are mostly for what the point itself used, and would only come again.
         _ if status.reason.as_deref() == Some("Evicted") => {
-            Failure::new(Outcome::Lost, format!("its Pod was evicted: {}", words(&None, &status.message)))
+            Some(Failure::new(Outcome::Lost, format!("its Pod was evicted: {}", words(&None, &status.message))))
         }
-        (Some(disruption), _) => taken_away(&format!("evicted: {}", words(&None, &disruption.message))),
-        _ if pod.metadata.deletion_timestamp.is_some() => taken_away("deleted"),
+        Some(disruption) => Some(taken_away(&format!("evicted: {}", words(&None, &disruption.message)))),
+        None => pod.metadata.deletion_timestamp.as_ref().map(|_| taken_away("deleted")),
+    }
+}
+
+/// For a Pod whose supervisor was stopped or killed. `None` while the status doesn't show that yet.
+pub(super) fn cause_of_end(pod: &Pod) -> Option<Failure> {
+    let (status, ended) = (pod.status.as_ref()?, state(pod).and_then(|state| state.terminated.as_ref()));
+    Some(match (disruption(pod), ended) {
+        (Some(disruption), _) => disruption,
         (_, Some(ended)) if ended.reason.as_deref() == Some("OOMKilled") => {
             Failure { exit_code: Some(137), ..Failure::new(Outcome::Failed, "its Pod ran out of memory") }
         }

@@ -62,7 +62,7 @@ impl Pods {
         let hindrance = lock(&self.hindrance).clone();
         let needs_gpus = node.gpus.is_any_held() || matches!(hindrance, Some(Hindrance::Gpus(_)));
         if needs_gpus || hindrance.is_some() {
-            self.set_hindrance(self.find_hindrance(needs_gpus).await);
+            self.set_hindrance(self.find_hindrance(needs_gpus, !node.gpus.is_any_held()).await);
         }
         let mut claimed = self.claimed.lock().await;
         if claimed.is_some_and(|at| at.elapsed() > CLAIM_LINGERS) && !needs_gpus && !node.gpus.is_any_held() {

@@ -199,11 +199,11 @@ pub fn invite_guest(task_directory: &Path) -> bool {
 pub(super) fn last_word(task_directory: &Path) -> Option<Exit> {
     let exit: Exit =
         serde_json::from_reader(File::open(task_directory.join(STAGED_EXIT)).ok()?.take(MAX_EXIT_BYTES)).ok()?;
-    let (now, is_status) = (time_since_boot(), |status: i32| (0..256).contains(&status));
+    let is_status = |status: i32| (0..256).contains(&status);
     let is_possible = match exit.end {
         End::Exited(status) | End::Killed(status) => is_status(status),
         End::NotStarted { exit_code, .. } => exit_code.is_none_or(is_status),
         End::SupervisorDied | End::Rebooted => false,
     };
-    (is_possible && exit.ended_at <= now && exit.duration.is_none_or(|duration| duration <= now)).then_some(exit)
+    (is_possible && exit.duration.is_none_or(|duration| duration <= berth_spec::units::MAX_DURATION)).then_some(exit)
 }

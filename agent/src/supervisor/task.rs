@@ -151,7 +151,9 @@ impl Task {
         record.cgroup.iter().for_each(|path| cgroup::remove(path));
         let end = if rebooted { End::Rebooted } else { End::SupervisorDied };
         let (ended_at, warnings) = (time_since_boot(), Vec::new());
-        let exit = record.pod.as_ref().filter(|_| !rebooted).and_then(|_| in_pod::last_word(&self.directory));
+        let exit = record.pod.as_ref().and_then(|_| in_pod::last_word(&self.directory));
+        // A shutdown stops Pods too.
+        let exit = exit.filter(|exit| !(rebooted && exit.stopped == Some(StopCause::Evicted)));
         let exit =
             exit.unwrap_or(Exit { end, stopped: None, duration: None, ended_at, warnings, ran_out_of_memory: false });
         let _ = write_json(&self.directory.join("exit.json"), &exit);

@@ -62,12 +62,21 @@ impl Leader {
             let fault = self.nodes.get(attempt.node.as_str())?.fault_among(&attempt.gpu_ids)?;
             Some(format!("on node {}, {fault}", attempt.node))
         };
+        let delay = |attempt: &&v1::Attempt| {
+            let heartbeat = self.live.heartbeat(&attempt.node);
+            heartbeat
+                .attempts
+                .iter()
+                .find(|it| it.attempt == attempt.id && !it.delay.is_empty())
+                .map(|it| it.delay.clone())
+        };
         match running.iter().filter(is_cut_off).map(|attempt| &attempt.node).min() {
             Some(node) => Some(match job.plan.spec.requeue_after.map(show_duration) {
                 Some(period) => format!("node {node} is unreachable; after {period}, what runs there is run elsewhere"),
                 None => format!("node {node} is unreachable; what runs there goes on, and reports when it is back"),
             }),
             None if let Some(fault) = running.iter().filter_map(fault).min() => Some(fault),
+            None if let Some(delay) = running.iter().filter_map(delay).min() => Some(delay),
             None if job.record.has_server
                 && !running.is_empty()
                 && running.iter().all(|attempt| attempt.address.is_empty()) =>

@@ -99,8 +99,8 @@ impl Telemetry {
         });
         let registry = prometheus::Registry::new();
         let metrics = meter_provider(service, flags.metrics_listen.as_ref().map(|_| &registry))?;
-        spans.clone().map(opentelemetry::global::set_tracer_provider);
-        metrics.clone().map(opentelemetry::global::set_meter_provider);
+        spans.iter().cloned().for_each(opentelemetry::global::set_tracer_provider);
+        metrics.iter().cloned().for_each(opentelemetry::global::set_meter_provider);
 
         // What the exporters' own libraries say must not be exported in turn.
         let is_ours = |event: &tracing::Metadata<'_>| ["berth", "ctl"].iter().any(|us| event.target().starts_with(us));

@@ -47,8 +47,11 @@ impl SubmitSpan {
         // With no exporter, this only picks the ids and asks the sampler.
         let pick =
             || SdkTracerProvider::builder().build().tracer("berth").start_with_context(NAME, &trace::context(&parent));
-        let own =
-            otlp::is_wanted("TRACES").then(pick).and_then(|span| trace::traceparent(&Context::new().with_span(span)));
+        let is_exported = otlp::is_wanted("TRACES");
+        // Without a collector of its own, the caller can still say that the job isn't to be traced.
+        let picked = (is_exported || std::env::var_os("OTEL_TRACES_SAMPLER").is_some()).then(pick);
+        let own = picked.filter(|span| is_exported || !span.span_context().is_sampled());
+        let own = own.and_then(|span| trace::traceparent(&Context::new().with_span(span)));
         SubmitSpan { parent, own, began }
     }
 

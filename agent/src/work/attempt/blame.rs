@@ -20,6 +20,10 @@ impl Attempt<'_> {
             |exit: Exit| exit.stopped == Some(StopCause::Evicted) || exit.end == End::SupervisorDied;
         match self.task_directories().iter().find(|task| Task::recorded_exit(task).is_some_and(came_from_outside)) {
             Some(task) => pods.cause_of_end(task).await.unwrap_or(failure),
+            // A client notices that its server is being stopped long before that has ended.
+            None if self.allocation.server.is_some() => {
+                pods.disruption(&self.task_directories()[0]).await.unwrap_or(failure)
+            }
             None => failure,
         }
     }

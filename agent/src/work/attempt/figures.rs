@@ -31,7 +31,7 @@ impl Attempt<'_> {
             };
             scanner = tokio::task::spawn_blocking(scan).await.unwrap_or_else(|_| MetricScanner::new([]));
             let so_far = scanner.values().map(|(name, value)| v1::Metric { name: name.to_owned(), value: value.ok() });
-            self.node.books.lock().metrics.insert(self.start.attempt, so_far.collect());
+            self.node.books.note(self.start.attempt, |progress| progress.metrics = so_far.collect());
         }
         scanner.finish();
         scanner

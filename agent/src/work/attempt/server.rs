@@ -1,7 +1,7 @@
 //! Gets an attempt's server ready: a new one, or the one that the last point used.
 
 use super::{Attempt, Step};
-use crate::supervisor::{Launch, Task};
+use crate::supervisor::{Launch, StopCause, Task};
 use crate::work::environment::{Runnable, Setting};
 use crate::work::readiness;
 use crate::work::verdict::{Failure, judge};
@@ -80,7 +80,7 @@ impl Attempt<'_> {
         let result = match judge(&reset, &exit, None) {
             Ok(()) => Ok(task),
             Err(failure) if failure.outcome == Outcome::Cancelled => Err(failure),
-            Err(_) if task.has_exited() => Err(Failure::declined()),
+            Err(_) if task.has_exited() || exit.stopped == Some(StopCause::Evicted) => Err(Failure::declined()),
             Err(_) => Err(Failure::of_helper(Outcome::Failed, "the server's `reset` failed", &reset, &exit)),
         };
         let _ = std::fs::remove_dir_all(directory);

@@ -129,7 +129,10 @@ impl Setting {
         };
         let (waiting, mut of_pod) = match &runnable.beside {
             Some(task) => pods.join(task, self.account.as_ref()).await?,
-            None => pods.start(&request).await?,
+            None => {
+                let say = |delay: String| self.node.books.note(self.start.attempt, |progress| progress.delay = delay);
+                pods.start(&request, &say).await.inspect(|_| say(String::new()))?
+            }
         };
         // The runtime says `/` for an account that the image doesn't know.
         of_pod.retain(|(name, value)| name != "HOME" || value != "/");
