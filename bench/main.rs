@@ -2,12 +2,21 @@
 
 mod failover;
 mod latency;
+mod node;
 mod samples;
+mod scale;
 mod sweep;
 
 fn main() {
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    for (name, run) in [("latency", latency::run as fn()), ("sweep", sweep::run), ("failover", failover::run)] {
+    for (name, run) in [
+        ("latency", latency::run as fn()),
+        ("node", node::run),
+        ("scale", scale::on_the_embedded_store),
+        ("scale-etcd", scale::on_etcd),
+        ("sweep", sweep::run),
+        ("failover", failover::run),
+    ] {
         if chosen.is_empty() || chosen.iter().any(|wanted| wanted == name) {
             run();
         }

@@ -26,6 +26,7 @@ pub use archive::unpack;
 pub use container::{CONTAINER_COMMAND, run_container_command};
 pub use errand::{ERRAND_COMMAND, run_errand};
 pub use gpu::{Backend, PowerControl, occupancy, restore_settings};
+pub use link::pause_before_dialling;
 pub use pod::{PodConfig, connect_to_kubernetes};
 pub use supervisor::in_pod::{POD_COMMAND, supervise_in_pod};
 pub use supervisor::{OWN_BINARY, RESTORE_COMMAND, SUPERVISE_COMMAND, supervise};
@@ -120,7 +121,7 @@ impl Agent {
         outputs::resume(&node)?;
         node.gpus.look_at_all().await;
         if node.pods.is_none() {
-            node.supervisors.refill();
+            node.supervisors.tend();
         }
         Ok(Agent { node, connected: watch::Sender::new(false) })
     }

@@ -19,8 +19,12 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const SILENCE_LIMIT: Duration = Duration::from_secs(4);
 /// Longer than a controller takes to notice that this agent's predecessor has gone.
 const RIVAL_PATIENCE: Duration = Duration::from_secs(12);
-/// The pause is a twentieth of the time out of contact, within these.
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
+
+/// It grows fast, since a thousand nodes that all dial keep a starting controller from loading its jobs.
+pub fn pause_before_dialling(out_of_contact: Duration) -> Duration {
+    (out_of_contact / 4).clamp(RETRY.start, RETRY.end)
+}
 
 pub async fn attend_forever(
     node: &Arc<Node>,
@@ -60,7 +64,7 @@ pub async fn attend_forever(
             last_complaint = status.message().to_owned();
             tracing::warn!("{last_complaint}; trying again");
         }
-        sleep((last_contact.elapsed() / 20).clamp(RETRY.start, RETRY.end)).await;
+        sleep(pause_before_dialling(last_contact.elapsed())).await;
     }
 }
 

@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 pub const MARKER: &str = "BERTH_ALLOCATION";
 /// The kernel's fixed number for the first PID namespace, in which GPU drivers count.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+const PF_EXITING: u32 = 4;
 
 pub struct Process {
     pub pid: u32,
@@ -16,6 +17,8 @@ pub struct Process {
     pub parent: u32,
     group: i32,
     is_zombie: bool,
+    /// It has begun to exit, which comes before the closing of its files.
+    pub is_exiting: bool,
     /// In ticks since boot. It tells a process from a later one with the same id.
     pub started_at: u64,
 }
@@ -27,8 +30,9 @@ impl Process {
         let mut fields = rest.split(' ');
         let is_zombie = fields.next()? == "Z";
         let (parent, group) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-        let started_at = fields.nth(16)?.parse().ok()?;
-        Some(Process { pid, name: name.to_owned(), parent, group, is_zombie, started_at })
+        let is_exiting = fields.nth(3)?.parse::<u32>().ok()? & PF_EXITING != 0;
+        let started_at = fields.nth(12)?.parse().ok()?;
+        Some(Process { pid, name: name.to_owned(), parent, group, is_zombie, is_exiting, started_at })
     }
 
     /// The kernel cuts names to 15 bytes.

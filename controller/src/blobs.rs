@@ -8,9 +8,11 @@ use berth_proto::store::v1::Definition;
 use berth_spec::Plan;
 use bytes::Bytes;
 use prost::Message;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 const PART_BYTES: usize = MAX_VALUE_BYTES / 2;
+const SMALL_BYTES: usize = 4 << 10;
 
 fn part_key(name: &str, part: usize) -> String {
     format!("{BLOBS}{name}/{part:04}")
@@ -41,6 +43,33 @@ impl Storage {
             }
         }
         decode(name, self.keys.unseal(name, sealed)?.into())
+    }
+
+    /// As [`Storage::plan`] for each, with one call to the store for all that are small.
+    pub(crate) async fn plans(&self, definitions: Vec<String>) -> Result<Vec<Arc<Plan>>> {
+        let known: Vec<_> = definitions.iter().map(|name| self.plans.get(name)).collect();
+        let missing = definitions.iter().zip(&known).filter(|(_, known)| known.is_none()).map(|(name, _)| name.clone());
+        let missing = BTreeSet::from_iter(missing);
+        let found = self.archive.store.get_many(&Vec::from_iter(missing.iter().map(|name| part_key(name, 0)))).await?;
+        let keys = self.keys.clone();
+        let parse = move |(name, sealed): (String, Option<Bytes>)| {
+            let sealed = sealed.filter(|sealed| sealed.len() < PART_BYTES)?;
+            let Definition { job_json, .. } = decode(&name, keys.unseal(&name, sealed.into()).ok()?.into()).ok()?;
+            Some((name, Plan::from_json(&job_json).ok()?))
+        };
+        let parsed = off_thread(move || Vec::from_iter(missing.into_iter().zip(found).filter_map(parse))).await?;
+        let _held = Vec::from_iter(parsed.into_iter().map(|(name, plan)| self.plans.share(name, || Arc::new(plan))));
+        let mut plans = Vec::new();
+        for name in &definitions {
+            plans.push(self.plan(name).await?);
+        }
+        Ok(plans)
+    }
+
+    /// A live job's definition stays in the store, from which a new leader reads many at once.
+    pub(crate) fn keeps_in_the_store(&self, part: &str, sealed: &Bytes) -> bool {
+        sealed.len() < SMALL_BYTES
+            && part.strip_suffix("/0000").is_some_and(|name| self.plans.get(&name.to_owned()).is_some())
     }
 
     pub(crate) async fn plan(&self, definition: &str) -> Result<Arc<Plan>> {

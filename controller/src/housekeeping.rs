@@ -10,7 +10,7 @@ use crate::service::{ask, inspect};
 use anyhow::{Context, Result};
 use berth_proto::store::v1::RequestRecord;
 use futures_util::TryStreamExt;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc;
@@ -31,6 +31,8 @@ struct Chores {
     /// They get one tick more, for those who are reading them. `None` once there can be none.
     unused_segments: Option<BTreeSet<String>>,
     due_requests: BTreeSet<String>,
+    /// For each kind of record, so that those which stay don't hide the rest.
+    next_to_move: BTreeMap<&'static str, String>,
 }
 
 pub(crate) async fn keep_house(shared: Arc<Shared>, leader: mpsc::Sender<Command>) {
@@ -39,6 +41,7 @@ pub(crate) async fn keep_house(shared: Arc<Shared>, leader: mpsc::Sender<Command
         leader,
         unused_segments: Some(BTreeSet::new()),
         due_requests: BTreeSet::new(),
+        next_to_move: BTreeMap::new(),
     };
     let (mut next_sweep, mut next_pruning, mut last_complaints) =
         (Instant::now() + REQUEST_SWEEP, Instant::now(), Vec::new());
@@ -90,19 +93,24 @@ impl Chores {
     async fn move_records_out(&mut self) -> Result<()> {
         let archive = &self.shared.storage.archive;
         for prefix in Move::PREFIXES.into_iter().filter(|_| archive.moves) {
+            let from = self.next_to_move.entry(prefix).or_default();
             for _ in 0..MOVES_PER_TICK {
-                let Some(moved) = archive.prepare_move(prefix).await? else { break };
-                let is_full = moved.is_full();
-                self.unused_segments.get_or_insert_default();
-                self.ask(|reply| Command::MoveOut(moved, reply)).await?;
-                if !is_full {
+                let stays = |key: &str, value: &_| self.shared.storage.keeps_in_the_store(key, value);
+                let mut moved = archive.prepare_move(prefix, from, stays).await?;
+                let (rest, is_empty) = (moved.rest.take(), moved.is_empty());
+                if !is_empty {
+                    self.unused_segments.get_or_insert_default();
+                    ask(&self.leader, |reply| Command::MoveOut(moved, reply)).await?;
+                }
+                *from = rest.unwrap_or_default();
+                if is_empty || from.is_empty() {
                     break;
                 }
             }
         }
         if let Some(earlier) = self.unused_segments.as_ref().filter(|_| archive.moves) {
             let unused = archive.unused_segments().await?;
-            self.ask(|reply| Command::Delete(Vec::new(), reply)).await?;
+            self.ask(Command::Confirm).await?;
             for name in unused.intersection(earlier) {
                 archive.objects.delete(name).await?;
             }

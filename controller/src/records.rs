@@ -5,6 +5,7 @@ use crate::store::Write;
 use anyhow::{Context, Result};
 use berth_proto::store::v1::{JobRecord, PointRecord};
 use prost::Message;
+use std::collections::VecDeque;
 
 /// Raised for any change that an older controller would misread. Each raise needs a migration.
 /// Format 2 only adds to format 1, which is read as it is.
@@ -71,30 +72,64 @@ pub async fn get_points(archive: &Archive, job: u64) -> Result<Vec<(u32, PointRe
     Ok(points)
 }
 
+/// Reads the points of many jobs, in the order of their ids, with one call for a page of them and not one for each job.
+pub struct PointReader<'a> {
+    archive: &'a Archive,
+    ahead: VecDeque<(String, bytes::Bytes)>,
+    /// The key from which on nothing has been read. `None` if there is nothing more.
+    unread: Option<String>,
+}
+
+impl<'a> PointReader<'a> {
+    pub fn new(archive: &'a Archive) -> Self {
+        PointReader { archive, ahead: VecDeque::new(), unread: Some(String::new()) }
+    }
+
+    pub async fn of(&mut self, job: u64) -> Result<Vec<(u32, PointRecord)>> {
+        let (first, next_job, mut points) = (padded(job) + "/", padded(job + 1), Vec::new());
+        loop {
+            while let Some((key, value)) = self.ahead.pop_front_if(|(key, _)| *key < next_job) {
+                if let Some(number) = key.strip_prefix(&first) {
+                    let number = number.parse().with_context(|| format!("the store has a stray key {POINTS}{key}"))?;
+                    points.push((number, decode(&key, value)?));
+                }
+            }
+            let Some(from) = self.unread.as_ref().filter(|from| **from < next_job) else { return Ok(points) };
+            self.ahead = self.archive.scan(POINTS, from.max(&first), PAGE).await?.into();
+            self.unread = self.ahead.get(PAGE - 1).map(|(last, _)| format!("{last}\0"));
+        }
+    }
+}
+
 /// Reads numbered records a page at a time.
 pub struct Pages<'a> {
     archive: &'a Archive,
     prefix: String,
     next: Option<u64>,
+    size: usize,
 }
 
 impl<'a> Pages<'a> {
     pub fn new(archive: &'a Archive, prefix: impl Into<String>, from: u64) -> Self {
-        Pages { archive, prefix: prefix.into(), next: Some(from) }
+        Pages { archive, prefix: prefix.into(), next: Some(from), size: PAGE }
+    }
+
+    pub fn of(self, size: usize) -> Self {
+        Pages { size, ..self }
     }
 
     /// `None` after the last page. A page is never empty.
     pub async fn next<R: Message + Default>(&mut self) -> Result<Option<Vec<(u64, R)>>> {
         let Some(from) = self.next else { return Ok(None) };
         let mut page = Vec::new();
-        for (number, value) in self.archive.scan(&self.prefix, &padded(from), PAGE).await? {
+        for (number, value) in self.archive.scan(&self.prefix, &padded(from), self.size).await? {
             let key = format!("{}{number}", self.prefix);
             page.push((
                 number.parse().with_context(|| format!("the store has a stray key {key}"))?,
                 decode(&key, value)?,
             ));
         }
-        self.next = page.get(PAGE - 1).map(|(last, _)| last + 1);
+        self.next = page.get(self.size - 1).map(|(last, _)| last + 1);
         Ok(Some(page).filter(|page| !page.is_empty()))
     }
 }

@@ -30,13 +30,7 @@ pub enum ClientCommand {
     /// Queue a job or a sweep, and print its id
     Submit(Box<submit::Flags>),
     /// List the jobs that wait or run
-    Jobs {
-        /// Include those that have ended
-        #[arg(short, long)]
-        all: bool,
-        #[arg(long)]
-        json: bool,
-    },
+    Jobs(crate::jobs::ListFlags),
     /// Show a job or a point, and why it waits
     Show {
         #[arg(value_parser = target)]

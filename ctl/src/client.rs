@@ -193,10 +193,9 @@ impl Client {
         self.call(async |mut api| Ok(api.get_usage(v1::GetUsageRequest {}).await?.into_inner())).await
     }
 
-    pub async fn jobs(&self, with_ended: bool) -> Result<Vec<v1::Job>> {
+    pub async fn jobs(&self, request: v1::ListJobsRequest) -> Result<Vec<v1::Job>> {
         self.call(async |mut api| {
-            let (mut pages, mut jobs) =
-                (api.list_jobs(v1::ListJobsRequest { with_ended }).await?.into_inner(), Vec::new());
+            let (mut pages, mut jobs) = (api.list_jobs(request).await?.into_inner(), Vec::new());
             while let Some(page) = pages.message().await? {
                 jobs.extend(page.jobs);
             }

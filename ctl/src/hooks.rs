@@ -44,7 +44,7 @@ async fn create_secret(name: String) -> Result<()> {
 pub async fn run(command: Command) -> Result<()> {
     let cancel_jobs = async {
         let client = Client::connect().await?;
-        cancel_and_wait(&client, &client.jobs(false).await?).await
+        cancel_and_wait(&client, &client.jobs(Default::default()).await?).await
     };
     match command {
         Command::CreateSecret { name } => create_secret(name).await?,

@@ -9,6 +9,21 @@ use serde_json::{Map, Value, json};
 use std::io::Write;
 use std::time::Duration;
 
+#[derive(clap::Args)]
+pub struct ListFlags {
+    /// Include those that have ended
+    #[arg(short, long)]
+    all: bool,
+    /// At most this many, the oldest first
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+    /// Only those with a higher id
+    #[arg(long, value_name = "ID", default_value = "0", hide_default_value = true)]
+    after: u64,
+    #[arg(long)]
+    json: bool,
+}
+
 /// A job or a point, which are shown alike.
 struct Subject {
     id: Target,
@@ -172,8 +187,8 @@ pub fn progress(job: &v1::Job) -> String {
     format!("{}/{} done: {}", counts.total() - counts.pending - counts.running, counts.total(), joined(present, ", "))
 }
 
-pub async fn list(all: bool, as_json: bool) -> Result<()> {
-    let jobs = Client::connect().await?.jobs(all).await?;
+pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> Result<()> {
+    let jobs = Client::connect().await?.jobs(v1::ListJobsRequest { with_ended: all, after, limit }).await?;
     if !as_json && jobs.is_empty() {
         note(if all { "there are no jobs" } else { "no job waits or runs; --all lists those that have ended" });
         return Ok(());

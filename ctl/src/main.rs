@@ -81,7 +81,7 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Metrics(flags) => return metrics::metrics(flags).await,
         Cancel { ids } => return control::cancel(ids).await,
         Retry { id } => control::retry(id).await?,
-        Jobs { all, json } => jobs::list(all, json).await?,
+        Jobs(flags) => jobs::list(flags).await?,
         Show { id, json } => jobs::show(id, json).await?,
         Hold { ids } => return control::hold(ids, true).await,
         Release { ids } => return control::hold(ids, false).await,

@@ -150,7 +150,7 @@ impl Scheduler {
     }
 
     pub(crate) fn recount(&mut self, name: &NodeName) {
-        let Some(node) = self.nodes.get_mut(name) else { return };
+        let Some(node) = self.nodes.get(name) else { return };
         let (mut used, mut by_services) = (Usage::default(), Usage::default());
         for allocation in node.allocations.iter().map(|id| &self.allocations[id]) {
             let usage = allocation.usage(node);
@@ -159,6 +159,6 @@ impl Scheduler {
                 by_services = by_services.plus(usage);
             }
         }
-        (node.used, node.used_by_services) = (used, by_services);
+        self.change_node(name, |node| (node.used, node.used_by_services) = (used, by_services));
     }
 }

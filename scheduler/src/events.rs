@@ -22,17 +22,14 @@ impl Scheduler {
             Event::Cap(owner, most) => self.account(&owner).max_gpus = most,
             Event::Used(owner, gpu_seconds) => self.account(&owner).charge(gpu_seconds),
             Event::Inventory(name, info) => {
-                self.nodes
-                    .entry(name.clone())
-                    .or_insert_with(|| Node { name: name.clone(), ..Node::default() })
-                    .set_info(info);
+                self.nodes.entry(name.clone()).or_insert_with(|| Node { name: name.clone(), ..Node::default() });
+                self.change_node(&name, |node| node.set_info(info));
+                self.vacancies.note_links(&self.nodes[&name]);
                 self.recount(&name);
             }
-            Event::Conditions(name, conditions) => {
-                _ = self.nodes.entry(name).and_modify(|node| node.set_conditions(conditions))
-            }
-            Event::Unreachable(name) => _ = self.nodes.entry(name).and_modify(|node| node.reachable = false),
-            Event::Closed(name, why) => _ = self.nodes.entry(name).and_modify(|node| node.closed = why),
+            Event::Conditions(name, conditions) => self.change_node(&name, |node| node.set_conditions(conditions)),
+            Event::Unreachable(name) => self.change_node(&name, |node| node.reachable = false),
+            Event::Closed(name, why) => self.change_node(&name, |node| node.closed = why),
             Event::RemoveNode(name) => self.remove_node(&name),
             Event::ServerReady(allocation) => self.server_ready(allocation, now),
             Event::AttemptEnded(end) => self.attempt_ended(end, now),
@@ -42,6 +39,7 @@ impl Scheduler {
 
     fn remove_node(&mut self, name: &NodeName) {
         if self.nodes.get(name).is_some_and(|node| node.allocations.is_empty()) {
+            self.change_node(name, |node| node.reachable = false);
             self.nodes.remove(name);
             self.jobs.values_mut().for_each(|job| _ = job.warm.remove(name));
         }
@@ -62,7 +60,7 @@ impl Scheduler {
         }
         job.warm = entry.warmed_nodes.into_iter().map(|node| (node, true)).collect();
         let (halt, series_ends) = (job.halt.clone(), job.series_ends.clone());
-        self.jobs.insert(id, job);
+        self.jobs.insert(id, Box::new(job));
         self.wait_for_dependencies(id);
         for (point, placement, age) in entry.running {
             self.next_attempt = self.next_attempt.max(placement.attempt.0 + 1);

@@ -8,7 +8,7 @@ use crate::node::{Condition, GpuInfo, Node};
 use crate::types::*;
 use berth_spec::units::{plural, show_mebibytes};
 use berth_spec::{Plan, Request};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 /// Beyond this many, nodes are only counted.
@@ -23,6 +23,10 @@ pub struct Refusal {
     pub message: String,
     pub hint: String,
 }
+
+/// What has been worked out since the state last changed. It spares a listing a look at every node for every job.
+#[derive(Default)]
+pub struct Reasons(BTreeMap<(Need, Vec<bool>), String>);
 
 impl Scheduler {
     pub fn refusal(&self, plan: &Arc<Plan>, settings: &Settings) -> Option<Refusal> {
@@ -88,7 +92,7 @@ impl Scheduler {
     }
 
     /// Why a point waits or, without one, why the job's first waiting point does.
-    pub fn why_waiting(&self, id: JobId, point: Option<u32>) -> Option<String> {
+    pub fn why_waiting(&self, id: JobId, point: Option<u32>, known: &mut Reasons) -> Option<String> {
         let job = self.jobs.get(&id).filter(|job| job.count(State::Pending) > 0)?;
         let is_pending = |point: &u32| self.point_state(PointId { job: id, point: *point }) == Some(State::Pending);
         let queued = job.lanes.iter().filter_map(|lane| Some(lane.queued.as_ref()?.1.point.point)).min();
@@ -96,8 +100,9 @@ impl Scheduler {
         let lane = job.plan.lane_of(point);
         let warming = self.warming_nodes(job).map(|node| node.to_string());
         let (owner, gpus) = (&job.settings.owner, job.lanes[lane].request.gpus);
-        let mut victims =
-            self.allocations.values().filter(|held| held.preempted_by == Some(id)).map(|held| held.point.job);
+        let on_reserved =
+            self.reserved_nodes.iter().flat_map(|name| &self.nodes[name].allocations).map(|id| &self.allocations[id]);
+        let mut victims = on_reserved.filter(|held| held.preempted_by == Some(id)).map(|held| held.point.job);
         Some(if job.settings.is_held {
             format!("held until `ctl release {id}`")
         } else if !job.waits_for.is_empty() {
@@ -122,7 +127,11 @@ impl Scheduler {
             let warmup = job.warmup_need(lane).filter(|_| job.warm.is_empty());
             let allowed = |node: &Node| !job.was_refused_by(point, &node.name);
             let need = || self.shunning_suspects(job, job.point_need(point, false), allowed);
-            self.why_no_room(job, &warmup.unwrap_or_else(need))
+            let need = warmup.unwrap_or_else(need);
+            // Beside its request, all that matters of a job is which reservations let it in.
+            let is_let_in = |name: &NodeName| self.nodes[name].reserved_against(id, &need).is_none();
+            let key = (Need { lasts: None, ..need.clone() }, self.reserved_nodes.iter().map(is_let_in).collect());
+            known.0.entry(key).or_insert_with(|| self.why_no_room(job, &need)).clone()
         })
     }
 

@@ -86,7 +86,7 @@ impl Misfit {
 pub(crate) struct Fit {
     pub avoided: u32,
     still_held: u32,
-    worst_link: Link,
+    pub worst_link: Link,
     left_over: u32,
     quality: Quality,
     pub gpus: GpuSet,
@@ -168,11 +168,6 @@ impl Node {
     pub fn shunned_gpus(&self, need: &Need) -> GpuSet {
         let here = need.shunned.iter().filter(|place| place.node == self.name);
         here.fold(0, |set, place| set | self.with_indexes(place.gpu.as_slice()))
-    }
-
-    /// A quick test that most full nodes fail.
-    pub fn may_fit_now(&self, need: &Need) -> bool {
-        self.takes_work() && (self.usable & !self.used.gpus).count_ones() >= need.request.gpus
     }
 
     pub fn fit(&self, need: &Need, when: When) -> Result<Fit, Misfit> {

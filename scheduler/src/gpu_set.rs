@@ -7,7 +7,7 @@ pub(crate) type GpuSet = u64;
 
 pub(crate) const MAX_GPUS_PER_NODE: usize = GpuSet::BITS as usize;
 /// Up to this many candidates, every subset is tried.
-const EXHAUSTIVE: u32 = 8;
+pub(crate) const EXHAUSTIVE: u32 = 8;
 
 pub(crate) fn members(set: GpuSet) -> impl Iterator<Item = usize> + Clone {
     let rest = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
@@ -22,6 +22,8 @@ pub(crate) fn set_of(positions: impl IntoIterator<Item = usize>) -> GpuSet {
 pub(crate) struct Topology {
     /// For each GPU, the GPUs that it reaches by at least a fast link, a switch, and a NUMA node.
     neighbours: Vec<[GpuSet; 3]>,
+    /// By the number of GPUs: the worst link within the best such set.
+    best_links: Vec<Link>,
 }
 
 /// Lower is better.
@@ -37,7 +39,15 @@ impl Topology {
     pub fn new(count: usize, links: &[Vec<Link>]) -> Self {
         let link = |a: usize, b: usize| links.get(a).and_then(|row| row.get(b)).copied().unwrap_or(Link::System);
         let within = |a, level| set_of((0..count).filter(|b| a == *b || link(a, *b).max(link(*b, a)) <= level));
-        Self { neighbours: (0..count).map(|a| [Link::Fast, Link::Switch, Link::Numa].map(|l| within(a, l))).collect() }
+        let neighbours = (0..count).map(|a| [Link::Fast, Link::Switch, Link::Numa].map(|l| within(a, l))).collect();
+        let bare = Self { neighbours, best_links: Vec::new() };
+        let best = |size| Some(bare.best(set_of(0..count), size, |set| Some(bare.quality(set, 0).worst_link))?.0);
+        Self { best_links: (0..=EXHAUSTIVE).map_while(best).collect(), ..bare }
+    }
+
+    /// No set of that many GPUs has a better worst link than this. `None` if there is no such set.
+    pub fn best_link(&self, count: u32) -> Option<Link> {
+        self.best_links.get(count.min(EXHAUSTIVE) as usize).copied()
     }
 
     pub fn quality(&self, set: GpuSet, free: GpuSet) -> Quality {

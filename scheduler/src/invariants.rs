@@ -8,6 +8,7 @@ impl Scheduler {
     /// # Panics
     /// If the state contradicts itself.
     pub fn check_invariants(&self) {
+        assert!(self.vacancies.are_those_of(self.nodes.values()));
         for node in self.nodes.values() {
             let mut used = Usage::default();
             for allocation in node.allocations.iter().map(|id| &self.allocations[id]) {

@@ -22,6 +22,7 @@ pub(crate) struct Job {
     pub model: Option<String>,
     pub pin: Option<(NodeName, Vec<u32>)>,
     pub lanes: Vec<Lane>,
+    pub queued_lanes: u32,
     pub warmup: Option<Arc<Request>>,
     /// Nodes where the warm-up has started; true where it has ended.
     pub warm: BTreeMap<NodeName, bool>,
@@ -80,6 +81,7 @@ impl Job {
             model,
             pin,
             lanes: plan.lanes().iter().enumerate().map(lane).collect(),
+            queued_lanes: 0,
             warmup: warmup.map(|point| Arc::new(point.request)),
             warm: BTreeMap::new(),
             allocations: BTreeSet::new(),

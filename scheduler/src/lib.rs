@@ -14,14 +14,16 @@ mod job;
 mod node;
 mod outcome;
 mod pass;
+mod positions;
 mod preemption;
 mod queue;
+mod search;
 mod servers;
 mod suspects;
 mod types;
 
 pub use accounts::decayed;
-pub use explain::Refusal;
+pub use explain::{Reasons, Refusal};
 pub use node::{Condition, GpuInfo, Link, NodeInfo};
 pub use types::*;
 
@@ -35,7 +37,9 @@ use std::time::Duration;
 #[derive(Default)]
 pub struct Scheduler {
     nodes: BTreeMap<NodeName, Node>,
-    jobs: BTreeMap<JobId, Job>,
+    vacancies: search::Vacancies,
+    /// Boxed, since a tree of large values is half empty.
+    jobs: BTreeMap<JobId, Box<Job>>,
     allocations: BTreeMap<AllocationId, Allocation>,
     attempts: BTreeMap<AttemptId, AllocationId>,
     queues: Queues,

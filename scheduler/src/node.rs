@@ -133,6 +133,11 @@ impl Node {
         self.reachable && self.closed.is_none()
     }
 
+    /// How many GPUs are free, if it takes work.
+    pub fn vacancy(&self) -> Option<u32> {
+        self.takes_work().then(|| (self.usable & !self.used.gpus).count_ones())
+    }
+
     pub fn select(&self, keep: impl Fn(&GpuInfo) -> bool) -> GpuSet {
         set_of(self.info.gpus.iter().enumerate().filter(|(_, gpu)| keep(gpu)).map(|(position, _)| position))
     }

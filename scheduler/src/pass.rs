@@ -1,22 +1,14 @@
 //! One pass over the waiting work, in order: start what fits, and preempt or reserve for the first that doesn't.
 
 use crate::Scheduler;
-use crate::fit::{Fit, Need, When};
-use crate::gpu_set::GpuSet;
+use crate::fit::{Need, When};
 use crate::job::Job;
 use crate::node::{Node, Reservation, Usage};
 use crate::queue::Ticket;
+use crate::search::Aim;
 use crate::types::*;
-use berth_spec::{Request, WARMUP_POINT};
-use std::sync::Arc;
+use berth_spec::WARMUP_POINT;
 use std::time::Duration;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Aim {
-    Start,
-    Preempt,
-    Reserve,
-}
 
 impl Scheduler {
     pub(crate) fn place_waiting_work(&mut self, now: Duration) {
@@ -25,7 +17,7 @@ impl Scheduler {
         }
         self.deadline = None;
         let mut users: Vec<_> = self.queues.users().map(|user| (user.clone(), self.share(user), None)).collect();
-        loop {
+        while self.could_change_anything() {
             let next = users
                 .iter_mut()
                 .filter_map(|(user, share, last)| Some((self.queues.next_after(user, *last)?, *share, last)));
@@ -33,14 +25,32 @@ impl Scheduler {
                 return;
             };
             // Starting a point replaces its ticket with a later one. A warm-up leaves it, to be tried again.
-            if !self.try_start(ticket, now) {
+            if !self.try_start(ticket, true, now) {
+                self.fill_in(ticket, now);
                 *last = Some(ticket);
             }
         }
     }
 
-    fn try_start(&mut self, ticket: Ticket, now: Duration) -> bool {
-        let Ticket { point, lane, .. } = ticket;
+    /// On a full cluster the rest of the queue can only wait, however many shapes it has.
+    fn could_change_anything(&self) -> bool {
+        let needs_no_free_gpu = self.preemptible_jobs + self.idle.len() + self.queues.shapes_without_gpus > 0;
+        needs_no_free_gpu || self.reserved_nodes.is_empty() || self.vacancies.with_at_least(1).next().is_some()
+    }
+
+    /// Behind a blocked ticket, those with short timeouts may use reserved GPUs.
+    fn fill_in(&mut self, blocked: Ticket, now: Duration) {
+        let slack = self.reserved_nodes.iter().filter_map(|name| Some(self.nodes[name].reservation?.slack)).max();
+        while let Some(line) = self.queues.line_of(&self.jobs[&blocked.point.job], blocked.lane)
+            && let Some(&(_, shortest)) =
+                line.shortest_first.first().filter(|(lasts, it)| Some(*lasts) <= slack && *it != blocked)
+            && self.try_start(shortest, false, now)
+        {}
+    }
+
+    /// Only the first of a shape may preempt or reserve.
+    fn try_start(&mut self, ticket: Ticket, is_first: bool, now: Duration) -> bool {
+        let Ticket { point, lane, lasts, .. } = ticket;
         if self.continue_on_idle_server(point, now) {
             return true;
         }
@@ -52,7 +62,7 @@ impl Scheduler {
         }
         let job = &self.jobs[&point.job];
         let allowed = |node: &Node| !job.was_refused_by(point.point, &node.name);
-        let need = self.shunning_suspects(job, job.point_need(point.point, false), allowed);
+        let need = self.shunning_suspects(job, Need { lasts, ..job.need(job.request_of(point.point)) }, allowed);
         let is_warm = |node: &Node| allowed(node) && (job.warmup.is_none() || job.warm.get(&node.name) == Some(&true));
         let is_cold =
             |node: &Node| allowed(node) && !job.warm.contains_key(&node.name) && node.fit(&need, When::Ever).is_ok();
@@ -72,7 +82,7 @@ impl Scheduler {
             self.start(PointId { point: number, ..point }, name, gpus.into_iter().take(wanted).collect(), None, now);
             return true;
         }
-        if warming > 0 {
+        if warming > 0 || !is_first {
             return false;
         }
         let is_covered =
@@ -100,73 +110,6 @@ impl Scheduler {
     pub(crate) fn warming_nodes<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a NodeName> + Clone {
         let is_reachable = |name: &NodeName| self.nodes.get(name).is_some_and(|node| node.reachable);
         job.warm.iter().filter(move |(name, done)| !**done && is_reachable(name)).map(|(name, _)| name)
-    }
-
-    /// The best place for a point. A pinned job's first gets as many GPUs as its widest will need.
-    fn search(
-        &self,
-        job: &Job,
-        point: u32,
-        need: &Need,
-        aim: Aim,
-        allowed: impl Fn(&Node) -> bool,
-    ) -> Option<(&Node, Arc<Request>, GpuSet)> {
-        let will_pin = job.plan.spec.pin && job.pin.is_none();
-        let requests = || job.lanes.iter().map(|lane| &lane.request).chain(&job.warmup);
-        let mut need = need.clone();
-        if will_pin {
-            let gpus = requests().map(|request| request.gpus).max().unwrap_or_default();
-            need.request = Arc::new(Request { gpus, ..(*need.request).clone() });
-        }
-        // The first placement binds the rest, so it must leave every one of them somewhere to run.
-        let is_first = job.model.is_none() && need.request.gpus > 0 && requests().count() > 1;
-        let models =
-            (is_first && job.keeps_to_one_model()).then(|| self.models_that_run_all(job)).filter(|m| !m.is_empty());
-        let failed_on = job.setbacks.get(&point).map_or(&[][..], |setbacks| &setbacks.failed_on);
-        let failed_starts = job.failed_starts(point);
-
-        let fit = |node: &Node| -> Option<Fit> {
-            let (when, spared) = match aim {
-                Aim::Start => (When::Now(job.id), 0),
-                Aim::Preempt => self.after_preemption(job, node)?,
-                Aim::Reserve => (self.eventually(job, node), 0),
-            };
-            let here = failed_on.iter().chain(failed_starts).filter(|(name, _)| *name == node.name);
-            let avoid = here.fold(0, |set, (_, gpus)| set | node.with_indexes(gpus));
-            let avoid = if aim == Aim::Preempt { spared } else { avoid };
-            let accepts = |pool| {
-                let runs_here = |request: &Arc<Request>| {
-                    node.fit_among(&request.clone().into(), When::Ever, 0, |other| {
-                        request.gpus == 0 || other & pool == pool
-                    })
-                    .is_ok()
-                };
-                models.as_ref().is_none_or(|models| models.contains(&node.model_of(pool)))
-                    && (!will_pin || requests().all(runs_here))
-            };
-            node.fit_among(&need, when, avoid, accepts).ok()
-        };
-        let is_open =
-            |node: &&Node| if aim != Aim::Start { node.reservation.is_none() } else { node.may_fit_now(&need) };
-        let candidates = self.nodes.values().filter(is_open).filter(|node| allowed(node));
-        let rank =
-            |(fit, node): &(Fit, &Node)| (fit.avoided, failed_starts.iter().any(|(name, _)| *name == node.name), *fit);
-        let (best, node) = candidates.filter_map(|node| Some((fit(node)?, node))).min_by_key(rank)?;
-        Some((node, need.request.clone(), best.gpus))
-    }
-
-    pub(crate) fn models_that_run_all(&self, job: &Job) -> Vec<String> {
-        let mut models: Vec<String> =
-            self.nodes.values().flat_map(|node| &node.info.gpus).map(|gpu| gpu.model.clone()).collect();
-        models.sort();
-        models.dedup();
-        models.retain(|model| {
-            job.lanes.iter().map(|lane| &lane.request).chain(&job.warmup).all(|request| {
-                let need = Need { model: Some(model.clone()), ..request.clone().into() };
-                self.nodes.values().any(|node| node.fit(&need, When::Ever).is_ok())
-            })
-        });
-        models
     }
 
     fn commit_job_to(&mut self, id: JobId, node: &NodeName, model: Option<String>, gpus: &[u32]) {

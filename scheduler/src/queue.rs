@@ -3,10 +3,12 @@
 use crate::Scheduler;
 use crate::fit::Need;
 use crate::job::Job;
+use crate::positions::{Class, Positions};
 use crate::types::*;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// A lane's place in line, held by its first point that can start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,32 +17,54 @@ pub(crate) struct Ticket {
     priority: Reverse<i32>,
     pub point: PointId,
     pub lane: usize,
+    /// The longest that the point can take, if it has a timeout.
+    pub lasts: Option<Duration>,
 }
 
 impl Ticket {
+    fn class(self) -> Class {
+        (self.rank, self.priority)
+    }
+
     /// Its place among the next tickets of all users. A user's own priorities count for nothing here.
     pub fn among_users(self, share: u64) -> (Reverse<i32>, u64, PointId) {
         (self.rank, share, self.point)
     }
 }
 
-/// If the first ticket of a shape doesn't fit, none does.
+/// If the first ticket of a shape doesn't fit, only one with a shorter timeout may.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Shape {
     need: Need,
     user: Owner,
     /// Set where more than the need decides, so that the lane blocks only itself.
     owner: Option<(JobId, usize)>,
+    may_need_no_gpu: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Line {
+    pub tickets: BTreeSet<Ticket>,
+    /// Those with a timeout.
+    pub shortest_first: BTreeSet<(Duration, Ticket)>,
 }
 
 #[derive(Default)]
 pub(crate) struct Queues {
-    shapes: BTreeMap<Arc<Shape>, BTreeSet<Ticket>>,
+    shapes: BTreeMap<Arc<Shape>, Line>,
     /// For each user, the first ticket of each shape.
     fronts: BTreeMap<Owner, BTreeSet<Ticket>>,
+    /// Shapes that may start something without a GPU.
+    pub shapes_without_gpus: usize,
+    positions: Positions,
 }
 
 impl Queues {
+    /// The line of a lane that is queued.
+    pub fn line_of(&self, job: &Job, lane: usize) -> Option<&Line> {
+        self.shapes.get(&job.lanes[lane].queued.as_ref()?.0)
+    }
+
     pub fn users(&self) -> impl Iterator<Item = &Owner> {
         self.fronts.keys()
     }
@@ -50,23 +74,42 @@ impl Queues {
         self.fronts.get(user)?.range((last.map_or(Unbounded, Excluded), Unbounded)).next().copied()
     }
 
-    fn change(&mut self, shape: &Arc<Shape>, change: impl FnOnce(&mut BTreeSet<Ticket>) -> bool) {
-        let (tickets, fronts) =
-            (self.shapes.entry(shape.clone()).or_default(), self.fronts.entry(shape.user.clone()).or_default());
-        tickets.first().map(|front| fronts.remove(front));
-        change(tickets);
-        match tickets.first() {
+    /// Gives the shape that all its tickets share.
+    fn change(&mut self, shape: Arc<Shape>, ticket: Ticket, is_added: bool) -> Arc<Shape> {
+        let entry = self.shapes.entry(shape);
+        let shape = entry.key().clone();
+        let (line, fronts) = (entry.or_default(), self.fronts.entry(shape.user.clone()).or_default());
+        let (timed, needs_no_gpu) = (ticket.lasts.map(|lasts| (lasts, ticket)), usize::from(shape.may_need_no_gpu));
+        match line.tickets.first() {
+            Some(front) => _ = fronts.remove(front),
+            None => self.shapes_without_gpus += needs_no_gpu,
+        }
+        if is_added {
+            line.tickets.insert(ticket);
+            line.shortest_first.extend(timed);
+        } else {
+            line.tickets.remove(&ticket);
+            timed.map(|timed| line.shortest_first.remove(&timed));
+        }
+        match line.tickets.first() {
             Some(front) => _ = fronts.insert(*front),
-            None => _ = self.shapes.remove(shape),
+            None => {
+                (_, self.shapes_without_gpus) = (self.shapes.remove(&shape), self.shapes_without_gpus - needs_no_gpu)
+            }
         }
         if fronts.is_empty() {
             self.fronts.remove(&shape.user);
         }
+        shape
     }
 
     fn set(&mut self, job: &mut Job, lane: usize, front: Option<u32>) {
         if let Some((shape, ticket)) = job.lanes[lane].queued.take() {
-            self.change(&shape, |tickets| tickets.remove(&ticket));
+            job.queued_lanes -= 1;
+            if job.queued_lanes == 0 {
+                self.positions.set(&shape.user, ticket.class(), job.id, false);
+            }
+            self.change(shape, ticket, false);
         }
         let Some(point) = front else { return };
         let spec = &job.plan.spec;
@@ -76,12 +119,15 @@ impl Queues {
             || (spec.pin && job.pin.is_none())
             || (job.lanes.len() > 1 && job.model.is_none())
             || job.setbacks.get(&point).is_some_and(|setbacks| !setbacks.refused_by.is_empty());
-        let (need, Settings { owner, rank, priority, .. }) = (job.point_need(point, false), &job.settings);
-        let shape = Arc::new(Shape { need, user: owner.clone(), owner: is_particular.then_some((job.id, lane)) });
-        let ticket =
-            Ticket { rank: Reverse(*rank), priority: Reverse(*priority), point: PointId { job: job.id, point }, lane };
-        self.change(&shape, |tickets| tickets.insert(ticket));
-        job.lanes[lane].queued = Some((shape, ticket));
+        let (need, Settings { owner, rank, priority, .. }) = (job.need(job.request_of(point)), &job.settings);
+        let may_need_no_gpu = job.warmup.iter().chain([&need.request]).any(|request| request.gpus == 0);
+        let shape =
+            Shape { need, user: owner.clone(), owner: is_particular.then_some((job.id, lane)), may_need_no_gpu };
+        let (id, lasts) = (PointId { job: job.id, point }, job.longest_run(point, false));
+        let ticket = Ticket { rank: Reverse(*rank), priority: Reverse(*priority), point: id, lane, lasts };
+        self.positions.set(owner, ticket.class(), job.id, true);
+        job.queued_lanes += 1;
+        job.lanes[lane].queued = Some((self.change(Arc::new(shape), ticket, true), ticket));
     }
 }
 
@@ -103,18 +149,20 @@ impl Scheduler {
 
     /// From 1, among the jobs that wait for room.
     pub fn queue_position(&self, id: JobId) -> Option<u32> {
-        let first = |job: &Job| job.lanes.iter().filter_map(|lane| Some(lane.queued.as_ref()?.1)).min();
-        let own = self.jobs.get(&id)?;
-        let (ticket, user) = (first(own)?, &own.settings.owner);
-        let place = ticket.among_users(self.share(user));
-        let is_ahead = |job: &&Job| match first(job) {
-            Some(other) if job.settings.owner == *user => other < ticket,
-            other => other.is_some_and(|other| other.among_users(self.share(&job.settings.owner)) < place),
-        };
-        Some(self.jobs.values().filter(is_ahead).count() as u32 + 1)
+        let job = self.jobs.get(&id)?;
+        let (ticket, user) = (job.lanes.iter().find_map(|lane| lane.queued.as_ref())?.1, &job.settings.owner);
+        let ahead = self.queues.positions.count_ahead(id, |other, class| match other == user {
+            true => class.cmp(&ticket.class()),
+            false => (class.0, self.share(other)).cmp(&(ticket.rank, self.share(user))),
+        });
+        Some(ahead + 1)
     }
 
     pub(crate) fn requeue_all(&mut self, id: JobId) {
+        // Its priority may have changed, and its position is kept under the old one until its last lane has left.
+        if let Some(job) = self.jobs.get_mut(&id) {
+            (0..job.lanes.len()).for_each(|lane| self.queues.set(job, lane, None));
+        }
         self.requeue(id, 0..self.jobs.get(&id).map_or(0, |job| job.lanes.len()));
     }
 

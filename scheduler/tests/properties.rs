@@ -95,7 +95,10 @@ fn play(steps: &[Step]) -> Sim {
         }
         for (id, plan) in &sim.plans {
             let waits = |point| sim.scheduler.point_state(PointId { job: *id, point }) == Some(State::Pending);
-            assert_eq!((1..=plan.total()).any(waits), sim.scheduler.why_waiting(*id, None).is_some());
+            assert_eq!(
+                (1..=plan.total()).any(waits),
+                sim.scheduler.why_waiting(*id, None, &mut Default::default()).is_some()
+            );
         }
     }
     sim.set_condition("a", &[0, 1, 2, 3], Condition::Free);

@@ -119,13 +119,14 @@ impl Term {
         } else if common.one_in(40) {
             let (reply, answer) = oneshot::channel();
             let chore = match Move::PREFIXES.get(common.random.usize(..4)) {
-                Some(prefix) => at_once(archive.prepare_move(prefix)).ok().flatten().map(|moved| {
-                    common.count("moves out of the store");
-                    (Command::MoveOut(moved, reply), BTreeSet::new())
-                }),
-                None => {
-                    at_once(archive.unused_segments()).ok().map(|unused| (Command::Delete(Vec::new(), reply), unused))
-                }
+                Some(prefix) => at_once(archive.prepare_move(prefix, "", |_, _| false))
+                    .ok()
+                    .filter(|moved| !moved.is_empty())
+                    .map(|moved| {
+                        common.count("moves out of the store");
+                        (Command::MoveOut(moved, reply), BTreeSet::new())
+                    }),
+                None => at_once(archive.unused_segments()).ok().map(|unused| (Command::Confirm(reply), unused)),
             };
             if let Some((command, unused)) = chore {
                 self.inbox.push(command);
@@ -236,7 +237,12 @@ impl Controller {
             return Vec::new();
         };
         jobs.into_iter()
-            .filter_map(|job| Some(format!("job {job}: {}", leader.reason(berth_scheduler::JobId(job), None)?)))
+            .filter_map(|job| {
+                Some(format!(
+                    "job {job}: {}",
+                    leader.reason(berth_scheduler::JobId(job), None, &mut Default::default())?
+                ))
+            })
             .collect()
     }
 }

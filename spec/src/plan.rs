@@ -88,9 +88,12 @@ impl Plan {
         (point.saturating_sub(1) % self.round_len) as usize
     }
 
+    fn index_at(&self, position: usize) -> u64 {
+        self.kept.as_ref().map_or(position as u64, |kept| kept[position].into())
+    }
+
     fn swept_params(&self, point: u32) -> Params {
-        let position = self.position(point);
-        self.spec.sweep.point(self.kept.as_ref().map_or(position as u64, |kept| kept[position].into()))
+        self.spec.sweep.point(self.index_at(self.position(point)))
     }
 
     fn try_params(&self, point: u32) -> Result<Params> {
@@ -172,7 +175,20 @@ impl Plan {
             let next = groups.len() as u32;
             Some(*groups.entry((point.params.key(per.clone()?), held, point.workdir.clone())).or_insert(next))
         };
+        // What a derived parameter reads counts as named too. Each reads only those before it.
+        let mut inputs = names.clone();
+        for (name, _, expr) in spec.derive.iter().rev() {
+            inputs.extend(inputs.contains(&name.as_str()).then(|| expr.names()).into_iter().flatten());
+        }
+        let mut by_first_alike = vec![None::<u16>; spec.sweep.len as usize];
         for position in 0..if names.is_empty() { 1 } else { self.round_len } {
+            let known = &mut by_first_alike
+                [spec.sweep.first_alike(self.index_at(position as usize), &|name| inputs.contains(&name)) as usize];
+            if let Some(lane) = *known {
+                lanes[usize::from(lane)].positions.push(position);
+                lane_by_position.push(lane);
+                continue;
+            }
             let params = self.params(position + 1);
             let values = params.key(names.iter().copied());
             let lane = match by_values.get(&values) {
@@ -194,7 +210,7 @@ impl Plan {
                 }
             };
             lanes[lane].positions.push(position);
-            lane_by_position.push(lane as u16);
+            lane_by_position.push(*known.insert(lane as u16));
         }
         if spec.has_warmup() {
             self.warmup_group = group_of(&self.point(WARMUP_POINT)?);
@@ -202,6 +218,7 @@ impl Plan {
         if let [only] = &mut lanes[..] {
             (only.positions, lane_by_position) = (Vec::new(), Vec::new());
         }
+        lanes.shrink_to_fit();
         (self.lanes, self.lane_by_position) = (lanes, lane_by_position);
         Ok(())
     }

@@ -270,7 +270,8 @@ impl Command {
 
     fn name(&self) -> String {
         let mut words = self.words().iter().flat_map(|text| text.split_whitespace());
-        let program = words.find(|word| !word.contains('=')).unwrap_or("job");
+        let program =
+            words.find(|word| !word.contains('=') && !word.starts_with(['-', '$', '(', '#'])).unwrap_or("job");
         program.rsplit('/').next().unwrap_or(program).chars().take(64).collect()
     }
 

@@ -91,6 +91,26 @@ impl Sweep {
         }
     }
 
+    /// The first point that gets the named parameters from the same places, which is far cheaper to tell than their values.
+    pub fn first_alike(&self, index: u64, is_named: &impl Fn(&str) -> bool) -> u64 {
+        match &self.shape {
+            Shape::Product(factors) => {
+                let mut stride = self.len;
+                let place = |factor: &Sweep| {
+                    stride /= factor.len;
+                    stride * factor.first_alike(index / stride % factor.len, is_named)
+                };
+                factors.iter().map(place).sum()
+            }
+            Shape::Cases(cases) => {
+                let (case, within) = cases.find(index);
+                index - within + case.first_alike(within, is_named)
+            }
+            Shape::Axis(name, _) if is_named(name) => index,
+            Shape::Axis(..) => 0,
+        }
+    }
+
     /// The parameters that are written once, with one value, outside any case.
     pub fn constants(&self) -> Params {
         let mut params = Params::default();

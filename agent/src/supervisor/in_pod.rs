@@ -72,7 +72,7 @@ pub fn supervise_in_pod() -> io::Result<()> {
     };
     let kills = || crate::limits::out_of_memory_kills(&["/sys/fs/cgroup".into(), "/sys/fs/cgroup/memory".into()]);
     let (mut watch, earlier_kills) = (Watch::new(&launch, socket.into(), log.into(), Some(obey_signals)), kills());
-    let (end, duration) = watch.run(streams, signals)?;
+    let (end, duration) = watch.run(streams, &signals)?;
     let (exit, agents) = watch.finish(end, duration);
     // They close when the process ends, so that the agent has no cause to kill it.
     std::mem::forget(agents);

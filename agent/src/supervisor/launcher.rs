@@ -1,24 +1,34 @@
-//! Starts supervisors, and keeps a few waiting so that a task needn't wait for one.
+//! Starts supervisors, and keeps those that are free, so that a task needn't wait for one.
 
 use super::{Launch, OWN_BINARY, SUPERVISE_COMMAND};
 use crate::lock;
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use std::time::{Duration, Instant};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-const SPARES: usize = 2;
 /// For the task that has just been launched: a supervisor's start competes for the CPU, and its cgroup holds up forks.
-const HEAD_START: std::time::Duration = std::time::Duration::from_millis(5);
+const HEAD_START: Duration = Duration::from_millis(10);
+/// All but one are let go after this long without work.
+const SPARE_FOR: Duration = Duration::from_secs(2);
+
+type Supervisor = BufReader<UnixStream>;
+
+#[derive(Default)]
+struct Pool {
+    /// Each since when. The one that was freed last is last.
+    free: Vec<(Supervisor, Instant)>,
+    is_tended: bool,
+}
 
 #[derive(Clone, Default)]
-pub struct Launcher(Arc<Mutex<VecDeque<UnixStream>>>);
+pub struct Launcher(Arc<Mutex<Pool>>);
 
 /// The supervisor exits by itself if the socket is closed before it has a task.
-fn spawn() -> io::Result<UnixStream> {
+fn spawn() -> io::Result<Supervisor> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     let mut command = tokio::process::Command::new(OWN_BINARY);
     command.arg0("ctl").arg(SUPERVISE_COMMAND);
@@ -28,22 +38,41 @@ fn spawn() -> io::Result<UnixStream> {
     let mut child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     tokio::spawn(async move { child.wait().await });
     ours.set_nonblocking(true)?;
-    UnixStream::from_std(ours)
+    UnixStream::from_std(ours).map(|stream| BufReader::with_capacity(256, stream))
 }
 
 impl Launcher {
-    pub fn refill(&self) {
-        let spares = self.0.clone();
-        tokio::task::spawn_blocking(move || {
-            if !lock(&spares).is_empty() {
-                std::thread::sleep(HEAD_START);
-            }
-            while lock(&spares).len() < SPARES
-                && let Ok(spare) = spawn()
-            {
-                lock(&spares).push_back(spare);
+    /// Brings the free ones back to exactly one, in a while.
+    pub fn tend(&self) {
+        if std::mem::replace(&mut lock(&self.0).is_tended, true) {
+            return;
+        }
+        let pool = self.0.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(HEAD_START).await;
+                if lock(&pool).free.is_empty()
+                    && let Ok(Ok(spare)) = tokio::task::spawn_blocking(spawn).await
+                {
+                    lock(&pool).free.push((spare, Instant::now()));
+                }
+                let Pool { free, is_tended } = &mut *lock(&pool);
+                if free.len() > 1 && free[0].1.elapsed() > SPARE_FOR {
+                    free.remove(0);
+                }
+                *is_tended = free.len() > 1;
+                if !*is_tended {
+                    return;
+                }
             }
         });
+    }
+
+    async fn take_back(self, mut supervisor: Supervisor) {
+        if supervisor.read_u8().await.is_ok() {
+            lock(&self.0).free.push((supervisor, Instant::now()));
+            self.tend();
+        }
     }
 
     /// Returns once the task's directory exists.
@@ -54,14 +83,15 @@ impl Launcher {
             return waiting.hand_over(launch, &message).await;
         }
         loop {
-            let spare = lock(&self.0).pop_front();
+            let spare = lock(&self.0).free.pop().map(|(supervisor, _)| supervisor);
             let was_spare = spare.is_some();
             let mut supervisor = spare.map_or_else(spawn, Ok)?;
             let mut answer = String::new();
             if supervisor.write_all(&message).await.is_ok() {
-                let _ = BufReader::new(supervisor).read_line(&mut answer).await;
+                let _ = supervisor.read_line(&mut answer).await;
             }
-            self.refill();
+            tokio::spawn(self.clone().take_back(supervisor));
+            self.tend();
             match answer.trim_end() {
                 _ if launch.directory.exists() => return Ok(()),
                 "" if was_spare => {}

@@ -1,4 +1,4 @@
-//! Supervisors: one small process for each task, which outlives the agent.
+//! Supervisors: one small process for each running task, which outlives the agent.
 //!
 //! The agent hands over a [`Launch`] through a socket, so that no secret touches a file. From then on the two share
 //! only the task's directory: `task.json`, `log`, `exit.json`, and `socket`, over which single bytes travel.

@@ -16,15 +16,25 @@ use std::time::Instant;
 
 const EXIT_RECORD_BYTES: usize = 2048;
 
-/// Waits for one launch on standard input, and sees it through.
+/// Sees through each launch that comes on standard input, one after another, until the agent hangs up.
 pub fn supervise() -> io::Result<()> {
-    let exits = take_up_post()?;
-    // Entering a cgroup takes milliseconds, which is why supervisors are started ahead of need.
+    let signals = take_up_post()?;
+    // Entering a cgroup takes milliseconds, which is why supervisors are started ahead of need, and used again.
     let cgroup = cgroup::enter();
-    let result = take_task(exits, cgroup.clone());
-    std::thread::sleep(HAND_OVER);
+    let result = serve(&signals, cgroup.as_deref());
     cgroup.inspect(|path| cgroup::leave(path));
     result
+}
+
+fn serve(signals: &File, cgroup: Option<&Path>) -> io::Result<()> {
+    let agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    for line in io::BufReader::new(&agent).split(b'\n') {
+        take_task(serde_json::from_slice(&line?)?, &agent, signals, cgroup.map(Path::to_owned))?;
+        std::env::set_current_dir("/")?;
+        // A second empty line says that it is free again.
+        writeln!(&agent)?;
+    }
+    Ok(())
 }
 
 /// Gives the file from which its signals are read.
@@ -36,14 +46,7 @@ pub(super) fn take_up_post() -> io::Result<File> {
     Ok(signals)
 }
 
-fn take_task(exits: File, cgroup: Option<PathBuf>) -> io::Result<()> {
-    let mut agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut line = Vec::new();
-    io::BufReader::new(&agent).read_until(b'\n', &mut line)?;
-    if line.is_empty() {
-        return Ok(());
-    }
-    let launch: Launch = serde_json::from_slice(&line)?;
+fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Option<PathBuf>) -> io::Result<()> {
     let claimed = Locks::open(&launch.lock_dir).and_then(|locks| {
         locks.share(&launch.locks)?;
         let record = TaskRecord {
@@ -61,7 +64,7 @@ fn take_task(exits: File, cgroup: Option<PathBuf>) -> io::Result<()> {
     let (locks, streams, (listener, log)) = claimed?;
 
     let mut watch = Watch::new(&launch, listener, log, None);
-    let (mut end, mut duration) = watch.run(streams, exits)?;
+    let (mut end, mut duration) = watch.run(streams, signals)?;
     if launch.has_container {
         let began = Instant::now();
         while !container::remove(&launch.directory) && launch.directory.exists() {

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::directory::{read_json, write_json};
-use crate::processes;
+use crate::processes::{self, Process};
 use bytes::Bytes;
 use rustix::process::Signal;
 use std::io::{self, ErrorKind};
@@ -128,9 +128,14 @@ impl Task {
     async fn clean_up_after_supervisor(&self, record: &TaskRecord, progress: &watch::Sender<Progress>) -> Exit {
         let began = std::time::Instant::now();
         let rebooted = berth_proto::boot_id().is_ok_and(|boot| boot != record.boot_id);
+        // One that lives has finished this task, whose directory is being removed, and its cgroup may hold the next.
+        let has_moved_on = |cgroup: &PathBuf| {
+            cgroup::members(cgroup).contains(&record.supervisor)
+                && Process::find(record.supervisor).is_some_and(|it| !it.is_exiting)
+        };
+        let own_cgroup = record.cgroup.clone().filter(|cgroup| !has_moved_on(cgroup));
         loop {
-            let (directory, cgroup, has_container) =
-                (self.directory.clone(), record.cgroup.clone(), record.has_container);
+            let (directory, cgroup, has_container) = (self.directory.clone(), own_cgroup.clone(), record.has_container);
             let supervisor = record.supervisor_in_pod().filter(|_| !rebooted);
             let kill_all = move || {
                 let mut left = Task::processes(&directory);
@@ -148,7 +153,7 @@ impl Task {
             progress.send_modify(|progress| progress.is_stuck = is_stuck);
             tokio::time::sleep(Duration::from_millis(if is_stuck { 500 } else { 20 })).await;
         }
-        record.cgroup.iter().for_each(|path| cgroup::remove(path));
+        own_cgroup.iter().for_each(|path| cgroup::remove(path));
         let end = if rebooted { End::Rebooted } else { End::SupervisorDied };
         let (ended_at, warnings) = (time_since_boot(), Vec::new());
         let exit = record.pod.as_ref().and_then(|_| in_pod::last_word(&self.directory));

@@ -38,7 +38,7 @@ impl<'a> Watch<'a> {
     }
 
     /// Gives how the command ended, and after how long, once all of its processes are gone.
-    pub fn run(&mut self, streams: OpenStreams, signals: File) -> io::Result<(End, Option<Duration>)> {
+    pub fn run(&mut self, streams: OpenStreams, signals: &File) -> io::Result<(End, Option<Duration>)> {
         if self.launch.fence.is_some_and(|fence| fence.phase(time_since_boot()) != Phase::Run) {
             self.stopped = Some(StopCause::Fenced);
             return Ok((End::NotStarted { reason: "its lease ran out".to_owned(), exit_code: None }, None));
@@ -59,7 +59,7 @@ impl<'a> Watch<'a> {
         &mut self,
         command: Pid,
         mut output: Option<PipeReader>,
-        mut exits: File,
+        mut exits: &File,
         began: Instant,
     ) -> io::Result<(End, Option<Duration>)> {
         let mut buffer = vec![0; 64 << 10];

@@ -2,7 +2,7 @@
 
 use super::{Archive, TOMBSTONE};
 use crate::records::{self, BLOBS, CLUSTER, ENDED, POINTS, SEGMENTS, put};
-use crate::store::Unit;
+use crate::store::{MAX_KEYS_AT_ONCE, Unit};
 use anyhow::Result;
 use berth_proto::store::v1::{ClusterRecord, Entry, Segment, SegmentRecord};
 use bytes::Bytes;
@@ -21,6 +21,8 @@ const MOVE_BLOBS: usize = 32;
 /// Records that are in the object store now, and the pointers that say so.
 pub struct Move {
     prefix: &'static str,
+    /// Where the next should begin, if this one had to leave records behind.
+    pub rest: Option<String>,
     records: Vec<(String, Bytes)>,
     pointers: Vec<Unit>,
 }
@@ -28,18 +30,23 @@ pub struct Move {
 impl Move {
     pub const PREFIXES: [&str; 3] = [ENDED, POINTS, BLOBS];
 
-    /// Whether it had to leave records behind.
-    pub fn is_full(&self) -> bool {
-        self.records.len() == if self.prefix == BLOBS { MOVE_BLOBS } else { MOVE_RECORDS }
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
     }
 
     /// Only the one who writes may call this, and must commit the result next. A record that has changed stays.
     pub(crate) async fn writes(self, archive: &Archive) -> Result<Vec<Unit>> {
-        let Move { prefix, records, pointers } = self;
-        let first = records.first().map_or("", |(key, _)| key);
-        let present = BTreeMap::from_iter(archive.store.scan(prefix, first, records.len()).await?);
-        let unchanged = records.iter().filter(|(key, value)| present.get(key) == Some(value));
-        Ok(pointers.into_iter().chain(unchanged.map(|(key, _)| vec![(format!("{prefix}{key}"), None)])).collect())
+        let Move { prefix, records, pointers, .. } = self;
+        let mut unchanged = Vec::new();
+        for some in records.chunks(MAX_KEYS_AT_ONCE) {
+            let keys = Vec::from_iter(some.iter().map(|(key, _)| format!("{prefix}{key}")));
+            let present = archive.store.get_many(&keys).await?;
+            let is_unchanged = |(((_, moved), present), _): &((&(String, Bytes), Option<Bytes>), String)| {
+                present.as_ref() == Some(moved)
+            };
+            unchanged.extend(some.iter().zip(present).zip(keys).filter(is_unchanged).map(|(_, key)| key));
+        }
+        Ok(pointers.into_iter().chain(unchanged.into_iter().map(|key| vec![(key, None)])).collect())
     }
 }
 
@@ -56,18 +63,26 @@ impl Archive {
     }
 
     /// The result must be committed, in this term, before the next is prepared.
-    pub async fn prepare_move(&self, prefix: &'static str) -> Result<Option<Move>> {
-        let mut records = self.store.scan(prefix, "", if prefix == BLOBS { MOVE_BLOBS } else { MOVE_RECORDS }).await?;
-        let mut bytes = 0;
+    /// It looks at the keys from `from` on. `stays` is asked only about blobs.
+    pub async fn prepare_move(
+        &self,
+        prefix: &'static str,
+        from: &str,
+        stays: impl Fn(&str, &Bytes) -> bool,
+    ) -> Result<Move> {
+        let limit = if prefix == BLOBS { MOVE_BLOBS } else { MOVE_RECORDS };
+        let mut records = self.store.scan(prefix, from, limit).await?;
+        let (found, mut bytes) = (records.len(), 0);
         records.retain(|(_, value)| {
             bytes += value.len();
             bytes <= MOVE_BYTES
         });
+        let rest =
+            records.last().filter(|_| found == limit || records.len() < found).map(|(key, _)| format!("{key}\0"));
+        records.retain(|(key, value)| prefix != BLOBS || !stays(key, value));
         let whole_keys = records.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone()));
         let mut pointers = Vec::new();
-        if records.is_empty() {
-            return Ok(None);
-        } else if prefix == BLOBS {
+        if prefix == BLOBS || records.is_empty() {
             for (key, value) in whole_keys {
                 self.objects.put(&key, value).await?;
             }
@@ -82,7 +97,7 @@ impl Archive {
                 pointers.push(self.rewrite(last_key.map(|last_key| (last_key, &index[last_key])), changes).await?);
             }
         }
-        Ok(Some(Move { prefix, records, pointers }))
+        Ok(Move { prefix, rest, records, pointers })
     }
 
     /// Writes the segments that replace `old`, and gives the change of pointers.

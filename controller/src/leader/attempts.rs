@@ -5,7 +5,7 @@ use crate::{convert, orders};
 use anyhow::{Context, Result};
 use berth_proto::store::v1::PointRecord;
 use berth_proto::v1::{self, State, attempt_ended::Outcome as Reported, order};
-use berth_scheduler::{AllocationId, AttemptEnd, AttemptId, Event, JobId, Outcome, Placement, PointId};
+use berth_scheduler::{AllocationId, AttemptEnd, AttemptId, Event, JobId, Outcome, Placement, PointId, Reasons};
 use berth_spec::WARMUP_POINT;
 use berth_spec::units::show_duration;
 use prost::Message;
@@ -41,15 +41,16 @@ impl Leader {
     }
 
     pub(crate) fn running_attempts(&self, job: JobId) -> Vec<(u32, v1::Attempt)> {
-        let of_job = self.running.iter().filter(|(_, point)| point.job == job);
-        let mut attempts: Vec<_> =
-            of_job.filter_map(|(id, point)| Some((point.point, self.attempt(*point, *id)?.1.clone()))).collect();
+        let points = self.jobs.get(&job).into_iter().flat_map(|job| &job.points);
+        let all = points.flat_map(|(number, record)| record.attempts.iter().map(|attempt| (*number, attempt)));
+        let running = all.filter(|(_, attempt)| attempt.state() == State::Running);
+        let mut attempts: Vec<_> = running.map(|(number, attempt)| (number, attempt.clone())).collect();
         attempts.sort_by_key(|(point, attempt)| (*point, attempt.id));
         attempts
     }
 
     /// Why a live job or point isn't getting on.
-    pub fn reason(&self, id: JobId, point: Option<u32>) -> Option<String> {
+    pub fn reason(&self, id: JobId, point: Option<u32>, known: &mut Reasons) -> Option<String> {
         let job = self.jobs.get(&id)?;
         let chosen = job.points.iter().filter(|(number, _)| point.is_none_or(|point| point == **number));
         let running: Vec<&v1::Attempt> = chosen
@@ -83,7 +84,7 @@ impl Leader {
             {
                 Some(format!("its server isn't ready yet; `ctl logs {id} --server` shows its output"))
             }
-            None => self.scheduler.why_waiting(id, point),
+            None => self.scheduler.why_waiting(id, point, known),
         }
     }
 

@@ -28,6 +28,7 @@ pub(super) struct Batch {
     pub nodes: BTreeSet<NodeName>,
     pub charged: BTreeSet<Owner>,
     pub tokens_changed: bool,
+    pub sessions_changed: bool,
     pub orders: Vec<(NodeName, order::Kind)>,
     pub milestones: Vec<Milestone>,
     replies: Vec<Box<dyn FnOnce() + Send + Sync>>,
@@ -64,6 +65,9 @@ impl Leader {
             self.publish_tokens();
         }
         batch.orders.into_iter().for_each(|(node, order)| self.send(&node, order));
+        if batch.sessions_changed {
+            self.show_nodes();
+        }
         batch.replies.into_iter().for_each(|reply| reply());
         self.milestones.append(&mut batch.milestones);
         batch.jobs.into_iter().for_each(|(id, points)| self.publish_and_forget(id, points));

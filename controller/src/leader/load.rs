@@ -4,19 +4,30 @@ use super::nodes::NodeEntry;
 use super::{Leader, LiveJob, Now};
 use crate::convert;
 use crate::live::Live;
-use crate::records::{self, CLUSTER, FORMAT, LIVE, NODES, Pages};
+use crate::records::{self, CLUSTER, FORMAT, LIVE, NODES, Pages, PointReader};
 use crate::storage::Storage;
-use crate::store::Term;
+use crate::store::{MAX_KEYS_AT_ONCE, Term};
 use anyhow::Result;
 use berth_proto::store::v1::{ClusterRecord, JobRecord, NodeRecord, PointRecord};
 use berth_proto::v1::{self, State};
 use berth_scheduler::{AllocationId, AttemptId, Event, JobEntry, JobId, Placement, PointId, Scheduler};
 use berth_spec::{Plan, WARMUP_POINT};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 const MAX_NODES: usize = 1_000_000;
+/// etcd walks all the keys that are left for each page, however few it gives.
+const JOBS_PER_READ: usize = 25_000;
+const PARTS_AT_ONCE: usize = 4;
+
+fn into_parts(page: Vec<(u64, JobRecord)>) -> impl Iterator<Item = Vec<JobRecord>> {
+    let mut records = page.into_iter().map(|(_, record)| record);
+    std::iter::from_fn(move || {
+        Some(Vec::from_iter(records.by_ref().take(MAX_KEYS_AT_ONCE))).filter(|part| !part.is_empty())
+    })
+}
 
 impl Leader {
     /// `now` must have been read after the term began.
@@ -65,28 +76,48 @@ impl Leader {
             leader.nodes.insert(name.into(), NodeEntry { record, ..Default::default() });
         }
         leader.load_users().await?;
-        let mut pages = Pages::new(&storage.archive, LIVE, 0);
-        while let Some(page) = pages.next::<JobRecord>().await? {
-            for (_, record) in page {
-                let (plan, environment, points) = leader.read_job(&record).await?;
-                leader.add_job(record, plan, environment, points, None);
-            }
-        }
+        leader.load_jobs().await?;
         // Or part of what was read may be a later leader's.
         leader.term.confirm().await?;
         leader.finish_batch().await?;
         Ok(leader)
     }
 
+    /// In few calls, since there may be a hundred thousand.
+    async fn load_jobs(&mut self) -> Result<()> {
+        let storage = self.storage.clone();
+        let (pages, mut points) =
+            (Pages::new(&storage.archive, LIVE, 0).of(JOBS_PER_READ), PointReader::new(&storage.archive));
+        let pages = stream::try_unfold(pages, async |mut pages| {
+            anyhow::Ok(pages.next::<JobRecord>().await?.map(|page| (page, pages)))
+        });
+        let parts = pages.map_ok(|page| stream::iter(into_parts(page)).map(anyhow::Ok)).try_flatten();
+        let with_plans = async |part: Vec<JobRecord>| {
+            let plans = storage.plans(part.iter().map(|record| record.definition.clone()).collect()).await?;
+            Ok(part.into_iter().zip(plans))
+        };
+        let mut parts = parts.map_ok(with_plans).try_buffered(PARTS_AT_ONCE).boxed();
+        while let Some(part) = parts.try_next().await? {
+            for (record, plan) in part {
+                let (environment, points) = (self.environment_of(&record).await?, points.of(record.id).await?);
+                self.add_job(record, plan, environment, points, None);
+            }
+        }
+        Ok(())
+    }
+
+    async fn environment_of(&self, record: &JobRecord) -> Result<Arc<v1::Environment>> {
+        match self.environments.get(&record.environment) {
+            Some(environment) => Ok(environment),
+            None => self.storage.blob(&record.environment).await.map(Arc::new),
+        }
+    }
+
     pub(super) async fn read_job(
         &self,
         record: &JobRecord,
     ) -> Result<(Arc<Plan>, Arc<v1::Environment>, Vec<(u32, PointRecord)>)> {
-        let plan = self.storage.plan(&record.definition).await?;
-        let environment = match self.environments.get(&record.environment) {
-            Some(environment) => environment,
-            None => Arc::new(self.storage.blob(&record.environment).await?),
-        };
+        let (plan, environment) = (self.storage.plan(&record.definition).await?, self.environment_of(record).await?);
         Ok((plan, environment, records::get_points(&self.storage.archive, record.id).await?))
     }
 
@@ -133,7 +164,7 @@ impl Leader {
             self.apply(Event::Preempted(allocation, JobId(point.preempted_by)));
         }
         let environment = self.environments.share(record.environment.clone(), || environment);
-        self.jobs.insert(id, LiveJob { record, plan, environment, points: HashMap::from_iter(points) });
+        self.jobs.insert(id, Box::new(LiveJob { record, plan, environment, points: HashMap::from_iter(points) }));
         // An earlier leader may have renewed these just before this one took over.
         allocations.into_iter().for_each(|allocation| self.extend_lease(id, allocation));
     }

@@ -53,7 +53,9 @@ pub enum Command {
     Drain(v1::DrainRequest, Reply<v1::Node>),
     RemoveNode(v1::RemoveNodeRequest, Reply<v1::RemoveNodeResponse>),
     MoveOut(Move, Reply<()>),
-    /// Deletes keys that have never moved out. With none, it only confirms that this controller leads.
+    /// Is answered only if this controller still leads.
+    Confirm(Reply<()>),
+    /// Deletes keys that have never moved out.
     Delete(Vec<String>, Reply<()>),
     /// Reads the state as the last commit left it.
     Inspect(Box<dyn FnOnce(&Leader) + Send>),
@@ -77,7 +79,7 @@ pub struct Leader {
     now: Now,
     cluster: ClusterRecord,
     scheduler: Scheduler,
-    jobs: HashMap<JobId, LiveJob>,
+    jobs: BTreeMap<JobId, Box<LiveJob>>,
     nodes: BTreeMap<NodeName, nodes::NodeEntry>,
     running: HashMap<AttemptId, PointId>,
     users: BTreeMap<Owner, UserRecord>,
@@ -165,6 +167,7 @@ impl Leader {
                 self.batch.first.extend(moved.writes(&self.storage.archive).await?);
                 self.batch.reply(reply, Ok(()))
             }
+            Command::Confirm(reply) => self.batch.reply(reply, Ok(())),
             Command::Delete(keys, reply) => {
                 self.batch.first.extend(keys.into_iter().map(|key| vec![(key, None)]));
                 self.batch.reply(reply, Ok(()))

@@ -64,7 +64,7 @@ impl Leader {
         self.batch.orders.retain(|(node, _)| *node != name);
         self.batch.orders.push((name.clone(), order::Kind::Pulse(v1::Pulse::default())));
         self.update_status(&name, hello.status.clone().unwrap_or_default());
-        self.show_nodes();
+        self.batch.sessions_changed = true;
 
         for held in self.scheduler.holdings(&name) {
             self.reconcile(&held, &hello, &earlier)?;
@@ -125,11 +125,11 @@ impl Leader {
             tracing::warn!(node = %name, "unreachable; its jobs run on");
             self.nodes.entry(name.clone()).and_modify(|node| node.session = None);
             self.apply(Event::Unreachable(name.clone()));
-            self.show_nodes();
+            self.batch.sessions_changed = true;
         }
     }
 
-    fn show_nodes(&self) {
+    pub(super) fn show_nodes(&self) {
         self.term.show_nodes(
             self.nodes.iter().filter(|(_, node)| node.session.is_some()).map(|(name, _)| name.to_string()).collect(),
         );

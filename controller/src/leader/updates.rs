@@ -1,10 +1,11 @@
 //! A live job's settings: changing them, and what they mean for its wait and its finish.
 
-use super::Leader;
 use super::jobs::Answer;
+use super::{Leader, LiveJob};
 use crate::access::Role;
 use crate::convert;
 use crate::service::store_failed;
+use berth_proto::store::v1::{JobRecord, PointRecord};
 use berth_proto::v1;
 use berth_scheduler::{AttemptId, Event, JobId, PointId};
 use tonic::Status;
@@ -75,6 +76,19 @@ impl Leader {
 
     pub(crate) fn priority(&self, id: JobId) -> Option<i32> {
         self.jobs.get(&id).map(|job| job.record.priority.unwrap_or(job.plan.spec.priority))
+    }
+
+    /// Up to `most` of those after the job `after`, each with its one point's record if that is in memory.
+    pub(crate) fn live_jobs(&self, after: u64, most: usize) -> Vec<(JobRecord, Option<PointRecord>)> {
+        let only_point = |job: &LiveJob| match job.record.points {
+            _ if job.record.is_sweep => None,
+            Some(counts) if counts.pending == 1 && job.points.is_empty() => {
+                Some(PointRecord { state: v1::State::Pending.into(), ..Default::default() })
+            }
+            _ => job.points.get(&1).cloned(),
+        };
+        let later = self.jobs.range(JobId(after.saturating_add(1))..);
+        later.take(most).map(|(_, job)| (job.record.clone(), only_point(job))).collect()
     }
 
     pub(crate) fn interactive_jobs(&self) -> Vec<u64> {

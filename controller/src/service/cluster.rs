@@ -44,7 +44,7 @@ impl Cluster for Service {
     type ListJobsStream = Stream<v1::JobPage>;
 
     async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Answer<Response<Self::ListJobsStream>> {
-        stream(request, |request, role, sink| self.clone().send_jobs(request.with_ended, role, sink))
+        stream(request, |request, role, sink| self.clone().send_jobs(request, role, sink))
     }
 
     type ListPointsStream = Stream<v1::PointPage>;
@@ -177,7 +177,7 @@ impl Service {
         role.check_is_admin()?;
         let _no_housekeeping = self.0.housekeeping.read().await;
         let (chunks, mut written) = tokio::sync::mpsc::channel(2);
-        self.ask(|reply| Command::Delete(Vec::new(), reply)).await?;
+        self.ask(Command::Confirm).await?;
         let write = async { crate::backup::write(&self.0.storage, &self.0.logs, chunks).await.map_err(store_failed) };
         let send = async {
             while let Some(data) = written.recv().await {
@@ -190,6 +190,6 @@ impl Service {
             sink.send(v1::LogChunk { note, ..Default::default() }).await?;
         }
         // A successor's housekeeping could have removed objects that the records name.
-        self.ask(|reply| Command::Delete(Vec::new(), reply)).await
+        self.ask(Command::Confirm).await
     }
 }

@@ -2,27 +2,40 @@
 
 use super::{Answer, Service, Sink, store_failed};
 use crate::access::Role;
-use crate::records::{self, ENDED, LIVE, Pages};
+use crate::leader::Command;
+use crate::records::{self, ENDED, Pages, PointReader};
 use crate::{convert, views};
 use berth_proto::store::v1::{Definition, JobRecord, PointRecord};
 use berth_proto::v1;
-use berth_scheduler::JobId;
+use berth_scheduler::{JobId, Reasons};
 use berth_spec::WARMUP_POINT;
 use std::collections::BTreeMap;
 
-const POINTS_PER_PAGE: usize = 500;
+const PAGE: usize = 500;
 
 impl Service {
     pub(super) async fn point_record(&self, job: u64, point: u32) -> Answer<Option<PointRecord>> {
         records::get(&self.0.storage.archive, &records::point_key(job, point)).await.map_err(store_failed)
     }
 
-    pub(super) async fn job_views(&self, records: &[JobRecord], role: &Role) -> Answer<Vec<v1::Job>> {
-        let mut jobs = Vec::new();
-        for record in records {
-            let only_point = if record.is_sweep { None } else { self.point_record(record.id, 1).await? };
-            let mut job = views::job(record, only_point);
-            if !role.may_use(record) {
+    /// The records are in the order of their ids. Those of single points that are missing are read.
+    async fn job_views(&self, records: Vec<(JobRecord, Option<PointRecord>)>, role: &Role) -> Answer<Vec<v1::Job>> {
+        let (mut jobs, mut points, is_alone) =
+            (Vec::new(), PointReader::new(&self.0.storage.archive), records.len() == 1);
+        for (record, only_point) in records {
+            let only_point = match only_point {
+                None if !record.is_sweep && is_alone => self.point_record(record.id, 1).await?,
+                None if !record.is_sweep => points
+                    .of(record.id)
+                    .await
+                    .map_err(store_failed)?
+                    .pop()
+                    .filter(|(number, _)| *number == 1)
+                    .map(|(_, point)| point),
+                known => known,
+            };
+            let mut job = views::job(&record, only_point);
+            if !role.may_use(&record) {
                 views::redact(&mut job);
             }
             jobs.push(job);
@@ -32,9 +45,10 @@ impl Service {
             return Ok(jobs);
         }
         self.inspect(move |leader| {
+            let mut known = Reasons::default();
             for job in jobs.iter_mut().filter(|job| waits(job)) {
                 job.priority = leader.priority(JobId(job.id)).unwrap_or_default();
-                job.reason = leader.reason(JobId(job.id), None).unwrap_or(std::mem::take(&mut job.reason));
+                job.reason = leader.reason(JobId(job.id), None, &mut known).unwrap_or(std::mem::take(&mut job.reason));
             }
             jobs
         })
@@ -42,7 +56,7 @@ impl Service {
     }
 
     pub(super) async fn job_view(&self, record: &JobRecord, role: &Role) -> Answer<v1::Job> {
-        Ok(self.job_views(std::slice::from_ref(record), role).await?.pop().unwrap_or_default())
+        Ok(self.job_views(vec![(record.clone(), None)], role).await?.pop().unwrap_or_default())
     }
 
     pub(super) async fn describe_job(&self, request: v1::GetJobRequest, role: Role) -> Answer<v1::Job> {
@@ -71,24 +85,26 @@ impl Service {
         Ok(job)
     }
 
-    pub(super) async fn send_jobs(self, with_ended: bool, role: Role, sink: Sink<v1::JobPage>) -> Answer<()> {
-        self.inspect(|_| ()).await?;
-        // Live jobs are read first: one that ends meanwhile is then seen twice, and not never.
-        let (mut live, mut pages) = (BTreeMap::new(), Pages::new(&self.0.storage.archive, LIVE, 0));
-        while let Some(page) = pages.next::<JobRecord>().await.map_err(store_failed)? {
-            live.extend(page);
-        }
-        let mut pages = Pages::new(&self.0.storage.archive, ENDED, 0);
-        let mut is_last = false;
-        while !is_last {
-            let page = if with_ended { pages.next::<JobRecord>().await.map_err(store_failed)? } else { None };
-            is_last = page.is_none();
-            let mut merged = BTreeMap::from_iter(page.unwrap_or_default());
-            let later = live.split_off(&merged.last_key_value().map_or(u64::MAX, |(id, _)| id + 1));
-            merged.extend(std::mem::replace(&mut live, later));
-            for records in Vec::from_iter(merged.into_values()).chunks(POINTS_PER_PAGE) {
-                sink.send(v1::JobPage { jobs: self.job_views(records, &role).await? }).await?;
-            }
+    pub(super) async fn send_jobs(
+        self,
+        request: v1::ListJobsRequest,
+        role: Role,
+        sink: Sink<v1::JobPage>,
+    ) -> Answer<()> {
+        // Live jobs come from this controller's memory.
+        self.ask(Command::Confirm).await?;
+        let (mut after, mut left) = (request.after, request.limit.map_or(usize::MAX, |limit| limit as usize));
+        while let size @ 1.. = left.min(PAGE) {
+            // Live jobs are read first: one that ends meanwhile is then seen twice, and not never.
+            let live = self.inspect(move |leader| leader.live_jobs(after, size)).await?;
+            let mut pages = Pages::new(&self.0.storage.archive, ENDED, after.saturating_add(1)).of(size);
+            let ended = if request.with_ended { pages.next::<JobRecord>().await.map_err(store_failed)? } else { None };
+            let mut merged = BTreeMap::from_iter(ended.into_iter().flatten().map(|(id, record)| (id, (record, None))));
+            merged.extend(live.into_iter().map(|job| (job.0.id, job)));
+            let jobs = self.job_views(merged.into_values().take(size).collect(), &role).await?;
+            let Some(last) = jobs.last() else { break };
+            (after, left) = (last.id, if jobs.len() < size { 0 } else { left - size });
+            sink.send(v1::JobPage { jobs }).await?;
         }
         Ok(())
     }
@@ -103,7 +119,8 @@ impl Service {
         if let Some(number) = target.point {
             let mut point = view(number, self.point_record(job.id, number).await?);
             if !point.state().has_ended() && number != WARMUP_POINT {
-                let why = self.inspect(move |leader| leader.reason(JobId(target.job), Some(number)));
+                let why =
+                    self.inspect(move |leader| leader.reason(JobId(target.job), Some(number), &mut Reasons::default()));
                 point.reason = why.await?.unwrap_or_default();
             }
             return sink.send(v1::PointPage { points: vec![point] }).await;
@@ -116,7 +133,7 @@ impl Service {
                 recorded.extend(pages.next().await.map_err(store_failed)?.unwrap_or_default());
             }
             points.push(view(number, recorded.remove(&number.into())));
-            if points.len() == POINTS_PER_PAGE || number == plan.total() {
+            if points.len() == PAGE || number == plan.total() {
                 sink.send(v1::PointPage { points: std::mem::take(&mut points) }).await?;
             }
         }

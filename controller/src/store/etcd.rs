@@ -7,7 +7,7 @@ use super::{MAX_VALUE_BYTES, Store, Term, Unit, superseded};
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use etcd_client::{Compare, CompareOp, GetOptions, GetResponse, Txn, TxnOp, TxnOpResponse};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -39,7 +39,7 @@ struct EtcdTerm {
     is_leader: Compare,
     /// The revision at which the sequence key was last written.
     sequence: i64,
-    nodes: watch::Sender<Vec<String>>,
+    nodes: watch::Sender<BTreeSet<String>>,
     _mirror: JoinSet<()>,
 }
 
@@ -110,6 +110,18 @@ impl Store for EtcdStore {
         Ok(response.kvs().first().map(|entry| Bytes::copy_from_slice(entry.value())))
     }
 
+    async fn get_many(&self, keys: &[String]) -> Result<Vec<Option<Bytes>>> {
+        let txn = &Txn::new().and_then(Vec::from_iter(keys.iter().map(|key| TxnOp::get(self.record_key(key), None))));
+        let read = |etcd: etcd_client::Client| async move {
+            etcd.kv_client().max_decoding_message_size(usize::MAX).txn(txn.clone()).await
+        };
+        let value = |response| match response {
+            TxnOpResponse::Get(found) => found.kvs().first().map(|entry| Bytes::copy_from_slice(entry.value())),
+            _ => None,
+        };
+        Ok(self.0.members.ask(read).await?.op_responses().into_iter().map(value).collect())
+    }
+
     async fn scan(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>> {
         self.page(prefix, from, limit as i64, 0).await
     }
@@ -139,7 +151,7 @@ impl Store for EtcdStore {
             elected = campaign(members, &candidates, &lease, address, standing_by) => elected?,
             () = lease.expired() => bail!("etcd has no quorum, or can't be reached (its lease there ran out)"),
         };
-        let (nodes, mut mirror) = (watch::Sender::new(Vec::new()), JoinSet::new());
+        let (nodes, mut mirror) = (watch::Sender::default(), JoinSet::new());
         let alive = format!("{prefix}alive/");
         mirror.spawn(etcd_leases::mirror_nodes(members.clone(), alive, is_leader.clone(), nodes.subscribe()));
         // Earlier leaders' keys are gone, so none of their commits can land any more.
@@ -231,7 +243,7 @@ impl Term for EtcdTerm {
         self.lease.expired().await;
     }
 
-    fn show_nodes(&self, names: Vec<String>) {
+    fn show_nodes(&self, names: BTreeSet<String>) {
         self.nodes.send_replace(names);
     }
 }

@@ -3,7 +3,7 @@
 use super::etcd_members::Members;
 use anyhow::{Result, ensure};
 use etcd_client::{Compare, PutOptions, Txn, TxnOp};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
@@ -65,7 +65,7 @@ pub(super) async fn mirror_nodes(
     members: Arc<Members>,
     prefix: String,
     is_leader: Compare,
-    mut nodes: watch::Receiver<Vec<String>>,
+    mut nodes: watch::Receiver<BTreeSet<String>>,
 ) {
     let mut leases = BTreeMap::<String, (i64, Instant)>::new();
     while !matches!(timeout(NODE_TTL / 6, nodes.changed()).await, Ok(Err(_))) {

@@ -12,10 +12,13 @@ pub use etcd_members::EtcdConfig;
 
 use anyhow::Result;
 use bytes::Bytes;
+use std::collections::BTreeSet;
 use tokio::sync::mpsc;
 
 /// No value may be larger. It leaves room in one etcd transaction.
 pub const MAX_VALUE_BYTES: usize = 1 << 20;
+/// For [`Store::get_many`]. etcd's default limit on a transaction is 128.
+pub const MAX_KEYS_AT_ONCE: usize = 120;
 
 /// A value for a key, or its deletion.
 pub type Write = (String, Option<Bytes>);
@@ -26,6 +29,14 @@ pub type Unit = Vec<Write>;
 #[tonic::async_trait]
 pub trait Store: Send + Sync {
     async fn get(&self, key: &str) -> Result<Option<Bytes>>;
+
+    async fn get_many(&self, keys: &[String]) -> Result<Vec<Option<Bytes>>> {
+        let mut values = Vec::new();
+        for key in keys {
+            values.push(self.get(key).await?);
+        }
+        Ok(values)
+    }
 
     /// In key order, up to `limit` entries under `prefix`, from `prefix + from` on. Keys come without the prefix.
     async fn scan(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>>;
@@ -59,7 +70,7 @@ pub trait Term: Send + Sync {
     async fn lost(&self);
 
     /// Shows outside tools which nodes are alive. No decision rests on it.
-    fn show_nodes(&self, _names: Vec<String>) {}
+    fn show_nodes(&self, _names: BTreeSet<String>) {}
 }
 
 fn superseded() -> anyhow::Error {

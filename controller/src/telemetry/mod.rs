@@ -120,7 +120,7 @@ impl Term for TimedTerm {
         self.term.lost().await
     }
 
-    fn show_nodes(&self, names: Vec<String>) {
+    fn show_nodes(&self, names: std::collections::BTreeSet<String>) {
         self.term.show_nodes(names)
     }
 }

@@ -182,7 +182,7 @@ impl Home {
 
     /// Stops a cluster that has other flags than those wanted, if nobody would miss it.
     async fn make_way(&self, running: &Running) -> Result<()> {
-        let is_idle = Client::new(self.dialer(running)?, None).jobs(false).await?.is_empty();
+        let is_idle = Client::new(self.dialer(running)?, None).jobs(Default::default()).await?.is_empty();
         if !is_idle || self.setup().is_some_and(|setup| !setup.on_demand) {
             let gpus = gpus_in_words(running.simulated_gpus);
             bail!(

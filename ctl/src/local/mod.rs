@@ -40,7 +40,7 @@ pub async fn down(cancel: bool) -> Result<()> {
     };
     let client = Client::new(home.dialer(&running)?, None);
     // A cluster that no longer answers must still be stoppable.
-    let mut live = client.jobs(false).await.ok();
+    let mut live = client.jobs(Default::default()).await.ok();
     if cancel {
         let jobs = live.replace(Vec::new()).context("the cluster doesn't answer; leave out --cancel")?;
         crate::control::cancel_and_wait(&client, &jobs).await?;

@@ -221,6 +221,6 @@ impl Sim {
     }
 
     pub fn why(&self, job: JobId) -> String {
-        self.scheduler.why_waiting(job, None).unwrap()
+        self.scheduler.why_waiting(job, None, &mut Reasons::default()).unwrap()
     }
 }
