@@ -18,6 +18,7 @@ mod pod;
 mod processes;
 mod shipping;
 mod supervisor;
+pub mod survey;
 mod sys;
 mod tunnel;
 mod work;

@@ -82,6 +82,8 @@ pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> Keep {
             node.shipping.deliver(|connection| upload(connection, log, &task)).await;
         }
         let _ = released.await;
+        // The next job's start goes first.
+        tokio::time::sleep(HAND_OVER).await;
         let _ = tokio::fs::remove_dir_all(node.directory.task(log)).await;
     });
     Keep(keep)

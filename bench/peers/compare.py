@@ -49,10 +49,26 @@ def measure(root: Path, name: str, test: str) -> Result:
     with tempfile.TemporaryDirectory(prefix="p") as folder:
         work = Path(folder)
         work.chmod(0o755)  # munged refuses a socket that not everyone can reach
-        box = subprocess.Popen([
-            "unshare", "--net", "--uts", "--ipc", "--pid", "--mount-proc", "--kill-child",
-            sys.executable, __file__, str(root), "--inside", name, test, folder,
-        ], stdin=subprocess.DEVNULL, stdout=sys.stderr)
+        box = subprocess.Popen(
+            [
+                "unshare",
+                "--net",
+                "--uts",
+                "--ipc",
+                "--pid",
+                "--mount-proc",
+                "--kill-child",
+                sys.executable,
+                __file__,
+                str(root),
+                "--inside",
+                name,
+                test,
+                folder,
+            ],
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+        )
         try:
             box.wait(TEST_LIMIT_S)
         except subprocess.TimeoutExpired:
@@ -83,17 +99,25 @@ def fewer(count: int, wanted: int) -> str:
 Column = tuple[str, str, Callable[[Result], str]]  # heading, test, cell
 SPEED: list[Column] = [
     ("version", "idle", lambda r: r["version"]),
-    ("submit to start, median / p95, ms", "start",
-     lambda r: f"{figure(r['median_ms'])} / {figure(r['p95_ms'])}{fewer(len(r['samples_ms']), SAMPLES)}"),
+    (
+        "submit to start, median / p95, ms",
+        "start",
+        lambda r: f"{figure(r['median_ms'])} / {figure(r['p95_ms'])}{fewer(len(r['samples_ms']), SAMPLES)}",
+    ),
     ("hand-over, median, ms", "handover", lambda r: figure(r["median_ms"]) + fewer(len(r["samples_ms"]), SAMPLES)),
     ("jobs/s", "throughput", lambda r: figure(r["jobs_per_s"]) + fewer(r["jobs"], SWEEP)),
     ("idle RSS (PSS), MiB", "idle", lambda r: f"{figure(r['rss_mib'])} ({figure(r['pss_mib'])})"),
     ("install, MiB", "idle", lambda r: figure(r["install_mib"])),
 ]
-FAULTS: list[Column] = [(heading, test, lambda r: r["verdict"]) for heading, test in (
-    ("server killed after submits", "ack"), ("server killed during a job", "server"),
-    ("agent killed during a job", "agent"), ("orphan after exit / cancel", "orphan"),
-)]
+FAULTS: list[Column] = [
+    (heading, test, lambda r: r["verdict"])
+    for heading, test in (
+        ("server killed after submits", "ack"),
+        ("server killed during a job", "server"),
+        ("agent killed during a job", "agent"),
+        ("orphan after exit / cancel", "orphan"),
+    )
+]
 
 
 def ratios(results: dict[str, Result]) -> str:
@@ -111,10 +135,13 @@ def table(results: dict[str, Result], columns: list[Column]) -> str:
     rows = [["peer"] + [heading for heading, _, _ in columns], ["---"] * (len(columns) + 1)]
     for name, tests in results.items():
         if any(test in tests for _, test, _ in columns):
-            rows.append([name] + [
-                "-" if test not in tests else "error" if "error" in tests[test] else cell(tests[test])
-                for _, test, cell in columns
-            ])
+            rows.append(
+                [name]
+                + [
+                    "-" if test not in tests else "error" if "error" in tests[test] else cell(tests[test])
+                    for _, test, cell in columns
+                ]
+            )
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -63,8 +63,14 @@ class Peer:
 
     def run(self, command: str, check: bool = True, stdin: str = "") -> str:
         done = subprocess.run(
-            shlex.split(command), cwd=self.work, env=self.env, input=stdin,
-            capture_output=True, text=True, timeout=150, check=False,
+            shlex.split(command),
+            cwd=self.work,
+            env=self.env,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=150,
+            check=False,
         )
         require(not check or done.returncode == 0, f"{command[:80]}: {(done.stderr or done.stdout)[-300:]}")
         return done.stdout.strip()
@@ -72,8 +78,13 @@ class Peer:
     def spawn(self, role: str, command: str) -> None:
         with (self.work / f"{role}.log").open("ab") as log:
             self.running[role] = subprocess.Popen(
-                shlex.split(command), cwd=self.work, env=self.env,
-                stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0,
+                shlex.split(command),
+                cwd=self.work,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,
             )
 
     def start(self) -> None:
@@ -172,8 +183,10 @@ class Slurm(Peer):
     version_command = "sinfo --version"
     rest_s = 1.0
     tuning = (
-        "SchedulerType=sched/builtin", "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0",
-        "SlurmctldDebug=error", "SlurmdDebug=error",
+        "SchedulerType=sched/builtin",
+        "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0",
+        "SlurmctldDebug=error",
+        "SlurmdDebug=error",
     )
 
     def configure(self) -> None:
@@ -190,22 +203,36 @@ class Slurm(Peer):
             self.run(f"mount --bind {FREEZER / work.name} cgroup/freezer")
         (work / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={work}/cgroup\n")
         (work / "gres.conf").write_text(f"Name=gpu File={work}/gpu[0-{GPUS - 1}]\n")
-        (work / "slurm.conf").write_text("\n".join([
-            "ClusterName=peers", "SlurmctldHost=localhost", "SlurmUser=root", f"PluginDir={lib}",
-            f"AuthInfo=socket={work}/munge.sock", f"ProctrackType=proctrack/{tracker}",
-            f"StateSaveLocation={work}/state", f"SlurmdSpoolDir={work}/spool",
-            f"SlurmctldPidFile={work}/slurmctld.pid", f"SlurmdPidFile={work}/slurmd.pid",
-            "SelectType=select/cons_tres", "SelectTypeParameters=CR_CPU", "GresTypes=gpu",
-            "SlurmdParameters=config_overrides", f"NodeName=localhost CPUs={GPUS} Gres=gpu:{GPUS}",
-            "PartitionName=all Nodes=ALL Default=YES", *self.tuning, "",
-        ]))
+        (work / "slurm.conf").write_text(
+            "\n".join(
+                [
+                    "ClusterName=peers",
+                    "SlurmctldHost=localhost",
+                    "SlurmUser=root",
+                    f"PluginDir={lib}",
+                    f"AuthInfo=socket={work}/munge.sock",
+                    f"ProctrackType=proctrack/{tracker}",
+                    f"StateSaveLocation={work}/state",
+                    f"SlurmdSpoolDir={work}/spool",
+                    f"SlurmctldPidFile={work}/slurmctld.pid",
+                    f"SlurmdPidFile={work}/slurmd.pid",
+                    "SelectType=select/cons_tres",
+                    "SelectTypeParameters=CR_CPU",
+                    "GresTypes=gpu",
+                    "SlurmdParameters=config_overrides",
+                    f"NodeName=localhost CPUs={GPUS} Gres=gpu:{GPUS}",
+                    "PartitionName=all Nodes=ALL Default=YES",
+                    *self.tuning,
+                    "",
+                ]
+            )
+        )
         self.run(f"mungekey --create --keyfile {work}/munge.key")
 
     def daemons(self) -> dict[str, str]:
         files = " ".join(f"--{kind}-file {self.work}/munge.{kind}" for kind in ("key", "pid", "seed"))
         return {
-            "munge": f"munged --foreground --num-threads 10 "
-                     f"--socket {self.work}/munge.sock {files}",
+            "munge": f"munged --foreground --num-threads 10 --socket {self.work}/munge.sock {files}",
             "server": "slurmctld -D",
             "agent": f"slurmd -D -d {self.home}/usr/sbin/slurmstepd",
         }
@@ -256,8 +283,13 @@ for line in sys.stdin:
         if self.pipe is None and self.test != "idle":
             with (self.work / "client.log").open("ab") as log:
                 self.pipe = subprocess.Popen(
-                    ["python", "-c", self.client + self.LOOP], cwd=self.work, env=self.env,
-                    stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True,
+                    ["python", "-c", self.client + self.LOOP],
+                    cwd=self.work,
+                    env=self.env,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
                 )
             self.answer()
 
@@ -306,10 +338,13 @@ def sweep(count): assert client.wait_for_jobs([send("true", 1, count)])
 """
 
     def daemons(self) -> dict[str, str]:
-        return {"server": "python -c " + shlex.quote(
-            "import signal; from hyperqueue.cluster import LocalCluster, WorkerConfig; "
-            f"cluster = LocalCluster('{self.work}/hq', WorkerConfig(cores={GPUS})); open('up', 'w'); signal.pause()"
-        )}
+        return {
+            "server": "python -c "
+            + shlex.quote(
+                "import signal; from hyperqueue.cluster import LocalCluster, WorkerConfig; "
+                f"cluster = LocalCluster('{self.work}/hq', WorkerConfig(cores={GPUS})); open('up', 'w'); signal.pause()"
+            )
+        }
 
     def ready(self, role: str) -> bool:
         return (self.work / "up").exists()

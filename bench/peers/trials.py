@@ -77,7 +77,9 @@ def test_idle(peer: Peer) -> Result:
     mib = {kind: sum(map(int, re.findall(rf"^{kind}: +(\d+)", memory, re.MULTILINE))) / 1024 for kind in ("Rss", "Pss")}
     return {
         "version": re.findall(r"\d+\.\d+(?:\.\d+)?", peer.run(peer.version_command))[0],
-        "processes": len(pids), "rss_mib": round(mib["Rss"], 1), "pss_mib": round(mib["Pss"], 1),
+        "processes": len(pids),
+        "rss_mib": round(mib["Rss"], 1),
+        "pss_mib": round(mib["Pss"], 1),
         "install_mib": round(sum(path.stat().st_size for path in files) / 2**20, 1),
     }
 
@@ -123,7 +125,11 @@ def test_throughput(peer: Peer) -> Result:
         count = min(SWEEP, int(count * 45 / seconds) // GPUS * GPUS)
         seconds = timed(count)
     runs = [seconds] + [timed(count) for _ in range(2 if seconds < 10 else 0)]
-    return {"jobs": count, "jobs_per_s": round(count / statistics.median(runs), 2), "runs_s": [round(s, 2) for s in runs]}
+    return {
+        "jobs": count,
+        "jobs_per_s": round(count / statistics.median(runs), 2),
+        "runs_s": [round(s, 2) for s in runs],
+    }
 
 
 def test_ack(peer: Peer) -> Result:
@@ -173,7 +179,12 @@ def test_orphan(peer: Peer) -> Result:
 
 
 TESTS: dict[str, Callable[[Peer], Result]] = {
-    "idle": test_idle, "start": test_start, "handover": test_handover, "throughput": test_throughput,
-    "ack": test_ack, "server": lambda peer: outage(peer, "server"), "agent": lambda peer: outage(peer, "agent"),
+    "idle": test_idle,
+    "start": test_start,
+    "handover": test_handover,
+    "throughput": test_throughput,
+    "ack": test_ack,
+    "server": lambda peer: outage(peer, "server"),
+    "agent": lambda peer: outage(peer, "agent"),
     "orphan": test_orphan,
 }

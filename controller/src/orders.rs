@@ -22,7 +22,7 @@ pub fn work(spec: &Spec, point: &Point) -> v1::Work {
     let mount = |Mount { host, container, read_only }| v1::Mount { host, container, read_only };
     v1::Work {
         run: spec.run.as_ref().map(command),
-        server: spec.server.as_ref().map(server),
+        server: spec.server.as_deref().map(server),
         params: convert::pairs(&point.params),
         env: spec.env().map(|(name, value)| v1::Pair { name: name.to_owned(), value: value.to_string() }).collect(),
         workdir: point.workdir.clone().filter(|_| !spec.sync || spec.workdir_varies()).unwrap_or_default(),

@@ -1,8 +1,9 @@
 //! `ctl shell`, `ctl exec` and `ctl port-forward`: tunnels through the controller to a running job.
 
 use crate::client::{Api, Client};
+use crate::id::Id;
 use crate::output::{self, note};
-use crate::{cli, submit, wait};
+use crate::{submit, wait};
 use anyhow::{Context, Result, anyhow, bail};
 use berth_proto::v1::{self, AttachRequest, Target, frame::Kind, opening};
 use bytes::Bytes;
@@ -23,8 +24,7 @@ const CHUNK_BYTES: usize = 64 << 10;
 #[derive(Args)]
 pub struct ExecFlags {
     /// A running job, or a point such as 12.7
-    #[arg(value_parser = cli::target)]
-    id: Target,
+    id: Id,
     /// It gets the job's GPUs, variables, directory and container, and ends with the job
     #[arg(trailing_var_arg = true, required = true, value_name = "CMD ARG")]
     command: Vec<String>,
@@ -33,8 +33,7 @@ pub struct ExecFlags {
 #[derive(Args)]
 pub struct PortFlags {
     /// A running job, or a point such as 12.7
-    #[arg(value_parser = cli::target)]
-    id: Target,
+    id: Id,
     /// The port here [default: a free one]. It leads to the job's $BERTH_PORT or, if nothing listens there, to the
     /// same port on the node. LOCAL:REMOTE names both
     #[arg(value_name = "PORT", value_parser = ports)]
@@ -144,7 +143,7 @@ impl Tunnel {
 }
 
 pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
-    let (client, target, _) = submit::queue(&flags.into(), true).await?;
+    let (client, target, _) = submit::queue(&flags.try_into()?, true).await?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let opened = tokio::select! {
         opened = Tunnel::open_command(&client, target, opening::Kind::Main(Default::default())) => opened,
@@ -168,7 +167,7 @@ pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
 }
 
 pub async fn exec(ExecFlags { id, command }: ExecFlags) -> Result<u8> {
-    let (client, kind) = (Client::connect().await?, opening::Kind::Exec(opening::Exec { words: command }));
+    let ((client, id), kind) = (id.connect().await?, opening::Kind::Exec(opening::Exec { words: command }));
     Tunnel::open_command(&client, id, kind).await?.converse().await
 }
 
@@ -192,7 +191,7 @@ async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: Tc
 
 /// Prints the local address, and goes on until the job ends.
 pub async fn port_forward(PortFlags { id, ports }: PortFlags) -> Result<u8> {
-    let (client, (local, remote)) = (Client::connect().await?, ports.unwrap_or_default());
+    let ((client, id), (local, remote)) = (id.connect().await?, ports.unwrap_or_default());
     let remote: Vec<u32> = remote
         .map_or_else(|| [0].into_iter().chain((local > 0).then_some(local.into())).collect(), |port| vec![port.into()]);
     // This also fails for another user's job.

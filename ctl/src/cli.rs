@@ -1,13 +1,16 @@
 //! The commands. Each one's flags are beside its code.
 
+use crate::id::Id;
 use crate::{attach, backup, control, daemons, login, logs, metrics, nodes, pull, report, results, submit, users};
-use berth_proto::v1::Target;
 use clap::{Parser, Subcommand};
+use std::path::PathBuf;
 
 /// Run GPU jobs and measurement sweeps on one machine or a cluster.
 ///
 /// Commands find the cluster in BERTH_ADDR and BERTH_TOKEN, or in what `ctl login` saved. With neither, they use this machine's own cluster, and
 /// start it if need be.
+///
+/// An ID is a job (12), a point of a sweep (12.7), a job's name, or `last`.
 #[derive(Parser)]
 #[command(name = "ctl", version, max_term_width = 110)]
 pub struct Cli {
@@ -29,17 +32,21 @@ pub enum Command {
 pub enum ClientCommand {
     /// Queue a job or a sweep, and print its id
     Submit(Box<submit::Flags>),
+    /// Write a job file to start from
+    Init {
+        /// `-` for standard output
+        #[arg(default_value = "job.yaml")]
+        file: PathBuf,
+    },
+    /// Watch the GPUs and the queue, read logs and cancel jobs, on one screen
+    Top,
     /// List the jobs that wait or run
     Jobs(crate::jobs::ListFlags),
     /// Show a job or a point, and why it waits
-    Show {
-        #[arg(value_parser = target)]
-        id: Target,
-        #[arg(long)]
-        json: bool,
-    },
+    Show(crate::jobs::ShowFlags),
     /// List the nodes and their GPUs
     Nodes {
+        /// Print JSON
         #[arg(long)]
         json: bool,
         #[command(subcommand)]
@@ -50,29 +57,23 @@ pub enum ClientCommand {
     /// Print a job's GPU readings and metrics
     Metrics(metrics::Flags),
     /// Wait until a job or a point ends, and exit with its status
-    Wait {
-        #[arg(value_parser = target)]
-        id: Target,
-    },
+    Wait { id: Id },
     /// Stop jobs or points
     Cancel {
-        #[arg(value_parser = target, required = true, value_name = "ID")]
-        ids: Vec<Target>,
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
     },
     /// Run again the points that didn't succeed, under the same id
-    Retry {
-        #[arg(value_parser = target)]
-        id: Target,
-    },
+    Retry { id: Id },
     /// Start no more points of these jobs. Those that run go on
     Hold {
-        #[arg(value_parser = job, required = true, value_name = "ID")]
-        ids: Vec<u64>,
+        #[arg(value_parser = Id::parse_job, required = true, value_name = "ID")]
+        ids: Vec<Id>,
     },
     /// Let held jobs go on
     Release {
-        #[arg(value_parser = job, required = true, value_name = "ID")]
-        ids: Vec<u64>,
+        #[arg(value_parser = Id::parse_job, required = true, value_name = "ID")]
+        ids: Vec<Id>,
     },
     /// Change a job's priority, timeout or max_parallel
     Update(control::UpdateFlags),
@@ -84,6 +85,7 @@ pub enum ClientCommand {
     PortForward(attach::PortFlags),
     /// Show each user's GPU-hours and energy
     Usage {
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -96,8 +98,8 @@ pub enum ClientCommand {
     Users(users::Command),
     /// Delete ended jobs, with their results, logs and outputs
     Rm {
-        #[arg(value_parser = job, required = true, value_name = "ID")]
-        ids: Vec<u64>,
+        #[arg(value_parser = Id::parse_job, required = true, value_name = "ID")]
+        ids: Vec<Id>,
     },
     /// Copy a job's output directories here
     Pull(pull::Flags),
@@ -109,6 +111,8 @@ pub enum ClientCommand {
     Drain(nodes::Place),
     /// Put a node or a GPU back into service. For a GPU, this also clears its errors so far
     Undrain(nodes::Place),
+    /// Check this machine and the cluster, and say how to fix what is wrong
+    Doctor(Box<crate::doctor::Flags>),
     /// Write all jobs, results, logs and outputs, and the keys, to one file
     Backup(Box<backup::BackupFlags>),
     /// Fill a new controller's store from a backup
@@ -121,18 +125,15 @@ pub enum ClientCommand {
         #[arg(long)]
         cancel: bool,
     },
+    /// Print the script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages
+    Man {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
+    /// Print the JSON Schema of job files, for an editor
+    Schema,
     #[command(subcommand, hide = true)]
     Hook(crate::hooks::Command),
-}
-
-pub fn target(text: &str) -> Result<Target, String> {
-    let (job, point) = text.split_once('.').map_or((text, None), |(job, point)| (job, Some(point)));
-    match (job.parse(), point.map(str::parse).transpose()) {
-        (Ok(job), Ok(point)) => Ok(Target { job, point }),
-        _ => Err("an id is a job's number, such as 12, or a point's, such as 12.7".to_owned()),
-    }
-}
-
-pub fn job(text: &str) -> Result<u64, String> {
-    text.parse().map_err(|_| "give the number of a whole job, such as 12".to_owned())
 }

@@ -39,6 +39,25 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// The one in the variables or the saved login.
+pub fn named_cluster() -> Result<Option<Dialer>> {
+    let (mut address, mut token) = (variable("BERTH_ADDR"), variable("BERTH_TOKEN"));
+    // The saved token goes only to a controller that proves to be of its cluster.
+    if let Some(saved) = (address.is_none() || token.is_none()).then(login::saved).transpose()?.flatten() {
+        (address, token) = (address.or(Some(saved.address)), token.or(Some(saved.token)));
+    }
+    match (address, token) {
+        (Some(address), Some(token)) => Dialer::new(&address, &token)
+            .map(Some)
+            .map_err(|cause| anyhow!("BERTH_ADDR or BERTH_TOKEN is wrong: {cause}")),
+        (Some(_), None) => bail!("BERTH_ADDR is set, but BERTH_TOKEN isn't: set it to your token, or run `ctl login`"),
+        (None, Some(_)) => {
+            bail!("BERTH_TOKEN is set, but BERTH_ADDR isn't: set it to the controller's HOST:PORT, or unset both")
+        }
+        (None, None) => Ok(None),
+    }
+}
+
 /// Whether the same call may succeed later: the connection broke, or the controller doesn't lead.
 fn is_transient(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::Unknown)
@@ -57,35 +76,19 @@ impl Client {
 
     /// As `connect`, but it makes no new cluster.
     pub async fn connect_to_existing() -> Result<Client> {
-        let names_one = variable("BERTH_ADDR").or(variable("BERTH_TOKEN")).is_some() || login::saved()?.is_some();
-        if !names_one && !Home::find()?.has_cluster() {
+        if named_cluster()?.is_none() && !Home::find()?.has_cluster() {
             bail!("this machine has no cluster of its own: set BERTH_ADDR and BERTH_TOKEN, or give --data-dir");
         }
         Client::connect().await
     }
 
     pub async fn connect_or_start(simulate_gpus: Option<u32>) -> Result<Client> {
-        let (mut address, mut token) = (variable("BERTH_ADDR"), variable("BERTH_TOKEN"));
-        // The saved token goes only to a controller that proves to be of its cluster.
-        if let Some(saved) = (address.is_none() || token.is_none()).then(login::saved).transpose()?.flatten() {
-            (address, token) = (address.or(Some(saved.address)), token.or(Some(saved.token)));
-        }
-        match (address, token) {
-            (Some(_), _) if simulate_gpus.is_some() => Err(misuse(
+        match named_cluster()? {
+            Some(_) if simulate_gpus.is_some() => Err(misuse(
                 "--simulate-gpus is for this machine's own cluster: unset BERTH_ADDR, or `ctl logout`, to use that",
             )),
-            (Some(address), Some(token)) => {
-                let dialer = Dialer::new(&address, &token)
-                    .map_err(|cause| anyhow!("BERTH_ADDR or BERTH_TOKEN is wrong: {cause}"))?;
-                Ok(Client::new(dialer, None))
-            }
-            (Some(_), None) => {
-                bail!("BERTH_ADDR is set, but BERTH_TOKEN isn't: set it to your token, or run `ctl login`")
-            }
-            (None, Some(_)) => {
-                bail!("BERTH_TOKEN is set, but BERTH_ADDR isn't: set it to the controller's HOST:PORT, or unset both")
-            }
-            (None, None) => {
+            Some(dialer) => Ok(Client::new(dialer, None)),
+            None => {
                 let home = Home::find()?;
                 Ok(Client::new(home.ensure_running(simulate_gpus).await?, Some(home)))
             }

@@ -2,6 +2,7 @@
 
 use crate::client::Client;
 use crate::failure;
+use crate::id::Id;
 use crate::output::note;
 use anyhow::Result;
 use berth_proto::v1::{Job, RemoveJobsRequest, RetryRequest, Target, UpdateJobRequest};
@@ -10,8 +11,8 @@ use clap::Args;
 
 #[derive(Args)]
 pub struct UpdateFlags {
-    #[arg(value_parser = crate::cli::job)]
-    id: u64,
+    #[arg(value_parser = Id::parse_job)]
+    id: Id,
     #[command(flatten)]
     changes: Changes,
 }
@@ -46,17 +47,26 @@ fn count(text: &str) -> Result<u32, &'static str> {
         .ok_or("use a number from 1, or `none`")
 }
 
-/// One wrong id doesn't spare the others.
-pub async fn cancel(targets: Vec<Target>) -> Result<u8> {
+/// One wrong id doesn't spare the others. Gives the exit status.
+async fn for_each(ids: Vec<Id>, act: impl AsyncFn(&Client, &Id) -> Result<()>) -> Result<u8> {
     let (client, mut status) = (Client::connect().await?, 0);
-    for target in targets {
-        match client.call(async |mut api| Ok(api.cancel(target).await?.into_inner())).await {
-            Ok(response) if response.had_ended => note(format!("job {target} had already ended")),
-            Ok(_) => {}
-            Err(error) => status = failure::report(&error),
+    for id in ids {
+        if let Err(error) = act(&client, &id).await {
+            status = failure::report(&error);
         }
     }
     Ok(status)
+}
+
+pub async fn cancel(ids: Vec<Id>) -> Result<u8> {
+    let cancel = async |client: &Client, id: &Id| {
+        let target = id.target(client).await?;
+        if client.call(async |mut api| Ok(api.cancel(target).await?.into_inner().had_ended)).await? {
+            note(format!("job {target} had already ended"));
+        }
+        Ok(())
+    };
+    for_each(ids, cancel).await
 }
 
 /// The latest first, so that none starts on the GPUs that an earlier one leaves.
@@ -71,10 +81,10 @@ pub async fn cancel_and_wait(client: &Client, jobs: &[Job]) -> Result<()> {
     Ok(())
 }
 
-pub async fn retry(target: Target) -> Result<()> {
+pub async fn retry(id: Id) -> Result<()> {
+    let (client, target) = id.connect().await?;
     let request = RetryRequest { target: Some(target), key: berth_proto::random_id()? };
-    let response =
-        Client::connect().await?.call(async |mut api| Ok(api.retry(request.clone()).await?.into_inner())).await?;
+    let response = client.call(async |mut api| Ok(api.retry(request.clone()).await?.into_inner())).await?;
     note(match response.points {
         0 => format!("job {target} has nothing to run again"),
         count => format!("queued {} of job {} again", plural(count, "point"), target.job),
@@ -82,32 +92,30 @@ pub async fn retry(target: Target) -> Result<()> {
     Ok(())
 }
 
-pub async fn remove(jobs: Vec<u64>) -> Result<()> {
+pub async fn remove(ids: Vec<Id>) -> Result<()> {
+    let (client, mut jobs) = (Client::connect().await?, Vec::new());
+    for id in ids {
+        jobs.push(id.job(&client).await?);
+    }
     let request = RemoveJobsRequest { jobs, key: berth_proto::random_id()? };
-    Client::connect().await?.call(async |mut api| Ok(api.remove_jobs(request.clone()).await.map(drop)?)).await
+    client.call(async |mut api| Ok(api.remove_jobs(request.clone()).await.map(drop)?)).await
 }
 
 async fn change(client: &Client, request: UpdateJobRequest) -> Result<()> {
     client.call(async |mut api| Ok(api.update_job(request).await.map(drop)?)).await
 }
 
-/// One wrong id doesn't spare the others.
-pub async fn hold(jobs: Vec<u64>, held: bool) -> Result<u8> {
-    let (client, mut status) = (Client::connect().await?, 0);
-    for job in jobs {
-        if let Err(error) = change(&client, UpdateJobRequest { job, held: Some(held), ..Default::default() }).await {
-            status = failure::report(&error);
-        }
-    }
-    Ok(status)
+pub async fn hold(ids: Vec<Id>, held: bool) -> Result<u8> {
+    let hold = async |client: &Client, id: &Id| {
+        change(client, UpdateJobRequest { job: id.job(client).await?, held: Some(held), ..Default::default() }).await
+    };
+    for_each(ids, hold).await
 }
 
 pub async fn update(
     UpdateFlags { id, changes: Changes { priority, timeout, max_parallel } }: UpdateFlags,
 ) -> Result<()> {
-    change(
-        &Client::connect().await?,
-        UpdateJobRequest { job: id, held: None, priority, timeout_ms: timeout, max_parallel },
-    )
-    .await
+    let client = Client::connect().await?;
+    let job = id.job(&client).await?;
+    change(&client, UpdateJobRequest { job, held: None, priority, timeout_ms: timeout, max_parallel }).await
 }

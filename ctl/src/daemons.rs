@@ -151,17 +151,29 @@ impl NodeFlags {
         Ok(self)
     }
 
-    pub async fn open_agent(self, data_dir: PathBuf, pods: Option<PodConfig>) -> Result<Agent> {
-        let flags = self.absolute()?;
-        let backend = match (flags.simulate_gpus, flags.nvml_lib, flags.sysfs_root) {
-            (Some(count), ..) => Backend::Simulated(count),
+    pub fn backend(&self) -> Result<Backend> {
+        let flags = self.clone().absolute()?;
+        match (flags.simulate_gpus, flags.nvml_lib, flags.sysfs_root) {
+            (Some(count), ..) => Ok(Backend::Simulated(count)),
             (_, Some(_), Some(_)) => {
-                return Err(misuse("an agent has one kind of GPU: give --nvml-lib or --sysfs-root, not both"));
+                Err(misuse("an agent has one kind of GPU: give --nvml-lib or --sysfs-root, not both"))
             }
-            (_, Some(library), _) => Backend::Nvml(library),
-            (_, _, Some(root)) => Backend::Sysfs(root),
-            _ => Backend::Detect,
-        };
+            (_, Some(library), _) => Ok(Backend::Nvml(library)),
+            (_, _, Some(root)) => Ok(Backend::Sysfs(root)),
+            _ => Ok(Backend::Detect),
+        }
+    }
+
+    pub fn power_control(&self) -> PowerControl {
+        match self.power_control {
+            Permission::Auto => PowerControl::Auto,
+            Permission::On => PowerControl::On,
+            Permission::Off => PowerControl::Off,
+        }
+    }
+
+    pub async fn open_agent(self, data_dir: PathBuf, pods: Option<PodConfig>) -> Result<Agent> {
+        let (backend, power_control, flags) = (self.backend()?, self.power_control(), self.absolute()?);
         Agent::open(berth_agent::Config {
             name: flags.name.unwrap_or_else(host_name),
             data_dir,
@@ -171,11 +183,7 @@ impl NodeFlags {
             busy_threshold_mib: flags.busy_threshold,
             ignored_processes: flags.ignore_process,
             settle: flags.settle,
-            power_control: match flags.power_control {
-                Permission::Auto => PowerControl::Auto,
-                Permission::On => PowerControl::On,
-                Permission::Off => PowerControl::Off,
-            },
+            power_control,
             max_jobs: flags.max_jobs,
             log_cap_bytes: flags.log_cap << 20,
             output_cap_bytes: flags.output_cap << 20,

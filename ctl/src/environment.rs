@@ -9,16 +9,27 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-const MAX_LINES_FILE_BYTES: usize = 32 << 20;
+const MAX_VALUES_FILE_BYTES: usize = 32 << 20;
 /// A shorter secret could stand in a job by chance.
 const RECOGNISABLE_SECRET_BYTES: usize = 8;
 
 pub struct ThisMachine;
 
-/// Reads one byte more than `limit` at most, so that an endless file is refused and not swallowed.
-pub fn read_bounded(file: impl Read, limit: usize) -> io::Result<Vec<u8>> {
+/// UTF-8, or UTF-16 with its byte-order mark. An endless file is refused, and not swallowed.
+pub fn read_text(file: impl Read, limit: usize) -> io::Result<String> {
     let mut bytes = Vec::new();
-    file.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+    if file.take(limit as u64 + 1).read_to_end(&mut bytes)? > limit {
+        return Err(io::Error::other(format!("it is larger than the limit of {} MiB", limit >> 20)));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
+        (text, ..) => {
+            let line = text.lines().take_while(|line| !line.contains(['\0', char::REPLACEMENT_CHARACTER])).count() + 1;
+            Err(io::Error::other(format!(
+                "line {line} isn't text in UTF-8, or in UTF-16 with a byte-order mark: save it as UTF-8"
+            )))
+        }
+    }
 }
 
 impl Submitter for ThisMachine {
@@ -39,13 +50,9 @@ impl Submitter for ThisMachine {
     }
 
     fn read(&self, path: &str) -> Result<String, String> {
-        let bytes = std::fs::File::open(path)
-            .and_then(|file| read_bounded(file, MAX_LINES_FILE_BYTES))
-            .map_err(|error| error.to_string())?;
-        if bytes.len() > MAX_LINES_FILE_BYTES {
-            return Err("it is larger than the limit of 32 MiB".to_owned());
-        }
-        String::from_utf8(bytes).map_err(|_| "it isn't UTF-8".to_owned())
+        std::fs::File::open(path)
+            .and_then(|file| read_text(file, MAX_VALUES_FILE_BYTES))
+            .map_err(|error| error.to_string())
     }
 }
 

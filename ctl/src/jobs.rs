@@ -1,8 +1,9 @@
 //! `ctl jobs` and `ctl show`.
 
 use crate::client::Client;
+use crate::id::Id;
 use crate::output::{self, joined, json_metrics, json_text, note, plain, readable, stdout, timestamp};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use berth_proto::v1::{self, State, Target};
 use berth_spec::units::show_duration;
 use serde_json::{Map, Value, json};
@@ -20,8 +21,20 @@ pub struct ListFlags {
     /// Only those with a higher id
     #[arg(long, value_name = "ID", default_value = "0", hide_default_value = true)]
     after: u64,
+    /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ShowFlags {
+    id: Id,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Print a job file that submits the job again, with its flags and the values that it read from files
+    #[arg(long, conflicts_with = "json")]
+    spec: bool,
 }
 
 /// A job or a point, which are shown alike.
@@ -75,15 +88,8 @@ impl Subject {
         self.attempt().filter(|attempt| attempt.state() == State::Running).map_or("", |attempt| &attempt.address)
     }
 
-    fn elapsed(&self) -> Option<String> {
-        let end = Some(self.job.finished_at_ms).filter(|end| *end > 0).unwrap_or_else(berth_proto::unix_time_ms);
-        (self.job.started_at_ms > 0)
-            .then(|| show_duration(Duration::from_millis(end.saturating_sub(self.job.started_at_ms))))
-    }
-
     fn estimate(&self) -> Option<String> {
-        let left = Duration::from_millis(self.job.estimated_finish_at_ms.saturating_sub(berth_proto::unix_time_ms()));
-        Some(format!("ends in about {}, at {}", show_duration(left), timestamp(self.job.estimated_finish_at_ms)?))
+        Some(format!("ends in about {}, at {}", time_left(&self.job)?, timestamp(self.job.estimated_finish_at_ms)?))
     }
 
     fn to_json(&self) -> Value {
@@ -134,7 +140,7 @@ impl Subject {
             ("started", timestamp(job.started_at_ms).unwrap_or_default()),
             ("finished", timestamp(job.finished_at_ms).unwrap_or_default()),
             ("estimate", self.estimate().unwrap_or_default()),
-            ("elapsed", self.elapsed().unwrap_or_default()),
+            ("elapsed", elapsed(job).unwrap_or_default()),
             ("output", attempt.output_dir.clone()),
             ("metrics", joined(metrics.map(|metric| format!("{}={}", metric.name, readable(metric.value))), " ")),
             ("warnings", [&job.warnings[..], &attempt.warnings].concat().join("\n")),
@@ -176,6 +182,16 @@ fn place(attempt: &v1::Attempt) -> String {
     }
 }
 
+pub fn elapsed(job: &v1::Job) -> Option<String> {
+    let end = Some(job.finished_at_ms).filter(|end| *end > 0).unwrap_or_else(berth_proto::unix_time_ms);
+    (job.started_at_ms > 0).then(|| show_duration(Duration::from_millis(end.saturating_sub(job.started_at_ms))))
+}
+
+pub fn time_left(job: &v1::Job) -> Option<String> {
+    let left_ms = job.estimated_finish_at_ms.saturating_sub(berth_proto::unix_time_ms());
+    (job.estimated_finish_at_ms > 0).then(|| show_duration(Duration::from_secs(left_ms.div_ceil(1000))))
+}
+
 /// `3/8 done: 4 pending, 1 running, 3 succeeded`.
 pub fn progress(job: &v1::Job) -> String {
     let counts = job.points.unwrap_or_default();
@@ -184,7 +200,7 @@ pub fn progress(job: &v1::Job) -> String {
         .into_iter()
         .filter(|(_, count)| *count > 0)
         .map(|(state, count)| format!("{count} {}", state.word()));
-    format!("{}/{} done: {}", counts.total() - counts.pending - counts.running, counts.total(), joined(present, ", "))
+    format!("{}/{} done: {}", counts.ended(), counts.total(), joined(present, ", "))
 }
 
 pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> Result<()> {
@@ -205,17 +221,22 @@ pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> 
             job.name.clone(),
             job.user.clone(),
             job.state().word(),
-            format!("{}/{}", counts.total() - counts.pending - counts.running, counts.total()),
-            subject.elapsed().unwrap_or_else(|| "-".to_owned()),
+            format!("{}/{}", counts.ended(), counts.total()),
+            elapsed(job).unwrap_or_else(|| "-".to_owned()),
             running_on.unwrap_or_else(|| job.reason.lines().next().unwrap_or_default().to_owned()),
         ]
     });
     Ok(output::table(&mut stdout(), &["id", "name", "user", "state", "done", "elapsed", "where or why"], rows)?)
 }
 
-pub async fn show(target: Target, as_json: bool) -> Result<()> {
-    let client = Client::connect().await?;
-    let job = client.job(target.job, false).await?;
+pub async fn show(ShowFlags { id, json: as_json, spec }: ShowFlags) -> Result<()> {
+    let (client, target) = id.connect().await?;
+    let job = client.job(if spec { id.job(&client).await? } else { target.job }, spec).await?;
+    if spec {
+        ensure!(!job.job_json.is_empty(), "the controller is too old for --spec: upgrade it");
+        let mut out = stdout();
+        return Ok(out.write_all(berth_spec::job_file(&job.job_json)?.as_bytes()).and_then(|()| out.flush())?);
+    }
     let subject = match target.point {
         Some(_) => Subject::of_point(job, client.point(target).await?),
         None => Subject::of_job(job),

@@ -6,13 +6,16 @@ mod cli;
 mod client;
 mod control;
 mod daemons;
+mod doctor;
 mod environment;
 mod failure;
 mod hooks;
+mod id;
 mod jobs;
 mod local;
 mod login;
 mod logs;
+mod manual;
 mod metrics;
 mod nodes;
 mod output;
@@ -22,11 +25,12 @@ mod results;
 mod storage;
 mod submit;
 mod telemetry;
+mod top;
 mod users;
 mod wait;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::FromArgMatches;
 use cli::{Cli, Command};
 use std::process::ExitCode;
 
@@ -48,7 +52,7 @@ fn main() -> ExitCode {
             telemetry::export(arguments.next().unwrap_or_default().as_encoded_bytes()).map(|()| 0)
         }
         Some(local::SERVE_COMMAND) => daemons::run(daemons::local_cluster()),
-        _ => run(Cli::parse().command),
+        _ => run(Cli::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit()).command),
     };
     ExitCode::from(result.unwrap_or_else(|error| failure::report(&error)))
 }
@@ -82,7 +86,13 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Cancel { ids } => return control::cancel(ids).await,
         Retry { id } => control::retry(id).await?,
         Jobs(flags) => jobs::list(flags).await?,
-        Show { id, json } => jobs::show(id, json).await?,
+        Show(flags) => jobs::show(flags).await?,
+        Top => return top::top().await,
+        Doctor(flags) => return doctor::doctor(*flags).await,
+        Init { file } => manual::init(&file)?,
+        Completions { shell } => manual::completions(shell)?,
+        Man { directory } => manual::man_pages(&directory)?,
+        Schema => manual::schema()?,
         Hold { ids } => return control::hold(ids, true).await,
         Release { ids } => return control::hold(ids, false).await,
         Update(flags) => control::update(flags).await?,

@@ -1,7 +1,7 @@
 //! `ctl metrics`: GPU readings and metrics so far for what runs, and the final metrics of what has ended.
 
-use crate::cli;
 use crate::client::Client;
+use crate::id::Id;
 use crate::output::{joined, json_metrics, json_number, plain, readable, timestamp};
 use crate::wait::until_interrupted;
 use anyhow::Result;
@@ -13,8 +13,7 @@ use std::collections::HashSet;
 
 #[derive(Args)]
 pub struct Flags {
-    #[arg(value_parser = cli::target)]
-    id: Target,
+    id: Id,
     /// Go on, once a second, until it ends
     #[arg(short, long)]
     follow: bool,
@@ -110,7 +109,7 @@ impl Printer {
 }
 
 pub async fn metrics(Flags { id, follow, json }: Flags) -> Result<u8> {
-    let client = Client::connect().await?;
+    let (client, id) = id.connect().await?;
     let (printer, mut seen) = (Printer { job: client.job(id.job, false).await?, as_json: json }, HashSet::new());
     if !follow {
         let mut printed = Ok(());

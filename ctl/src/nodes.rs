@@ -23,7 +23,7 @@ pub struct Place {
     gpu: Option<u32>,
 }
 
-fn reason(node: &v1::Node) -> String {
+pub fn reason(node: &v1::Node) -> String {
     match &node.inventory {
         _ if !node.obstacle.is_empty() => format!("the node {}", node.obstacle),
         inventory => inventory.iter().map(|inventory| inventory.problem.clone()).collect(),

@@ -1,8 +1,8 @@
 //! `ctl pull`.
 
-use crate::cli;
 use crate::client::Client;
-use crate::output::{self, note, plain};
+use crate::id::Id;
+use crate::output::{self, Bar, note, plain};
 use anyhow::{Context, Result};
 use berth_proto::v1::{self, ReadOutputsRequest, Target};
 use clap::Args;
@@ -12,8 +12,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Args)]
 pub struct Flags {
-    #[arg(value_parser = cli::target)]
-    id: Target,
+    id: Id,
     /// Where to put them. A sweep's points get a numbered directory each [default: outputs-ID]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
@@ -21,23 +20,35 @@ pub struct Flags {
 
 /// Prints each directory that it has filled. Fails, after the rest, if some outputs couldn't be had.
 pub async fn pull(Flags { id, output }: Flags) -> Result<u8> {
-    let client = Client::connect().await?;
+    let (client, id) = id.connect().await?;
     let has_folders = client.job(id.job, false).await?.is_sweep && id.point.is_none();
     let root = output.unwrap_or_else(|| format!("outputs-{id}").into());
     let (mut last_attempts, mut status, mut pulled) = (Vec::new(), 0, 0);
     client
         .points(id, |mut point| last_attempts.extend(point.attempts.pop().map(|attempt| (point.number, attempt))))
         .await?;
-    for (point, attempt) in last_attempts {
+    // A sweep's bar counts its points, and that of one directory its bytes.
+    let bar = match has_folders {
+        true => Bar::new("pulling [{bar:20}] {pos}/{len} points, about {eta} left"),
+        false => Bar::of_bytes("pulling", 0),
+    };
+    let show_bytes = |done, total| {
+        if !has_folders {
+            bar.set_length(total);
+            bar.set_position(done);
+        }
+    };
+    bar.set_length(last_attempts.len() as u64);
+    for (point, attempt) in bar.wrap_iter(last_attempts.into_iter()) {
         let target = Target { point: Some(point), ..id };
         let (name, directory) = if has_folders { (target, root.join(point.to_string())) } else { (id, root.clone()) };
         let problem = if !attempt.state().has_ended() {
             Some(format!("it is still running, and writes to {} on node {}", attempt.output_dir, attempt.node))
         } else if attempt.has_outputs {
-            let problem = fetch(&client, target, &attempt, &directory).await?;
+            let problem = fetch(&client, target, &attempt, &directory, show_bytes).await?;
             if problem.is_none() {
                 pulled += 1;
-                output::line(plain(&directory.to_string_lossy()))?;
+                bar.suspend(|| output::line(plain(&directory.to_string_lossy())))?;
             }
             problem
         } else {
@@ -56,7 +67,13 @@ pub async fn pull(Flags { id, output }: Flags) -> Result<u8> {
 }
 
 /// Gives the controller's note if it has no such outputs.
-async fn fetch(client: &Client, target: Target, attempt: &v1::Attempt, directory: &Path) -> Result<Option<String>> {
+async fn fetch(
+    client: &Client,
+    target: Target,
+    attempt: &v1::Attempt,
+    directory: &Path,
+    show_bytes: impl Fn(u64, u64),
+) -> Result<Option<String>> {
     let unwritable = || format!("can't write to {}", directory.display());
     let mut archive: File =
         fs::create_dir_all(directory).and_then(|()| tempfile::tempfile_in(directory)).with_context(unwritable)?;
@@ -74,6 +91,7 @@ async fn fetch(client: &Client, target: Target, attempt: &v1::Attempt, directory
             }
             archive.write_all(&chunk.data).with_context(unwritable)?;
             request.offset += chunk.data.len() as u64;
+            show_bytes(request.offset, chunk.length.max(request.offset));
         }
     };
     if let Some(problem) = client.call(download).await? {

@@ -17,6 +17,7 @@ pub enum Command {
     Update(Flags),
     /// List the users
     List {
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },

@@ -75,6 +75,10 @@ impl v1::PointCounts {
         ]
     }
 
+    pub fn ended(&self) -> u32 {
+        self.total() - self.pending - self.running
+    }
+
     pub fn total(&self) -> u32 {
         self.by_state().iter().map(|(_, count)| count).sum()
     }

@@ -41,8 +41,12 @@ pub fn at_once<T>(future: impl Future<Output = T>) -> T {
 /// Lets the rest of the world go on.
 async fn travel() {
     let mut has_waited = false;
-    std::future::poll_fn(|_| if std::mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending })
-        .await
+    let poll = |context: &mut std::task::Context| {
+        // A stream that buffers futures polls only those that are woken.
+        context.waker().wake_by_ref();
+        if std::mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending }
+    };
+    std::future::poll_fn(poll).await
 }
 
 impl State {

@@ -175,25 +175,17 @@ impl World {
 /// About one seed in 25,000 comes upon this.
 #[test]
 fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
-    use crate::store::{at_once, poll};
+    use crate::store::at_once;
     use berth_controller::leader::{Command, Leader, Now};
     use berth_controller::{Role, store::Store};
     use berth_proto::v1;
     use tokio::sync::oneshot::channel;
 
-    fn finish<T>(future: impl Future<Output = T>) -> T {
-        let mut future = std::pin::pin!(future);
-        loop {
-            if let std::task::Poll::Ready(value) = poll(future.as_mut()) {
-                return value;
-            }
-        }
-    }
     let common = World::new(0, Arc::new(Keys::generate().unwrap()), false).common;
     common.store.calm_down();
     let now = Now { since_election: Duration::ZERO, unix_ms: 1 };
     let elect = || {
-        finish(Leader::load(common.storage(), Arc::default(), at_once(common.store.lead(&|_| {})).unwrap(), now))
+        at_once(Leader::load(common.storage(), Arc::default(), at_once(common.store.lead(&|_| {})).unwrap(), now))
             .unwrap()
     };
     let submit = |key: &str, job_json: &str| {
@@ -203,11 +195,11 @@ fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
             allow_unplaceable: true,
             ..Default::default()
         };
-        Command::Submit(finish(common.storage().prepare(request, &Role::Admin)).unwrap().into(), channel().0)
+        Command::Submit(at_once(common.storage().prepare(request, &Role::Admin)).unwrap().into(), channel().0)
     };
     let (mut deposed, mut successor) = (elect(), elect());
-    finish(successor.step(vec![submit("request 1", r#"{"run": "x", "sweep": {"n": ["1", "2"]}}"#)], now)).unwrap();
+    at_once(successor.step(vec![submit("request 1", r#"{"run": "x", "sweep": {"n": ["1", "2"]}}"#)], now)).unwrap();
     let retry = Command::Retry(Role::Admin, v1::Target { job: 1, point: None }, "b".into(), channel().0);
-    assert!(finish(deposed.step(vec![retry], now)).is_err());
+    assert!(at_once(deposed.step(vec![retry], now)).is_err());
     assert_eq!(deposed.scheduler().pending_points(berth_scheduler::JobId(1)), 0);
 }

@@ -1,19 +1,27 @@
 //! Folds the submitter's files and variables into a job, so that it means the same on every machine.
 
 use crate::diagnostic::{Diagnostic, Result, Span, suggest};
-use crate::draft::Submitter;
-use crate::fields::{Field, JOB_FIELDS, REQUEST_FIELDS, RUN_FIELDS};
+use crate::draft::{Axis, Submitter};
+use crate::field::Field;
 use crate::node::{Kind, Node};
 use crate::params::Params;
 use crate::plan::{MAX_POINTS, too_many_points};
 use crate::spec::{entries, is_url};
+use crate::spreadsheet;
 use crate::sweep::{Sweep, file_source, holds_cases, is_range};
 use crate::template::{Part, Template};
 use crate::variables::is_set_by_berth;
+use crate::vocabulary::{self, JOB, REQUEST, RUN};
 use std::cell::Cell;
 
 /// Bounds the work on `env` entries that name each other many times over.
 const MAX_BOUND_PARTS: usize = 100_000;
+
+const PATH_HINT: &str = "the path counts from the directory that you submit from";
+
+fn unreadable(path: &str, cause: &str, span: Span) -> Diagnostic {
+    Diagnostic::new(span, format!("can't read `{path}`: {cause}")).hint(PATH_HINT)
+}
 
 /// When a field's value is needed, which decides what it may name.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,14 +40,18 @@ struct Binder<'a, S> {
     parts: Cell<usize>,
 }
 
-pub(crate) fn bind(root: &mut Node, submitter: &impl Submitter) -> Result<()> {
+pub(crate) fn bind(root: &mut Node, axes: &[Axis], submitter: &impl Submitter) -> Result<()> {
     let env = entries(root, "env")?.iter().filter_map(|entry| Field::new(&entry.key, &entry.value).ok()).collect();
     let secrets = root.get("secrets").map_or(&[][..], Node::items).iter().filter_map(|item| item.text("").ok());
     let secrets = secrets.flat_map(|names| names.split(',')).map(|name| name.trim().to_owned()).collect();
     let mut binder =
         Binder { submitter, params: Vec::new(), constants: Params::default(), env, secrets, parts: Cell::new(0) };
 
+    // A flag may replace a spreadsheet's column, and the name of a file that isn't there.
+    root.get_mut("sweep").map_or(Ok(()), |sweep| binder.spreadsheets(sweep))?;
+    axes.iter().for_each(|axis| axis.lay_over(root));
     if let Some(sweep) = root.get_mut("sweep") {
+        binder.spreadsheets(sweep)?;
         binder.sweep(sweep)?;
     }
     let (sweep, names) = Sweep::parse(root.get("sweep"))?;
@@ -47,8 +59,8 @@ pub(crate) fn bind(root: &mut Node, submitter: &impl Submitter) -> Result<()> {
     binder.params = names.keys().map(|name| name.to_string()).collect();
     binder.params.extend(entries(root, "derive")?.iter().map(|entry| entry.key.clone()));
 
-    binder.fields(Some(root), &JOB_FIELDS, Stage::Submit)?;
-    binder.fields(Some(root), &[&REQUEST_FIELDS[..], &RUN_FIELDS].concat(), Stage::Placement)?;
+    binder.fields(Some(root), &vocabulary::names(&[JOB]), Stage::Submit)?;
+    binder.fields(Some(root), &vocabulary::names(&[REQUEST, RUN]), Stage::Placement)?;
     binder.fields(root.get_mut("warmup"), &["timeout", "stop_signal"], Stage::Placement)?;
     binder.fields(root.get_mut("server"), &["image", "ready_timeout"], Stage::Placement)?;
     if root.get("server").and_then(|server| server.get("ready")?.text("").ok()).is_some_and(is_url) {
@@ -148,6 +160,27 @@ impl<S: Submitter> Binder<'_, S> {
         field.expand(&Params::default())
     }
 
+    /// `{csv: FILE}` may be the whole sweep, or stand under a label wherever a list of cases may.
+    fn spreadsheets(&self, node: &mut Node) -> Result<()> {
+        if let Some(source) = spreadsheet::source(node) {
+            let path = self.constant("csv", source)?;
+            let text = self.submitter.read(&path).map_err(|cause| unreadable(&path, &cause, source.span))?;
+            *node = spreadsheet::cases(&path, &text, source.span)?;
+            return Ok(());
+        }
+        let is_list = holds_cases(node);
+        let cases = match &mut node.kind {
+            Kind::List(cases) if is_list => &mut cases[..],
+            _ => std::slice::from_mut(node),
+        };
+        for case in cases {
+            if let Kind::Map(entries) = &mut case.kind {
+                entries.iter_mut().try_for_each(|entry| self.spreadsheets(&mut entry.value))?;
+            }
+        }
+        Ok(())
+    }
+
     fn sweep(&self, sweep: &mut Node) -> Result<()> {
         match &mut sweep.kind {
             Kind::List(cases) => cases.iter_mut().try_for_each(|case| self.sweep(case)),
@@ -186,15 +219,14 @@ impl<S: Submitter> Binder<'_, S> {
 
     fn read(&self, kind: &str, path: &str, span: Span) -> Result<Vec<String>> {
         let lines = |text: String| {
-            let lines = text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty());
+            let lines = text.lines().filter(|line| !line.trim().is_empty());
             lines.take(MAX_POINTS as usize + 1).map(str::to_owned).collect()
         };
-        let hint = "the path counts from the directory that you submit from";
         let found = if kind == "glob" { self.submitter.glob(path) } else { self.submitter.read(path).map(lines) };
         match found {
             Ok(values) if !values.is_empty() => Ok(values),
-            Ok(_) => Err(Diagnostic::new(span, format!("the axis is empty: `{path}` gives no values")).hint(hint)),
-            Err(cause) => Err(Diagnostic::new(span, format!("can't read `{path}`: {cause}")).hint(hint)),
+            Ok(_) => Err(Diagnostic::new(span, format!("the axis is empty: `{path}` gives no values")).hint(PATH_HINT)),
+            Err(cause) => Err(unreadable(path, &cause, span)),
         }
     }
 }

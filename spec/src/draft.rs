@@ -7,6 +7,7 @@ use crate::plan::Plan;
 use crate::spec::{Spec, check_keys};
 use crate::sweep::holds_cases;
 use crate::template::Template;
+use crate::vocabulary::ANCHORS_PREFIX;
 use crate::yaml;
 
 /// What a job file can read on the submitter's machine.
@@ -27,11 +28,19 @@ pub struct Submission {
 pub struct Draft {
     pub sources: Sources,
     root: Node,
+    axes: Vec<Axis>,
+}
+
+/// From `--sweep`.
+pub(crate) struct Axis {
+    name: String,
+    name_span: Span,
+    values: Node,
 }
 
 impl Default for Draft {
     fn default() -> Self {
-        Self { sources: Sources::default(), root: empty_map(Span::default()) }
+        Self { sources: Sources::default(), root: empty_map(Span::default()), axes: Vec::new() }
     }
 }
 
@@ -46,7 +55,29 @@ impl Draft {
             Node { kind: Kind::Empty, .. } => empty_map(whole),
             root => root,
         };
+        if let Kind::Map(entries) = &mut self.root.kind {
+            entries.retain(|entry| !entry.key.starts_with(ANCHORS_PREFIX));
+        }
         check_keys(&self.root)
+    }
+
+    /// Passes each job that `after` or `after_any` names, to be replaced by its id.
+    pub async fn resolve_dependencies<E>(
+        &mut self,
+        mut resolve: impl AsyncFnMut(&str) -> std::result::Result<u64, E>,
+    ) -> std::result::Result<(), E> {
+        for field in ["after", "after_any"] {
+            for item in self.root.get_mut(field).map_or(&mut [][..], Node::items_mut) {
+                let Kind::Text(text) = &mut item.kind else { continue };
+                let mut jobs = Vec::new();
+                for job in text.split(',').map(str::trim) {
+                    let is_a_name = job.contains(char::is_alphabetic) && !job.contains('$');
+                    jobs.push(if is_a_name { resolve(job).await?.to_string() } else { job.to_owned() });
+                }
+                *text = jobs.join(",");
+            }
+        }
+        Ok(())
     }
 
     /// Names the job, unless it has a name.
@@ -68,8 +99,8 @@ impl Draft {
         self.root.set(field, span, Node::text_at(span, value));
     }
 
-    pub fn set_list(&mut self, field: &str, values: &[String]) {
-        let span = self.flag(if field == "run" { "" } else { field }, &values.join(" "));
+    pub fn set_list(&mut self, field: &str, flag: &str, values: &[String]) {
+        let span = self.flag(flag, &values.join(" "));
         let items = values.iter().map(|value| Node::text_at(span, value)).collect();
         self.root.set(field, span, Node { span, kind: Kind::List(items) });
     }
@@ -101,28 +132,35 @@ impl Draft {
             _ if text.starts_with(['{', '[']) => yaml::parse(text, span)?,
             _ => Node { span, kind: Kind::List(text.split(',').map(|value| Node::text_at(span, value)).collect()) },
         };
-        let mut sweep = self.root.get_mut("sweep").map_or_else(|| empty_map(name_span), std::mem::take);
-        if !replace_axis(&mut sweep, name, &values) {
-            if let Kind::List(_) = sweep.kind {
-                let cases = Entry { key: "(cases)".to_owned(), key_span: sweep.span, value: sweep };
-                sweep = Node { span: cases.key_span, kind: Kind::Map(vec![cases]) };
-            }
-            sweep.set(name, name_span, values);
-        }
-        self.root.set("sweep", name_span, sweep);
+        self.axes.push(Axis { name: name.to_owned(), name_span, values });
         Ok(())
     }
 
     pub fn finish(&self, submitter: &impl Submitter) -> Result<Submission> {
         check_keys(&self.root)?;
         let mut root = self.root.clone();
-        bind::bind(&mut root, submitter)?;
+        bind::bind(&mut root, &self.axes, submitter)?;
         let spec = Spec::parse(&root)?;
         // A wrong name is the better explanation of whatever planning would trip over.
         spec.check_names()?;
         let plan = Plan::new(spec)?;
         let warnings = plan.check()?;
         Ok(Submission { json: root.to_json().to_string(), plan, warnings })
+    }
+}
+
+impl Axis {
+    pub fn lay_over(&self, root: &mut Node) {
+        let Axis { name, name_span, values } = self;
+        let mut sweep = root.get_mut("sweep").map_or_else(|| empty_map(*name_span), std::mem::take);
+        if !replace_axis(&mut sweep, name, values) {
+            if let Kind::List(_) = sweep.kind {
+                let cases = Entry { key: "(cases)".to_owned(), key_span: sweep.span, value: sweep };
+                sweep = Node { span: cases.key_span, kind: Kind::Map(vec![cases]) };
+            }
+            sweep.set(name, *name_span, values.clone());
+        }
+        root.set("sweep", *name_span, sweep);
     }
 }
 

@@ -2,11 +2,12 @@
 
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::expr::{Expr, Value};
-use crate::fields::Field;
+use crate::field::Field;
 use crate::node::{Entry, Kind};
 use crate::params::Params;
 use crate::spec::{Spec, expression};
 use crate::template::Template;
+use crate::vocabulary::{METRIC, names};
 use indexmap::IndexMap;
 use regex::bytes::{Regex, RegexBuilder};
 
@@ -63,7 +64,7 @@ impl Metric {
     fn parse(Entry { key: name, key_span, value }: &Entry) -> Result<Metric> {
         let what = format!("the metric `{name}`");
         let source = if let Kind::Map(_) = value.kind {
-            value.only_keys(&what, &["file", "key", "expr"])?;
+            value.only_keys(&what, &names(&[METRIC]))?;
             match value.get("expr") {
                 Some(expr) => {
                     value.only_keys(&format!("{what}, which has `expr`"), &["expr"])?;

@@ -55,6 +55,13 @@ impl Node {
         }
     }
 
+    pub fn items_mut(&mut self) -> &mut [Node] {
+        match self.kind {
+            Kind::List(ref mut items) => items,
+            _ => std::slice::from_mut(self),
+        }
+    }
+
     pub fn wrong_kind(&self, what: &str, wanted: &str) -> Diagnostic {
         let found = match self.kind {
             Kind::Empty => "is empty",

@@ -1,7 +1,7 @@
 //! One point, with every field worked out from its parameters.
 
 use crate::diagnostic::{Diagnostic, Result};
-use crate::fields::Field;
+use crate::field::Field;
 use crate::params::Params;
 use crate::spec::Spec;
 use crate::units;
@@ -192,11 +192,12 @@ fn is_fast(text: &str) -> Parsed<bool> {
 }
 
 fn milliwatts(text: &str) -> Parsed<u32> {
-    units::thousandths(text.trim_end_matches('W'))
+    units::thousandths(text.trim_end_matches(['W', 'w']))
         .filter(|limit| *limit > 0)
         .ok_or_else(|| "watts, such as `250`".into())
 }
 
 fn megahertz(text: &str) -> Parsed<u32> {
-    units::whole(text.trim_end_matches("MHz").trim(), 1, 100_000).map_err(|_| "MHz, such as `1410`".into())
+    units::whole(text.to_ascii_lowercase().trim_end_matches("mhz").trim(), 1, 100_000)
+        .map_err(|_| "MHz, such as `1410`".into())
 }

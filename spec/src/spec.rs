@@ -2,7 +2,7 @@
 
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::expr::Expr;
-use crate::fields::{Field, JOB_FIELDS, OTHER_FIELDS, REQUEST_FIELDS, RUN_FIELDS};
+use crate::field::Field;
 use crate::metric::{Metric, compile_regex};
 use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
@@ -10,14 +10,16 @@ use crate::plan::MAX_POINTS;
 use crate::sweep::{Names, Sweep};
 use crate::template::{Template, name_length};
 use crate::units;
+use crate::vocabulary::{self, names};
 use std::time::Duration;
 
+/// What few jobs have is boxed, since a controller holds one of these for each that waits.
 #[derive(Debug)]
 pub struct Spec {
     pub name: String,
     /// A service has none.
     pub run: Option<Command>,
-    pub server: Option<Server>,
+    pub server: Option<Box<Server>>,
     pub inherit_env: bool,
     /// A container gets the submitter's environment only if the job says so.
     pub containers_inherit_env: bool,
@@ -34,16 +36,16 @@ pub struct Spec {
     pub pin: bool,
     pub requeue_after: Option<Duration>,
     pub metrics: Vec<Metric>,
-    pub check: Option<Expr>,
+    pub check: Option<Box<Expr>>,
     /// Whether the job has `sweep` or `repeat`. Its points then have ids of their own, even if there is just one.
     pub is_sweep: bool,
     pub(crate) env: Vec<(Span, Field)>,
     pub(crate) sweep: Sweep,
     pub(crate) swept: Names,
     pub(crate) derive: Vec<(String, Span, Expr)>,
-    pub(crate) filter: Option<Expr>,
-    pub(crate) cutoff: Option<Cutoff>,
-    pub(crate) warmup: Option<Warmup>,
+    pub(crate) filter: Option<Box<Expr>>,
+    pub(crate) cutoff: Option<Box<Cutoff>>,
+    pub(crate) warmup: Option<Box<Warmup>>,
     /// The request's and the run's fields. One that is a list or a mapping has an element for each item.
     pub(crate) fields: Vec<(&'static str, Field)>,
     pub(crate) spans: Vec<(String, Span)>,
@@ -96,14 +98,14 @@ impl Spec {
     pub(crate) fn parse(root: &Node) -> Result<Spec> {
         check_keys(root)?;
         let run = root.get("run").map(|node| Command::parse("`run`", node)).transpose()?;
-        let server = root.get("server").map(Server::parse).transpose()?;
+        let server = root.get("server").map(Server::parse).transpose()?.map(Box::new);
         let Some(command) = run.as_ref().or(server.as_ref().map(|server| &server.run)) else {
             return Err(Diagnostic::new(root.span, "the job has nothing to run")
                 .hint("add `run:` to the file, pass `--run 'COMMAND'`, or put the command after `--`"));
         };
         let (sweep, swept) = Sweep::parse(root.get("sweep"))?;
         let repeat = constant(root, "repeat", |text| units::whole(text, 1, MAX_POINTS))?.unwrap_or(1);
-        let on_failure = |text: &str| match text {
+        let on_failure = |text: &str| match text.to_ascii_lowercase().as_str() {
             "continue" => Ok(OnFailure::Continue),
             "stop" => Ok(OnFailure::Stop),
             _ => Err("`continue` or `stop`".to_owned()),
@@ -137,13 +139,13 @@ impl Spec {
             pin: constant(root, "pin", units::boolean)?.unwrap_or(false),
             requeue_after: constant(root, "requeue_after", requeue_after)?.flatten(),
             metrics: Metric::parse_all(entries(root, "metrics")?)?,
-            check: root.get("check").map(|node| expression("check", node)).transpose()?,
+            check: root.get("check").map(|node| expression("check", node)).transpose()?.map(Box::new),
             is_sweep: root.get("sweep").is_some() || repeat > 1,
             env: entries(root, "env")?.iter().map(variable).collect::<Result<_>>()?,
             derive: entries(root, "derive")?.iter().map(derived).collect::<Result<_>>()?,
-            filter: root.get("where").map(|node| expression("where", node)).transpose()?,
-            cutoff: root.get("cutoff").map(Cutoff::parse).transpose()?,
-            warmup: root.get("warmup").map(Warmup::parse).transpose()?,
+            filter: root.get("where").map(|node| expression("where", node)).transpose()?.map(Box::new),
+            cutoff: root.get("cutoff").map(Cutoff::parse).transpose()?.map(Box::new),
+            warmup: root.get("warmup").map(Warmup::parse).transpose()?.map(Box::new),
             fields: point_fields(root)?,
             spans: root.entries("a job")?.iter().map(|entry| (entry.key.clone(), entry.value.span)).collect(),
             run,
@@ -191,12 +193,10 @@ impl Spec {
 }
 
 pub(crate) fn check_keys(root: &Node) -> Result<()> {
-    root.only_keys("the job", &[&JOB_FIELDS[..], &REQUEST_FIELDS, &RUN_FIELDS, &OTHER_FIELDS].concat()).map_err(
-        |error| {
-            let has = |keys: &[&str]| keys.iter().any(|key| error.message.contains(&format!("`{key}`")));
-            if has(&["command", "cmd", "script"]) { error.hint("did you mean `run`?") } else { error }
-        },
-    )
+    root.only_keys("the job", &names(&vocabulary::TOP_LEVEL)).map_err(|error| {
+        let has = |keys: &[&str]| keys.iter().any(|key| error.message.contains(&format!("`{key}`")));
+        if has(&["command", "cmd", "script"]) { error.hint("did you mean `run`?") } else { error }
+    })
 }
 
 pub(crate) fn entries<'a>(parent: &'a Node, key: &str) -> Result<&'a [Entry]> {
@@ -225,7 +225,7 @@ fn constants<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Re
 
 fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
     let mut fields = Vec::new();
-    for name in REQUEST_FIELDS.into_iter().chain(RUN_FIELDS) {
+    for name in names(&[vocabulary::REQUEST, vocabulary::RUN]) {
         let Some(node) = root.get(name) else { continue };
         match name {
             "labels" => {
@@ -244,6 +244,7 @@ fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
             _ => fields.push((name, Field::new(name, node)?)),
         }
     }
+    fields.shrink_to_fit();
     Ok(fields)
 }
 
@@ -316,14 +317,14 @@ impl Server {
     }
 
     fn parse(node: &Node) -> Result<Server> {
-        node.only_keys("`server`", &["run", "image", "ready", "ready_timeout", "reset", "per"])?;
+        node.only_keys("`server`", &names(&[vocabulary::SERVER]))?;
         let ready = |ready: &Node| match ready.text("`ready`")? {
             text if is_url(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
             text => compile_regex(text, ready.span).map(|_| Ready::Regex(text.to_owned())),
         };
         let per = |per: &Node| {
-            let names = per.items().iter().map(|item| Ok(item.text("an item of `per`")?.to_owned()));
-            Ok((names.collect::<Result<_>>()?, per.span))
+            let items = per.items().iter().map(|item| Ok(item.text("an item of `per`")?.to_owned()));
+            Ok((items.collect::<Result<_>>()?, per.span))
         };
         Ok(Server {
             run: Command::parse("`server.run`", node.require("`server`", "run")?)?,
@@ -338,7 +339,7 @@ impl Server {
 
 impl Cutoff {
     fn parse(node: &Node) -> Result<Cutoff> {
-        node.only_keys("`cutoff`", &["axis", "when"])?;
+        node.only_keys("`cutoff`", &names(&[vocabulary::CUTOFF]))?;
         let axis = node.require("`cutoff`", "axis")?;
         let when = expression("when", node.require("`cutoff`", "when")?)?;
         Ok(Cutoff { axis: axis.text("`axis`")?.to_owned(), axis_span: axis.span, when })
@@ -347,7 +348,7 @@ impl Cutoff {
 
 impl Warmup {
     fn parse(node: &Node) -> Result<Warmup> {
-        node.only_keys("`warmup`", &["with", "timeout", "stop_signal"])?;
+        node.only_keys("`warmup`", &names(&[vocabulary::WARMUP]))?;
         let value = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, entry.value.text("this")?.to_owned()));
         Ok(Warmup {
             with: entries(node, "with")?.iter().map(value).collect::<Result<_>>()?,

@@ -5,6 +5,7 @@ use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
 use crate::plan::{MAX_POINTS, too_many_points};
 use crate::range::{self, RANGE_KEYS};
+use crate::spreadsheet;
 use indexmap::IndexMap;
 use rust_decimal::Decimal;
 use std::sync::Arc;
@@ -49,10 +50,7 @@ impl Sweep {
     pub fn parse(node: Option<&Node>) -> Result<(Sweep, Names)> {
         let Some(node) = node else { return Ok((Sweep { len: 1, shape: Shape::Product(Vec::new()) }, Names::new())) };
         match &node.kind {
-            Kind::Map(entries) if entries.len() == 1 && node.get("csv").is_some_and(is_scalar) => {
-                Err(Diagnostic::new(entries[0].key_span, "`sweep: {csv: FILE}` isn't supported yet")
-                    .hint("write the rows as a list of cases, or use `{lines: FILE}` for one column"))
-            }
+            _ if spreadsheet::source(node).is_some() => Err(read_at_submit(node.span)),
             Kind::Map(entries) if !entries.is_empty() => product(node),
             Kind::List(items) if !items.is_empty() => cases(node, items),
             _ => Err(Diagnostic::new(node.span, "`sweep` must be a mapping of parameters, or a list of them")
@@ -121,8 +119,8 @@ impl Sweep {
     }
 }
 
-fn is_scalar(node: &Node) -> bool {
-    matches!(node.kind, Kind::Text(_))
+fn read_at_submit(span: Span) -> Diagnostic {
+    Diagnostic::new(span, "`csv`, `glob` and `lines` are read by `ctl submit`").hint("send the values themselves")
 }
 
 pub(crate) fn is_range(node: &Node) -> bool {
@@ -238,12 +236,10 @@ fn not_a_value(axis: &Entry, item: &Node) -> Diagnostic {
     match &item.kind {
         Kind::List(_) => error(format!("a value of `{name}` can't be a list"))
             .hint("for values that go together, use cases: `[{a: 1, b: 2}, {a: 3, b: 4}]`"),
-        Kind::Map(_) if file_source(item).is_some() => {
-            error("`glob` and `lines` are read by `ctl submit`".to_owned()).hint("send the values themselves")
-        }
+        Kind::Map(_) if file_source(item).is_some() => read_at_submit(item.span),
         Kind::Map(_) if matches!(axis.value.kind, Kind::List(_)) => mixed_list(item),
         Kind::Map(_) => item
-            .only_keys(&format!("the axis `{name}`"), &["from", "to", "step", "times", "glob", "lines"])
+            .only_keys(&format!("the axis `{name}`"), &["from", "to", "step", "times", "glob", "lines", "csv"])
             .err()
             .unwrap_or_else(|| {
                 error(format!("`{name}` is neither a range, `{{glob: …}}` nor `{{lines: …}}`"))

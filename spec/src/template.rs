@@ -44,7 +44,10 @@ impl Template {
                 parts.push(Part::Text(rest[..end].to_owned()));
             }
             *rest = &rest[end..];
-            let Some(after) = rest.strip_prefix('$') else { return Ok(Template(parts)) };
+            let Some(after) = rest.strip_prefix('$') else {
+                parts.shrink_to_fit();
+                return Ok(Template(parts));
+            };
             if let Some(braced) = after.strip_prefix('{') {
                 *rest = braced;
                 parts.push(Self::parse_braced(rest, depth)?);

@@ -7,6 +7,8 @@ type Parsed<T> = Result<T, String>;
 /// Long enough for any job, and short enough that no deadline overflows.
 pub const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 
+const A_DURATION: &str = "a duration: `90s`, `2h`, `1h30m`, `1:30:00`, or seconds";
+
 const SIGNALS: [(&str, i32); 9] = [
     ("HUP", 1),
     ("INT", 2),
@@ -22,11 +24,27 @@ const SIGNALS: [(&str, i32); 9] = [
 pub fn duration(text: &str) -> Parsed<Duration> {
     let parsed = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) if text.contains(':') => return clock_time(text),
         // humantime reads `1M` as a month, which nobody means by a timeout.
         Err(_) if text.contains('M') => None,
-        Err(_) => humantime::parse_duration(text).ok(),
+        Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
     };
-    parsed.filter(|parsed| *parsed <= MAX_DURATION).ok_or_else(|| "a duration: `90s`, `2h`, `1h30m`, or seconds".into())
+    parsed.filter(|parsed| *parsed <= MAX_DURATION).ok_or_else(|| A_DURATION.into())
+}
+
+/// `1:30:00`, or `2-12:00:00` with days, as Slurm writes it.
+fn clock_time(text: &str) -> Parsed<Duration> {
+    let (days, time) = text.split_once('-').unwrap_or(("0", text));
+    let numbers = [days].into_iter().chain(time.split(':')).map(|part| part.parse::<u16>().ok().map(u64::from));
+    match numbers.collect::<Option<Vec<_>>>().as_deref() {
+        Some(&[days @ ..36_000, hours @ ..10_000, minutes @ ..60, seconds @ ..60]) => {
+            Ok(Duration::from_secs(((days * 24 + hours) * 60 + minutes) * 60 + seconds))
+        }
+        Some([0, first, second]) => {
+            Err(format!("`{first}h{second}m` or `{first}m{second}s`, since it could mean either"))
+        }
+        _ => Err(A_DURATION.into()),
+    }
 }
 
 pub(crate) fn positive_duration(text: &str) -> Parsed<Duration> {
@@ -93,8 +111,8 @@ pub fn show_signal(number: i32) -> String {
 
 pub(crate) fn boolean(text: &str) -> Parsed<bool> {
     match text.to_ascii_lowercase().as_str() {
-        "true" | "yes" => Ok(true),
-        "false" | "no" => Ok(false),
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
         _ => Err("`true` or `false`".into()),
     }
 }

@@ -82,7 +82,10 @@ impl Spec {
         );
         used.extend(self.derive.iter().flat_map(|(_, _, expr)| expr.names()));
         used.extend(
-            self.filter.iter().chain(&self.check).chain(self.cutoff.iter().map(|c| &c.when)).flat_map(Expr::names),
+            [self.filter.as_deref(), self.check.as_deref(), self.cutoff.as_ref().map(|cutoff| &cutoff.when)]
+                .into_iter()
+                .flatten()
+                .flat_map(Expr::names),
         );
         for metric in &self.metrics {
             match &metric.source {

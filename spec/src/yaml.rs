@@ -2,6 +2,7 @@
 
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::node::{Entry, Kind, Node};
+use regex::{Captures, Regex};
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 use std::collections::{HashMap, HashSet};
 
@@ -20,7 +21,43 @@ pub(crate) fn parse(text: &str, origin: Span) -> Result<Node> {
     if let Some(at) = text.find('\0') {
         return Err(Diagnostic::new(origin.part(at, at + 1), "the job file has a NUL").hint("save it as UTF-8 text"));
     }
-    read(text, origin).map_err(|error| pasted_text(text, &error).unwrap_or(error))
+    read(text, origin).or_else(|error| {
+        let mended = error.message.starts_with(NOT_YAML).then(|| read_tabs(text, origin).or_else(|| read_json(text)));
+        mended.flatten().ok_or_else(|| pasted_text(text, &error).unwrap_or(error))
+    })
+}
+
+/// Reads a file that is indented with tabs throughout. One space for each keeps the spans true.
+fn read_tabs(text: &str, origin: Span) -> Option<Node> {
+    let mut spaced = String::new();
+    for line in text.split_inclusive('\n') {
+        let rest = line.trim_start_matches('\t');
+        if line.starts_with(' ') && !line.trim().is_empty() {
+            return None;
+        }
+        spaced.extend(std::iter::repeat_n(" ", line.len() - rest.len()).chain([rest]));
+    }
+    // A tab that indents within a script would reach it changed.
+    fn has_indented_text(node: &Node) -> bool {
+        match &node.kind {
+            Kind::Empty => false,
+            Kind::Text(text) => text.contains("\n "),
+            Kind::List(items) => items.iter().any(has_indented_text),
+            Kind::Map(entries) => entries.iter().any(|entry| has_indented_text(&entry.value)),
+        }
+    }
+    read(&spaced, origin).ok().filter(|node| !has_indented_text(node))
+}
+
+/// JSON escapes a character beyond the first 65,536 as a pair, which YAML doesn't know. The spans are lost.
+fn read_json(text: &str) -> Option<Node> {
+    serde_json::from_str::<serde_json::Value>(text).ok()?;
+    let pair_or_backslash = Regex::new(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..").ok()?;
+    let decode = |found: &Captures| match serde_json::from_str::<String>(&format!("\"{}\"", &found[0])) {
+        Ok(character) if character != "\\" => character,
+        _ => found[0].to_owned(),
+    };
+    read(&pair_or_backslash.replace_all(text, decode), Span::default()).ok()
 }
 
 /// What copying from a web page or a chat leaves in a file, where that is the likely cause of a syntax error.
@@ -28,7 +65,7 @@ fn pasted_text(text: &str, error: &Diagnostic) -> Option<Diagnostic> {
     let causes = [
         ("```", "a Markdown fence", "remove the lines with ```"),
         ("\u{a0}", "a no-break space", "type an ordinary space in its place"),
-        ("\n\t", "a tab as indentation", "indent with spaces"),
+        ("\n\t", "a tab as indentation, whose width would matter here", "indent with spaces"),
     ];
     let found = causes
         .into_iter()
@@ -147,24 +184,44 @@ impl<'a> Reader<'a> {
     }
 
     fn map(&mut self, start: Span, depth: usize) -> Result<Node> {
-        let mut entries = Vec::new();
-        let mut seen = HashSet::new();
+        let (mut entries, mut seen, mut merge) = (Vec::new(), HashSet::new(), None);
         loop {
             let (key, key_span) = match self.next()? {
-                (Event::MappingEnd, end) => return Ok(Node { span: start.to(end), kind: Kind::Map(entries) }),
+                (Event::MappingEnd, end) => {
+                    merge.map_or(Ok(()), |(position, sources)| merge_into(&mut entries, position, &sources, seen))?;
+                    return Ok(Node { span: start.to(end), kind: Kind::Map(entries) });
+                }
                 (event, span) => (self.node(event, span, depth + 1)?.text("a key")?.to_owned(), span),
             };
             if !seen.insert(key.clone()) {
                 return Err(Diagnostic::new(key_span, format!("duplicate key `{key}`")).hint("remove one of the two"));
             }
             let (event, span) = self.next()?;
+            // As a program that writes a job file leaves a field unset. A parameter may well be `null`.
+            let is_unset =
+                depth == 1 && matches!(&event, Event::Scalar(text, ScalarStyle::Plain, ..) if text == "null");
             let mut value = self.node(event, span, depth + 1)?;
             if matches!(value.kind, Kind::Empty) {
                 value.span = key_span;
             }
-            entries.push(Entry { key, key_span, value });
+            if key == "<<" {
+                merge = Some((entries.len(), value));
+            } else if !is_unset {
+                entries.push(Entry { key, key_span, value });
+            }
         }
     }
+}
+
+/// `<<`. A mapping's own keys win, and then the earlier of the merged ones. They take its place, since order matters in a sweep.
+fn merge_into(entries: &mut Vec<Entry>, position: usize, sources: &Node, mut seen: HashSet<String>) -> Result<()> {
+    let mut merged = Vec::new();
+    for source in sources.items() {
+        let found = source.entries("what `<<` merges").map_err(|error| error.hint("write `<<: *ANCHOR`"))?;
+        merged.extend(found.iter().filter(|entry| seen.insert(entry.key.clone())).cloned());
+    }
+    entries.splice(position..position, merged);
+    Ok(())
 }
 
 fn is_empty(span: Span) -> bool {

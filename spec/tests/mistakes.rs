@@ -48,7 +48,7 @@ fn errors_give_the_place_and_the_way_out() {
 fn what_pasting_leaves_behind_is_named() {
     assert!(error("```yaml\nrun: x\n```").ends_with("line 1 has a Markdown fence: remove the lines with ```"));
     assert!(error("run: x\ngpus:\u{a0}2\nname: y").contains("line 2 has a no-break space"));
-    assert!(error("run: x\nenv:\n\tA: b").contains("line 3 has a tab"));
+    assert!(error("run: x\nenv:\n  B: a\n\tA: b").contains("line 4 has a tab"));
 }
 
 #[test]

@@ -14,7 +14,9 @@ const CLIENTS: &[&str] = &["admin", "owner", "other user"];
 const AGENTS: &[&str] = &["join"];
 
 /// Those that change the cluster come last.
-const CALLS: [(&str, &[&str]); 27] = [
+const CALLS: [(&str, &[&str]); 29] = [
+    ("FindJob", CLIENTS),
+    ("WatchCluster", CLIENTS),
     ("GetJob", CLIENTS),
     ("ListJobs", CLIENTS),
     ("WatchJob", CLIENTS),
@@ -56,6 +58,8 @@ async fn call(name: &str, connection: Connection) -> Result<(), Status> {
     let (target, node) = (Some(running), "a".to_owned());
     match name {
         "GetJob" => api.get_job(v1::GetJobRequest { job: 2, with_definition: false }).await.map(drop),
+        "FindJob" => api.find_job(v1::FindJobRequest::default()).await.map(drop),
+        "WatchCluster" => first(api.watch_cluster(v1::WatchClusterRequest {}).await).await,
         "ListJobs" => first(api.list_jobs(v1::ListJobsRequest::default()).await).await,
         "WatchJob" => first(api.watch_job(v1::WatchJobRequest { target, with_points: false }).await).await,
         "ListNodes" => api.list_nodes(v1::ListNodesRequest {}).await.map(drop),

@@ -1,4 +1,4 @@
-"""receiver.py GRPC_ADDRESS HTTP_ADDRESS: an OTLP receiver that prints each span, log record and metric as a JSON line."""
+"""receiver.py GRPC_ADDRESS HTTP_ADDRESS: an OTLP receiver that prints each span, log and metric as a JSON line."""
 
 import json
 import sys
@@ -31,7 +31,11 @@ def log(item):
 def metric(item):
     kind = item.WhichOneof("data")
     points = getattr(item, kind).data_points
-    value = (lambda point: point.count) if kind == "histogram" else (lambda point: getattr(point, point.WhichOneof("value")))
+    value = (
+        (lambda point: point.count)
+        if kind == "histogram"
+        else (lambda point: getattr(point, point.WhichOneof("value")))
+    )
     return {"metric": item.name, "unit": item.unit, "points": [{"value": value(p), **attributes(p)} for p in points]}
 
 

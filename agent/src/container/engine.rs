@@ -38,6 +38,10 @@ pub(super) async fn connect() -> Result<Docker, String> {
     docker.negotiate_version().await.map_err(explain)
 }
 
+pub async fn engine_version() -> Result<String, String> {
+    Ok(connect().await?.version().await.map_err(explain)?.version.unwrap_or_default())
+}
+
 /// The variables that the image sets. It is pulled if the node lacks it.
 pub async fn image_variables(image: &str) -> Result<Vec<(String, String)>, String> {
     let docker = connect().await?;

@@ -7,7 +7,7 @@ mod engine;
 mod mounts;
 mod proxy;
 
-pub use engine::image_variables;
+pub use engine::{engine_version, image_variables};
 pub use proxy::run_container_command;
 
 use crate::account::Account;

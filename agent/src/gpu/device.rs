@@ -95,7 +95,7 @@ pub trait Device: Send + Sync {
 
 impl Backend {
     /// An error means a wrong flag. What may pass is a `problem`.
-    pub(super) fn discover(&self) -> DriverResult<Discovery> {
+    pub(crate) fn discover(&self) -> DriverResult<Discovery> {
         match self {
             Backend::Nvml(library) => nvml::discover(library),
             Backend::Sysfs(root) if !root.is_dir() => Err(format!("--sysfs-root {} isn't a directory", root.display())),

@@ -13,6 +13,7 @@ mod listing;
 mod load;
 mod nodes;
 mod observation;
+mod overview;
 mod updates;
 mod users;
 

@@ -67,6 +67,10 @@ impl Leader {
             .checked_div(job.record.runs.into())
             .filter(|_| view.is_sweep && !running.is_empty() && !view.is_held)
         {
+            // Points that have run for longer than that show that the mean is too low.
+            let ages = running.iter().map(|(_, attempt)| self.now.unix_ms.saturating_sub(attempt.started_at_ms));
+            let runs = u64::from(job.record.runs) + running.len() as u64;
+            let mean_ms = mean_ms.max((job.record.run_ms + ages.sum::<u64>()) / runs);
             let left =
                 running.iter().map(|(_, attempt)| (attempt.started_at_ms + mean_ms).saturating_sub(self.now.unix_ms));
             let work_ms = left.sum::<u64>() + mean_ms * u64::from(counts.pending);

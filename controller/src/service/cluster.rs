@@ -41,6 +41,20 @@ impl Cluster for Service {
         self.describe_job(request, role).await.map(Response::new)
     }
 
+    async fn find_job(&self, request: Request<v1::FindJobRequest>) -> Answer<Response<v1::Target>> {
+        let (role, request) = with_role(request)?;
+        self.look_up(request, role).await.map(Response::new)
+    }
+
+    type WatchClusterStream = Stream<v1::Overview>;
+
+    async fn watch_cluster(
+        &self,
+        request: Request<v1::WatchClusterRequest>,
+    ) -> Answer<Response<Self::WatchClusterStream>> {
+        stream(request, |_, role, sink| self.clone().send_overviews(role, sink))
+    }
+
     type ListJobsStream = Stream<v1::JobPage>;
 
     async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Answer<Response<Self::ListJobsStream>> {
@@ -114,7 +128,8 @@ impl Cluster for Service {
     async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Answer<Response<v1::GetUsageResponse>> {
         let (role, _) = with_role(request)?;
         let caller = if role == Role::Admin { ADMIN } else { role.owner() }.to_owned();
-        Ok(Response::new(v1::GetUsageResponse { caller, users: self.inspect(Leader::list_usage).await? }))
+        let users = self.inspect(Leader::list_usage).await?;
+        Ok(Response::new(v1::GetUsageResponse { caller, users, time_ms: berth_proto::unix_time_ms() }))
     }
 
     async fn change_user(&self, request: Request<v1::ChangeUserRequest>) -> Answer<Response<v1::ChangeUserResponse>> {

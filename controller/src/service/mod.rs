@@ -2,6 +2,7 @@
 
 mod agents;
 mod cluster;
+mod names;
 mod queries;
 mod read_log;
 mod removal;

@@ -19,7 +19,11 @@ impl Service {
     }
 
     /// The records are in the order of their ids. Those of single points that are missing are read.
-    async fn job_views(&self, records: Vec<(JobRecord, Option<PointRecord>)>, role: &Role) -> Answer<Vec<v1::Job>> {
+    pub(super) async fn job_views(
+        &self,
+        records: Vec<(JobRecord, Option<PointRecord>)>,
+        role: &Role,
+    ) -> Answer<Vec<v1::Job>> {
         let (mut jobs, mut points, is_alone) =
             (Vec::new(), PointReader::new(&self.0.storage.archive), records.len() == 1);
         for (record, only_point) in records {
@@ -73,7 +77,8 @@ impl Service {
         if request.with_definition {
             role.check_owns(&record)?;
             let plan = self.0.storage.plan(&record.definition).await.map_err(store_failed)?;
-            job.job_file = self.0.storage.blob::<Definition>(&record.definition).await.map_err(store_failed)?.job_file;
+            Definition { job_file: job.job_file, job_json: job.job_json } =
+                self.0.storage.blob(&record.definition).await.map_err(store_failed)?;
             job.param_names = plan.spec.param_names().into_iter().map(str::to_owned).collect();
             for metric in &plan.spec.metrics {
                 if let berth_spec::MetricSource::Expr(expr) = &metric.source {

@@ -30,7 +30,7 @@ impl Sink<v1::LogChunk> {
         while *offset < view.length {
             let data = view.read(*offset).await.map_err(store_failed)?;
             let offset = std::mem::replace(offset, *offset + data.len() as u64);
-            self.send(v1::LogChunk { offset, data, note: String::new() }).await?;
+            self.send(v1::LogChunk { offset, data, note: String::new(), length: view.length }).await?;
         }
         Ok(())
     }

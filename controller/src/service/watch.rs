@@ -1,7 +1,8 @@
-//! Streams that follow a job: its changes, and its GPUs' readings.
+//! Streams that follow a job's changes, its GPUs' readings, or the whole cluster.
 
 use super::{Answer, Service, Sink, not_leading, store_failed};
 use crate::access::Role;
+use crate::leader::Command;
 use crate::records::{self, Pages};
 use crate::views;
 use berth_proto::store::v1::{JobRecord, PointRecord};
@@ -12,8 +13,24 @@ use tokio::sync::broadcast::error::RecvError;
 
 /// Why a job waits can change with no commit, and readings always do.
 const REFRESH: Duration = Duration::from_secs(1);
+const JOBS_IN_OVERVIEW: usize = 200;
 
 impl Service {
+    pub(super) async fn send_overviews(self, role: Role, sink: Sink<v1::Overview>) -> Answer<()> {
+        loop {
+            self.ask(Command::Confirm).await?;
+            let (nodes, (records, live)) =
+                self.inspect(|leader| (leader.list_nodes(), leader.foremost_jobs(JOBS_IN_OVERVIEW))).await?;
+            let mut jobs = self.job_views(records, &role).await?;
+            let with_outlooks = self.inspect(move |leader| {
+                jobs.iter_mut().for_each(|job| leader.add_outlook(job));
+                jobs
+            });
+            sink.send(v1::Overview { nodes, jobs: with_outlooks.await?, live_jobs: live as u64 }).await?;
+            tokio::time::sleep(REFRESH).await;
+        }
+    }
+
     pub(super) async fn send_updates(
         self,
         request: v1::WatchJobRequest,

@@ -55,11 +55,16 @@ fn gpus_in_words(simulated: Option<u32>) -> String {
 }
 
 impl Home {
-    pub fn find() -> Result<Home> {
+    pub fn location() -> Result<PathBuf> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let state = || variable("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
         let path = variable("BERTH_HOME").or_else(|| Some(state()?.join("berth").join(host_name())));
-        let path = std::path::absolute(path.context("there is no home directory: set BERTH_HOME")?)?;
+        Ok(std::path::absolute(path.context("there is no home directory: set BERTH_HOME")?)?)
+    }
+
+    /// Makes the directory if need be.
+    pub fn find() -> Result<Home> {
+        let path = Home::location()?;
         let owner = DirBuilder::new().recursive(true).mode(0o700).create(&path).and_then(|()| path.metadata());
         if owner.with_context(|| format!("can't use {} (set BERTH_HOME to another directory)", path.display()))?.uid()
             != rustix::process::geteuid().as_raw()
@@ -137,6 +142,10 @@ impl Home {
 
     pub(super) fn dialer(&self, running: &Running) -> Result<Dialer> {
         self.dialer_with(running, "admin.token")
+    }
+
+    pub fn dialer_if_running(&self) -> Result<Option<Dialer>> {
+        self.running().map(|running| self.dialer(&running)).transpose()
     }
 
     pub async fn ensure_running(&self, simulate_gpus: Option<u32>) -> Result<Dialer> {

@@ -6,9 +6,9 @@ mod table;
 
 pub use table::{Column, Results};
 
-use crate::cli;
 use crate::client::Client;
 use crate::failure::{mistake, misuse};
+use crate::id::Id;
 use crate::output::{joined, note, stdout};
 use anyhow::Result;
 use berth_proto::v1::{State, Target};
@@ -23,8 +23,8 @@ const MAX_NOTES: usize = 20;
 #[derive(Args)]
 pub struct Selection {
     /// Jobs or points
-    #[arg(value_parser = cli::target, required = true, value_name = "ID")]
-    ids: Vec<Target>,
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<Id>,
     /// Extract a metric from the stored logs
     #[arg(long, value_name = "NAME=REGEX")]
     metric: Vec<String>,
@@ -69,7 +69,11 @@ impl Selection {
         };
         let regexes = self.metric.iter().map(regex).collect::<Result<Vec<_>>>()?;
         let client = Client::connect().await?;
-        let mut results = Results::fetch(&client, &self.ids).await?;
+        let mut targets = Vec::new();
+        for id in &self.ids {
+            targets.push(id.target(&client).await?);
+        }
+        let mut results = Results::fetch(&client, &targets).await?;
         results.extract(&client, &regexes).await?;
         self.filter.iter().try_for_each(|filter| results.keep_where(filter))?;
         Ok(results)

@@ -1,7 +1,7 @@
 //! The flags of `ctl submit`, and how they are laid over the job file.
 
-use crate::cli;
-use berth_proto::v1::Target;
+use crate::failure::misuse;
+use crate::id::Id;
 use berth_spec::{Diagnostic, Draft};
 use clap::Args;
 use std::path::PathBuf;
@@ -24,8 +24,8 @@ pub struct Flags {
     #[arg(long)]
     pub json: bool,
     /// Take over the results of this job's identical, successful points
-    #[arg(long, value_name = "ID", value_parser = cli::target)]
-    pub reuse: Option<Target>,
+    #[arg(long, value_name = "ID", value_parser = Id::parse_job)]
+    pub reuse: Option<Id>,
     /// Queue the job even if no known node could run it
     #[arg(long)]
     pub allow_unplaceable: bool,
@@ -47,12 +47,22 @@ pub struct ShellFlags {
     /// Start this machine's own cluster with simulated GPUs
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=64))]
     simulate_gpus: Option<u32>,
+    /// Only caught, to say where it belongs.
+    #[arg(hide = true)]
+    stray: Vec<String>,
     #[command(flatten)]
     fields: Fields,
 }
 
-impl From<ShellFlags> for Flags {
-    fn from(ShellFlags { file, simulate_gpus, mut fields }: ShellFlags) -> Flags {
+impl TryFrom<ShellFlags> for Flags {
+    type Error = anyhow::Error;
+
+    fn try_from(ShellFlags { file, simulate_gpus, stray, mut fields }: ShellFlags) -> anyhow::Result<Flags> {
+        if let Some(word) = stray.first() {
+            return Err(misuse(format!(
+                "`ctl shell` makes a new job, and a command goes after `--`. For a shell in a running job: ctl exec {word} bash"
+            )));
+        }
         if fields.command.is_empty() && fields.run.is_none() {
             fields.run = Some(
                 r#"for shell in "$SHELL" bash sh; do ! command -v "$shell" >/dev/null || exec "$shell"; done"#
@@ -60,8 +70,8 @@ impl From<ShellFlags> for Flags {
             );
             fields.name.get_or_insert_with(|| "shell".to_owned());
         }
-        let (wait, follow, dry_run, json, reuse, allow_unplaceable, stray) = Default::default();
-        Flags { file, wait, follow, dry_run, json, reuse, allow_unplaceable, simulate_gpus, stray, fields }
+        let (wait, follow, dry_run, json, reuse, allow_unplaceable) = Default::default();
+        Ok(Flags { file, wait, follow, dry_run, json, reuse, allow_unplaceable, simulate_gpus, stray, fields })
     }
 }
 
@@ -237,14 +247,14 @@ impl Fields {
             value.iter().for_each(|value| draft.set(field, value));
         }
         let lists = [
-            ("after", &self.after),
-            ("after_any", &self.after_any),
-            ("secrets", &self.secret),
-            ("mounts", &self.mount),
-            ("run", &self.command),
+            ("after", "after", &self.after),
+            ("after_any", "after-any", &self.after_any),
+            ("secrets", "secret", &self.secret),
+            ("mounts", "mount", &self.mount),
+            ("run", "", &self.command),
         ];
-        for (field, values) in lists.into_iter().filter(|(_, values)| !values.is_empty()) {
-            draft.set_list(field, values);
+        for (field, flag, values) in lists.into_iter().filter(|(.., values)| !values.is_empty()) {
+            draft.set_list(field, flag, values);
         }
         let mappings = [
             ("labels", "label", &self.label),

@@ -6,8 +6,9 @@ mod snapshot;
 pub use flags::{Flags, ShellFlags};
 
 use crate::client::Client;
-use crate::environment::{self, ThisMachine, read_bounded};
+use crate::environment::{self, ThisMachine, read_text};
 use crate::failure::{mistake, misuse};
+use crate::id::Id;
 use crate::output::{self, note, stdout};
 use crate::telemetry::SubmitSpan;
 use crate::{logs, results, wait};
@@ -22,19 +23,14 @@ use std::path::Path;
 const MAX_JOB_BYTES: usize = berth_proto::MAX_MESSAGE_BYTES - (8 << 20);
 
 fn read_job_file(path: &Path) -> Result<String> {
-    let bytes = match path == Path::new("-") {
-        true => read_bounded(std::io::stdin(), MAX_FILE_BYTES),
-        false => std::fs::File::open(path).and_then(|file| read_bounded(file, MAX_FILE_BYTES)),
+    let text = match path == Path::new("-") {
+        true => read_text(std::io::stdin(), MAX_FILE_BYTES),
+        false => std::fs::File::open(path).and_then(|file| read_text(file, MAX_FILE_BYTES)),
     };
-    let bytes = bytes.map_err(|error| misuse(format!("can't read the job file {}: {error}", path.display())))?;
-    // One that is too large may be cut within a character, and gets the better error later.
-    if bytes.len() <= MAX_FILE_BYTES && str::from_utf8(&bytes).is_err() {
-        return Err(misuse(format!("the job file {} isn't text: save it as UTF-8", path.display())));
-    }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    text.map_err(|error| misuse(format!("can't read the job file {}: {error}", path.display())))
 }
 
-fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
+async fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
     if let Some(word) = flags.stray.first() {
         let way_out = if word.ends_with(".yaml") || word.ends_with(".yml") {
             "a job file needs `-f` in front"
@@ -50,10 +46,16 @@ fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
             draft.load(&path.to_string_lossy(), text)?;
             path.file_stem().filter(|stem| *stem != "-").inspect(|stem| draft.default_name(&stem.to_string_lossy()));
         }
-        flags.fields.lay_over(draft)?;
-        draft.finish(&ThisMachine)
+        flags.fields.lay_over(draft)
     };
-    let submission = build(&mut draft).map_err(|error| mistake(&draft.sources, &error))?;
+    build(&mut draft).map_err(|error| mistake(&draft.sources, &error))?;
+    // A dry run asks no cluster, and any number does for it.
+    let resolve = async |name: &str| match flags.dry_run {
+        true => Ok(1),
+        false => Id::Name(name.to_owned()).job(&Client::connect_or_start(flags.simulate_gpus).await?).await,
+    };
+    draft.resolve_dependencies(resolve).await?;
+    let submission = draft.finish(&ThisMachine).map_err(|error| mistake(&draft.sources, &error))?;
     submission.warnings.iter().for_each(|warning| note(draft.sources.warning(warning)));
     if submission.json.len() > MAX_JOB_BYTES {
         return Err(misuse("with the values read from files, the job is larger than the limit of 56 MiB: split it"));
@@ -63,16 +65,13 @@ fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
 
 pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, Plan)> {
     let span = SubmitSpan::begin();
-    let (draft, Submission { json, plan, .. }) = prepare(flags)?;
-    if flags.reuse.is_some_and(|target| target.point.is_some()) {
-        return Err(misuse("--reuse takes the id of a whole job"));
-    }
+    let (draft, Submission { json, plan, .. }) = prepare(flags).await?;
     let job_file = draft.sources.as_written();
     let secrets =
         environment::secrets(&plan.spec, &[&json, &job_file]).map_err(|error| mistake(&draft.sources, &error))?;
     let workdir = plan.point(1)?.workdir.filter(|_| !plan.spec.workdir_varies()).unwrap_or(".".to_owned());
     let snapshot = plan.spec.sync.then(|| snapshot::Snapshot::take(&std::path::absolute(&workdir)?)).transpose()?;
-    let request = v1::SubmitRequest {
+    let mut request = v1::SubmitRequest {
         snapshot_sha256: snapshot.as_ref().map(|snapshot| snapshot.sha256.clone()).unwrap_or_default(),
         interactive,
         traceparent: span.traceparent(),
@@ -82,9 +81,12 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
         environment: Some(environment::capture(&plan.spec, secrets)?),
         user: environment::user_name(),
         allow_unplaceable: flags.allow_unplaceable,
-        reuse: flags.reuse.map(|target| target.job),
+        reuse: None,
     };
     let client = Client::connect_or_start(flags.simulate_gpus).await?;
+    if let Some(old) = &flags.reuse {
+        request.reuse = Some(old.job(&client).await?);
+    }
     if let Some(snapshot) = snapshot {
         snapshot.upload(&client).await?;
     }
@@ -117,7 +119,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
     if flags.simulate_gpus.is_none() && client.home().is_some_and(|home| home.simulated_gpus().is_some()) {
         note("note: this machine's own cluster has simulated GPUs; after `ctl down` it starts with the real ones");
     }
-    if let Some(old) = flags.reuse {
+    if let Some(old) = request.reuse {
         note(format!("reused {} of {} from job {old}", response.reused_points, plural(plan.total(), "point")));
     }
     Ok((client, Target { job: response.job, point: None }, plan))
@@ -125,8 +127,8 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
 
 pub async fn submit(flags: Flags) -> Result<u8> {
     if flags.dry_run {
-        let (_, Submission { plan, .. }) = prepare(&flags)?;
-        flags.reuse.inspect(|_| {
+        let (_, Submission { plan, .. }) = prepare(&flags).await?;
+        flags.reuse.as_ref().inspect(|_| {
             note("note: --dry-run asks no cluster, so it lists the points that --reuse would take over too")
         });
         return list_points(&plan, flags.json).map(|()| 0);

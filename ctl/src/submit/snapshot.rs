@@ -2,6 +2,7 @@
 
 use crate::client::{Api, Client};
 use crate::failure::misuse;
+use crate::output::Bar;
 use anyhow::{Context, Result};
 use berth_proto::v1::SnapshotUpload;
 use berth_proto::{MAX_SNAPSHOT_ARCHIVE_BYTES, MAX_SNAPSHOT_BYTES};
@@ -109,8 +110,10 @@ impl Snapshot {
                 )
             };
             if !is_stored().await? {
+                let bar = Bar::of_bytes("syncing", self.archive.len() as u64);
                 let chunks = self.archive.chunks(CHUNK_BYTES).map(|chunk| (self.archive.slice_ref(chunk), false));
                 for (data, last) in chunks.chain([(Bytes::new(), true)]) {
+                    bar.inc(data.len() as u64);
                     // The receipt says why it broke off.
                     let _ = parts.send(SnapshotUpload { data, last, ..Default::default() }).await;
                 }

@@ -1,13 +1,22 @@
 //! Writing for people and for programs. Data goes to standard output, and all else to standard error.
 
+mod notes;
+mod table;
+
 pub use berth_spec::units::joined;
-use comfy_table::{CellAlignment, Table, presets};
+pub use notes::{Bar, divert_notes, note};
+pub use table::{state_colour, table};
+
 use serde_json::Value;
-use std::io::{self, BufWriter, StdoutLock, Write};
+use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
-/// A table is laid out this many rows at a time, so that a million rows need no more memory.
-const ROWS_PER_PAGE: usize = 10_000;
+/// On standard output.
+pub fn has_colour() -> bool {
+    static HAS: std::sync::LazyLock<bool> =
+        std::sync::LazyLock::new(|| io::stdout().is_terminal() && console::colors_enabled());
+    *HAS
+}
 
 pub fn stdout() -> BufWriter<StdoutLock<'static>> {
     BufWriter::new(io::stdout().lock())
@@ -18,39 +27,9 @@ pub fn line(text: impl std::fmt::Display) -> io::Result<()> {
     writeln!(out, "{text}").and_then(|()| out.flush())
 }
 
-pub fn note(message: impl std::fmt::Display) {
-    let lines: Vec<String> = message.to_string().lines().map(plain).collect();
-    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
-}
-
 /// Users' text on one line, with nothing in it that a terminal would obey.
 pub fn plain(text: &str) -> String {
     text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
-}
-
-/// Columns that hold only numbers are set flush right.
-pub fn table(
-    out: &mut impl Write,
-    header: &[impl AsRef<str>],
-    rows: impl Iterator<Item = Vec<String>>,
-) -> io::Result<()> {
-    let mut rows = rows.peekable();
-    loop {
-        let page: Vec<Vec<String>> = rows.by_ref().take(ROWS_PER_PAGE).collect();
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING).set_header(header.iter().map(|name| plain(name.as_ref())));
-        table.add_rows(page.iter().map(|row| row.iter().map(|cell| plain(cell))));
-        for (index, column) in table.column_iter_mut().enumerate() {
-            column.set_padding((0, 2));
-            if index > 0 && page.iter().all(|row| row[index] == "-" || row[index].parse::<f64>().is_ok()) {
-                column.set_cell_alignment(CellAlignment::Right);
-            }
-        }
-        writeln!(out, "{}", table.trim_fmt())?;
-        if rows.peek().is_none() {
-            return out.flush();
-        }
-    }
 }
 
 /// One element on each line.

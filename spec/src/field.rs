@@ -1,52 +1,9 @@
-//! The job file's field names, and fields whose value may differ from point to point.
+//! A field whose value may differ from point to point.
 
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::node::Node;
 use crate::params::Params;
 use crate::template::Template;
-
-/// One value for the whole job.
-pub(crate) const JOB_FIELDS: [&str; 14] = [
-    "name",
-    "inherit_env",
-    "secrets",
-    "after",
-    "after_any",
-    "priority",
-    "repeat",
-    "max_parallel",
-    "on_failure",
-    "mix_gpu_models",
-    "pin",
-    "requeue_after",
-    "preemptible",
-    "sync",
-];
-
-/// What a point asks of a node.
-pub(crate) const REQUEST_FIELDS: [&str; 13] = [
-    "gpus",
-    "gpu_model",
-    "gpu_memory",
-    "labels",
-    "node",
-    "gpu_ids",
-    "interconnect",
-    "cpus",
-    "memory",
-    "ports",
-    "exclusive",
-    "power_limit",
-    "gpu_clock",
-];
-
-/// How a point runs once it is placed.
-pub(crate) const RUN_FIELDS: [&str; 7] =
-    ["image", "mounts", "workdir", "timeout", "stop_signal", "stop_grace", "retries"];
-
-/// These have a syntax of their own.
-pub(crate) const OTHER_FIELDS: [&str; 10] =
-    ["run", "env", "sweep", "derive", "where", "cutoff", "warmup", "server", "metrics", "check"];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Field {

@@ -1,0 +1,33 @@
+//! What an agent would find on this machine, for `ctl doctor`.
+
+use crate::{Backend, container, limits};
+use berth_proto::v1::GpuInfo;
+use std::time::Duration;
+use tokio::time::timeout;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Drivers {
+    pub version: String,
+    pub gpus: Vec<GpuInfo>,
+    pub problem: Option<String>,
+}
+
+pub async fn drivers(backend: Backend) -> Result<Drivers, String> {
+    let discovery = timeout(PATIENCE, tokio::task::spawn_blocking(move || backend.discover())).await;
+    let found = discovery.map_err(|_| "the driver doesn't answer")?.map_err(|error| error.to_string())??;
+    Ok(Drivers {
+        version: found.driver,
+        gpus: found.gpus.into_iter().map(|gpu| gpu.info).collect(),
+        problem: found.problem,
+    })
+}
+
+/// Of `cpus` and `memory`.
+pub fn enforceable() -> Vec<&'static str> {
+    limits::Enforcer::find().enforced().collect()
+}
+
+pub async fn docker_version() -> Result<String, String> {
+    timeout(PATIENCE, container::engine_version()).await.map_err(|_| "the Docker engine doesn't answer")?
+}

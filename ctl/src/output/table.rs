@@ -1,0 +1,99 @@
+//! Tables. On a terminal they fit its width and have colour; anywhere else, each row is one plain line.
+
+use super::plain;
+use comfy_table::{Cell, CellAlignment, ColumnConstraint, ContentArrangement, Table, Width, presets};
+use console::measure_text_width;
+use crossterm::style::Color;
+use std::io::{self, Write};
+
+/// A table is laid out this many rows at a time, so that a million rows need no more memory.
+const ROWS_PER_PAGE: usize = 10_000;
+const GAP: usize = 2;
+/// Text is wrapped down to this width, or to its longest word if that is shorter than twice this.
+const NARROWEST_TEXT: usize = 12;
+
+/// Of a job's, a node's or a GPU's state.
+pub fn state_colour(word: &str) -> Option<Color> {
+    match word {
+        "succeeded" | "free" | "ready" | "ok" => Some(Color::DarkGreen),
+        "running" | "allocated" => Some(Color::DarkCyan),
+        "pending" | "busy" | "drained" | "draining" | "warning" => Some(Color::DarkYellow),
+        "failed" | "timed_out" | "lost" | "unhealthy" | "unknown" | "unreachable" | "problem" => Some(Color::DarkRed),
+        _ => None,
+    }
+}
+
+struct Column {
+    index: usize,
+    is_numeric: bool,
+    least_width: usize,
+}
+
+impl Column {
+    fn measure(index: usize, header: &[String], rows: &[Vec<String>]) -> Column {
+        let cells = || rows.iter().map(|row| &row[index]);
+        let widest = |texts: &mut dyn Iterator<Item = &str>| texts.map(measure_text_width).max().unwrap_or(0);
+        let is_numeric = index > 0 && cells().all(|cell| cell == "-" || cell.parse::<f64>().is_ok());
+        let whole = widest(&mut cells().map(String::as_str));
+        let word = widest(&mut cells().flat_map(|cell| cell.split(' ')));
+        let least = if is_numeric { whole } else { whole.min(word.clamp(NARROWEST_TEXT, 2 * NARROWEST_TEXT)) };
+        Column { index, is_numeric, least_width: least.max(widest(&mut header[index].split(' '))) + GAP }
+    }
+}
+
+/// Columns that hold only numbers are set flush right. What doesn't fit goes on below, after the first column again.
+pub fn table(
+    out: &mut impl Write,
+    header: &[impl AsRef<str>],
+    rows: impl Iterator<Item = Vec<String>>,
+) -> io::Result<()> {
+    let terminal = Some(console::Term::stdout()).filter(console::Term::is_term);
+    let width = terminal.and_then(|terminal| terminal.size_checked()).map(|(_, columns)| usize::from(columns));
+    let header: Vec<String> = header.iter().map(|name| plain(name.as_ref())).collect();
+    let mut rows = rows.map(|row| Vec::from_iter(row.iter().map(|cell| plain(cell)))).peekable();
+    loop {
+        let page: Vec<Vec<String>> = rows.by_ref().take(ROWS_PER_PAGE).collect();
+        let columns = Vec::from_iter((0..header.len()).map(|index| Column::measure(index, &header, &page)));
+        let mut parts: Vec<Vec<&Column>> = vec![columns.iter().take(1).collect()];
+        for column in columns.iter().skip(1) {
+            let has_room = |part: &&mut Vec<&Column>| {
+                let used: usize = part.iter().map(|column| column.least_width).sum();
+                part.len() == 1 || width.is_none_or(|width| used + column.least_width <= width + GAP)
+            };
+            match parts.last_mut().filter(has_room) {
+                Some(part) => part.push(column),
+                None => parts.push(vec![&columns[0], column]),
+            }
+        }
+        let laid_out = parts.iter().map(|part| lay_out(part, &header, &page, width));
+        writeln!(out, "{}", super::joined(laid_out, "\n\n"))?;
+        if rows.peek().is_none() {
+            return out.flush();
+        }
+    }
+}
+
+fn lay_out(columns: &[&Column], header: &[String], rows: &[Vec<String>], width: Option<usize>) -> String {
+    let cell = |row: &[String], column: &Column| {
+        let cell = Cell::new(&row[column.index]);
+        match state_colour(&row[column.index]).filter(|_| header[column.index] == "state" && super::has_colour()) {
+            Some(colour) => cell.fg(colour),
+            None => cell,
+        }
+    };
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(columns.iter().map(|column| &header[column.index]));
+    table.add_rows(rows.iter().map(|row| Vec::from_iter(columns.iter().map(|column| cell(row, column)))));
+    if let Some(width) = width {
+        table.set_content_arrangement(ContentArrangement::Dynamic).set_width((width + GAP).min(u16::MAX.into()) as u16);
+    }
+    for (drawn, column) in table.column_iter_mut().zip(columns) {
+        drawn.set_padding((0, GAP as u16));
+        drawn.set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(column.least_width as u16)));
+        if column.is_numeric {
+            drawn.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.style_text_only();
+    table.trim_fmt()
+}

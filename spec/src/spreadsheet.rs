@@ -1,0 +1,77 @@
+//! `{csv: FILE}`: a header of parameter names, and a case for each row.
+
+use crate::diagnostic::{Diagnostic, Result, Span};
+use crate::node::{Entry, Kind, Node};
+use crate::plan::{MAX_POINTS, too_many_points};
+use crate::template::is_name;
+
+/// No name can hold one of these, so the header shows which is meant.
+const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
+
+/// The file's name, if the node is `{csv: FILE}`.
+pub(crate) fn source(node: &Node) -> Option<&Node> {
+    let is_alone = matches!(&node.kind, Kind::Map(entries) if entries.len() == 1);
+    node.get("csv").filter(|name| is_alone && matches!(name.kind, Kind::Text(_)))
+}
+
+/// `span` is where the job names the file.
+pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
+    let error = |line: u64, message: String| Diagnostic::new(span, format!("line {line} of `{path}` {message}"));
+    let is_blank = |line: &str| line.chars().all(|c| c.is_whitespace() || c == '"' || SEPARATORS.contains(&c));
+    // A first line such as Excel's `sep=;` shows it too.
+    let first_line = text.split(['\r', '\n']).find(|line| !is_blank(line)).unwrap_or_default();
+    let separator = first_line.chars().find(|c| SEPARATORS.contains(c)).unwrap_or(',');
+    let mut reader = csv::ReaderBuilder::new();
+    reader.delimiter(separator as u8).has_headers(false).flexible(true);
+    let (mut header, mut rows) = (Vec::<String>::new(), Vec::new());
+    for record in reader.from_reader(text.as_bytes()).into_records() {
+        let record = record.map_err(|cause| Diagnostic::new(span, format!("can't read `{path}`: {cause}")))?;
+        let (line, start) = record.position().map_or((0, 0), |at| (at.line(), at.byte() as usize));
+        let mut cells: Vec<&str> = record.iter().map(str::trim).collect();
+        let filled = cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
+        if filled == 0 || (header.is_empty() && cells[0].starts_with("sep=")) {
+            continue;
+        } else if header.is_empty() {
+            cells.truncate(filled);
+            check_header(&cells).map_err(|(message, hint)| error(line, message).hint(hint))?;
+            header = cells.into_iter().map(str::to_owned).collect();
+            continue;
+        } else if filled > header.len() || cells.len() < header.len() {
+            let message = format!("has {} cells, but the header has {}", filled.max(cells.len()), header.len());
+            return Err(error(line, message)
+                .hint(format!("separate cells with {separator:?}, and put one that holds it in double quotes")));
+        }
+        let raw = text[start..].trim_start().lines().next().unwrap_or_default();
+        if let Some(cell) = cells.iter().find(|cell| has_decimal_comma(cell) && !raw.contains(&format!("\"{cell}\""))) {
+            return Err(error(line, format!("has `{cell}`, which may be a number with a decimal comma"))
+                .hint(format!("write `{}`, or put it in double quotes to keep it as text", cell.replace(',', "."))));
+        } else if rows.len() == MAX_POINTS as usize {
+            return Err(too_many_points(span));
+        }
+        let entry =
+            |(key, cell): (&String, &str)| Entry { key: key.clone(), key_span: span, value: Node::text_at(span, cell) };
+        rows.push(Node { span, kind: Kind::Map(header.iter().zip(cells).map(entry).collect()) });
+    }
+    if rows.is_empty() {
+        return Err(Diagnostic::new(span, format!("`{path}` has no points"))
+            .hint("give it a row of parameter names, and then a row for each point"));
+    }
+    Ok(Node { span, kind: Kind::List(rows) })
+}
+
+fn check_header(names: &[&str]) -> std::result::Result<(), (String, &'static str)> {
+    for (column, name) in names.iter().enumerate() {
+        if !is_name(name) {
+            let message = format!("is the header, but `{name}` in column {} can't be a parameter's name", column + 1);
+            return Err((message, "start the file with a row of names, made of letters, digits and `_`"));
+        } else if names[..column].contains(name) {
+            return Err((format!("names `{name}` twice"), "rename or remove one of the two columns"));
+        }
+    }
+    Ok(())
+}
+
+fn has_decimal_comma(cell: &str) -> bool {
+    let digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    cell.trim_start_matches('-').split_once(',').is_some_and(|(whole, fraction)| digits(whole) && digits(fraction))
+}

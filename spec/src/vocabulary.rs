@@ -1,0 +1,126 @@
+//! Every field of a job file. The parser, the JSON Schema and `ctl init` all go by these tables.
+
+/// What a field's value looks like. Any single value may also be text with `$name` in it.
+#[derive(Clone, Copy)]
+pub(crate) enum Form {
+    Value,
+    Choice(&'static [&'static str]),
+    /// One value, or a list of them.
+    Values,
+    /// Names, each with a value.
+    Mapping,
+    Fields(&'static [Word]),
+    Sweep,
+    Metrics,
+}
+
+use Form::*;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Word {
+    pub name: &'static str,
+    pub form: Form,
+    pub about: &'static str,
+}
+
+const fn word(name: &'static str, form: Form, about: &'static str) -> Word {
+    Word { name, form, about }
+}
+
+pub(crate) fn names(tables: &[&[Word]]) -> Vec<&'static str> {
+    tables.iter().copied().flatten().map(|word| word.name).collect()
+}
+
+const SWITCH: Form = Choice(&["true", "false"]);
+
+/// A top-level key that starts with this is only a place for YAML anchors.
+pub(crate) const ANCHORS_PREFIX: &str = "x-";
+
+pub(crate) const TOP_LEVEL: [&[Word]; 4] = [JOB, REQUEST, RUN, OWN_SYNTAX];
+
+/// One value for the whole job.
+pub(crate) const JOB: &[Word] = &[
+    word("name", Value, "A label in listings, which also works in place of the id"),
+    word("inherit_env", SWITCH, "Pass on the submitter's variables, umask and limits"),
+    word("secrets", Values, "Variables of the submitter that are masked in logs"),
+    word("after", Values, "Jobs that must succeed first"),
+    word("after_any", Values, "Jobs that must end first"),
+    word("priority", Value, "Higher goes first"),
+    word("repeat", Value, "Run the whole sweep this many times, in rounds"),
+    word("max_parallel", Value, "Points at once. With 1, they run strictly in order"),
+    word("on_failure", Choice(&["continue", "stop"]), "`stop` skips the points that haven't started"),
+    word("mix_gpu_models", SWITCH, "Let the points run on different GPU models"),
+    word("pin", SWITCH, "Keep all points on the same node and GPUs"),
+    word("requeue_after", Value, "How long its node may be out of contact before it is run elsewhere"),
+    word("preemptible", SWITCH, "It may be stopped for a job of higher priority, and is then queued again"),
+    word("sync", SWITCH, "Ship a snapshot of the working directory to the node"),
+];
+
+/// What a point asks of a node.
+pub(crate) const REQUEST: &[Word] = &[
+    word("gpus", Value, "Whole GPUs on one node"),
+    word("gpu_model", Value, "Part of the GPU model's name"),
+    word("gpu_memory", Value, "The least memory of each GPU, such as 40GiB"),
+    word("labels", Mapping, "Labels that the node must have"),
+    word("node", Value, "Run on this node only"),
+    word("gpu_ids", Values, "The GPU indexes to choose from"),
+    word("interconnect", Choice(&["any", "fast"]), "`fast` insists on NVLink, NVSwitch or xGMI between every pair"),
+    word("cpus", Value, "CPUs to reserve, and its limit"),
+    word("memory", Value, "Memory to reserve, and its limit, such as 16GiB"),
+    word("ports", Value, "Free ports, as $BERTH_PORT, $BERTH_PORT_2 and so on"),
+    word("exclusive", SWITCH, "No other job on the node meanwhile"),
+    word("power_limit", Value, "Watts for each GPU while it runs"),
+    word("gpu_clock", Value, "A locked clock in MHz while it runs"),
+];
+
+const TIMEOUT: Word = word("timeout", Value, "Stop it after this long: 90s, 1h30m or 1:30:00");
+const STOP_SIGNAL: Word = word("stop_signal", Value, "What all its processes get when it is stopped");
+const IMAGE: Word = word("image", Value, "Run in a container of this image");
+const COMMAND: Word = word("run", Values, "The command: a script for bash, or a list that is run with no shell");
+
+/// How a point runs once it is placed.
+pub(crate) const RUN: &[Word] = &[
+    IMAGE,
+    word("mounts", Values, "Paths of the node for the container, as HOST:CONTAINER[:ro]"),
+    word("workdir", Value, "Where it runs, counted from the submitter's directory"),
+    TIMEOUT,
+    STOP_SIGNAL,
+    word("stop_grace", Value, "How long after the stop signal its processes get SIGKILL"),
+    word("retries", Value, "Further attempts after a failure"),
+];
+
+const OWN_SYNTAX: &[Word] = &[
+    COMMAND,
+    word("env", Mapping, "More variables"),
+    word("sweep", Sweep, "A point for each combination. Its parameters are variables for the command"),
+    word("derive", Mapping, "Parameters that are computed from others"),
+    word("where", Value, "Keep the points for which this expression holds"),
+    word("cutoff", Fields(CUTOFF), "End a series of points once a condition holds"),
+    word("warmup", Fields(WARMUP), "A run on each node before its first point, with no row in the results"),
+    word("server", Fields(SERVER), "Started before the command, and stopped after it"),
+    word("metrics", Metrics, "Numbers for the results: a regex on the output, {file: …, key: …} or {expr: …}"),
+    word("check", Value, "An expression that must hold, or the point has failed"),
+];
+
+pub(crate) const SERVER: &[Word] = &[
+    COMMAND,
+    IMAGE,
+    word("ready", Value, "A URL that answers, or a regex on its log, once it is ready"),
+    word("ready_timeout", Value, "How long it may take to be ready"),
+    word("reset", Values, "A command that is run between the points that share it"),
+    word("per", Values, "Points that agree on these parameters share one server"),
+];
+
+pub(crate) const CUTOFF: &[Word] = &[
+    word("axis", Value, "Points that differ only in this parameter run in order"),
+    word("when", Value, "The first point for which this expression holds ends the series"),
+];
+
+pub(crate) const WARMUP: &[Word] =
+    &[word("with", Mapping, "Its parameters. The rest come from the first point"), TIMEOUT, STOP_SIGNAL];
+
+pub(crate) const METRIC: &[Word] = &[
+    word("file", Value, "A pattern for a JSON file, in the output directory or else in `workdir`"),
+    word("key", Value, "The number's path in that file, such as a.b.0"),
+    word("expr", Value, "An expression over parameters and other metrics"),
+];
