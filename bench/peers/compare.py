@@ -17,8 +17,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from peer import FREEZER
 from processes import read, require, until
-from schedulers import FREEZER, PEERS
+from schedulers import PEERS
 from trials import SAMPLES, SWEEP, TESTS, Result
 
 TEST_LIMIT_S = 300

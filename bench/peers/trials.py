@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from peer import GPUS, Peer
 from processes import alive, numbers, parents, read, require, until
-from schedulers import GPUS, Peer
 
 SAMPLES = 20
 SWEEP = 1000

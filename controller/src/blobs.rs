@@ -9,10 +9,11 @@ use berth_spec::Plan;
 use bytes::Bytes;
 use prost::Message;
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 const PART_BYTES: usize = MAX_VALUE_BYTES / 2;
 const SMALL_BYTES: usize = 4 << 10;
+const LARGE_BYTES: usize = 32 << 10;
 
 fn part_key(name: &str, part: usize) -> String {
     format!("{BLOBS}{name}/{part:04}")
@@ -28,6 +29,9 @@ impl Storage {
         // One that has moved out is stored again, which spares a submit the wait for the object store.
         if self.archive.store.get(&part_key(&name, parts.len() - 1)).await?.is_some() {
             return Ok((name, Vec::new()));
+        }
+        if self.archive.moves && sealed.len() > LARGE_BYTES {
+            self.large_blobs.lock().unwrap_or_else(PoisonError::into_inner).push(name.clone());
         }
         let units =
             parts.into_iter().enumerate().map(|(index, part)| vec![(part_key(&name, index), Some(part))]).collect();
@@ -64,6 +68,10 @@ impl Storage {
             plans.push(self.plan(name).await?);
         }
         Ok(plans)
+    }
+
+    pub(crate) fn take_large_blobs(&self) -> Vec<String> {
+        std::mem::take(&mut self.large_blobs.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// A live job's definition stays in the store, from which a new leader reads many at once.

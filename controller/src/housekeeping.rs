@@ -90,23 +90,34 @@ impl Chores {
         Ok(ask(&self.leader, command).await?)
     }
 
-    async fn move_records_out(&mut self) -> Result<()> {
-        let archive = &self.shared.storage.archive;
-        for prefix in Move::PREFIXES.into_iter().filter(|_| archive.moves) {
-            let from = self.next_to_move.entry(prefix).or_default();
-            for _ in 0..MOVES_PER_TICK {
-                let stays = |key: &str, value: &_| self.shared.storage.keeps_in_the_store(key, value);
-                let mut moved = archive.prepare_move(prefix, from, stays).await?;
-                let (rest, is_empty) = (moved.rest.take(), moved.is_empty());
-                if !is_empty {
-                    self.unused_segments.get_or_insert_default();
-                    ask(&self.leader, |reply| Command::MoveOut(moved, reply)).await?;
-                }
-                *from = rest.unwrap_or_default();
-                if is_empty || from.is_empty() {
-                    break;
-                }
+    /// Gives the key to go on from. It stops where nothing moves, since a long queue's definitions all stay.
+    async fn move_from(&mut self, prefix: &'static str, mut from: String) -> Result<String> {
+        for _ in 0..MOVES_PER_TICK {
+            let stays = |key: &str, value: &_| self.shared.storage.keeps_in_the_store(key, value);
+            let mut moved = self.shared.storage.archive.prepare_move(prefix, &from, stays).await?;
+            let is_empty = moved.is_empty();
+            from = moved.rest.take().unwrap_or_default();
+            if !is_empty {
+                self.unused_segments.get_or_insert_default();
+                ask(&self.leader, |reply| Command::MoveOut(moved, reply)).await?;
             }
+            if is_empty || from.is_empty() {
+                break;
+            }
+        }
+        Ok(from)
+    }
+
+    async fn move_records_out(&mut self) -> Result<()> {
+        let storage = self.shared.storage.clone();
+        let archive = &storage.archive;
+        for name in storage.take_large_blobs() {
+            self.move_from(records::BLOBS, name).await?;
+        }
+        for prefix in Move::PREFIXES.into_iter().filter(|_| archive.moves) {
+            let from = self.next_to_move.get(prefix).cloned().unwrap_or_default();
+            let rest = self.move_from(prefix, from).await?;
+            self.next_to_move.insert(prefix, rest);
         }
         if let Some(earlier) = self.unused_segments.as_ref().filter(|_| archive.moves) {
             let unused = archive.unused_segments().await?;
@@ -156,12 +167,10 @@ impl Chores {
 async fn due_requests(archive: &crate::Archive, now_ms: u64) -> Result<BTreeSet<String>> {
     let is_old = |time_ms: u64| Duration::from_millis(now_ms.saturating_sub(time_ms)) > REQUEST_LIFE;
     let (mut due, mut from) = (BTreeSet::new(), String::new());
-    while let page = archive.scan(REQUESTS, &from, PAGE).await?
-        && let Some((last, _)) = page.last()
+    while let page = records::next_page::<RequestRecord>(archive, REQUESTS, &mut from).await?
+        && !page.is_empty()
     {
-        from = format!("{last}\0");
-        for (key, value) in page {
-            let request: RequestRecord = records::decode(&key, value)?;
+        for (key, request) in page {
             if is_old(request.made_at_ms)
                 && let job = records::get_job(archive, request.job).await?
                 && job.is_none_or(|job| job.final_state().has_ended() && is_old(job.finished_at_ms))

@@ -133,3 +133,14 @@ impl<'a> Pages<'a> {
         Ok(Some(page).filter(|page| !page.is_empty()))
     }
 }
+
+/// The records under `prefix` from the key `from` on, which is moved past them. None are left if it is empty.
+pub async fn next_page<R: Message + Default>(
+    archive: &Archive,
+    prefix: &str,
+    from: &mut String,
+) -> Result<Vec<(String, R)>> {
+    let page = archive.scan(prefix, from, PAGE).await?;
+    page.last().into_iter().for_each(|(last, _)| *from = format!("{last}\0"));
+    page.into_iter().map(|(key, value)| decode(&key, value).map(|record| (key, record))).collect()
+}

@@ -83,10 +83,7 @@ impl Shared {
         let (mut scanner, mut offset) = (MetricScanner::new(regexes), 0);
         if !scanner.is_empty() {
             let log = self.logs.view(v1::LogId::run(attempt.id)).await?;
-            while let chunk = log.read(offset).await?
-                && !chunk.is_empty()
-            {
-                offset += chunk.len() as u64;
+            while let Some(chunk) = log.next(&mut offset).await? {
                 scanner.feed(&chunk);
             }
         }

@@ -33,6 +33,8 @@ pub struct Storage {
     pub(crate) keys: Arc<Keys>,
     /// By their definition's name, so that equal jobs and queries share one.
     pub(crate) plans: SharedValues<String, berth_spec::Plan>,
+    /// The names of large blobs that were just stored, which mustn't wait for the mover to come round.
+    pub(crate) large_blobs: std::sync::Mutex<Vec<String>>,
     /// What [`MARK`] holds; empty if the object store is only this controller's.
     pub(crate) mark: String,
 }
@@ -169,7 +171,7 @@ async fn settle_in(objects: &Objects, own: Option<&Objects>, keys: &Keys, cluste
 
 impl Storage {
     pub fn new(archive: Archive, keys: Arc<Keys>) -> Storage {
-        Storage { archive, keys, plans: SharedValues::default(), mark: String::new() }
+        Storage { archive, keys, plans: SharedValues::default(), large_blobs: Default::default(), mark: String::new() }
     }
 
     /// The data directory must be locked. Nothing is changed unless the store is one that this release can use.

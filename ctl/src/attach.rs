@@ -8,9 +8,10 @@ use anyhow::{Context, Result, anyhow, bail};
 use berth_proto::v1::{self, AttachRequest, Target, frame::Kind, opening};
 use bytes::Bytes;
 use clap::Args;
+use crossterm::terminal::{disable_raw_mode, enable_raw_mode};
 use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios;
 use std::io::{IsTerminal, Write};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -51,21 +52,11 @@ struct Tunnel {
 }
 
 /// Puts the terminal back when it is dropped.
-struct RawTerminal(Termios);
-
-impl RawTerminal {
-    fn enter() -> Result<RawTerminal> {
-        let earlier = termios::tcgetattr(std::io::stdin())?;
-        let mut raw = earlier.clone();
-        raw.make_raw();
-        termios::tcsetattr(std::io::stdin(), OptionalActions::Now, &raw)?;
-        Ok(RawTerminal(earlier))
-    }
-}
+struct RawTerminal;
 
 impl Drop for RawTerminal {
     fn drop(&mut self) {
-        let _ = termios::tcsetattr(std::io::stdin(), OptionalActions::Now, &self.0);
+        let _ = disable_raw_mode();
     }
 }
 
@@ -125,7 +116,7 @@ impl Tunnel {
     async fn converse(mut self) -> Result<u8> {
         let (mut resizes, mut terminate) = (signal(SignalKind::window_change())?, signal(SignalKind::terminate())?);
         let mut interrupt = signal(SignalKind::interrupt())?;
-        let _raw = window().map(|_| RawTerminal::enter()).transpose()?;
+        let _raw = window().map(|_| enable_raw_mode().map(|()| RawTerminal)).transpose()?;
         let follow_window = async {
             while let Some(window) = window() {
                 send(&self.to_job, Kind::Resize(window)).await;

@@ -118,7 +118,7 @@ pub enum ClientCommand {
     /// Fill a new controller's store from a backup
     Restore(Box<backup::RestoreFlags>),
     /// Start this machine's own cluster in the background, until `ctl down`
-    Up(daemons::NodeFlags),
+    Up(crate::node_flags::NodeFlags),
     /// Stop this machine's own cluster. Running jobs go on, unless --cancel is given
     Down {
         /// Cancel its jobs first, and wait for them to end

@@ -57,11 +57,9 @@ impl Submitter for ThisMachine {
 }
 
 pub fn user_name() -> String {
-    let uid = rustix::process::getuid().as_raw().to_string();
-    let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let listed =
-        accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid)).and_then(|line| line.split(':').next());
-    listed.map(str::to_owned).or_else(|| std::env::var("USER").ok()).unwrap_or(uid)
+    let uid = nix::unistd::getuid();
+    let known = nix::unistd::User::from_uid(uid).ok().flatten().map(|user| user.name);
+    known.or_else(|| std::env::var("USER").ok()).unwrap_or_else(|| uid.to_string())
 }
 
 /// As the shell spells it: a path through a link is often the one that exists on the other nodes too.

@@ -17,6 +17,7 @@ mod login;
 mod logs;
 mod manual;
 mod metrics;
+mod node_flags;
 mod nodes;
 mod output;
 mod pull;

@@ -15,7 +15,7 @@ const INTERRUPTED: u8 = 130;
 
 pub async fn wait(id: Id) -> Result<u8> {
     let (client, target) = id.connect().await?;
-    until_interrupted(target, async { Ok(conclude(target, &with_progress(&client, target).await?)) }).await
+    until_interrupted(target, async { Ok(conclude_unseen(target, &with_progress(&client, target).await?)) }).await
 }
 
 pub async fn until_interrupted(target: Target, attached: impl Future<Output = Result<u8>>) -> Result<u8> {
@@ -112,6 +112,18 @@ pub async fn show_waits(client: &Client, target: Target) -> Result<()> {
         Ok(())
     };
     client.watch(target, false, show).await.map(drop)
+}
+
+/// As `conclude`, for someone who hasn't seen the output.
+pub fn conclude_unseen(target: Target, end: &v1::JobUpdate) -> u8 {
+    let (status, job) = (conclude(target, end), end.job.clone().unwrap_or_default());
+    if target.point.is_none()
+        && job.state() == State::Failed
+        && job.attempts.last().is_some_and(|attempt| attempt.log_bytes > 0)
+    {
+        note(format!("hint: `ctl logs {target}` shows its output"));
+    }
+    status
 }
 
 /// Says why, unless it succeeded, and gives the exit status.

@@ -6,7 +6,8 @@ use crate::field::Field;
 use crate::node::{Kind, Node};
 use crate::params::Params;
 use crate::plan::{MAX_POINTS, too_many_points};
-use crate::spec::{entries, is_url};
+use crate::server::is_url;
+use crate::spec::entries;
 use crate::spreadsheet;
 use crate::sweep::{Sweep, file_source, holds_cases, is_range};
 use crate::template::{Part, Template};
@@ -20,7 +21,8 @@ const MAX_BOUND_PARTS: usize = 100_000;
 const PATH_HINT: &str = "the path counts from the directory that you submit from";
 
 fn unreadable(path: &str, cause: &str, span: Span) -> Diagnostic {
-    Diagnostic::new(span, format!("can't read `{path}`: {cause}")).hint(PATH_HINT)
+    let error = Diagnostic::new(span, format!("can't read `{path}`: {cause}"));
+    if cause.to_lowercase().contains("no such file") { error.hint(PATH_HINT) } else { error }
 }
 
 /// When a field's value is needed, which decides what it may name.

@@ -1,10 +1,12 @@
 //! What a new submit may not do, and what it is warned about. Stored jobs aren't held to this.
 
+use crate::command::Command;
 use crate::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::expr::Expr;
 use crate::metric::{BUILT_IN_METRICS, MetricSource};
 use crate::plan::Plan;
-use crate::spec::{Command, Ready, Spec};
+use crate::server::Ready;
+use crate::spec::Spec;
 use crate::template::is_name;
 use crate::variables::{is_set_by_berth, is_unfit_for_a_parameter};
 use std::collections::{BTreeSet, HashMap};
@@ -137,6 +139,7 @@ impl Plan {
         let mut warnings = self.spec.unused_parameters();
         warnings.extend(self.check_per()?.into_iter().chain(self.spec.variable_without_a_shell()));
         warnings.extend(self.spec.axes_written_as_one_value());
+        warnings.extend(self.spec.variables_in_values());
         for (span, entry) in self.spec.env.iter().filter(|(_, entry)| is_set_by_berth(&entry.name)) {
             let warning = Diagnostic::new(*span, format!("Berth sets `{}` itself, so this has no effect", entry.name));
             warnings.push(warning.hint("remove it; `gpus` and `gpu_ids` choose the GPUs"));

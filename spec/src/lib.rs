@@ -5,6 +5,7 @@
 
 mod bind;
 mod check;
+mod command;
 mod diagnostic;
 mod draft;
 mod expr;
@@ -17,6 +18,7 @@ mod point;
 mod range;
 mod scan;
 mod schema;
+mod server;
 mod spec;
 mod spreadsheet;
 mod sweep;
@@ -28,6 +30,7 @@ mod vocabulary;
 mod writing;
 mod yaml;
 
+pub use command::Command;
 pub use diagnostic::{Diagnostic, Sources, Span, suggest};
 pub use draft::{Draft, Submission, Submitter};
 pub use expr::{Expr, Value};
@@ -38,7 +41,8 @@ pub use point::{Limits, Mount, Point, Request};
 pub use regex::bytes::Regex;
 pub use scan::{MetricScanner, parse_number, plain_text};
 pub use schema::json_schema;
-pub use spec::{Command, OnFailure, Ready, Server, Spec};
+pub use server::{Ready, Server};
+pub use spec::{OnFailure, Spec};
 pub use template::Template;
 pub use variables::is_set_by_berth;
 pub use writing::{job_file, starter_file};

@@ -102,7 +102,7 @@ impl Spec {
     }
 
     /// Puts measurements in column order, and adds the metrics that are expressions.
-    pub fn complete_metrics(&self, params: &Params, measured: &Metrics) -> (Metrics, Vec<String>) {
+    fn complete_metrics(&self, params: &Params, measured: &Metrics) -> (Metrics, Vec<String>) {
         let mut metrics: Metrics = self.metrics.iter().map(|metric| (metric.name.clone(), None)).collect();
         let (built_in, own): (Vec<_>, Vec<_>) =
             measured.iter().partition(|(name, _)| BUILT_IN_METRICS.contains(&name.as_str()));

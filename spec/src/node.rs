@@ -62,7 +62,7 @@ impl Node {
         }
     }
 
-    pub fn wrong_kind(&self, what: &str, wanted: &str) -> Diagnostic {
+    fn wrong_kind(&self, what: &str, wanted: &str) -> Diagnostic {
         let found = match self.kind {
             Kind::Empty => "is empty",
             Kind::Text(_) => "is one value",
@@ -97,6 +97,11 @@ impl Node {
     /// Refuses a mapping with a key that isn't in `known`.
     pub fn only_keys(&self, what: &str, known: &[&str]) -> Result<()> {
         match self.entries(what)?.iter().find(|entry| !known.contains(&entry.key.as_str())) {
+            Some(entry) if matches!(entry.value.kind, Kind::Empty) && entry.key.ends_with(')') => Err(Diagnostic::new(
+                entry.key_span,
+                format!("the comma before `{}` ends the value in {what}", entry.key),
+            )
+            .hint("within `{…}`, put a value that has a comma in single quotes")),
             Some(entry) => Err(Diagnostic::new(entry.key_span, format!("unknown field `{}` in {what}", entry.key))
                 .suggesting(&entry.key, known.iter().copied())),
             None => Ok(()),

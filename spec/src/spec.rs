@@ -1,14 +1,16 @@
 //! A parsed job file. Parsing accepts all that was ever stored; what a new submit may not do is in `check`.
 
+use crate::command::Command;
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::expr::Expr;
 use crate::field::Field;
-use crate::metric::{Metric, compile_regex};
+use crate::metric::Metric;
 use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
 use crate::plan::MAX_POINTS;
+use crate::server::Server;
 use crate::sweep::{Names, Sweep};
-use crate::template::{Template, name_length};
+use crate::template::Template;
 use crate::units;
 use crate::vocabulary::{self, names};
 use std::time::Duration;
@@ -51,33 +53,10 @@ pub struct Spec {
     pub(crate) spans: Vec<(String, Span)>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Command {
-    Shell(String),
-    Exec(Vec<String>),
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OnFailure {
     Continue,
     Stop,
-}
-
-#[derive(Debug)]
-pub struct Server {
-    pub run: Command,
-    pub reset: Option<Command>,
-    pub ready: Option<Ready>,
-    pub(crate) image: Option<Field>,
-    pub(crate) ready_timeout: Option<Field>,
-    /// Without it, each point gets a fresh server.
-    pub(crate) per: Option<(Vec<String>, Span)>,
-}
-
-#[derive(Debug)]
-pub enum Ready {
-    Url(Template),
-    Regex(String),
 }
 
 #[derive(Debug)]
@@ -246,95 +225,6 @@ fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
     }
     fields.shrink_to_fit();
     Ok(fields)
-}
-
-impl Command {
-    fn parse(what: &str, node: &Node) -> Result<Command> {
-        let command = match &node.kind {
-            Kind::List(items) => {
-                Command::Exec(items.iter().map(|item| argument(what, item)).collect::<Result<Vec<_>>>()?)
-            }
-            _ => Command::Shell(node.text(what)?.to_owned()),
-        };
-        match command.words().first() {
-            Some(first) if !first.trim().is_empty() => Ok(command),
-            _ => Err(Diagnostic::new(node.span, format!("{what} is empty")).hint("give it a command")),
-        }
-    }
-
-    pub fn words(&self) -> &[String] {
-        match self {
-            Command::Shell(script) => std::slice::from_ref(script),
-            Command::Exec(arguments) => arguments,
-        }
-    }
-
-    fn name(&self) -> String {
-        let mut words = self.words().iter().flat_map(|text| text.split_whitespace());
-        let program =
-            words.find(|word| !word.contains('=') && !word.starts_with(['-', '$', '(', '#'])).unwrap_or("job");
-        program.rsplit('/').next().unwrap_or(program).chars().take(64).collect()
-    }
-
-    /// Puts parameters in the place of `{name}`, in a list only. A value is never searched for further names.
-    pub fn for_point(&self, params: &Params) -> Command {
-        let Command::Exec(arguments) = self else { return self.clone() };
-        let fill = |argument: &String| {
-            let mut pieces = argument.split('{');
-            let mut filled = pieces.next().unwrap_or_default().to_owned();
-            for piece in pieces {
-                let (name, rest) = piece.split_at(name_length(piece));
-                // `${name}` is for a shell that the list starts, and must reach it as a variable.
-                let value = params.get(name).filter(|_| !filled.ends_with('$'));
-                match value.zip(rest.strip_prefix('}')) {
-                    Some((value, rest)) => filled.extend([value, rest]),
-                    None => filled.extend(["{", piece]),
-                }
-            }
-            filled
-        };
-        Command::Exec(arguments.iter().map(fill).collect())
-    }
-}
-
-/// YAML reads an unquoted `{rate}` as a mapping with one empty entry.
-fn argument(what: &str, item: &Node) -> Result<String> {
-    match &item.kind {
-        Kind::Map(entries) if entries.len() == 1 && matches!(entries[0].value.kind, Kind::Empty) => {
-            Ok(format!("{{{}}}", entries[0].key))
-        }
-        _ => Ok(item.text(&format!("an argument of {what}"))?.to_owned()),
-    }
-}
-
-pub(crate) fn is_url(text: &str) -> bool {
-    text.starts_with("http://") || text.starts_with("https://")
-}
-
-impl Server {
-    pub fn is_shared(&self) -> bool {
-        self.per.is_some()
-    }
-
-    fn parse(node: &Node) -> Result<Server> {
-        node.only_keys("`server`", &names(&[vocabulary::SERVER]))?;
-        let ready = |ready: &Node| match ready.text("`ready`")? {
-            text if is_url(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
-            text => compile_regex(text, ready.span).map(|_| Ready::Regex(text.to_owned())),
-        };
-        let per = |per: &Node| {
-            let items = per.items().iter().map(|item| Ok(item.text("an item of `per`")?.to_owned()));
-            Ok((items.collect::<Result<_>>()?, per.span))
-        };
-        Ok(Server {
-            run: Command::parse("`server.run`", node.require("`server`", "run")?)?,
-            reset: node.get("reset").map(|reset| Command::parse("`server.reset`", reset)).transpose()?,
-            ready: node.get("ready").map(ready).transpose()?,
-            image: Field::optional(node, "image")?,
-            ready_timeout: Field::optional(node, "ready_timeout")?,
-            per: node.get("per").map(per).transpose()?,
-        })
-    }
 }
 
 impl Cutoff {

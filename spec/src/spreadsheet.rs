@@ -16,7 +16,9 @@ pub(crate) fn source(node: &Node) -> Option<&Node> {
 
 /// `span` is where the job names the file.
 pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
-    let error = |line: u64, message: String| Diagnostic::new(span, format!("line {line} of `{path}` {message}"));
+    let error = |start: usize, message: String| {
+        Diagnostic::new(span, format!("line {} of `{path}` {message}", text[..start].matches('\n').count() + 1))
+    };
     let is_blank = |line: &str| line.chars().all(|c| c.is_whitespace() || c == '"' || SEPARATORS.contains(&c));
     // A first line such as Excel's `sep=;` shows it too.
     let first_line = text.split(['\r', '\n']).find(|line| !is_blank(line)).unwrap_or_default();
@@ -24,26 +26,41 @@ pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
     let mut reader = csv::ReaderBuilder::new();
     reader.delimiter(separator as u8).has_headers(false).flexible(true);
     let (mut header, mut rows) = (Vec::<String>::new(), Vec::new());
-    for record in reader.from_reader(text.as_bytes()).into_records() {
+    let mut records = reader.from_reader(text.as_bytes()).into_records();
+    while let Some(record) = records.next() {
         let record = record.map_err(|cause| Diagnostic::new(span, format!("can't read `{path}`: {cause}")))?;
-        let (line, start) = record.position().map_or((0, 0), |at| (at.line(), at.byte() as usize));
+        // A record's position is before the line breaks that lead up to it.
+        let rest = text
+            .get(record.position().map_or(0, |at| at.byte() as usize)..)
+            .unwrap_or_default()
+            .trim_start_matches(['\r', '\n']);
+        let start = text.len() - rest.len();
         let mut cells: Vec<&str> = record.iter().map(str::trim).collect();
         let filled = cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
         if filled == 0 || (header.is_empty() && cells[0].starts_with("sep=")) {
             continue;
         } else if header.is_empty() {
             cells.truncate(filled);
-            check_header(&cells).map_err(|(message, hint)| error(line, message).hint(hint))?;
+            check_header(&cells).map_err(|(message, hint)| error(start, message).hint(hint))?;
             header = cells.into_iter().map(str::to_owned).collect();
             continue;
         } else if filled > header.len() || cells.len() < header.len() {
             let message = format!("has {} cells, but the header has {}", filled.max(cells.len()), header.len());
-            return Err(error(line, message)
+            return Err(error(start, message)
                 .hint(format!("separate cells with {separator:?}, and put one that holds it in double quotes")));
         }
-        let raw = text[start..].trim_start().lines().next().unwrap_or_default();
+        let raw = text.get(start..records.reader().position().byte() as usize).unwrap_or_default();
+        // The reader would take all later rows for the rest of such a cell.
+        if raw.matches('"').count() % 2 == 1 && record.iter().any(|cell| cell.contains('\n')) {
+            return Err(error(start, "has a double quote that is never closed".to_owned())
+                .hint("within a cell that is in double quotes, write each as two"));
+        } else if record.iter().any(|cell| {
+            cell.starts_with(' ') && cell.trim().starts_with('"') && raw.contains(&format!("{separator}{cell}"))
+        }) {
+            return Err(error(start, "has a space before an opening double quote".to_owned()).hint("remove the space"));
+        }
         if let Some(cell) = cells.iter().find(|cell| has_decimal_comma(cell) && !raw.contains(&format!("\"{cell}\""))) {
-            return Err(error(line, format!("has `{cell}`, which may be a number with a decimal comma"))
+            return Err(error(start, format!("has `{cell}`, which may be a number with a decimal comma"))
                 .hint(format!("write `{}`, or put it in double quotes to keep it as text", cell.replace(',', "."))));
         } else if rows.len() == MAX_POINTS as usize {
             return Err(too_many_points(span));
@@ -72,6 +89,5 @@ fn check_header(names: &[&str]) -> std::result::Result<(), (String, &'static str
 }
 
 fn has_decimal_comma(cell: &str) -> bool {
-    let digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-    cell.trim_start_matches('-').split_once(',').is_some_and(|(whole, fraction)| digits(whole) && digits(fraction))
+    cell.matches(',').count() == 1 && cell.replace('.', "").replace(',', ".").parse::<f64>().is_ok()
 }

@@ -136,7 +136,7 @@ pub(crate) fn file_source(node: &Node) -> Option<&Entry> {
     entries.first().filter(|entry| entries.len() == 1 && matches!(entry.key.as_str(), "glob" | "lines"))
 }
 
-pub(crate) fn is_case(node: &Node) -> bool {
+fn is_case(node: &Node) -> bool {
     matches!(node.kind, Kind::Map(_)) && !is_range(node) && file_source(node).is_none()
 }
 

@@ -1,10 +1,12 @@
 //! Which parameters a job seems to read, and the warnings that follow. Scripts are opaque, so this is a guess.
 
+use crate::command::Command;
 use crate::diagnostic::{Diagnostic, Span};
 use crate::expr::Expr;
 use crate::metric::MetricSource;
-use crate::spec::{Command, Ready, Spec};
-use crate::template::name_length;
+use crate::server::Ready;
+use crate::spec::Spec;
+use crate::template::{Template, name_length};
 use std::collections::BTreeSet;
 
 impl Spec {
@@ -70,6 +72,18 @@ impl Spec {
             )
         };
         self.sweep.constants().iter().filter_map(warn).collect()
+    }
+
+    /// Only names that the job itself sets, since a `$` may well be part of a prompt.
+    pub(crate) fn variables_in_values(&self) -> Vec<Diagnostic> {
+        let is_set = |name: &&str| self.swept.contains_key(*name) || self.env().any(|(known, _)| known == *name);
+        let warn = |(name, value): (&str, &str)| {
+            let template = Template::parse(value).ok()?;
+            let named = template.names().into_iter().find(is_set)?;
+            let message = format!("`${named}` in a value of `{name}` stays as it is");
+            Some(Diagnostic::new(*self.swept.get(name)?, message).hint("put the text together in `run` or `env`"))
+        };
+        self.sweep.point(0).iter().filter_map(warn).collect()
     }
 
     pub(crate) fn unused_parameters(&self) -> Vec<Diagnostic> {

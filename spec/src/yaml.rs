@@ -2,6 +2,7 @@
 
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::node::{Entry, Kind, Node};
+use crate::vocabulary::{TOP_LEVEL, names};
 use regex::{Captures, Regex};
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 use std::collections::{HashMap, HashSet};
@@ -194,12 +195,15 @@ impl<'a> Reader<'a> {
                 (event, span) => (self.node(event, span, depth + 1)?.text("a key")?.to_owned(), span),
             };
             if !seen.insert(key.clone()) {
-                return Err(Diagnostic::new(key_span, format!("duplicate key `{key}`")).hint("remove one of the two"));
+                return Err(
+                    Diagnostic::new(key_span, format!("duplicate key `{key}`")).hint("join the two, or remove one")
+                );
             }
             let (event, span) = self.next()?;
             // As a program that writes a job file leaves a field unset. A parameter may well be `null`.
-            let is_unset =
-                depth == 1 && matches!(&event, Event::Scalar(text, ScalarStyle::Plain, ..) if text == "null");
+            let is_unset = depth == 1
+                && matches!(&event, Event::Scalar(text, ScalarStyle::Plain, ..) if text == "null")
+                && names(&TOP_LEVEL).contains(&key.as_str());
             let mut value = self.node(event, span, depth + 1)?;
             if matches!(value.kind, Kind::Empty) {
                 value.span = key_span;

@@ -85,3 +85,10 @@ fn per_may_leave_out_what_it_determines() {
     assert_eq!(warnings(yaml), [""; 0]);
     assert!(error("run: b\nenv: {M: $m}\nserver: {run: s $M, per: []}\nsweep: {m: [a, b]}").contains("leaves out `m`"));
 }
+
+#[test]
+fn a_comma_in_an_expression_and_a_variable_in_a_value_are_pointed_out() {
+    assert!(error("run: x\nmetrics: {a: {expr: round(b, 2)}}").contains("single quotes"));
+    let warnings = submit("run: x $out\nenv: {DAY: 1}\nsweep: {out: ['a_${DAY}', $5]}", &[]).unwrap().warnings;
+    assert_eq!(warnings[0].message, "`$DAY` in a value of `out` stays as it is");
+}

@@ -47,3 +47,11 @@ proptest! {
         prop_assert_eq!(submit(&berth_spec::job_file(&first).unwrap(), &[]).unwrap().json, first);
     }
 }
+
+#[test]
+fn a_job_is_named_after_its_program_and_never_like_an_id() {
+    let name = |script: &str| submit(&serde_json::json!({"run": script}).to_string(), &[]).unwrap().plan.spec.name;
+    let scripts = ["$HOME/bin/train --lr 3", "# set up\nA=b python x.py", "$PYTHON 3"];
+    assert_eq!(scripts.map(name), ["train", "python", "job"]);
+    assert!(submit("run: x\ntimout: null", &[]).is_err());
+}

@@ -125,3 +125,14 @@ fn the_schema_accepts_the_examples_and_finds_a_wrong_field() {
         shell.fails(1, &format!("{check} wrong.yaml"));
     }
 }
+
+#[test]
+fn a_script_from_windows_or_for_slurm_gets_a_warning_and_a_failure_points_to_its_log() {
+    let cluster = Cluster::simulated(1);
+    cluster.write("crlf.sh", "#!/bin/sh\r\ntrue\r\n");
+    assert_has(cluster.fails(127, "ctl submit --wait -- ./crlf.sh"), "Windows line endings");
+    cluster.write("train.sbatch", "#SBATCH --gres=gpu:2\necho no; false");
+    let said = cluster.fails(1, "ctl submit --wait --run 'bash train.sbatch'");
+    assert_has(&said, "#SBATCH lines in `train.sbatch` have no effect");
+    assert_has(&said, "`ctl logs 2` shows its output");
+}

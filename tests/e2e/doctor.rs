@@ -38,6 +38,9 @@ fn doctor_finds_a_full_disk_and_what_an_ordinary_account_may_not_do() {
     let as_ann = "cp $(which ctl) .; setpriv --reuid berth-ann --regid berth-ann --clear-groups ./ctl doctor --simulate-gpus 1 --data-dir ..";
     assert_has(finding(&cluster, as_ann, "cgroups"), "but not enforced; run the agent as root");
     assert_has(finding(&cluster, as_ann, "disk"), "problem: can't write");
+    assert_has(finding(&cluster, "ann doctor", "token"), "ok: you are ann");
+    cluster.write("cy", &cluster.ok("ctl users add cy"));
+    assert_has(finding(&cluster, "BERTH_TOKEN=$(< cy) ctl doctor", "token"), "ctl users update cy --unix");
 }
 
 #[test]

@@ -169,3 +169,19 @@ fn what_no_node_could_run_is_refused_unless_allowed() {
     cluster.add_agent("b", &["--simulate-gpus", "1", "--label", "rack=2"]);
     assert_eq!(cluster.ok("ctl logs -f 1"), "b");
 }
+
+#[test]
+fn what_is_done_to_one_jobs_process_tree_does_not_reach_the_next() {
+    let cluster = Cluster::simulated(1);
+    let traits = "ctl submit --follow --run 'nice; nproc; cat /proc/self/oom_score_adj; ulimit -Hn'";
+    let before = cluster.ok(traits);
+    for change in [
+        "renice -n 15 -p $PPID",
+        "taskset -pc 0 $PPID",
+        "echo 900 > /proc/$PPID/oom_score_adj",
+        "prlimit -p $PPID --nofile=99",
+    ] {
+        cluster.ok(&format!("ctl submit --wait --run '{change}'"));
+        assert_eq!(cluster.ok(traits), before, "{change}");
+    }
+}

@@ -146,3 +146,19 @@ fn pull_keeps_modes_and_links_and_says_what_stayed_on_the_node() {
     assert_has(cluster.fails(1, "ctl pull 2"), "over the `--output-cap` of 1 MiB");
     assert_has(cluster.ok("ctl pull 3 2>&1"), "has no outputs");
 }
+
+#[test]
+fn of_waiting_jobs_only_small_definitions_stay_in_etcd() {
+    let (Some(etcd), mut shell) = (Etcd::start(), Shell::default()) else { return };
+    shell.export("ETCDCTL_ENDPOINTS", &etcd.url);
+    shell.export("BERTH_OBJECT_STORE", shell.state("objects").display());
+    let mut cluster = Cluster::in_shell(shell, Some(etcd));
+    cluster.ok(
+        "seq 300000 > n; for n in 1 '{lines: n}'; do ctl submit --allow-unplaceable --sweep \"n=$n\" -- echo {n}; done",
+    );
+    let bytes_in_etcd = || cluster.ok("etcdctl get --prefix /berth/records/blobs/ | wc -c").parse::<u32>().unwrap();
+    wait_until("the large definition has left etcd", || (1..4096).contains(&bytes_in_etcd()));
+    cluster.controller.restart();
+    assert_eq!(cluster.ok("ctl show 2 --json | grep total"), "    \"total\": 300000");
+    assert_eq!(cluster.show("1")["state"], "pending");
+}

@@ -108,9 +108,15 @@ fn a_spreadsheet_gives_a_point_for_each_row() {
     assert_eq!(params(""), r#"{"seed":"3","tp":"1","rate":"2","prompt":"0,1"}"#);
 
     let refusals = [
-        ("tp;rate\n1;2\n1;0,25", "line 3 of `points.csv` has `0,25`, which may be a number with a decimal comma"),
+        (
+            "tp;rate\r\n1;2\r\n\r\n1;0,25",
+            "line 4 of `points.csv` has `0,25`, which may be a number with a decimal comma",
+        ),
         ("tp,rate\n1,0,25", "line 2 of `points.csv` has 3 cells, but the header has 2"),
         ("My runs\ntp,rate\n1,2", "`My runs` in column 1 can't be a parameter's name"),
+        ("tp,rate\n1,\"open\n2,x", "line 2 of `points.csv` has a double quote that is never closed"),
+        ("tp,rate\n1, \"x\"", "a space before an opening double quote"),
+        ("tp;rate\n1;1,5e-3", "decimal comma"),
         ("tp,tp\n1,2", "names `tp` twice"),
         ("tp,rate\n", "has no points"),
     ];

@@ -49,9 +49,9 @@ fn top_shows_gpus_and_the_queue_and_reads_and_cancels_jobs() {
     press(&terminal, &["q", "Down"]);
     terminal.await_text("wide; needs 4 GPUs");
     press(&terminal, &["c"]);
-    terminal.await_text("cancel job 3? y/n wide");
+    terminal.await_text("y cancels job 3 (wide)");
     press(&terminal, &["n", "y", "Tab", "Down", "c"]);
-    terminal.await_text("cancel job 2.3?");
+    terminal.await_text("y cancels job 2.3");
     press(&terminal, &["y"]);
     terminal.await_text("3/4");
     assert_eq!([cluster.show("2.3")["state"].clone(), cluster.show("3")["state"].clone()], ["cancelled", "pending"]);

@@ -26,11 +26,21 @@ pub fn supervise() -> io::Result<()> {
     result
 }
 
+/// What a `renice` or `taskset` of one job's process tree would pass on to the next job, and so to its figures.
+fn inheritable_traits() -> impl PartialEq {
+    let files = ["limits", "oom_score_adj", "cgroup"].map(|file| fs::read(Path::new("/proc/self").join(file)).ok());
+    (rustix::process::getpriority_process(None).ok(), rustix::thread::sched_getaffinity(None).ok(), files)
+}
+
 fn serve(signals: &File, cgroup: Option<&Path>) -> io::Result<()> {
     let agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let first_traits = inheritable_traits();
     for line in io::BufReader::new(&agent).split(b'\n') {
         take_task(serde_json::from_slice(&line?)?, &agent, signals, cgroup.map(Path::to_owned))?;
         std::env::set_current_dir("/")?;
+        if inheritable_traits() != first_traits {
+            break;
+        }
         // A second empty line says that it is free again.
         writeln!(&agent)?;
     }

@@ -91,9 +91,7 @@ pub(crate) async fn write(storage: &Storage, logs: &Logs, chunks: mpsc::Sender<B
     }
     for (name, view) in unfinished {
         let mut offset = 0;
-        while offset < view.length {
-            let value = view.read(offset).await?;
-            offset += value.len() as u64;
+        while let Some(value) = view.next(&mut offset).await? {
             writer.write(Kind::Object(Entry { key: name.clone(), value })).await?;
         }
     }

@@ -128,8 +128,9 @@ impl Cluster for Service {
     async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Answer<Response<v1::GetUsageResponse>> {
         let (role, _) = with_role(request)?;
         let caller = if role == Role::Admin { ADMIN } else { role.owner() }.to_owned();
-        let users = self.inspect(Leader::list_usage).await?;
-        Ok(Response::new(v1::GetUsageResponse { caller, users, time_ms: berth_proto::unix_time_ms() }))
+        let (users, known) = self.inspect(|leader| (leader.list_usage(), leader.list_users())).await?;
+        let lacks_account = known.iter().any(|user| user.name == role.owner() && user.unix_account.is_empty());
+        Ok(Response::new(v1::GetUsageResponse { caller, users, lacks_account, time_ms: berth_proto::unix_time_ms() }))
     }
 
     async fn change_user(&self, request: Request<v1::ChangeUserRequest>) -> Answer<Response<v1::ChangeUserResponse>> {

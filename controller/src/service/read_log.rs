@@ -27,9 +27,8 @@ impl Sink<v1::LogChunk> {
     }
 
     async fn send_rest(&self, view: &View, offset: &mut u64) -> Answer<()> {
-        while *offset < view.length {
-            let data = view.read(*offset).await.map_err(store_failed)?;
-            let offset = std::mem::replace(offset, *offset + data.len() as u64);
+        while let Some(data) = view.next(offset).await.map_err(store_failed)? {
+            let offset = *offset - data.len() as u64;
             self.send(v1::LogChunk { offset, data, note: String::new(), length: view.length }).await?;
         }
         Ok(())

@@ -9,8 +9,6 @@ use berth_proto::store::v1::PointRecord;
 use berth_proto::v1::{self, LogId};
 use std::collections::HashSet;
 
-const PAGE: usize = 500;
-
 fn logs_of(attempt: &v1::Attempt) -> [LogId; 2] {
     [LogId::run(attempt.id), LogId::server(attempt.allocation)]
 }
@@ -35,12 +33,10 @@ impl Service {
         let mut unused: HashSet<LogId> = attempts.iter().flat_map(logs_of).collect();
         let mut from = records::points_prefix(oldest).split_off(POINTS.len());
         while !unused.is_empty()
-            && let page = self.0.storage.archive.scan(POINTS, &from, PAGE).await?
-            && let Some((last, _)) = page.last()
+            && let page = records::next_page::<PointRecord>(&self.0.storage.archive, POINTS, &mut from).await?
+            && !page.is_empty()
         {
-            from = format!("{last}\0");
-            for (key, value) in page {
-                let point: PointRecord = records::decode(&key, value)?;
+            for (_, point) in page {
                 point.attempts.iter().flat_map(logs_of).for_each(|log| _ = unused.remove(&log));
             }
         }

@@ -45,9 +45,7 @@ impl Service {
         if !view.is_complete {
             return Err(Status::not_found("its synced directory is no longer in the object store"));
         }
-        while offset < view.length {
-            let data = view.read(offset).await.map_err(store_failed)?;
-            offset += data.len() as u64;
+        while let Some(data) = view.next(&mut offset).await.map_err(store_failed)? {
             sink.send(v1::SnapshotChunk { data }).await?;
         }
         Ok(())

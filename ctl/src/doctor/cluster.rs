@@ -55,7 +55,18 @@ async fn ask(mut api: Api) -> Result<[Finding; 3], Status> {
     let usage = api.get_usage(v1::GetUsageRequest {}).await?.into_inner();
     let clocks = clocks(asked_ms, usage.time_ms, unix_time_ms());
     let nodes = api.list_nodes(v1::ListNodesRequest {}).await?.into_inner().nodes;
-    Ok([ok("token", format!("you are {}", usage.caller)), clocks, health(&nodes)])
+    let needs_account = |node: &v1::Node| {
+        node.inventory.iter().flat_map(|inventory| &inventory.enforced).any(|what| what == "accounts")
+    };
+    let name = &usage.caller;
+    let token = match usage.lacks_account && nodes.iter().any(needs_account) {
+        true => {
+            let found = format!("you are {name}, with no Unix account, so agents that are root refuse your jobs");
+            problem("token", found, format!("ask the admin for `ctl users update {name} --unix ACCOUNT`"))
+        }
+        false => ok("token", format!("you are {name}")),
+    };
+    Ok([token, clocks, health(&nodes)])
 }
 
 fn clocks(asked_ms: u64, theirs_ms: u64, answered_ms: u64) -> Finding {

@@ -6,7 +6,7 @@ mod logind;
 pub use home::Home;
 
 use crate::client::Client;
-use crate::daemons::NodeFlags;
+use crate::node_flags::NodeFlags;
 use crate::output::note;
 use anyhow::{Context, Result};
 use berth_controller::Controller;

@@ -1,7 +1,7 @@
 //! Tables. On a terminal they fit its width and have colour; anywhere else, each row is one plain line.
 
 use super::plain;
-use comfy_table::{Cell, CellAlignment, ColumnConstraint, ContentArrangement, Table, Width, presets};
+use comfy_table::{Cell, CellAlignment, ColumnConstraint, Table, Width, presets};
 use console::measure_text_width;
 use crossterm::style::Color;
 use std::io::{self, Write};
@@ -26,7 +26,9 @@ pub fn state_colour(word: &str) -> Option<Color> {
 struct Column {
     index: usize,
     is_numeric: bool,
+    /// Both with the gap.
     least_width: usize,
+    full_width: usize,
 }
 
 impl Column {
@@ -37,11 +39,12 @@ impl Column {
         let whole = widest(&mut cells().map(String::as_str));
         let word = widest(&mut cells().flat_map(|cell| cell.split(' ')));
         let least = if is_numeric { whole } else { whole.min(word.clamp(NARROWEST_TEXT, 2 * NARROWEST_TEXT)) };
-        Column { index, is_numeric, least_width: least.max(widest(&mut header[index].split(' '))) + GAP }
+        let least_width = least.max(widest(&mut header[index].split(' '))) + GAP;
+        Column { index, is_numeric, least_width, full_width: whole.max(measure_text_width(&header[index])) + GAP }
     }
 }
 
-/// Columns that hold only numbers are set flush right. What doesn't fit goes on below, after the first column again.
+/// Columns that hold only numbers are set flush right. What doesn't fit goes on below, after the row's name again.
 pub fn table(
     out: &mut impl Write,
     header: &[impl AsRef<str>],
@@ -54,15 +57,17 @@ pub fn table(
     loop {
         let page: Vec<Vec<String>> = rows.by_ref().take(ROWS_PER_PAGE).collect();
         let columns = Vec::from_iter((0..header.len()).map(|index| Column::measure(index, &header, &page)));
-        let mut parts: Vec<Vec<&Column>> = vec![columns.iter().take(1).collect()];
-        for column in columns.iter().skip(1) {
+        let naming =
+            Vec::from_iter(columns.iter().take_while(|column| column.index == 0 || header[column.index] == "gpu"));
+        let mut parts = vec![naming.clone()];
+        for column in &columns[naming.len()..] {
             let has_room = |part: &&mut Vec<&Column>| {
                 let used: usize = part.iter().map(|column| column.least_width).sum();
-                part.len() == 1 || width.is_none_or(|width| used + column.least_width <= width + GAP)
+                part.len() == naming.len() || width.is_none_or(|width| used + column.least_width <= width + GAP)
             };
             match parts.last_mut().filter(has_room) {
                 Some(part) => part.push(column),
-                None => parts.push(vec![&columns[0], column]),
+                None => parts.push([&naming[..], &[column]].concat()),
             }
         }
         let laid_out = parts.iter().map(|part| lay_out(part, &header, &page, width));
@@ -71,6 +76,19 @@ pub fn table(
             return out.flush();
         }
     }
+}
+
+/// The columns that lack least are filled first, so that few are wrapped.
+fn share_out(columns: &[&Column], width: usize) -> Vec<usize> {
+    let mut widths = Vec::from_iter(columns.iter().map(|column| column.least_width));
+    let mut spare = width.saturating_sub(widths.iter().sum());
+    let mut lacks = Vec::from_iter(columns.iter().map(|column| column.full_width - column.least_width).zip(0..));
+    lacks.sort();
+    for (lack, position) in lacks {
+        widths[position] += lack.min(spare);
+        spare -= lack.min(spare);
+    }
+    widths
 }
 
 fn lay_out(columns: &[&Column], header: &[String], rows: &[Vec<String>], width: Option<usize>) -> String {
@@ -84,12 +102,12 @@ fn lay_out(columns: &[&Column], header: &[String], rows: &[Vec<String>], width: 
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(columns.iter().map(|column| &header[column.index]));
     table.add_rows(rows.iter().map(|row| Vec::from_iter(columns.iter().map(|column| cell(row, column)))));
-    if let Some(width) = width {
-        table.set_content_arrangement(ContentArrangement::Dynamic).set_width((width + GAP).min(u16::MAX.into()) as u16);
-    }
-    for (drawn, column) in table.column_iter_mut().zip(columns) {
+    let widths = width.map(|width| share_out(columns, width + GAP));
+    for (position, (drawn, column)) in table.column_iter_mut().zip(columns).enumerate() {
         drawn.set_padding((0, GAP as u16));
-        drawn.set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(column.least_width as u16)));
+        if let Some(widths) = &widths {
+            drawn.set_constraint(ColumnConstraint::Absolute(Width::Fixed(widths[position] as u16)));
+        }
         if column.is_numeric {
             drawn.set_cell_alignment(CellAlignment::Right);
         }

@@ -10,7 +10,13 @@ use std::path::PathBuf;
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");
-const SCRIPT: &str = concat!(include_str!("analysis.js"), include_str!("plot.js"), include_str!("page.js"));
+const SCRIPT: &str = concat!(
+    include_str!("analysis.js"),
+    include_str!("plot.js"),
+    include_str!("dom.js"),
+    include_str!("figures.js"),
+    include_str!("page.js")
+);
 /// A browser can't draw many more.
 const MAX_ROWS: usize = 100_000;
 

@@ -1,6 +1,7 @@
 //! `ctl submit`.
 
 mod flags;
+mod scripts;
 mod snapshot;
 
 pub use flags::{Flags, ShellFlags};
@@ -70,6 +71,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
     let secrets =
         environment::secrets(&plan.spec, &[&json, &job_file]).map_err(|error| mistake(&draft.sources, &error))?;
     let workdir = plan.point(1)?.workdir.filter(|_| !plan.spec.workdir_varies()).unwrap_or(".".to_owned());
+    plan.spec.run.iter().filter_map(|run| scripts::warning(run, workdir.as_ref())).for_each(note);
     let snapshot = plan.spec.sync.then(|| snapshot::Snapshot::take(&std::path::absolute(&workdir)?)).transpose()?;
     let mut request = v1::SubmitRequest {
         snapshot_sha256: snapshot.as_ref().map(|snapshot| snapshot.sha256.clone()).unwrap_or_default(),
@@ -147,7 +149,7 @@ pub async fn submit(flags: Flags) -> Result<u8> {
         }
         let end = wait::with_progress(&client, target).await?;
         results::print_default(&client, target, flags.json).await?;
-        Ok(wait::conclude(target, &end))
+        Ok(wait::conclude_unseen(target, &end))
     };
     wait::until_interrupted(target, attach).await
 }

@@ -68,7 +68,10 @@ fn headline(model: &Model) -> String {
 
 fn footer(model: &Model) -> String {
     match (model.to_cancel, model.message()) {
-        (Some(target), _) => format!("cancel job {target}? y/n {}", model.job(target.job).map_or("", |job| &job.name)),
+        (Some(target), _) => format!(
+            "y cancels job {target} ({}), and any other key keeps it",
+            model.job(target.job).map_or("", |job| &job.name)
+        ),
         (_, Some(message)) => message.to_owned(),
         _ if model.log.is_some() => "q back  ↑↓ scroll  End follow  c cancel".to_owned(),
         _ => "q quit  ↑↓ choose  Tab GPUs or jobs  l log  c cancel".to_owned(),
@@ -84,6 +87,8 @@ fn draw_table<const N: usize>(
     has_focus: bool,
     state: &mut TableState,
 ) {
+    // After the window has grown, no row stays hidden above empty ones.
+    *state.offset_mut() = state.offset().min((rows.len() + 1).saturating_sub(area.height.into()));
     let widest = usize::from(area.width / 6).max(10);
     let width = |column: usize| {
         let widths = rows.iter().map(|row| console::measure_text_width(&row[column]).min(widest));
@@ -180,15 +185,17 @@ fn draw_log(frame: &mut Frame, area: Rect, log: &mut Log) {
     for line in text.lines() {
         let last_state = line.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default();
         let line = plain(&console::strip_ansi_codes(last_state).replace('\t', "    "));
-        let mut rest = line.as_str();
-        loop {
-            let fits = rest.char_indices().nth(area.width.max(1).into()).map_or(rest.len(), |(at, _)| at);
-            rows.push(rest[..fits].to_owned());
-            rest = &rest[fits..];
-            if rest.is_empty() {
-                break;
+        let (mut row, mut used) = (String::new(), 0);
+        for character in line.chars() {
+            let width = console::measure_text_width(character.encode_utf8(&mut [0; 4]));
+            if used + width > area.width.into() {
+                rows.push(std::mem::take(&mut row));
+                used = 0;
             }
+            row.push(character);
+            used += width;
         }
+        rows.push(row);
     }
     let hidden = rows.len().saturating_sub(area.height.into());
     log.scrolled = log.scrolled.min(hidden);

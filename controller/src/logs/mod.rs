@@ -2,25 +2,27 @@
 //!
 //! The agent keeps its copy until then, so a new leader with an empty staging directory is simply sent it again.
 
+mod names;
+mod upload;
+mod view;
+
+pub(crate) use names::{LOGS, OUTPUTS, SNAPSHOTS, is_berths, outputs_name, snapshot_name};
+pub(crate) use upload::Upload;
+pub(crate) use view::View;
+
 use crate::objects::Objects;
 use crate::shared_values::SharedValues;
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use berth_proto::v1::{LogId, log_id::Kind};
-use bytes::Bytes;
+use names::{object_name, partial_name};
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
+use view::Source;
 
-pub(crate) const LOGS: &str = "logs/";
-pub(crate) const OUTPUTS: &str = "outputs/";
-pub(crate) const SNAPSHOTS: &str = "snapshots/";
-const CHUNK_BYTES: u64 = 256 << 10;
-/// Logs leave this much of the disk to the store, or a tenth of a small disk.
-const RESERVE_BYTES: u64 = 64 << 20;
 /// How long an upload may be broken off before what has arrived is stored for every controller to read.
 const ABANDONED_AFTER: Duration = Duration::from_secs(10);
 
@@ -33,56 +35,8 @@ pub(crate) struct Logs {
     pub problem: watch::Sender<Option<String>>,
 }
 
-pub(crate) struct Upload {
-    file: Arc<File>,
-    pub offset: u64,
-    path: PathBuf,
-    /// For a log: the signal for its readers, and the sign that it is being sent.
-    watchers: Option<(Arc<watch::Sender<()>>, Arc<()>)>,
-}
-
-/// As much of a log as there is now.
-#[derive(Default)]
-pub(crate) struct View {
-    source: Option<Source>,
-    pub length: u64,
-    pub is_complete: bool,
-}
-
-enum Source {
-    Staged(Arc<File>),
-    Object(Objects, String),
-}
-
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await?
-}
-
-fn object_name(log: LogId) -> String {
-    format!("{LOGS}{}/{}", log.owner >> 12, log.file_name())
-}
-
-fn partial_name(log: LogId) -> String {
-    object_name(log) + ".partial"
-}
-
-pub(crate) fn outputs_name(attempt: u64) -> String {
-    format!("{OUTPUTS}{}/{attempt}.tar", attempt >> 12)
-}
-
-pub(crate) fn snapshot_name(name: &str) -> String {
-    format!("{SNAPSHOTS}{name}.tar")
-}
-
-/// The object store may be a directory in which people keep files of their own.
-pub(crate) fn is_berths(name: &str) -> bool {
-    let Some((path, extension)) = name.split_once('.') else { return name.starts_with(crate::records::BLOBS) };
-    match (&path.split('/').collect::<Vec<_>>()[..], extension) {
-        (["logs", shelf, id], "run" | "server" | "run.partial" | "server.partial")
-        | (["outputs", shelf, id], "tar") => id.parse::<u64>().is_ok_and(|id| (id >> 12).to_string() == *shelf),
-        (["snapshots", hash], "tar") => hash.len() == 40 && hex::decode(hash).is_ok(),
-        _ => false,
-    }
 }
 
 fn staged_archives(staging: &Path) -> io::Result<impl Iterator<Item = PathBuf>> {
@@ -126,8 +80,11 @@ impl Logs {
     pub async fn complete(&self, log: LogId, upload: Upload) -> Result<()> {
         let (mut upload, partial) = (upload, self.stored(partial_name(log), false).await?);
         // A power cut has taken the end of the node's own copy.
-        while let Some(partial) = partial.as_ref().filter(|partial| partial.length > upload.offset) {
-            upload.append(partial.read(upload.offset).await?).await?;
+        let mut offset = upload.offset;
+        while let Some(partial) = &partial
+            && let Some(chunk) = partial.next(&mut offset).await?
+        {
+            upload.append(chunk).await?;
         }
         self.objects.move_in(&object_name(log), &upload.path).await?;
         drop(upload);
@@ -235,69 +192,5 @@ impl Logs {
             moved?;
         }
         Ok(())
-    }
-}
-
-impl View {
-    /// The next bytes; none at the end.
-    pub async fn read(&self, offset: u64) -> Result<Bytes> {
-        self.read_until(offset, self.length).await
-    }
-
-    async fn read_until(&self, offset: u64, end: u64) -> Result<Bytes> {
-        match &self.source {
-            None => Ok(Bytes::new()),
-            Some(Source::Object(objects, name)) => objects.read(name, offset, end).await,
-            Some(Source::Staged(file)) => {
-                let (file, mut chunk) = (file.clone(), vec![0; end.saturating_sub(offset).min(CHUNK_BYTES) as usize]);
-                blocking(move || Ok(file.read_exact_at(&mut chunk, offset).map(|()| chunk.into())?)).await
-            }
-        }
-    }
-
-    /// Where the last `lines` lines start.
-    pub async fn tail_offset(&self, mut lines: u64) -> Result<u64> {
-        // A final newline ends the last line, and starts none.
-        let mut end = self.length.saturating_sub(1);
-        while end > 0 && lines > 0 {
-            let start = end.saturating_sub(CHUNK_BYTES);
-            let chunk = self.read_until(start, end).await?;
-            for (at, _) in chunk.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
-                lines -= 1;
-                if lines == 0 {
-                    return Ok(start + at as u64 + 1);
-                }
-            }
-            end = start;
-        }
-        Ok(if lines == 0 { self.length } else { 0 })
-    }
-}
-
-impl Upload {
-    /// Writes by offset, so that a connection that is dying and its successor can only write the same bytes.
-    pub async fn append(&mut self, data: Bytes) -> Result<()> {
-        let (file, offset) = (self.file.clone(), self.offset);
-        self.offset += data.len() as u64;
-        blocking(move || {
-            let disk = rustix::fs::fstatvfs(&file)?;
-            let reserve = RESERVE_BYTES.min(disk.f_blocks * disk.f_frsize / 10);
-            ensure!(
-                data.is_empty() || disk.f_bavail * disk.f_frsize >= reserve,
-                "the disk of its data directory is full"
-            );
-            Ok(file.write_all_at(&data, offset)?)
-        })
-        .await?;
-        self.watchers.iter().for_each(|(growth, _)| growth.send_replace(()));
-        Ok(())
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        if self.watchers.is_none() {
-            let _ = fs::remove_file(&self.path);
-        }
     }
 }

@@ -1,0 +1,49 @@
+//! A staged file that is being written.
+
+use super::blocking;
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use tokio::sync::watch;
+
+/// Logs leave this much of the disk to the store, or a tenth of a small disk.
+const RESERVE_BYTES: u64 = 64 << 20;
+
+pub(crate) struct Upload {
+    pub(super) file: Arc<File>,
+    pub offset: u64,
+    pub(super) path: PathBuf,
+    /// For a log: the signal for its readers, and the sign that it is being sent.
+    pub(super) watchers: Option<(Arc<watch::Sender<()>>, Arc<()>)>,
+}
+
+impl Upload {
+    /// Writes by offset, so that a connection that is dying and its successor can only write the same bytes.
+    pub async fn append(&mut self, data: Bytes) -> Result<()> {
+        let (file, offset) = (self.file.clone(), self.offset);
+        self.offset += data.len() as u64;
+        blocking(move || {
+            let disk = rustix::fs::fstatvfs(&file)?;
+            let reserve = RESERVE_BYTES.min(disk.f_blocks * disk.f_frsize / 10);
+            ensure!(
+                data.is_empty() || disk.f_bavail * disk.f_frsize >= reserve,
+                "the disk of its data directory is full"
+            );
+            Ok(file.write_all_at(&data, offset)?)
+        })
+        .await?;
+        self.watchers.iter().for_each(|(growth, _)| growth.send_replace(()));
+        Ok(())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if self.watchers.is_none() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! A command: a script for bash, or a list of arguments.
+
+use crate::diagnostic::{Diagnostic, Result};
+use crate::node::{Kind, Node};
+use crate::params::Params;
+use crate::template::name_length;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    Shell(String),
+    Exec(Vec<String>),
+}
+
+impl Command {
+    pub(crate) fn parse(what: &str, node: &Node) -> Result<Command> {
+        let command = match &node.kind {
+            Kind::List(items) => {
+                Command::Exec(items.iter().map(|item| argument(what, item)).collect::<Result<Vec<_>>>()?)
+            }
+            _ => Command::Shell(node.text(what)?.to_owned()),
+        };
+        match command.words().first() {
+            Some(first) if !first.trim().is_empty() => Ok(command),
+            _ => Err(Diagnostic::new(node.span, format!("{what} is empty")).hint("give it a command")),
+        }
+    }
+
+    pub fn words(&self) -> &[String] {
+        match self {
+            Command::Shell(script) => std::slice::from_ref(script),
+            Command::Exec(arguments) => arguments,
+        }
+    }
+
+    pub(crate) fn name(&self) -> String {
+        let lines =
+            self.words().iter().flat_map(|text| text.lines()).filter(|line| !line.trim_start().starts_with('#'));
+        let words = lines.flat_map(str::split_whitespace).filter(|word| !word.contains('='));
+        let mut programs = words.map(|word| word.rsplit('/').next().unwrap_or(word));
+        // With no letter, it would be taken for an id.
+        let program = programs.find(|name| name.contains(char::is_alphabetic) && !name.starts_with(['-', '$', '(']));
+        program.unwrap_or("job").chars().take(64).collect()
+    }
+
+    /// Puts parameters in the place of `{name}`, in a list only. A value is never searched for further names.
+    pub fn for_point(&self, params: &Params) -> Command {
+        let Command::Exec(arguments) = self else { return self.clone() };
+        let fill = |argument: &String| {
+            let mut pieces = argument.split('{');
+            let mut filled = pieces.next().unwrap_or_default().to_owned();
+            for piece in pieces {
+                let (name, rest) = piece.split_at(name_length(piece));
+                // `${name}` is for a shell that the list starts, and must reach it as a variable.
+                let value = params.get(name).filter(|_| !filled.ends_with('$'));
+                match value.zip(rest.strip_prefix('}')) {
+                    Some((value, rest)) => filled.extend([value, rest]),
+                    None => filled.extend(["{", piece]),
+                }
+            }
+            filled
+        };
+        Command::Exec(arguments.iter().map(fill).collect())
+    }
+}
+
+/// YAML reads an unquoted `{rate}` as a mapping with one empty entry.
+fn argument(what: &str, item: &Node) -> Result<String> {
+    match &item.kind {
+        Kind::Map(entries) if entries.len() == 1 && matches!(entries[0].value.kind, Kind::Empty) => {
+            Ok(format!("{{{}}}", entries[0].key))
+        }
+        _ => Ok(item.text(&format!("an argument of {what}"))?.to_owned()),
+    }
+}
