@@ -15,7 +15,7 @@ pub struct S3 {
 }
 
 impl S3 {
-    /// `None` if it isn't installed. Only one can run in a process, since it takes fixed ports.
+    /// `None` if it isn't installed. Only one can run on a machine, since it takes fixed sockets in /tmp.
     pub fn start() -> Option<S3> {
         let (weed, dir) = (cache().join("s3/bin/weed"), TempDir::new().unwrap());
         has("SeaweedFS", weed.exists()).then_some(())?;
@@ -37,6 +37,8 @@ impl S3 {
 
     fn is_healthy(&self) -> std::io::Result<bool> {
         let (mut stream, mut answer) = (TcpStream::connect(&self.address)?, String::new());
+        // A request that comes while it starts may go unanswered for minutes.
+        stream.set_read_timeout(Some(std::time::Duration::from_secs(1)))?;
         stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n")?;
         stream.read_to_string(&mut answer).map(|_| answer.contains(" 200 "))
     }
