@@ -62,7 +62,7 @@ impl Job {
         Progress { halt, model, pin, suspects, .. }: Progress,
     ) -> Job {
         let lane = |(index, lane): (usize, &berth_spec::Lane)| Lane {
-            request: Arc::new(lane.request.clone()),
+            request: lane.request.clone(),
             pending: plan.lane_len(index),
             cursor: 0,
             behind: BTreeSet::new(),

@@ -7,6 +7,7 @@ use crate::params::Params;
 use crate::point::{Point, Request};
 use crate::spec::Spec;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 pub const MAX_POINTS: u32 = 1_000_000;
 const MAX_LANES: usize = 10_000;
@@ -22,7 +23,7 @@ pub(crate) fn too_many_points(span: Span) -> Diagnostic {
 /// Points that are alike to the scheduler.
 #[derive(Debug)]
 pub struct Lane {
-    pub request: Request,
+    pub request: Arc<Request>,
     /// Lanes with the same number can use one server. They differ at most in power limit and clock.
     pub server_group: Option<u32>,
     /// Positions within a round. Empty if the plan has this lane alone.
@@ -201,7 +202,7 @@ impl Plan {
                         let message = "the sweep has more than the limit of 10,000 different requests and servers";
                         return Err(Diagnostic::new(spec.span_of("sweep"), message).hint("split it into several jobs"));
                     } else if lane == lanes.len() {
-                        lanes.push(Lane { request, server_group, positions: Vec::new() });
+                        lanes.push(Lane { request: Arc::new(request), server_group, positions: Vec::new() });
                     }
                     if by_values.len() < MAX_LANES {
                         by_values.insert(values, lane);

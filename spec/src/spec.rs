@@ -41,16 +41,16 @@ pub struct Spec {
     pub check: Option<Box<Expr>>,
     /// Whether the job has `sweep` or `repeat`. Its points then have ids of their own, even if there is just one.
     pub is_sweep: bool,
-    pub(crate) env: Vec<(Span, Field)>,
+    pub(crate) env: Box<[(Span, Field)]>,
     pub(crate) sweep: Sweep,
     pub(crate) swept: Names,
-    pub(crate) derive: Vec<(String, Span, Expr)>,
+    pub(crate) derive: Box<[(String, Span, Expr)]>,
     pub(crate) filter: Option<Box<Expr>>,
     pub(crate) cutoff: Option<Box<Cutoff>>,
     pub(crate) warmup: Option<Box<Warmup>>,
     /// The request's and the run's fields. One that is a list or a mapping has an element for each item.
-    pub(crate) fields: Vec<(&'static str, Field)>,
-    pub(crate) spans: Vec<(String, Span)>,
+    pub(crate) fields: Box<[(&'static str, Field)]>,
+    pub(crate) spans: Box<[(&'static str, Span)]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -125,8 +125,11 @@ impl Spec {
             filter: root.get("where").map(|node| expression("where", node)).transpose()?.map(Box::new),
             cutoff: root.get("cutoff").map(Cutoff::parse).transpose()?.map(Box::new),
             warmup: root.get("warmup").map(Warmup::parse).transpose()?.map(Box::new),
-            fields: point_fields(root)?,
-            spans: root.entries("a job")?.iter().map(|entry| (entry.key.clone(), entry.value.span)).collect(),
+            fields: point_fields(root)?.into(),
+            spans: names(&vocabulary::TOP_LEVEL)
+                .into_iter()
+                .filter_map(|name| Some((name, root.get(name)?.span)))
+                .collect(),
             run,
             server,
             repeat,
@@ -167,7 +170,7 @@ impl Spec {
 
     /// Where a top-level field's value stands, for errors that only the cluster can find.
     pub fn span_of(&self, field: &str) -> Span {
-        self.spans.iter().find(|(name, _)| name == field).map(|(_, span)| *span).unwrap_or_default()
+        self.spans.iter().find(|(name, _)| *name == field).map(|(_, span)| *span).unwrap_or_default()
     }
 }
 
@@ -223,7 +226,6 @@ fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
             _ => fields.push((name, Field::new(name, node)?)),
         }
     }
-    fields.shrink_to_fit();
     Ok(fields)
 }
 

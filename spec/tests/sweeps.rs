@@ -130,7 +130,7 @@ proptest! {
         for (index, lane) in plan.lanes().iter().enumerate() {
             for point in (0..).map_while(|at| plan.lane_point(index, at)) {
                 prop_assert_eq!(plan.lane_of(point), index);
-                prop_assert_eq!(&plan.point(point).unwrap().request, &lane.request);
+                prop_assert_eq!(&plan.point(point).unwrap().request, &*lane.request);
                 seen.push(point);
             }
         }
