@@ -168,6 +168,7 @@ impl Controller {
             .http2_keepalive_interval(Some(Duration::from_secs(10)))
             .max_concurrent_streams(Some(4096))
             .initial_connection_window_size(16 << 20)
+            .max_frame_size(berth_proto::MAX_FRAME_BYTES)
             .layer(forward::layer(shared.clone()))
             .add_service(InterceptedService::new(cluster, service.gate(false)))
             .add_service(InterceptedService::new(agents, service.gate(true)))

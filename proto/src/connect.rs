@@ -145,6 +145,8 @@ impl Dialer {
         let tcp = TcpStream::connect(address).await?;
         tcp.set_nodelay(true)?;
         let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
+        // rustls would read 4 KiB at a time.
+        let tcp = tokio::io::BufReader::with_capacity(64 << 10, tcp);
         let mut stream = Some(TokioIo::new(self.tls.connect(name, tcp).await?));
         // The channel gets this one connection. When that breaks, callers dial again, perhaps another controller.
         let once = tower::service_fn(move |_| {
@@ -153,7 +155,8 @@ impl Dialer {
         let endpoint = Endpoint::from_static("http://berth")
             .http2_keep_alive_interval(KEEP_ALIVE)
             .keep_alive_timeout(2 * KEEP_ALIVE)
-            .initial_connection_window_size(16 << 20);
+            .initial_connection_window_size(16 << 20)
+            .max_frame_size(crate::MAX_FRAME_BYTES);
         endpoint.connect_with_connector(once).await.map_err(io::Error::other)
     }
 }

@@ -16,6 +16,8 @@ pub const MAX_SNAPSHOT_ARCHIVE_BYTES: u64 = 2 * MAX_SNAPSHOT_BYTES;
 pub const NOTHING_DONE: &str = "berth-nothing-done";
 /// A job with a million values read from a file must fit.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// So that a chunk of a log is one frame.
+pub const MAX_FRAME_BYTES: u32 = 512 << 10;
 /// For gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.pb"));
 

@@ -112,6 +112,8 @@ impl Leader {
         self.extend_lease(point.job, allocation);
         let fills_in = self.scheduler.holding(allocation).is_some_and(|held| held.fills_in);
         self.change_point(point, |record| {
+            // Most points have one attempt, and a vector would make room for four.
+            record.attempts.reserve_exact(1);
             record.attempts.push(attempt);
             record.fills_in = fills_in;
         });
