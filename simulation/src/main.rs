@@ -16,7 +16,7 @@ use std::process::ExitCode;
 type Tally = BTreeMap<&'static str, u64>;
 
 fn play(seeds: std::ops::Range<u64>) -> Result<Tally, String> {
-    let (keys, mut total) = (std::sync::Arc::new(berth_controller::Keys::generate().unwrap()), Tally::new());
+    let (keys, mut total) = (world::fixed_keys(), Tally::new());
     for seed in seeds.clone() {
         let run =
             std::panic::AssertUnwindSafe(|| world::World::new(seed, keys.clone(), seeds.end - seeds.start == 1).run());
@@ -62,5 +62,5 @@ fn the_promises_hold_through_every_kind_of_fault() {
 
 #[test]
 fn a_seed_always_tells_the_same_story() {
-    assert_eq!(play(1000..1030), play(1000..1030));
+    assert_eq!(play(1000..1100), play(1000..1100));
 }

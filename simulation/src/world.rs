@@ -86,6 +86,14 @@ pub struct World {
     quiet: u32,
 }
 
+/// Blobs are named, and so ordered, by the secret. A random one would give a seed several stories.
+pub fn fixed_keys() -> Arc<Keys> {
+    let generated = Keys::generate().unwrap().file_contents().unwrap();
+    let mut file: serde_json::Value = serde_json::from_slice(&generated).unwrap();
+    file["secret"] = "simulation".into();
+    Arc::new(Keys::parse(file.to_string().as_bytes(), "the simulation's key file".as_ref()).unwrap())
+}
+
 impl World {
     pub fn new(seed: u64, keys: Arc<Keys>, tells_story: bool) -> World {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -181,7 +189,7 @@ fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
     use berth_proto::v1;
     use tokio::sync::oneshot::channel;
 
-    let common = World::new(0, Arc::new(Keys::generate().unwrap()), false).common;
+    let common = World::new(0, fixed_keys(), false).common;
     common.store.calm_down();
     let now = Now { since_election: Duration::ZERO, unix_ms: 1 };
     let elect = || {
