@@ -28,6 +28,12 @@ fn padded(number: u64) -> String {
     format!("{number:012}")
 }
 
+/// A key that lies `distance` numbers after `key`, if that starts with a number.
+pub(crate) fn key_ahead(key: &str, distance: usize) -> Option<String> {
+    let number: u64 = key.split(['/', '\0']).next()?.parse().ok()?;
+    Some(padded(number.checked_add(distance as u64)?)).filter(|ahead| ahead.as_str() > key)
+}
+
 pub fn job_key(prefix: &str, job: u64) -> String {
     format!("{prefix}{}", padded(job))
 }

@@ -36,6 +36,7 @@ async fn conforms(store: &dyn Store) {
         (keys("", 9).await, keys("2", 9).await, keys("", 1).await),
         (vec!["1".into(), "2".into()], vec!["2".into()], vec!["1".into()])
     );
+    assert_eq!(store.scan_below("a/", "", "2", 9).await.unwrap(), [("1".to_owned(), "".into())]);
 
     let many = (0..1000).map(|n| put(&format!("many/{n:04}"), "x"));
     let large = (0..6).map(|n| put(&format!("large/{n}"), vec![b'x'; MAX_VALUE_BYTES]));

@@ -56,11 +56,18 @@ impl Archive {
             return self.store.scan(prefix, from, limit).await;
         }
         let (mut found, mut from) = (Vec::new(), from.to_owned());
+        // Numbers are mostly dense, so a first, short range spares etcd a walk over all the rest.
+        let mut first_end = records::key_ahead(&from, limit.saturating_mul(2));
         while let wanted @ 1.. = limit - found.len() {
-            let stored = self.store.scan(prefix, &from, wanted).await?;
+            let end = first_end.take();
+            let stored = match &end {
+                Some(end) => self.store.scan_below(prefix, &from, end, wanted).await?,
+                None => self.store.scan(prefix, &from, wanted).await?,
+            };
             let mut merged = BTreeMap::from_iter(self.scan_segments(prefix, &from, wanted).await?);
+            merged.retain(|key, _| end.as_ref().is_none_or(|end| key < end));
             merged.extend(stored);
-            let next = merged.keys().nth(wanted - 1).map(|last| format!("{last}\0"));
+            let next = merged.keys().nth(wanted - 1).map(|last| format!("{last}\0")).or(end);
             found.extend(merged.into_iter().take(wanted).filter(|(_, value)| *value != TOMBSTONE));
             let Some(next) = next else { break };
             from = next;
@@ -118,5 +125,33 @@ impl Archive {
     pub async fn deletion(&self) -> Result<Option<Bytes>> {
         let may_have_moved = self.moves || !self.store.scan(SEGMENTS, "", 1).await?.is_empty();
         Ok(may_have_moved.then_some(TOMBSTONE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::records::job_key;
+    use crate::store::RedbStore;
+
+    #[tokio::test]
+    async fn a_scan_crosses_gaps_deletions_and_segments() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Arc::new(RedbStore::open(&dir.path().join("store")).unwrap());
+        let (mut term, archive) = (store.lead(&|_| {}).await.unwrap(), Archive::new(store, Objects::in_memory(), true));
+        let write = |job, value: &Bytes| vec![(job_key(ENDED, job), Some(value.clone()))];
+        let record = Bytes::from_static(b"record");
+        term.commit([1, 2, 3, 9, 30, 31].map(|job| write(job, &record)).into()).await.unwrap();
+        let moved = archive.prepare_move(ENDED, "", |_, _| false).await.unwrap();
+        term.commit(moved.writes(&archive).await.unwrap()).await.unwrap();
+        term.commit([4, 8, 20, 40].map(|job| write(job, &record)).into()).await.unwrap();
+        term.commit([2, 30].map(|job| write(job, &TOMBSTONE)).into()).await.unwrap();
+
+        for (from, limit) in (0..42).flat_map(|from| (1..10).map(move |limit| (from, limit))) {
+            let found = archive.scan(ENDED, &job_key("", from), limit).await.unwrap();
+            let expected = [1, 3, 4, 8, 9, 20, 31, 40].into_iter().filter(|job| *job >= from).take(limit);
+            let expected = Vec::from_iter(expected.map(|job| (job_key("", job), record.clone())));
+            assert_eq!(found, expected, "{limit} from {from}");
+        }
     }
 }

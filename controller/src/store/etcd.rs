@@ -18,6 +18,8 @@ use tokio::task::JoinSet;
 /// etcd's default limit is 128, and the sequence number takes one.
 const MAX_TRANSACTION_WRITES: usize = 120;
 const SNAPSHOT_PAGE: i64 = 200;
+/// No key has this byte, since keys are UTF-8.
+const PAST_ALL: &[u8] = &[0xff];
 
 #[derive(Clone)]
 pub struct EtcdStore(Arc<Inner>);
@@ -83,10 +85,15 @@ impl EtcdStore {
     }
 
     /// A `revision` of 0 is the present.
-    async fn page(&self, prefix: &str, from: &str, limit: i64, revision: i64) -> Result<Vec<(String, Bytes)>> {
+    async fn page(
+        &self,
+        prefix: &str,
+        (from, end): (&str, &[u8]),
+        limit: i64,
+        revision: i64,
+    ) -> Result<Vec<(String, Bytes)>> {
         let prefix = self.record_key(prefix);
-        // No key has the byte 0xff, since keys are UTF-8.
-        let range = GetOptions::new().with_range([prefix.as_bytes(), &[0xff]].concat());
+        let range = GetOptions::new().with_range([prefix.as_bytes(), end].concat());
         let response =
             self.read(&format!("{prefix}{from}"), Some(range.with_limit(limit).with_revision(revision))).await?;
         let entry = |entry: &etcd_client::KeyValue| {
@@ -123,12 +130,16 @@ impl Store for EtcdStore {
     }
 
     async fn scan(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>> {
-        self.page(prefix, from, limit as i64, 0).await
+        self.page(prefix, (from, PAST_ALL), limit as i64, 0).await
+    }
+
+    async fn scan_below(&self, prefix: &str, from: &str, end: &str, limit: usize) -> Result<Vec<(String, Bytes)>> {
+        self.page(prefix, (from, end.as_bytes()), limit as i64, 0).await
     }
 
     async fn snapshot(&self, entries: mpsc::Sender<(String, Bytes)>) -> Result<()> {
         let ((revision, _), mut from) = (self.revisions().await?, String::new());
-        while let page = self.page("", &from, SNAPSHOT_PAGE, revision).await?
+        while let page = self.page("", (&from, PAST_ALL), SNAPSHOT_PAGE, revision).await?
             && let Some((last, _)) = page.last()
         {
             from = format!("{last}\0");

@@ -41,6 +41,12 @@ pub trait Store: Send + Sync {
     /// In key order, up to `limit` entries under `prefix`, from `prefix + from` on. Keys come without the prefix.
     async fn scan(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>>;
 
+    /// As `scan`, but only keys below `prefix + end`. etcd walks a whole range, however few entries it gives.
+    async fn scan_below(&self, prefix: &str, from: &str, end: &str, limit: usize) -> Result<Vec<(String, Bytes)>> {
+        let entries = self.scan(prefix, from, limit).await?;
+        Ok(entries.into_iter().take_while(|(key, _)| key.as_str() < end).collect())
+    }
+
     /// Sends every entry as it was at one moment.
     async fn snapshot(&self, entries: mpsc::Sender<(String, Bytes)>) -> Result<()>;
 
