@@ -73,6 +73,25 @@ fn exec_runs_beside_a_job_and_ends_with_it() {
 }
 
 #[test]
+fn every_exec_that_the_jobs_end_stops_gets_its_own_status() {
+    let cluster = Cluster::simulated(1);
+    // Many at once, since the status is read while the job's end clears their directories away.
+    for job in 1..=10 {
+        cluster.ok(&format!("rm -f go in*; ctl submit --run 'echo > in; {AWAIT_GO}'"));
+        cluster.await_line("in");
+        let enter = |guest| {
+            let exec = format!("ctl exec {job} -- sh -c 'echo > in{guest}; exec sleep 600'");
+            let daemon = cluster.spawn(&format!("guest{guest}"), &exec);
+            cluster.await_line(&format!("in{guest}"));
+            daemon
+        };
+        let mut guests = [0, 1, 2, 3, 4, 5].map(enter);
+        cluster.write("go", "");
+        assert_eq!(guests.each_mut().map(|guest| guest.wait()), [Some(143); 6]);
+    }
+}
+
+#[test]
 fn a_services_port_comes_to_localhost() {
     if !has_program("python3") {
         return;

@@ -9,6 +9,8 @@ use crate::tunnel::Tunnel;
 use crate::{Node, lock};
 use berth_proto::Dialer;
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, opening::Kind};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::net::TcpStream;
@@ -22,8 +24,8 @@ pub struct Venue {
     lease: watch::Receiver<Duration>,
     /// For an interactive job, until its user has come.
     main: Mutex<Option<oneshot::Sender<(v1::Opening, Tunnel)>>>,
-    /// Held during a launch, so that none slips past the end of the attempt.
-    is_open: tokio::sync::Mutex<bool>,
+    /// By directory; `None` once closed. Held during a launch, so that none slips past the end of the attempt.
+    guests: tokio::sync::Mutex<Option<BTreeMap<PathBuf, Task>>>,
 }
 
 /// Gives the interactive job's user, when they come.
@@ -34,19 +36,23 @@ pub fn open_venue(
 ) -> oneshot::Receiver<(v1::Opening, Tunnel)> {
     let (main, user) = oneshot::channel();
     let (attempt, main) = (setting.start.attempt, Mutex::new(setting.start.interactive.then_some(main)));
-    node.books.lock().venues.insert(attempt, Arc::new(Venue { setting, lease, main, is_open: true.into() }));
+    let venue = Venue { setting, lease, main, guests: Some(BTreeMap::new()).into() };
+    node.books.lock().venues.insert(attempt, Arc::new(venue));
     user
 }
 
 /// Returns once the guests' processes are gone, also those that an earlier agent let in.
 pub async fn close_venue(node: &Node, attempt: u64) {
     let venue = node.books.lock().venues.remove(&attempt);
-    if let Some(venue) = venue {
-        *venue.is_open.lock().await = false;
-    }
+    let mut guests = match venue {
+        Some(venue) => venue.guests.lock().await.take().unwrap_or_default(),
+        None => BTreeMap::new(),
+    };
     let directory = node.directory.exec_tasks(attempt);
     let Ok(entries) = std::fs::read_dir(&directory) else { return };
-    let tasks: Vec<Task> = entries.flatten().filter_map(|entry| Task::attach(&entry.path(), None)).collect();
+    // A second view of a task could see its end first, and the record would go before its user had the status.
+    let task_at = |path: PathBuf| guests.remove(&path).or_else(|| Task::attach(&path, None));
+    let tasks: Vec<Task> = entries.flatten().map(|entry| entry.path()).filter_map(task_at).collect();
     tasks.iter().for_each(Task::stop);
     for task in tasks {
         task.exit().await;
@@ -116,13 +122,12 @@ impl Venue {
         let mut launch = self.setting.launch(runnable, directory.clone()).await?;
         let console = add_console(&mut launch, opening, &self.setting)?;
         let launch = Launch { fence: self.setting.fence(*self.lease.borrow()), ..launch };
-        let is_open = self.is_open.lock().await;
-        is_open.then_some(()).ok_or_else(|| Failure::new(Outcome::Failed, ENDED))?;
+        let (mut guests, ended) = (self.guests.lock().await, || Failure::new(Outcome::Failed, ENDED));
+        let guests = guests.as_mut().ok_or_else(ended)?;
         node.supervisors.launch(&launch).await.map_err(failed)?;
-        Ok((
-            console,
-            Task::attach(&directory, Some(self.lease.clone())).ok_or_else(|| Failure::new(Outcome::Failed, ENDED))?,
-        ))
+        let task = Task::attach(&directory, Some(self.lease.clone())).ok_or_else(ended)?;
+        guests.insert(directory, task.clone());
+        Ok((console, task))
     }
 
     async fn connect(&self, node: &Node, wanted: &v1::opening::Ports) -> Result<TcpStream, String> {
