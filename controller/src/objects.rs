@@ -42,6 +42,12 @@ fn found<T>(result: object_store::Result<T>) -> object_store::Result<Option<T>> 
     }
 }
 
+/// Whether the object store was slow, unreachable or failing, as opposed to refusing.
+pub(crate) fn may_pass(error: &anyhow::Error) -> bool {
+    error.is::<tokio::time::error::Elapsed>()
+        || matches!(error.downcast_ref(), Some(object_store::Error::Generic { store: "S3", .. }))
+}
+
 impl Objects {
     pub fn open(url: &str) -> Result<Objects> {
         match url.split_once("://") {

@@ -2,7 +2,7 @@
 
 use crate::archive::Archive;
 use crate::keys::{Keys, write_private};
-use crate::objects::Objects;
+use crate::objects::{Objects, may_pass};
 use crate::records::{self, CLUSTER, FORMAT, SEGMENTS};
 use crate::shared_values::SharedValues;
 use crate::store::{EtcdConfig, EtcdStore, RedbStore, Store};
@@ -13,6 +13,7 @@ use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// The object that tells one object store from another, and names the cluster that it belongs to.
 pub(crate) const MARK: &str = "cluster.id";
@@ -176,6 +177,23 @@ impl Storage {
 
     /// The data directory must be locked. Nothing is changed unless the store is one that this release can use.
     pub(crate) async fn open(config: &StorageConfig, address: &str) -> Result<Storage> {
+        // Not for ever, since a wrong address looks like an outage. Each try reads the store afresh.
+        for pause in [1, 2, 4, 8].map(Duration::from_secs) {
+            match Storage::try_to_open(config, address).await {
+                Err(error) if may_pass(&error) => tracing::warn!("waiting for the object store: {error:#}"),
+                result => return result,
+            }
+            tokio::time::sleep(pause).await;
+        }
+        Storage::try_to_open(config, address).await.map_err(|error| match may_pass(&error) {
+            true => error.context(
+                "gave up on the object store; check the server, and AWS_ENDPOINT_URL and the other AWS_… variables",
+            ),
+            false => error,
+        })
+    }
+
+    async fn try_to_open(config: &StorageConfig, address: &str) -> Result<Storage> {
         let (store, cluster) = config.open_store(address).await?;
         let new_keys = || if cluster.is_some() { Err(WrongStore::OtherKey.into()) } else { Keys::generate() };
         let keys = Arc::new(Keys::load_or_create(&config.key_path(), new_keys)?);

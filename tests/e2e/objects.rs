@@ -1,7 +1,8 @@
 //! What goes to the object store, and what leaves it again: ended jobs, logs and outputs.
 
 use crate::{assert_has, column};
-use berth_tests::{Cluster, Etcd, Replicas, S3, Shell, files_under, wait_until};
+use berth_tests::{Cluster, Etcd, Replicas, S3, Shell, files_under, free_address, wait_until};
+use rustix::process::Signal;
 
 const SWEEP: &str = "sweep: {n: {from: 1, to: 6}}\nmetrics: {m: 'm=(\\d+)'}
 run: echo m=$n; echo $n > $BERTH_OUTPUT_DIR/n; [ $n != 2 ] || [ -e mended ]";
@@ -44,9 +45,21 @@ fn with_a_shared_directory_everything_is_there_from_every_replica() {
 }
 
 #[test]
-fn with_s3_everything_is_there_from_every_replica() {
+fn with_s3_a_controller_starts_through_an_outage_and_everything_is_there_from_every_replica() {
     let (Some(s3), mut shell) = (S3::start(), Shell::default()) else { return };
     s3.export(&mut shell);
+    let alone = "ctl controller --listen 127.0.0.1:0 --data-dir alone --object-store s3://berth/alone";
+    let refusal = shell.fails(1, &format!("AWS_SECRET_ACCESS_KEY=wrong {alone}"));
+    assert!(refusal.contains("403") && !refusal.contains("waiting"), "{refusal}");
+    let nowhere = format!("AWS_ENDPOINT_URL=http://{} {alone}", free_address());
+    assert_has(shell.fails(1, &nowhere), "check the server, and AWS_ENDPOINT_URL");
+
+    s3.daemon.signal(Signal::STOP);
+    let controller = shell.spawn("alone.log", alone);
+    wait_until("it waits", || controller.log().contains("waiting for the object store"));
+    s3.daemon.signal(Signal::CONT);
+    wait_until("it leads", || controller.log().contains("leading"));
+
     everything_is_there_from_every_replica(shell);
 }
 

@@ -1,8 +1,6 @@
 //! A real S3 server: SeaweedFS.
 
-use crate::{Daemon, Shell, cache, free_address, has, wait_until};
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use crate::{Daemon, Shell, cache, free_address, has, has_program, wait_until};
 use std::process::Command;
 use tempfile::TempDir;
 
@@ -18,7 +16,7 @@ impl S3 {
     /// `None` if it isn't installed. Only one can run on a machine, since it takes fixed sockets in /tmp.
     pub fn start() -> Option<S3> {
         let (weed, dir) = (cache().join("s3/bin/weed"), TempDir::new().unwrap());
-        has("SeaweedFS", weed.exists()).then_some(())?;
+        (has("SeaweedFS", weed.exists()) && has_program("curl")).then_some(())?;
         let ip = free_address().split_once(':').unwrap().0.to_owned();
         let mut command = Command::new(weed);
         command.env_clear().envs(CREDENTIALS).current_dir(&dir).args([
@@ -31,16 +29,19 @@ impl S3 {
         command.args(["-master.volumeSizeLimitMB=64", "-volume.max=100", "-volume.minFreeSpace=0"]);
         let s3 =
             S3 { daemon: Daemon::start(command, dir.path().join("log")), address: format!("{ip}:8333"), _dir: dir };
-        wait_until("the S3 server answers", || s3.is_healthy().unwrap_or(false));
+        wait_until("the S3 server takes a write", || s3.takes_a_write());
         Some(s3)
     }
 
-    fn is_healthy(&self) -> std::io::Result<bool> {
-        let (mut stream, mut answer) = (TcpStream::connect(&self.address)?, String::new());
+    /// Its `/healthz` says yes some 20 s earlier, and until then it fails writes that come together.
+    fn takes_a_write(&self) -> bool {
+        let [(_, user), (_, secret)] = CREDENTIALS;
+        let mut curl = Command::new("curl");
         // A request that comes while it starts may go unanswered for minutes.
-        stream.set_read_timeout(Some(std::time::Duration::from_secs(1)))?;
-        stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n")?;
-        stream.read_to_string(&mut answer).map(|_| answer.contains(" 200 "))
+        curl.env_clear().args(["--silent", "--fail", "--max-time", "3", "--request", "PUT", "--data", "x"]);
+        curl.args(["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", &format!("{user}:{secret}")]);
+        curl.args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]);
+        curl.arg(format!("http://{}/berth/probe", self.address)).output().unwrap().status.success()
     }
 
     pub fn export(&self, shell: &mut Shell) {
