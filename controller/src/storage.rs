@@ -178,19 +178,20 @@ impl Storage {
     /// The data directory must be locked. Nothing is changed unless the store is one that this release can use.
     pub(crate) async fn open(config: &StorageConfig, address: &str) -> Result<Storage> {
         // Not for ever, since a wrong address looks like an outage. Each try reads the store afresh.
-        for pause in [1, 2, 4, 8].map(Duration::from_secs) {
-            match Storage::try_to_open(config, address).await {
-                Err(error) if may_pass(&error) => tracing::warn!("waiting for the object store: {error:#}"),
+        let mut pauses = [1, 2, 4, 8].map(Duration::from_secs).into_iter();
+        loop {
+            let error = match Storage::try_to_open(config, address).await {
+                Err(error) if may_pass(&error) => error,
                 result => return result,
-            }
+            };
+            let Some(pause) = pauses.next() else {
+                return Err(error.context(
+                    "gave up on the object store; check the server, and AWS_ENDPOINT_URL and the other AWS_… variables",
+                ));
+            };
+            tracing::warn!("waiting for the object store: {error:#}");
             tokio::time::sleep(pause).await;
         }
-        Storage::try_to_open(config, address).await.map_err(|error| match may_pass(&error) {
-            true => error.context(
-                "gave up on the object store; check the server, and AWS_ENDPOINT_URL and the other AWS_… variables",
-            ),
-            false => error,
-        })
     }
 
     async fn try_to_open(config: &StorageConfig, address: &str) -> Result<Storage> {
