@@ -14,7 +14,6 @@ server:
   run: >-
     llama-server --model "${GGUF:?set GGUF to the path of a model file}"
     --host 127.0.0.1 --port "$BERTH_PORT" --parallel 4 --ctx-size 2048 --threads 1
-  ready: http://127.0.0.1:$BERTH_PORT/health
   ready_timeout: 5m
   # The model loads once for all points. The client turns the prompt cache off, so there is nothing to reset.
   per: []
@@ -22,4 +21,7 @@ server:
 run: >-
   python3 examples/load_generator.py --port "$BERTH_PORT" --rate "$rate" --output "$BERTH_OUTPUT_DIR/metrics.json"
 timeout: 10m
+measure: {from: ^sending, to: ^received}
+metrics:
+  j_per_token: {expr: energy_j / tokens}
 check: served > 0 && failed_requests == 0

@@ -73,6 +73,7 @@ def summarize(replies: list[Reply], sent: int, elapsed: float) -> dict[str, floa
     return {
         "served": len(replies),
         "failed_requests": sent - len(replies),
+        "tokens": sum(reply.tokens for reply in replies),
         "tokens_per_s": round(sum(reply.tokens for reply in replies) / elapsed, 2),
         # With nothing served, a latency of 0 would read as the best result of the sweep.
         "median_latency_ms": round(statistics.median(latencies), 1) if replies else None,
@@ -100,6 +101,8 @@ def main() -> None:
 
     schedule = arrivals(args.rate, args.duration)
     requests = []
+    # Berth measures energy from this line to the next.
+    print(f"sending {len(schedule)} requests", flush=True)
     started = time.monotonic()
     # Room for every request at once: a smaller pool would slow the load to the server's pace.
     with ThreadPoolExecutor(max_workers=len(schedule)) as pool:
@@ -109,6 +112,7 @@ def main() -> None:
     # Stopping the clock at an early last reply would overstate the throughput.
     sleep_until(started + args.duration)
     elapsed = time.monotonic() - started
+    print("received the last reply", flush=True)
 
     replies = []
     for number, request in enumerate(requests, start=1):

@@ -1,5 +1,6 @@
 # 128 points over power limit, tensor parallelism and request rate, with the ML.ENERGY leaderboard's benchmark.
 # Submit it from the benchmark's directory, with HF_TOKEN exported. The agents must run as root to set limits.
+# These are for an A40, which takes 100 to 300 W. An H100 goes no lower than 200 W.
 name: llama-power
 gpus: $tp
 power_limit: $watts # The benchmark sets it too, but only Berth puts the earlier one back.

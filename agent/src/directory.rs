@@ -123,6 +123,11 @@ impl Directory {
         self.root.join(format!("allocations/{allocation}.settings"))
     }
 
+    /// How things stood before the allocation's latest run.
+    pub fn outset(&self, allocation: u64) -> PathBuf {
+        self.root.join(format!("allocations/{allocation}.outset"))
+    }
+
     pub fn report(&self, attempt: u64) -> PathBuf {
         self.root.join(format!("reports/{attempt}.pb"))
     }

@@ -4,12 +4,12 @@ use crate::account::{Account, with_rights_of};
 use crate::archive;
 use crate::directory::remove_tree;
 use crate::supervisor::OWN_BINARY;
-use crate::work::{git, metric_files};
+use crate::work::interpreter;
+use crate::work::metric_files::{Search, Versions};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -22,9 +22,10 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
 pub enum Errand {
-    /// These answer in JSON.
-    HeadCommit(OsString),
-    ReadMetrics(metric_files::Place, Vec<metric_files::Source>),
+    /// These answer in JSON. The first three read what they are asked about, which may be too long for a variable.
+    ListMetricFiles,
+    ReadMetrics,
+    FindInterpreter,
     FitsWithin(PathBuf, u64),
     /// This answers with the archive, and that reads one.
     Pack(PathBuf),
@@ -32,11 +33,21 @@ pub enum Errand {
     Remove(PathBuf),
 }
 
+fn question<T: DeserializeOwned>(input: impl Read) -> serde_json::Result<T> {
+    serde_json::from_reader(io::BufReader::new(input))
+}
+
 impl Errand {
     fn carry_out(self, input: impl Read, mut out: impl Write) -> io::Result<()> {
         match self {
-            Errand::HeadCommit(workdir) => serde_json::to_writer(&mut out, &git::head_commit(Path::new(&workdir)))?,
-            Errand::ReadMetrics(place, sources) => serde_json::to_writer(&mut out, &place.read(&sources))?,
+            Errand::ListMetricFiles => serde_json::to_writer(&mut out, &question::<Search>(input)?.list())?,
+            Errand::ReadMetrics => {
+                let (search, before): (Search, Option<Versions>) = question(input)?;
+                serde_json::to_writer(&mut out, &search.read(before.as_ref()))?
+            }
+            Errand::FindInterpreter => {
+                serde_json::to_writer(&mut out, &interpreter::of_first(&question::<Vec<PathBuf>>(input)?))?
+            }
             Errand::FitsWithin(directory, bytes) => {
                 serde_json::to_writer(&mut out, &archive::fits_within(&directory, bytes))?
             }
@@ -64,17 +75,33 @@ impl Errand {
         ended.status.success().then_some(()).ok_or_else(said)
     }
 
-    /// It begins at once.
-    pub fn ask<T: DeserializeOwned + Send + 'static>(
+    pub async fn ask<T: DeserializeOwned + Send + 'static>(self, account: Option<Account>) -> io::Result<T> {
+        self.ask_with(None, account).await
+    }
+
+    pub async fn ask_about<T: DeserializeOwned + Send + 'static>(
         self,
+        question: &impl Serialize,
         account: Option<Account>,
-    ) -> impl Future<Output = io::Result<T>> {
+    ) -> io::Result<T> {
+        // In memory, since a path may have a secret in it.
+        let mut input = File::from(rustix::fs::memfd_create("errand", rustix::fs::MemfdFlags::CLOEXEC)?);
+        input.write_all(&serde_json::to_vec(question)?)?;
+        input.rewind()?;
+        self.ask_with(Some(input), account).await
+    }
+
+    async fn ask_with<T: DeserializeOwned + Send + 'static>(
+        self,
+        input: Option<File>,
+        account: Option<Account>,
+    ) -> io::Result<T> {
         let asked = tokio::task::spawn_blocking(move || {
             let mut answer = Vec::new();
-            self.run(account.as_ref(), None, &mut answer)?;
+            self.run(account.as_ref(), input, &mut answer)?;
             Ok(serde_json::from_slice(&answer)?)
         });
-        async { tokio::time::timeout(PATIENCE, asked).await?? }
+        tokio::time::timeout(PATIENCE, asked).await??
     }
 }
 

@@ -26,12 +26,13 @@ mod work;
 pub use archive::unpack;
 pub use container::{CONTAINER_COMMAND, run_container_command};
 pub use errand::{ERRAND_COMMAND, run_errand};
-pub use gpu::{Backend, PowerControl, occupancy, restore_settings};
+pub use gpu::{Backend, Mask, PowerControl, occupancy, restore_settings};
 pub use link::pause_before_dialling;
 pub use pod::{PodConfig, connect_to_kubernetes};
 pub use supervisor::in_pod::{POD_COMMAND, supervise_in_pod};
 pub use supervisor::{OWN_BINARY, RESTORE_COMMAND, SUPERVISE_COMMAND, supervise};
 pub use sys::{RESOURCES, detach, limit_malloc_arenas};
+pub use work::git::commit_of;
 
 use anyhow::{Context, Result, bail};
 use berth_proto::Dialer;
@@ -46,8 +47,9 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub labels: BTreeMap<String, String>,
     pub backend: Backend,
-    /// The indexes to offer; all if empty.
+    /// The indexes to offer. If there are none, `mask` chooses.
     pub gpus: Vec<u32>,
+    pub mask: Mask,
     pub busy_threshold_mib: u64,
     pub ignored_processes: Vec<String>,
     pub settle: Duration,

@@ -43,7 +43,7 @@ pub async fn attend_forever(
         }
         // At first these mean a mistake in the flags. Later on they are the controller's, which may be put right.
         let is_refusal = match status.code() {
-            Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists | Code::FailedPrecondition => true,
+            Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists => true,
             Code::Aborted => rival_since.get_or_insert_with(Instant::now).elapsed() > RIVAL_PATIENCE,
             _ => {
                 rival_since = None;

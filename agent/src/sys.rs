@@ -36,21 +36,23 @@ fn signal_set(signals: &[libc::c_int]) -> libc::sigset_t {
     }
 }
 
-/// Blocks the signals that would end a supervisor, and gives a file from which SIGCHLD, SIGHUP and SIGTERM are read.
+/// Blocks the signals that would end a supervisor, and gives a file from which those that it heeds are read.
 pub(crate) fn take_over_signals() -> io::Result<File> {
-    let blocked = signal_set(&[libc::SIGCHLD, libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGXFSZ]);
+    let heeded = [libc::SIGCHLD, libc::SIGHUP, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
+    let blocked = signal_set(&[&heeded[..], &[libc::SIGINT, libc::SIGQUIT, libc::SIGXFSZ]].concat());
     // SAFETY: the sets are valid for the calls, and the new descriptor has no other owner.
     unsafe {
         // If this were inherited as ignored, the kernel would discard exit statuses.
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         check(libc::sigprocmask(libc::SIG_BLOCK, &blocked, std::ptr::null_mut()))?;
-        let heard = signal_set(&[libc::SIGCHLD, libc::SIGHUP, libc::SIGTERM]);
+        let heard = signal_set(&heeded);
         let descriptor = check(libc::signalfd(-1, &heard, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
         Ok(File::from_raw_fd(descriptor))
     }
 }
 
 /// What a job's first process gets between fork and exec.
+#[derive(Default)]
 pub(crate) struct Birth {
     pub umask: Option<u32>,
     pub limits: Vec<(Resource, Rlimit)>,

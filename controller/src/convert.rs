@@ -55,7 +55,6 @@ pub fn settings(record: &JobRecord, plan: &Plan) -> Settings {
         is_held: record.is_held,
         max_parallel: record.max_parallel.map_or(planned.max_parallel, |most| Some(most).filter(|most| *most > 0)),
         timeout: record.timeout_ms.map(|ms| Some(Duration::from_millis(ms)).filter(|timeout| !timeout.is_zero())),
-        needs_current_agent: planned.needs_current_agent || record.is_interactive || !record.owner.is_empty(),
     }
 }
 
@@ -92,7 +91,6 @@ pub fn node_info(inventory: &v1::Inventory) -> NodeInfo {
         slots: inventory.max_jobs,
         gpus: inventory.gpus.iter().map(gpu).collect(),
         links: inventory.gpus.iter().map(|gpu| gpu.links().map(link).collect()).collect(),
-        is_current: inventory.generation >= 1,
         problem: Some(inventory.problem.clone()).filter(|problem| !problem.is_empty()),
     }
 }

@@ -19,6 +19,7 @@ pub mod records;
 mod reuse;
 mod service;
 mod shared_values;
+mod slurm;
 mod storage;
 pub mod store;
 mod submission;

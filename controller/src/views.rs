@@ -19,7 +19,7 @@ pub fn point(job: &JobRecord, number: u32, record: Option<PointRecord>) -> v1::P
         (_, Some(halt)) if state == i32::from(State::Pending) => (halt.state, halt.reason.clone()),
         _ => (state, reason),
     };
-    v1::Point { number, state, reason, attempts, params: Vec::new() }
+    v1::Point { number, state, reason, attempts, ..Default::default() }
 }
 
 fn suspects(record: &JobRecord) -> impl Iterator<Item = String> {
@@ -51,6 +51,10 @@ pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
             (point.reason, point.attempts)
         }
         Some(halt) => (halt.reason.clone(), Vec::new()),
+        None if state == State::Failed && counts.succeeded == 0 && failures > 0 && failures < counts.total() => (
+            format!("no point succeeded: {failures} of {} failed, and the rest didn't run", counts.total()),
+            Vec::new(),
+        ),
         None if state == State::Failed && failures == 0 => {
             (format!("{} of {} points haven't run", counts.skipped, counts.total()), Vec::new())
         }

@@ -95,6 +95,14 @@ impl Client {
         }
     }
 
+    /// As `connect_or_start`, but an idle cluster that came up by itself on other GPUs than this shell has makes way.
+    pub async fn connect_to_submit(simulate_gpus: Option<u32>) -> Result<Client> {
+        if named_cluster()?.is_none() {
+            Home::find()?.follow_mask().await?;
+        }
+        Client::connect_or_start(simulate_gpus).await
+    }
+
     pub fn new(dialer: Dialer, home: Option<Home>) -> Client {
         let route = Mutex::new(Route { dialer, api: None, dialled: 0 });
         Client {

@@ -7,9 +7,10 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 const MAX_VALUES_FILE_BYTES: usize = 32 << 20;
+const MAX_SCRIPT_BYTES: usize = 1 << 20;
 /// A shorter secret could stand in a job by chance.
 const RECOGNISABLE_SECRET_BYTES: usize = 8;
 
@@ -43,16 +44,23 @@ impl Submitter for ThisMachine {
         let text = |path: PathBuf| {
             path.into_os_string().into_string().map_err(|path| format!("{} isn't UTF-8", path.display()))
         };
-        paths
-            .take(berth_spec::MAX_POINTS as usize + 1)
-            .map(|path| text(path.map_err(|error| error.to_string())?))
-            .collect()
+        let paths = paths.take(berth_spec::MAX_POINTS as usize + 1);
+        let mut paths =
+            paths.map(|path| text(path.map_err(|error| error.to_string())?)).collect::<Result<Vec<_>, _>>()?;
+        paths.sort_by(|a, b| natord::compare(a, b));
+        Ok(paths)
     }
 
     fn read(&self, path: &str) -> Result<String, String> {
         std::fs::File::open(path)
             .and_then(|file| read_text(file, MAX_VALUES_FILE_BYTES))
             .map_err(|error| error.to_string())
+    }
+
+    fn script(&self, path: &str) -> Option<String> {
+        // Opening a FIFO would wait for ever.
+        let file = Path::new(path).is_file().then(|| std::fs::File::open(path))?;
+        read_text(file.ok()?, MAX_SCRIPT_BYTES).ok()
     }
 }
 
@@ -96,10 +104,18 @@ pub fn secrets(spec: &Spec, shown: &[&str]) -> Result<Vec<Variable>, Diagnostic>
 }
 
 pub fn capture(spec: &Spec, secrets: Vec<Variable>) -> Result<Environment> {
-    let mut environment =
-        Environment { secrets, directory: directory()?.into_os_string().into_vec().into(), ..Default::default() };
+    let directory = directory()?;
+    let physical = directory.canonicalize().ok().filter(|physical| *physical != directory);
+    let mut environment = Environment {
+        secrets,
+        physical_directory: physical.unwrap_or_default().to_string_lossy().into_owned(),
+        directory: directory.into_os_string().into_vec().into(),
+        ..Default::default()
+    };
     if spec.inherit_env {
-        let inherited = std::env::vars_os().filter(|(name, _)| name != "BERTH_TOKEN");
+        // Those of an allocation that the submitter is in would pass for the script's own.
+        let is_slurms = |name: &OsString| spec.slurm.is_some() && name.as_encoded_bytes().starts_with(b"SLURM_");
+        let inherited = std::env::vars_os().filter(|(name, _)| name != "BERTH_TOKEN" && !is_slurms(name));
         environment.variables = inherited.map(|(name, value)| variable(name, value)).collect();
         let umask = rustix::process::umask(rustix::fs::Mode::from_bits_truncate(0o077));
         rustix::process::umask(umask);

@@ -2,7 +2,7 @@
 
 use crate::failure::misuse;
 use anyhow::Result;
-use berth_agent::{Agent, Backend, PodConfig, PowerControl, host_name};
+use berth_agent::{Agent, Backend, Mask, PodConfig, PowerControl, host_name};
 use berth_spec::units;
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
@@ -15,9 +15,12 @@ pub struct NodeFlags {
     /// The node's name [default: the host name]
     #[arg(long, env = "BERTH_NAME")]
     name: Option<String>,
-    /// Offer only these GPUs
+    /// Offer only these GPUs [default: those in CUDA_VISIBLE_DEVICES, or in HIP's or ROCR's]
     #[arg(long, env = "BERTH_GPUS", value_name = "0,1,…", value_delimiter = ',')]
     gpus: Vec<u32>,
+    #[arg(skip = Mask::of_this_process())]
+    #[serde(default)]
+    mask: Mask,
     /// A label that jobs can ask for
     #[arg(long, env = "BERTH_LABEL", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
     label: Vec<(String, String)>,
@@ -93,6 +96,11 @@ impl NodeFlags {
         Ok(self)
     }
 
+    /// The variables that choose the GPUs, if no flag does.
+    pub fn mask(&self) -> Option<&Mask> {
+        Some(&self.mask).filter(|_| self.gpus.is_empty() && self.simulate_gpus.is_none())
+    }
+
     pub fn backend(&self) -> Result<Backend> {
         let flags = self.clone().absolute()?;
         match (flags.simulate_gpus, flags.nvml_lib, flags.sysfs_root) {
@@ -122,6 +130,7 @@ impl NodeFlags {
             labels: flags.label.into_iter().collect(),
             backend,
             gpus: flags.gpus,
+            mask: flags.mask,
             busy_threshold_mib: flags.busy_threshold,
             ignored_processes: flags.ignore_process,
             settle: flags.settle,

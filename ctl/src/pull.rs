@@ -77,6 +77,24 @@ async fn fetch(
     let unwritable = || format!("can't write to {}", directory.display());
     let mut archive: File =
         fs::create_dir_all(directory).and_then(|()| tempfile::tempfile_in(directory)).with_context(unwritable)?;
+    let take = |data: &[u8]| archive.write_all(data).with_context(unwritable);
+    if let Some(problem) = download(client, target, attempt, take, show_bytes).await? {
+        let _ = fs::remove_dir(directory);
+        return Ok(Some(problem));
+    }
+    archive.rewind()?;
+    berth_agent::unpack(archive, directory).with_context(unwritable)?;
+    Ok(None)
+}
+
+/// Hands on the archive of an attempt's outputs. Gives the controller's note if it has none.
+pub async fn download(
+    client: &Client,
+    target: Target,
+    attempt: &v1::Attempt,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+    show_bytes: impl Fn(u64, u64),
+) -> Result<Option<String>> {
     let mut request = ReadOutputsRequest { target: Some(target), attempt: attempt.id, offset: 0 };
     let download = async |mut api: crate::client::Api| {
         let mut chunks = api.read_outputs(request).await?.into_inner();
@@ -89,16 +107,10 @@ async fn fetch(
             if !chunk.note.is_empty() {
                 return Ok(Some(chunk.note));
             }
-            archive.write_all(&chunk.data).with_context(unwritable)?;
+            take(&chunk.data)?;
             request.offset += chunk.data.len() as u64;
             show_bytes(request.offset, chunk.length.max(request.offset));
         }
     };
-    if let Some(problem) = client.call(download).await? {
-        let _ = fs::remove_dir(directory);
-        return Ok(Some(problem));
-    }
-    archive.rewind()?;
-    berth_agent::unpack(archive, directory).with_context(unwritable)?;
-    Ok(None)
+    client.call(download).await
 }

@@ -7,8 +7,8 @@ pub mod trace;
 pub use connect::{ConnectError, Connection, Dialer, SERVER_NAME, choose_tls_provider};
 pub use token::{Token, fingerprint};
 
-/// Raised only for a change that an older agent would get wrong. Added fields don't count.
-pub const PROTOCOL_VERSION: u32 = 1;
+/// Raised with every change to what agents and controllers say to each other. Each refuses any other.
+pub const PROTOCOL_VERSION: u32 = 2;
 /// For a synced directory: the sum of its files, and the archive of them.
 pub const MAX_SNAPSHOT_BYTES: u64 = 256 << 20;
 pub const MAX_SNAPSHOT_ARCHIVE_BYTES: u64 = 2 * MAX_SNAPSHOT_BYTES;

@@ -16,6 +16,10 @@ pub(crate) struct Allocation {
     /// The point that it runs, or ran last.
     pub point: PointId,
     pub attempt: Option<AttemptId>,
+    /// The point that its server was started for, while that is warmed up.
+    pub warms_for: Option<u32>,
+    /// Whether its attempt is the first after that.
+    pub follows_warmup: bool,
     pub server_group: Option<u32>,
     pub is_service: bool,
     pub stopping: bool,
@@ -33,6 +37,11 @@ impl Allocation {
         Usage::of(&self.request, node.with_indexes(&self.gpus))
     }
 
+    /// The point whose request and server it has.
+    pub fn stands_for(&self) -> u32 {
+        self.warms_for.unwrap_or(self.point.point)
+    }
+
     pub fn holding(&self, allocation: AllocationId) -> Holding {
         Holding {
             allocation,
@@ -48,7 +57,7 @@ impl Allocation {
 }
 
 impl Scheduler {
-    /// Starts an attempt on new GPUs or, with `reuse`, on an idle server.
+    /// Starts an attempt on new GPUs or, with `reuse`, on an idle server. A new server may get its warm-up in its place.
     pub(crate) fn start(
         &mut self,
         point: PointId,
@@ -59,7 +68,11 @@ impl Scheduler {
     ) {
         let attempt = AttemptId(self.next_attempt);
         self.next_attempt += 1;
-        let placement = Placement { attempt, allocation: reuse.unwrap_or(AllocationId(attempt.0)), node, gpus };
+        let warms_up = reuse.is_none() && point.point != WARMUP_POINT && self.jobs[&point.job].plan.warms_servers();
+        let warms_for = warms_up.then_some(point.point);
+        let point = if warms_up { PointId { point: WARMUP_POINT, ..point } } else { point };
+        let placement =
+            Placement { attempt, allocation: reuse.unwrap_or(AllocationId(attempt.0)), node, gpus, warms_for };
         self.occupy(point, &placement, now, Duration::ZERO);
         let (held, node) = (&self.allocations[&placement.allocation], &self.nodes[&placement.node]);
         let is_on_reserved =
@@ -72,18 +85,21 @@ impl Scheduler {
 
     pub(crate) fn occupy(&mut self, point: PointId, placement: &Placement, now: Duration, age: Duration) {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
-        let Placement { attempt, allocation: id, node, gpus } = placement.clone();
-        if point.point == WARMUP_POINT {
+        let Placement { attempt, allocation: id, node, gpus, warms_for } = placement.clone();
+        let stands_for = warms_for.unwrap_or(point.point);
+        if stands_for == WARMUP_POINT {
             job.warm.insert(node.clone(), false);
         }
         job.allocations.insert(id);
         let allocation = Allocation {
             node: node.clone(),
             gpus,
-            request: job.request_of(point.point),
+            request: job.request_of(stands_for),
             point,
             attempt: Some(attempt),
-            server_group: job.plan.server_group(point.point),
+            warms_for,
+            follows_warmup: self.allocations.get(&id).is_some_and(|earlier| earlier.warms_for.is_some()),
+            server_group: job.plan.server_group(stands_for),
             is_service: job.plan.spec.run.is_none(),
             stopping: false,
             preempted_by: None,

@@ -18,6 +18,7 @@ impl Scheduler {
                 self.jobs.entry(id).and_modify(|job| (job.settings, job.was_updated) = (settings, true));
                 self.requeue_all(id);
             }
+            Event::FailedOn(point, node, gpus) => self.note_failure(point, (node, gpus)),
             Event::Preempted(allocation, by) => self.stop_for(allocation, by),
             Event::Cap(owner, most) => self.account(&owner).max_gpus = most,
             Event::Used(owner, gpu_seconds) => self.account(&owner).charge(gpu_seconds),
@@ -34,6 +35,16 @@ impl Scheduler {
             Event::ServerReady(allocation) => self.server_ready(allocation, now),
             Event::AttemptEnded(end) => self.attempt_ended(end, now),
             Event::Released(allocation) => self.release(allocation),
+        }
+    }
+
+    fn note_failure(&mut self, point: PointId, place: (NodeName, Vec<u32>)) {
+        if self.point_state(point).is_some_and(|state| !state.has_ended())
+            && let Some(job) = self.jobs.get_mut(&point.job)
+        {
+            let failed_on = &mut job.setbacks.entry(point.point).or_default().failed_on;
+            failed_on.retain(|known| *known != place);
+            failed_on.push(place);
         }
     }
 
@@ -55,6 +66,7 @@ impl Scheduler {
                 job.series_ends.extend(status.ends_series.then_some(point));
                 if status.failures > 0 && !status.state.has_ended() {
                     job.setbacks.entry(point).or_default().failures = status.failures;
+                    job.offer(point);
                 }
             }
         }

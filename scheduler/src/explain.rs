@@ -6,7 +6,7 @@ use crate::gpu_set::{GpuSet, members};
 use crate::job::Job;
 use crate::node::{Condition, GpuInfo, Node};
 use crate::types::*;
-use berth_spec::units::{plural, show_mebibytes};
+use berth_spec::units::{plural, show_duration, show_mebibytes};
 use berth_spec::{Plan, Request};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -50,7 +50,13 @@ impl Scheduler {
             return Some(Refusal { field: "", message: "no node has joined this cluster yet".to_owned(), hint });
         }
         let job = Job::new(JobId::default(), plan.clone(), settings.clone(), Progress::default());
-        let needs = |lane: usize| [job.need(job.lanes[lane].request.clone())].into_iter().chain(job.warmup_need(lane));
+        let needs = |lane: usize| {
+            let first = plan.lane_point(lane, 0).filter(|_| plan.warms_servers());
+            let of_its_server = first.and_then(|first| plan.server_warmup(first).ok());
+            let requests =
+                [job.lanes[lane].request.clone()].into_iter().chain(of_its_server.map(|it| it.request.into()));
+            requests.map(|request| job.need(request)).chain(job.warmup_need(lane))
+        };
         let obstacle = |node: &Node, lane: usize| {
             let misses = needs(lane).filter_map(|need| Some((node.fit(&need, When::Ever).err()?, need)));
             misses.into_iter().find(|(misfit, _)| node.info.problem.is_none() || *misfit < Misfit::GpuCount)
@@ -111,6 +117,12 @@ impl Scheduler {
             format!("waits for its warm-up on node {}", list(warming))
         } else if let Some(earlier) = job.waits_in_series(point) {
             format!("waits for point {id}.{earlier}, which comes first in its `cutoff` series")
+        } else if job.waits_for_a_round(point) {
+            "waits for the points of an earlier round to start".to_owned()
+        } else if self.is_a_server_warming(job, point) {
+            "waits for the warm-up of its server".to_owned()
+        } else if let Some(pause) = job.pause_left(point, self.now) {
+            format!("it couldn't be started, and is tried again in {}", show_duration(pause))
         } else if job.is_full() {
             format!("`max_parallel` is {}, and that many are running", job.allocations.len())
         } else if let Some(most) = self.cap_in_the_way(job, lane) {
@@ -121,6 +133,8 @@ impl Scheduler {
             )
         } else if let Some(victim) = victims.next() {
             format!("waits for job {victim}, which it has preempted, to stop")
+        } else if !self.gpus_to_keep_off(job, point).is_empty() {
+            "its retry waits for other GPUs than those it failed on".to_owned()
         } else if self.server_copies(job, lane) > 0 {
             "waits its turn on a shared server".to_owned()
         } else {
@@ -197,7 +211,6 @@ fn advice(misfit: Misfit) -> (&'static str, &'static str) {
     match misfit {
         Misfit::OtherNode => ("node", "name one of those"),
         Misfit::Labels => ("labels", "see the labels with `ctl nodes`"),
-        Misfit::OldAgent => ("", "upgrade its agent"),
         Misfit::Cpus => ("cpus", "ask for fewer"),
         Misfit::Memory => ("memory", "ask for less"),
         Misfit::GpuIds => ("gpu_ids", "see the indexes with `ctl nodes`"),
@@ -231,9 +244,6 @@ fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
         Misfit::OtherNode => "is another node".to_owned(),
         Misfit::Labels if node.info.labels.is_empty() => "has no labels".to_owned(),
         Misfit::Labels => format!("has {}", list(node.info.labels.iter().map(|(key, value)| format!("{key}={value}")))),
-        Misfit::OldAgent => {
-            "has an agent that is too old for users, `image`, `sync`, `requeue_after` and shells".to_owned()
-        }
         Misfit::Cpus => format!("has {}", plural(node.info.millicpus / 1000, "CPU")),
         Misfit::Memory => format!("has {} of memory", show_mebibytes(node.info.memory_mib)),
         Misfit::GpuCount => format!("has {}", plural(node.info.gpus.len(), "GPU")),

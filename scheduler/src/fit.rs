@@ -13,7 +13,6 @@ pub(crate) struct Need {
     pub request: Arc<Request>,
     pub model: Option<String>,
     pub pin: Option<(NodeName, Vec<u32>)>,
-    pub needs_current_agent: bool,
     /// The longest that it can take, if it has a timeout.
     pub lasts: Option<Duration>,
     /// Its rank, if it is preemptible.
@@ -23,15 +22,7 @@ pub(crate) struct Need {
 
 impl From<Arc<Request>> for Need {
     fn from(request: Arc<Request>) -> Need {
-        Need {
-            request,
-            model: None,
-            pin: None,
-            needs_current_agent: false,
-            lasts: None,
-            preemptible_at: None,
-            shunned: Vec::new(),
-        }
+        Need { request, model: None, pin: None, lasts: None, preemptible_at: None, shunned: Vec::new() }
     }
 }
 
@@ -52,7 +43,6 @@ pub(crate) enum When {
 pub(crate) enum Misfit {
     OtherNode,
     Labels,
-    OldAgent,
     Cpus,
     Memory,
     GpuCount,
@@ -112,8 +102,6 @@ impl Node {
             return Err(Misfit::OtherNode);
         } else if request.labels.iter().any(|(key, value)| self.info.labels.get(key) != Some(value)) {
             return Err(Misfit::Labels);
-        } else if need.needs_current_agent && !self.info.is_current {
-            return Err(Misfit::OldAgent);
         } else if u64::from(request.millicpus) > self.info.millicpus {
             return Err(Misfit::Cpus);
         } else if request.memory_mib > self.info.memory_mib {

@@ -2,6 +2,8 @@
 
 use crate::fit::Need;
 use crate::queue::{Shape, Ticket};
+use crate::retries::Setbacks;
+use crate::rounds::Rounds;
 use crate::servers::ServerHistory;
 use crate::suspects::Suspects;
 use crate::types::*;
@@ -23,6 +25,8 @@ pub(crate) struct Job {
     pub pin: Option<(NodeName, Vec<u32>)>,
     pub lanes: Vec<Lane>,
     pub queued_lanes: u32,
+    pub rounds: Rounds,
+    /// That of the warm-up for each node, if there is one.
     pub warmup: Option<Arc<Request>>,
     /// Nodes where the warm-up has started; true where it has ended.
     pub warm: BTreeMap<NodeName, bool>,
@@ -40,18 +44,18 @@ pub(crate) struct Job {
 pub(crate) struct Lane {
     pub request: Arc<Request>,
     pub pending: u32,
-    /// No point before this index in the lane can start, except those in `behind`.
+    /// No point before this index in the lane can start, except those in `behind` and `retries`.
     cursor: u32,
     behind: BTreeSet<u32>,
+    /// Kept apart, since the others may pass one that waits for another GPU.
+    retries: BTreeSet<u32>,
     pub queued: Option<(Arc<Shape>, Ticket)>,
 }
 
-/// What went wrong for a point so far.
-#[derive(Default)]
-pub(crate) struct Setbacks {
-    pub failures: u32,
-    pub failed_on: Vec<(NodeName, Vec<u32>)>,
-    pub refused_by: BTreeSet<NodeName>,
+/// The part of a request that says where it may run.
+pub(crate) fn hardware(request: &Request) -> impl Ord + use<> {
+    let Request { gpu_model, node, labels, gpu_ids, .. } = request;
+    (gpu_model.clone(), node.clone(), labels.clone(), gpu_ids.clone())
 }
 
 impl Job {
@@ -66,11 +70,12 @@ impl Job {
             pending: plan.lane_len(index),
             cursor: 0,
             behind: BTreeSet::new(),
+            retries: BTreeSet::new(),
             queued: None,
         };
         let mut counts = Counts::default();
         counts[State::Pending as usize] = plan.total();
-        let warmup = plan.spec.has_warmup().then(|| plan.point(WARMUP_POINT).ok()).flatten();
+        let warmup = plan.warms_nodes().then(|| plan.point(WARMUP_POINT).ok()).flatten();
         Job {
             id,
             settings,
@@ -82,6 +87,7 @@ impl Job {
             pin,
             lanes: plan.lanes().iter().enumerate().map(lane).collect(),
             queued_lanes: 0,
+            rounds: Rounds::new(&plan),
             warmup: warmup.map(|point| Arc::new(point.request)),
             warm: BTreeMap::new(),
             allocations: BTreeSet::new(),
@@ -153,26 +159,48 @@ impl Job {
     /// Notes that a point which the cursor may have passed could start now.
     pub fn offer(&mut self, point: u32) {
         let index = self.plan.lane_of(point);
-        if self.plan.lane_point(index, self.lanes[index].cursor).is_none_or(|at_cursor| point < at_cursor) {
+        if self.is_retry(point) {
+            self.lanes[index].retries.insert(point);
+        } else if self.plan.lane_point(index, self.lanes[index].cursor).is_none_or(|at_cursor| point < at_cursor) {
             self.lanes[index].behind.insert(point);
         }
     }
 
-    /// The lane's first point that can start.
-    pub fn front(&mut self, lane: usize) -> Option<u32> {
+    /// The lane's first point that can start and is no retry, whatever its round.
+    pub fn first_try(&mut self, lane: usize) -> Option<u32> {
         while let Some(&point) = self.lanes[lane].behind.first() {
-            if self.can_start(point) {
+            if self.can_start(point) && !self.is_retry(point) {
                 return Some(point);
             }
             self.lanes[lane].behind.pop_first();
         }
         while let Some(point) = self.plan.lane_point(lane, self.lanes[lane].cursor) {
-            if self.can_start(point) {
+            if self.can_start(point) && !self.is_retry(point) {
                 return Some(point);
             }
             self.lanes[lane].cursor += 1;
         }
         None
+    }
+
+    /// The lane's first retries and its first other point, as far as they can start, in order.
+    pub fn foremost(&mut self, lane: usize, most_retries: usize) -> Vec<u32> {
+        let mut points = Vec::new();
+        let mut from = 0;
+        while points.len() < most_retries
+            && let Some(&point) = self.lanes[lane].retries.range(from..).next()
+        {
+            from = point + 1;
+            if self.can_start(point) {
+                points.push(point);
+            } else {
+                self.lanes[lane].retries.remove(&point);
+            }
+        }
+        let first_try = self.first_try(lane);
+        points.extend(first_try.filter(|point| !self.waits_for_a_round(*point)));
+        points.sort_unstable();
+        points
     }
 
     pub fn was_refused_by(&self, point: u32, node: &NodeName) -> bool {
@@ -189,10 +217,7 @@ impl Job {
 
     /// Whether the first placement chooses a GPU model for all. Not if the sweep itself varies where points run.
     pub fn keeps_to_one_model(&self) -> bool {
-        let place = |lane: &Lane| {
-            let Request { gpu_model, node, labels, gpu_ids, .. } = &*lane.request;
-            (gpu_model.clone(), node.clone(), labels.clone(), gpu_ids.clone())
-        };
+        let place = |lane: &Lane| hardware(&lane.request);
         let alike = || self.lanes[1..].iter().all(|lane| place(lane) == place(&self.lanes[0]));
         !self.plan.spec.mix_gpu_models && self.plan.total() > 1 && alike()
     }
@@ -206,7 +231,6 @@ impl Job {
         Need {
             model: self.model.clone().filter(|_| pin.is_none()),
             pin,
-            needs_current_agent: self.settings.needs_current_agent,
             preemptible_at: self.plan.spec.preemptible.then_some(self.settings.rank),
             ..request.into()
         }
@@ -226,7 +250,11 @@ impl Job {
             true => limits.ready_timeout + limits.stop_grace,
             false => Duration::ZERO,
         };
-        Some(changed.unwrap_or(limits.timeout)? + limits.stop_grace + server)
+        let warmup = match self.plan.warms_servers() && !has_server && point != WARMUP_POINT {
+            true => self.longest_run(WARMUP_POINT, true)?,
+            false => Duration::ZERO,
+        };
+        Some(changed.unwrap_or(limits.timeout)? + limits.stop_grace + server + warmup)
     }
 
     /// The warm-up's amounts, on the kind of node and GPU that the lane needs.
@@ -254,6 +282,8 @@ impl Job {
             _ if failures > caught => State::Failed,
             Some(halt) => halt.state,
             None if self.count(State::Cancelled) > 0 => State::Cancelled,
+            // `cutoff` may have caught every failure, but then nothing was measured.
+            None if self.count(State::Succeeded) == 0 => State::Failed,
             // Retrying one point of a stopped sweep leaves the rest unrun.
             None if self.count(State::Skipped) as usize > self.cut_off_points() => State::Failed,
             None => State::Succeeded,

@@ -17,6 +17,8 @@ mod pass;
 mod positions;
 mod preemption;
 mod queue;
+mod retries;
+mod rounds;
 mod search;
 mod servers;
 mod suspects;

@@ -36,8 +36,6 @@ pub struct NodeInfo {
     pub slots: u64,
     pub gpus: Vec<GpuInfo>,
     pub links: Vec<Vec<Link>>,
-    /// Whether its agent is newer than the first release's.
-    pub is_current: bool,
     /// Why the inventory may lack GPUs or facts about them. Such a node is no ground for refusing a job.
     pub problem: Option<String>,
 }

@@ -7,6 +7,8 @@ use crate::types::*;
 use berth_spec::{OnFailure, WARMUP_POINT};
 use std::time::Duration;
 
+const MAX_WASTED_WARMUPS: u32 = 3;
+
 impl Scheduler {
     pub(crate) fn set_point(&mut self, id: PointId, state: State, reason: String) {
         let Some(job) = self.jobs.get_mut(&id.job).filter(|_| id.point != WARMUP_POINT) else {
@@ -35,11 +37,13 @@ impl Scheduler {
         allocation.attempt = None;
         let (point, was_stopped) = (allocation.point, allocation.stopping);
         let preempted_by = allocation.preempted_by;
+        let warms_for = allocation.warms_for.map(|waiting| PointId { point: waiting, ..point });
+        let follows_warmup = allocation.follows_warmup;
         let place = (allocation.node.clone(), allocation.gpus.clone());
-        if let Some(group) =
-            allocation.server_group.filter(|_| end.outcome == Outcome::Succeeded && point.point != WARMUP_POINT)
-        {
-            job.servers.note_run(group, now.saturating_sub(allocation.since));
+        match allocation.server_group.filter(|_| end.outcome == Outcome::Succeeded) {
+            Some(group) if warms_for.is_some() => job.servers.note_warmup(group, now.saturating_sub(allocation.since)),
+            Some(group) => job.servers.note_run(group, now.saturating_sub(allocation.since)),
+            None => {}
         }
         // A server that came up shows that the GPUs work, and a failure that `cutoff` catches is a finding.
         let failed_at_once = matches!(end.outcome, Outcome::Failed | Outcome::ServerDidNotStart { timed_out: false })
@@ -52,7 +56,7 @@ impl Scheduler {
             job.suspects.note_quick_failure(&place.0, &place.1);
         }
         let changes_shape = was_wary != job.suspects.shunned().next().is_some();
-        if point.point == WARMUP_POINT {
+        if point.point == WARMUP_POINT && warms_for.is_none() {
             // A warm-up that fails is a warning on the rows, not a reason to run nothing.
             match end.outcome {
                 Outcome::Declined | Outcome::NodeLost | Outcome::Fenced | Outcome::Cancelled => {
@@ -70,6 +74,9 @@ impl Scheduler {
             self.idle.insert(id);
         }
         match end.outcome {
+            _ if let Some(waiting) = warms_for.filter(|_| !end.keeps_server && !was_stopped) => {
+                self.warmup_lost_its_server(waiting, place, end)
+            }
             _ if point.point == WARMUP_POINT => self.touch(point.job),
             Outcome::Succeeded => self.conclude(point, State::Succeeded, end),
             _ if preempted_by.is_some() && end.outcome != Outcome::Forgotten => {
@@ -77,26 +84,63 @@ impl Scheduler {
             }
             _ if was_stopped => self.set_point(point, State::Cancelled, "cancelled".to_owned()),
             Outcome::Cancelled => self.set_point(point, State::Cancelled, end.reason),
+            Outcome::Declined if follows_warmup => self.warmup_was_wasted(point, end),
             Outcome::Declined | Outcome::Fenced => self.set_point(point, State::Pending, String::new()),
             Outcome::NodeLost if self.jobs[&point.job].plan.spec.is_sweep => {
                 self.set_point(point, State::Pending, String::new())
             }
             Outcome::Forgotten => self.conclude(point, State::Lost, end),
             Outcome::Refused => self.refused(point, place.0, end),
+            Outcome::Contested => self.failed(point, State::Failed, (place.0, Vec::new()), end),
             Outcome::TimedOut => self.failed(point, State::TimedOut, place, end),
             Outcome::Lost | Outcome::NodeLost => self.failed(point, State::Lost, place, end),
             Outcome::Failed | Outcome::ServerDidNotStart { .. } => self.failed(point, State::Failed, place, end),
         }
     }
 
+    /// No point runs on a cold server, so the one that this was started for bears the failure.
+    fn warmup_lost_its_server(&mut self, point: PointId, place: (NodeName, Vec<u32>), end: AttemptEnd) {
+        self.touch(point.job);
+        if self.point_state(point) != Some(State::Pending) {
+            return;
+        }
+        match end.outcome {
+            Outcome::Refused => self.refused(point, place.0, end),
+            Outcome::ServerDidNotStart { .. } => self.failed(point, State::Failed, place, end),
+            Outcome::Failed | Outcome::TimedOut | Outcome::Lost => {
+                let reason = format!("not run, since the warm-up of its server failed: {}", end.reason);
+                self.failed(point, State::Failed, place, AttemptEnd { reason, cutoff: None, ..end });
+            }
+            Outcome::Succeeded => self.warmup_was_wasted(point, end),
+            _ => {}
+        }
+    }
+
+    fn warmup_was_wasted(&mut self, point: PointId, end: AttemptEnd) {
+        let Some(job) = self.jobs.get_mut(&point.job) else { return };
+        let setbacks = job.setbacks.entry(point.point).or_default();
+        setbacks.wasted_warmups += 1;
+        if setbacks.wasted_warmups < MAX_WASTED_WARMUPS {
+            return self.set_point(point, State::Pending, String::new());
+        }
+        let reason =
+            format!("not run, since its server was gone after its warm-up, {MAX_WASTED_WARMUPS} times in a row");
+        self.conclude(point, State::Failed, AttemptEnd { reason, cutoff: None, ..end });
+    }
+
     fn refused(&mut self, point: PointId, node: NodeName, end: AttemptEnd) {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
         let need = job.need(job.request_of(point.point));
         let warmup = job.warmup_need(job.plan.lane_of(point.point));
-        let refused_by = &mut job.setbacks.entry(point.point).or_default().refused_by;
-        refused_by.insert(node);
-        let mut others = self.nodes.values().filter(|node| node.reachable && !refused_by.contains(&node.name));
+        let retries = job.plan.point(point.point).map_or(0, |point| point.limits.retries);
+        let setbacks = job.setbacks.entry(point.point).or_default();
+        setbacks.refused_by.insert(node);
+        let mut others = self.nodes.values().filter(|node| node.reachable && !setbacks.refused_by.contains(&node.name));
         if others.any(|node| warmup.iter().chain([&need]).all(|need| node.fit(need, When::Ever).is_ok())) {
+            self.set_point(point, State::Pending, String::new());
+        } else if setbacks.failures < retries && job.halt.is_none() {
+            setbacks.pause(self.now);
+            setbacks.failures += 1;
             self.set_point(point, State::Pending, String::new());
         } else {
             self.conclude(point, State::Failed, AttemptEnd { cutoff: None, ..end });

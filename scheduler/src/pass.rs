@@ -26,6 +26,7 @@ impl Scheduler {
             };
             // Starting a point replaces its ticket with a later one. A warm-up leaves it, to be tried again.
             if !self.try_start(ticket, true, now) {
+                self.pass_blocked_retry(ticket, now);
                 self.fill_in(ticket, now);
                 *last = Some(ticket);
             }
@@ -49,20 +50,30 @@ impl Scheduler {
     }
 
     /// Only the first of a shape may preempt or reserve.
-    fn try_start(&mut self, ticket: Ticket, is_first: bool, now: Duration) -> bool {
+    pub(crate) fn try_start(&mut self, ticket: Ticket, is_first: bool, now: Duration) -> bool {
         let Ticket { point, lane, lasts, .. } = ticket;
-        if self.continue_on_idle_server(point, now) {
+        if let Some(pause) = self.jobs[&point.job].pause_left(point.point, now) {
+            self.deadline = self.deadline.into_iter().chain([now + pause]).min();
+            return false;
+        }
+        let shunned = self.gpus_to_keep_off(&self.jobs[&point.job], point.point);
+        if self.continue_on_idle_server(point, &shunned, now) {
             return true;
         }
         let job = &self.jobs[&point.job];
         let copies = self.server_copies(job, lane);
         let is_capped = self.cap_in_the_way(job, lane).is_some();
-        if job.is_full() || is_capped || (copies > 0 && !self.is_another_copy_worthwhile(point, copies, now)) {
+        if job.is_full()
+            || is_capped
+            || self.is_a_server_warming(job, point.point)
+            || (copies > 0 && !self.is_another_copy_worthwhile(point, copies, now))
+        {
             return false;
         }
         let job = &self.jobs[&point.job];
         let allowed = |node: &Node| !job.was_refused_by(point.point, &node.name);
-        let need = self.shunning_suspects(job, Need { lasts, ..job.need(job.request_of(point.point)) }, allowed);
+        let need =
+            self.shunning_suspects(job, Need { lasts, shunned, ..job.need(job.request_of(point.point)) }, allowed);
         let is_warm = |node: &Node| allowed(node) && (job.warmup.is_none() || job.warm.get(&node.name) == Some(&true));
         let is_cold =
             |node: &Node| allowed(node) && !job.warm.contains_key(&node.name) && node.fit(&need, When::Ever).is_ok();

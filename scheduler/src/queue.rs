@@ -26,6 +26,11 @@ impl Ticket {
         (self.rank, self.priority)
     }
 
+    /// For another point of the same lane.
+    pub fn for_point(self, job: &Job, point: u32) -> Ticket {
+        Ticket { point: PointId { point, ..self.point }, lasts: job.longest_run(point, false), ..self }
+    }
+
     /// Its place among the next tickets of all users. A user's own priorities count for nothing here.
     pub fn among_users(self, share: u64) -> (Reverse<i32>, u64, PointId) {
         (self.rank, share, self.point)
@@ -118,6 +123,7 @@ impl Queues {
             || job.suspects.shunned().next().is_some()
             || (spec.pin && job.pin.is_none())
             || (job.lanes.len() > 1 && job.model.is_none())
+            || job.is_retry(point)
             || job.setbacks.get(&point).is_some_and(|setbacks| !setbacks.refused_by.is_empty());
         let (need, Settings { owner, rank, priority, .. }) = (job.need(job.request_of(point)), &job.settings);
         let may_need_no_gpu = job.warmup.iter().chain([&need.request]).any(|request| request.gpus == 0);
@@ -139,8 +145,16 @@ impl Scheduler {
         let has_room = !job.is_full() || job.allocations.iter().any(|id| self.idle.contains(id));
         let is_open = job.waits_for.is_empty() && job.halt.is_none() && !job.settings.is_held && has_room;
         let whole = std::mem::replace(&mut job.was_open, is_open) != is_open || (is_open && job.is_serial());
-        let lanes: Vec<usize> = if whole { (0..job.lanes.len()).collect() } else { changed.into_iter().collect() };
-        let fronts: Vec<Option<u32>> = lanes.iter().map(|lane| is_open.then(|| job.front(*lane)).flatten()).collect();
+        let mut lanes: Vec<usize> = if whole { (0..job.lanes.len()).collect() } else { changed.into_iter().collect() };
+        let mut is_another_round = false;
+        for lane in &lanes {
+            is_another_round |= job.update_round(*lane);
+        }
+        if is_another_round {
+            lanes = (0..job.lanes.len()).collect();
+        }
+        let mut front = |lane: &usize| if is_open { job.foremost(*lane, 1).first().copied() } else { None };
+        let fronts: Vec<Option<u32>> = lanes.iter().map(&mut front).collect();
         let only = fronts.iter().flatten().min().copied().filter(|_| job.is_serial());
         for (lane, front) in lanes.into_iter().zip(fronts) {
             self.queues.set(job, lane, front.filter(|point| only.is_none_or(|only| only == *point)));

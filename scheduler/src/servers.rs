@@ -1,8 +1,10 @@
 //! Shared servers: handing one its next point, starting another copy, and giving up on one that can't start.
 
 use crate::Scheduler;
+use crate::allocation::Allocation;
 use crate::fit::{Need, When};
-use crate::job::Job;
+use crate::job::{Job, hardware};
+use crate::queue::Ticket;
 use crate::suspects::places;
 use crate::types::*;
 use std::collections::BTreeMap;
@@ -26,6 +28,11 @@ struct Timings {
 }
 
 impl ServerHistory {
+    /// A further copy would cost that too.
+    pub fn note_warmup(&mut self, group: u32, took: Duration) {
+        self.by_group.entry(group).or_default().load += took;
+    }
+
     pub fn note_run(&mut self, group: u32, took: Duration) {
         let timings = self.by_group.entry(group).or_default();
         timings.runs += 1;
@@ -49,14 +56,14 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&allocation.point.job) else { return };
         let load = now.saturating_sub(std::mem::replace(&mut allocation.since, now));
         allocation.server_ready = true;
-        job.servers.failed_starts.insert(job.plan.server_identity(allocation.point.point), Vec::new());
+        job.servers.failed_starts.insert(job.plan.server_identity(allocation.stands_for()), Vec::new());
         if let Some(group) = allocation.server_group {
             job.servers.by_group.entry(group).or_default().load = load;
         }
     }
 
     /// Gives the point to an idle server of its group, unless work that is ahead has reserved what that one holds.
-    pub(crate) fn continue_on_idle_server(&mut self, point: PointId, now: Duration) -> bool {
+    pub(crate) fn continue_on_idle_server(&mut self, point: PointId, shunned: &[Place], now: Duration) -> bool {
         let job = &self.jobs[&point.job];
         let Some(group) = job.plan.server_group(point.point) else { return false };
         let has_too_many = job.settings.max_parallel.is_some_and(|most| job.allocations.len() > most as usize);
@@ -66,6 +73,12 @@ impl Scheduler {
         let suits = |id: &&AllocationId| {
             let allocation = &self.allocations[id];
             if allocation.point.job != point.job || allocation.server_group != Some(group) {
+                return false;
+            }
+            let is_next_round = job.plan.round(point.point) > job.plan.round(allocation.stands_for());
+            if places(&allocation.node, &allocation.gpus).any(|place| shunned.contains(&place))
+                || (is_next_round && self.does_another_server_come_first(job, point.point))
+            {
                 return false;
             }
             let node = &self.nodes[&allocation.node];
@@ -81,6 +94,27 @@ impl Scheduler {
         let allocation = &self.allocations[&id];
         self.start(point, allocation.node.clone(), allocation.gpus.clone(), Some(id), now);
         true
+    }
+
+    /// Whether an earlier point waits for a server that isn't running, and could have this one's GPUs.
+    fn does_another_server_come_first(&self, job: &Job, point: u32) -> bool {
+        let group = job.plan.server_group(point);
+        let comes_first = |ticket: &Ticket| {
+            ticket.point.point < point
+                && job.plan.server_group(ticket.point.point) != group
+                && hardware(&job.lanes[ticket.lane].request) == hardware(&job.request_of(point))
+                && self.server_copies(job, ticket.lane) == 0
+        };
+        job.lanes.iter().filter_map(|lane| lane.queued.as_ref()).any(|(_, ticket)| comes_first(ticket))
+    }
+
+    /// One at a time for each kind of server, since the point that it is started for goes on waiting.
+    pub(crate) fn is_a_server_warming(&self, job: &Job, point: u32) -> bool {
+        let is_warming = |held: &Allocation| {
+            let is_alive = held.attempt.is_some() && !held.stopping && self.nodes[&held.node].reachable;
+            held.warms_for.is_some() && held.server_group == job.plan.server_group(point) && is_alive
+        };
+        job.plan.warms_servers() && job.allocations.iter().any(|id| is_warming(&self.allocations[id]))
     }
 
     pub(crate) fn server_copies(&self, job: &Job, lane: usize) -> u32 {

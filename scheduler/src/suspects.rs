@@ -80,7 +80,7 @@ impl Scheduler {
         if job.suspects.shunned().next().is_none() {
             return need;
         }
-        let wary = Need { shunned: job.suspects.shunned().cloned().collect(), ..need.clone() };
+        let wary = Need { shunned: job.suspects.shunned().chain(&need.shunned).cloned().collect(), ..need.clone() };
         let fits = |when| self.nodes.values().any(|node| allowed(node) && node.fit(&wary, when).is_ok());
         let mut held = job.allocations.iter().map(|id| &self.allocations[id]);
         let works_elsewhere = job.count(State::Succeeded) > 0

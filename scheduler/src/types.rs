@@ -90,6 +90,8 @@ pub struct Placement {
     pub allocation: AllocationId,
     pub node: NodeName,
     pub gpus: Vec<u32>,
+    /// In the warm-up of a shared server: the point that the server is started for.
+    pub warms_for: Option<u32>,
 }
 
 /// What must be stored about a point.
@@ -113,8 +115,6 @@ pub struct Settings {
     pub max_parallel: Option<u32>,
     /// For all points, if it has been changed.
     pub timeout: Option<Option<Duration>>,
-    /// Whether the first release's agent would get it wrong.
-    pub needs_current_agent: bool,
 }
 
 impl Settings {
@@ -125,7 +125,6 @@ impl Settings {
             rank: spec.priority,
             priority: spec.priority,
             max_parallel: spec.max_parallel,
-            needs_current_agent: spec.requeue_after.is_some() || spec.sync || spec.has_image(),
             ..Settings::default()
         }
     }
@@ -165,8 +164,10 @@ pub enum Outcome {
     },
     /// It never started, because its GPUs weren't free after all.
     Declined,
-    /// It never started, because the node couldn't apply its power limit or clock.
+    /// It never started, because the node couldn't get its image or its account, or apply its settings.
     Refused,
+    /// Another attempt may have written the file of its metrics, which is no fault of its GPUs.
+    Contested,
 }
 
 #[derive(Clone, Debug)]
@@ -186,6 +187,8 @@ pub enum Event {
     Cancel(JobId, Option<u32>),
     Retry(JobId, Option<u32>),
     Update(JobId, Settings),
+    /// From the store: GPUs on which a point that has yet to end has failed before.
+    FailedOn(PointId, NodeName, Vec<u32>),
     /// From the store: the allocation is being stopped for that job.
     Preempted(AllocationId, JobId),
     /// The most GPUs that a user may hold.

@@ -54,11 +54,12 @@ fn step() -> impl Strategy<Value = Step> {
         Fenced,
         Declined,
         Refused,
+        Contested,
         ServerDidNotStart { timed_out: true },
     ];
     let point = || prop::option::of(1..6u32);
     prop_oneof![
-        3 => (prop::collection::vec(0..5u32, 1..4), subsequence(FIELDS.to_vec(), 0..4)).prop_map(|(n, f)| Step::Submit(n, f)),
+        3 => (prop::collection::vec(0..5u32, 1..4), subsequence(FIELDS.to_vec(), 0..8)).prop_map(|(n, f)| Step::Submit(n, f)),
         9 => (any::<Index>(), select(outcomes), prop::bool::weighted(0.2)).prop_map(|(i, o, cut)| Step::End(i, o, cut)),
         1 => (any::<Index>(), point()).prop_map(|(job, point)| Step::Cancel(job, point)),
         1 => (any::<Index>(), point()).prop_map(|(job, point)| Step::Retry(job, point)),
@@ -103,8 +104,13 @@ fn play(steps: &[Step]) -> Sim {
     }
     sim.set_condition("a", &[0, 1, 2, 3], Condition::Free);
     sim.release_stopped();
-    while !sim.running.is_empty() {
-        sim.end_at(0, Outcome::Succeeded, false);
+    loop {
+        while !sim.running.is_empty() {
+            sim.end_at(0, Outcome::Succeeded, false);
+        }
+        let Some(end_of_a_pause) = sim.scheduler.next_deadline() else { break };
+        sim.now = end_of_a_pause;
+        sim.decide();
     }
     sim
 }

@@ -82,3 +82,40 @@ fn a_warm_up_on_a_node_that_is_cut_off_holds_nothing_back() {
     sim.step(Event::Unreachable("a".into()));
     assert_eq!(sim.show(), "1.0@a[0] 1.0@b[0]");
 }
+
+#[test]
+fn a_retry_waits_for_another_gpu_while_later_points_use_the_one_it_failed_on() {
+    let mut sim = Sim::with_nodes(&[("a", 2)]);
+    let job = sim.submit("repeat: 3\nretries: 1");
+    sim.end("1.1", Outcome::Failed);
+    assert_eq!(sim.show(), "1.2@a[1] 1.3@a[0]");
+    sim.finish("1.3");
+    assert_eq!(sim.why(job), "its retry waits for other GPUs than those it failed on");
+    sim.finish("1.2");
+    assert_eq!(sim.show(), "1.1@a[1]");
+}
+
+#[test]
+fn a_retry_does_not_wait_for_a_strangers_or_a_services_gpu() {
+    let mut sim = Sim::with_nodes(&[("a", 3)]);
+    sim.set_condition("a", &[2], Condition::Busy("pid 1".into()));
+    sim.submit("name: service\nserver: {run: s}");
+    sim.submit("retries: 1");
+    sim.end("2.1", Outcome::Failed);
+    assert_eq!(sim.show(), "1.1@a[0] 2.1@a[1]");
+}
+
+#[test]
+fn a_refused_start_uses_retries_with_a_growing_pause() {
+    let mut sim = Sim::with_nodes(&[("a", 1)]);
+    let job = sim.submit("retries: 2");
+    for due_s in [5, 15] {
+        sim.end("1.1", Outcome::Refused);
+        assert!(sim.running.is_empty() && sim.why(job).contains("is tried again in"));
+        sim.now = sim.scheduler.next_deadline().unwrap();
+        assert_eq!(sim.now.as_secs(), due_s);
+        sim.decide();
+    }
+    sim.end("1.1", Outcome::Refused);
+    assert_eq!(sim.ended[&job], State::Failed);
+}

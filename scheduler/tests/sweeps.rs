@@ -124,3 +124,60 @@ fn a_server_that_never_gets_ready_fails_its_own_points_at_once() {
     let state = |point| sim.scheduler.point_state(PointId { job, point }).unwrap();
     assert_eq!([2, 3, 4, 5].map(state), [State::Running, State::Failed, State::Pending, State::Failed]);
 }
+
+/// Lets all succeed, and gives each start as its point, or `w3` for the warm-up of the server for point 3.
+fn order_of_starts(sim: &mut Sim) -> String {
+    while !sim.running.is_empty() {
+        sim.end_at(0, Outcome::Succeeded, false);
+    }
+    let show = |(id, at): &(PointId, Placement)| at.warms_for.map_or(id.point.to_string(), |point| format!("w{point}"));
+    sim.started.iter().map(show).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn each_shared_server_is_warmed_up_before_its_first_point() {
+    let mut sim = Sim::with_nodes(&[("a", 1)]);
+    sim.submit(&format!("{SHARED}\nwarmup: {{with: {{rate: 9}}}}"));
+    assert_eq!(order_of_starts(&mut sim), "w1 1 3 5 w2 2 4 6");
+}
+
+#[test]
+fn a_point_fails_rather_than_run_on_a_server_that_its_warm_up_has_killed() {
+    let mut sim = Sim::with_nodes(&[("a", 1)]);
+    let job = sim.submit("server: {run: s, per: []}\nrepeat: 2\nwarmup: {timeout: 1s}");
+    sim.end("1.0", Outcome::Failed);
+    assert_eq!(sim.points[&PointId { job, point: 1 }].1, "not run, since the warm-up of its server failed: why");
+    for _ in 0..3 {
+        sim.finish("1.0");
+        sim.end("1.2", Outcome::Declined);
+    }
+    assert_eq!(sim.ended[&job], State::Failed);
+}
+
+#[test]
+fn repeats_run_in_rounds_whatever_servers_and_widths_the_points_have() {
+    for (gpus, fields) in
+        [(2, "pin: true\nserver: {run: s, per: [m]}"), (1, "server: {run: s, per: [m]}"), (2, "gpus: $m")]
+    {
+        let mut sim = Sim::with_nodes(&[("a", gpus)]);
+        sim.submit(&format!("sweep: {{m: [1, 2]}}\nrepeat: 3\n{fields}"));
+        assert_eq!(order_of_starts(&mut sim), "1 2 3 4 5 6", "{fields}");
+    }
+}
+
+#[test]
+fn rounds_on_other_hardware_do_not_wait_for_each_other() {
+    let mut sim = Sim::with_nodes(&[("a", 1), ("b", 1)]);
+    sim.step(Event::Unreachable("a".into()));
+    sim.submit("sweep: {host: [a, b]}\nnode: $host\nrepeat: 2");
+    assert_eq!(order_of_starts(&mut sim), "2 4");
+}
+
+#[test]
+fn a_sweep_in_which_nothing_succeeded_has_failed() {
+    let mut sim = Sim::with_nodes(&[("a", 1)]);
+    let job = sim.submit("sweep: {n: [1, 2]}\ncutoff: {axis: n, when: failed}");
+    let after = sim.submit("after: 1");
+    sim.cut("1.1", Outcome::Failed);
+    assert_eq!((sim.ended[&job], sim.ended[&after]), (State::Failed, State::Skipped));
+}

@@ -112,7 +112,7 @@ impl Gpus {
 fn status(name: &str, conditions: Vec<Condition>) -> v1::NodeStatus {
     let gpu = |index: u32| v1::GpuInfo { index, uuid: format!("{name}-{index}"), ..Default::default() };
     let gpus = (0..GPUS as u32).map(gpu).collect();
-    let inventory = v1::Inventory { gpus, max_jobs: 8, generation: 1, ..Default::default() };
+    let inventory = v1::Inventory { gpus, max_jobs: 8, ..Default::default() };
     v1::NodeStatus { inventory: Some(inventory), conditions, ..Default::default() }
 }
 

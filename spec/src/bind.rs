@@ -6,7 +6,8 @@ use crate::field::Field;
 use crate::node::{Kind, Node};
 use crate::params::Params;
 use crate::plan::{MAX_POINTS, too_many_points};
-use crate::server::is_url;
+use crate::server::is_address;
+use crate::server_scripts;
 use crate::spec::entries;
 use crate::spreadsheet;
 use crate::sweep::{Sweep, file_source, holds_cases, is_range};
@@ -65,7 +66,7 @@ pub(crate) fn bind(root: &mut Node, axes: &[Axis], submitter: &impl Submitter) -
     binder.fields(Some(root), &vocabulary::names(&[REQUEST, RUN]), Stage::Placement)?;
     binder.fields(root.get_mut("warmup"), &["timeout", "stop_signal"], Stage::Placement)?;
     binder.fields(root.get_mut("server"), &["image", "ready_timeout"], Stage::Placement)?;
-    if root.get("server").and_then(|server| server.get("ready")?.text("").ok()).is_some_and(is_url) {
+    if root.get("server").and_then(|server| server.get("ready")?.text("").ok()).is_some_and(is_address) {
         binder.fields(root.get_mut("server"), &["ready"], Stage::Run)?;
     }
     if let Some(Node { kind: Kind::Map(metrics), .. }) = root.get_mut("metrics") {
@@ -73,6 +74,7 @@ pub(crate) fn bind(root: &mut Node, axes: &[Axis], submitter: &impl Submitter) -
             .iter_mut()
             .try_for_each(|metric| binder.fields(Some(&mut metric.value), &["file", "key"], Stage::Run))?;
     }
+    server_scripts::fold_in(root, &binder.params, submitter);
     Ok(())
 }
 

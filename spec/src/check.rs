@@ -3,13 +3,13 @@
 use crate::command::Command;
 use crate::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::expr::Expr;
-use crate::metric::{BUILT_IN_METRICS, MetricSource};
+use crate::metric::{MEASURED_S, MetricSource};
 use crate::plan::Plan;
 use crate::server::Ready;
 use crate::spec::Spec;
 use crate::template::is_name;
 use crate::variables::{is_set_by_berth, is_unfit_for_a_parameter};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeMap;
 
 fn check_spelling(what: &str, name: &str, span: Span) -> Result<()> {
     if is_name(name) {
@@ -35,7 +35,7 @@ impl Spec {
                 )
                 .hint(format!("rename it, say to `my_{}`", name.to_lowercase())));
             }
-            if params.contains(&name) || BUILT_IN_METRICS.contains(&name) {
+            if params.contains(&name) || self.built_in_metrics().contains(&name) || name == "inf" {
                 return Err(Diagnostic::new(span, format!("the name `{name}` is taken")).hint("rename this one"));
             }
             expr.iter().try_for_each(|expr| expr.check_names(&params))?;
@@ -85,9 +85,20 @@ impl Spec {
                 self.span_of("server"),
                 "`ready` is taken as a regex here, in which variables aren't expanded",
             )
-            .hint("a URL starts with `http://`"));
+            .hint("a path on the job's port starts with `/`, and a URL starts with `http://`"));
         }
-        match ["warmup", "check", "cutoff"].iter().find(|field| self.spans.iter().any(|(name, _)| name == *field)) {
+        if self.server.as_ref().is_some_and(|server| server.run.ends_in_the_background()) {
+            return Err(Diagnostic::new(
+                self.span_of("server"),
+                "the server is put in the background, so it would end at once",
+            )
+            .focus("&")
+            .hint("remove the `&`: Berth keeps the server running beside `run`"));
+        }
+        match ["warmup", "check", "cutoff", "measure", "slurm"]
+            .iter()
+            .find(|field| self.spans.iter().any(|(name, _)| name == *field))
+        {
             Some(field) if self.run.is_none() => {
                 Err(Diagnostic::new(self.span_of(field), format!("a service has no `{field}`"))
                     .hint("add a top-level `run`"))
@@ -97,9 +108,9 @@ impl Spec {
     }
 
     fn check_metrics(&self, params: &[&str]) -> Result<()> {
-        let mut known = [params, &BUILT_IN_METRICS].concat();
+        let mut known = [params, &self.built_in_metrics()].concat();
         for metric in &self.metrics {
-            check_spelling("a metric", &metric.name, metric.name_span)?;
+            metric.check()?;
             if known.contains(&metric.name.as_str()) {
                 return Err(Diagnostic::new(metric.name_span, format!("the name `{}` is taken", metric.name))
                     .hint("a parameter or one of Berth's own metrics has it: rename this one"));
@@ -113,6 +124,7 @@ impl Spec {
             let Err(error) = expr.check_names(known) else { return Ok(()) };
             let name = expr.names().into_iter().find(|name| !known.contains(name)).unwrap_or_default();
             match suggest(name, known.iter().copied()) {
+                _ if name == MEASURED_S && !writes_metrics => Err(error.hint("add `measure`, or use `duration_s`")),
                 _ if writes_metrics && self.metrics.iter().all(|metric| metric.name != name) => Ok(()),
                 Some(_) => Err(error),
                 None => Err(error.hint(format!(
@@ -138,8 +150,13 @@ impl Plan {
         self.spec.check_names()?;
         let mut warnings = self.spec.unused_parameters();
         warnings.extend(self.check_per()?.into_iter().chain(self.spec.variable_without_a_shell()));
+        warnings.extend(self.check_readiness()?.into_iter().chain(self.cutoff_without_series()));
         warnings.extend(self.spec.axes_written_as_one_value());
         warnings.extend(self.spec.variables_in_values());
+        if self.spec.run.as_ref().is_some_and(Command::ends_in_the_background) {
+            let message = "`run` ends with `&`, so it exits at once, and what it has started is stopped";
+            warnings.push(Diagnostic::new(self.spec.span_of("run"), message).hint("remove the `&`, or add `wait`"));
+        }
         for (span, entry) in self.spec.env.iter().filter(|(_, entry)| is_set_by_berth(&entry.name)) {
             let warning = Diagnostic::new(*span, format!("Berth sets `{}` itself, so this has no effect", entry.name));
             warnings.push(warning.hint("remove it; `gpus` and `gpu_ids` choose the GPUs"));
@@ -147,23 +164,54 @@ impl Plan {
         Ok(warnings)
     }
 
-    /// Points that share a server must agree on all that it reads, or some would measure the wrong one.
+    fn check_readiness(&self) -> Result<Option<Diagnostic>> {
+        let span = self.spec.span_of("server");
+        match self.spec.readiness() {
+            Some(Ready::Url(url))
+                if url.names().contains(&"BERTH_PORT") && self.lanes().iter().any(|lane| lane.request.ports == 0) =>
+            {
+                Err(Diagnostic::new(span, "`ready` asks the job's port, but `ports` is 0").hint("remove `ports`"))
+            }
+            None if self.spec.server.is_some() && self.spec.run.is_some() => Ok(Some(
+                Diagnostic::new(span, "nothing shows when the server is ready, so `run` starts at once")
+                    .hint("start it on `$BERTH_PORT`, or give it a `ready`"),
+            )),
+            _ => Ok(None),
+        }
+    }
+
+    fn cutoff_without_series(&self) -> Option<Diagnostic> {
+        let cutoff = self.spec.cutoff.as_ref()?;
+        let is_alone = |point| self.series_neighbours(point) == (None, None);
+        (self.total() > self.spec.repeat && (1..=self.total() / self.spec.repeat).all(is_alone)).then(|| {
+            let message = format!("`cutoff` has no effect, since no two points differ only in `{}`", cutoff.axis);
+            Diagnostic::new(cutoff.axis_span, message).hint("compute what goes with it under `derive`")
+        })
+    }
+
+    /// `per` must say all that the server names. What may reach it in other ways gets a server for each value.
     fn check_per(&self) -> Result<Option<Diagnostic>> {
         let spec = &self.spec;
         let Some((per, span)) = spec.server.as_ref().and_then(|server| server.per.as_ref()) else { return Ok(None) };
         let named = spec.named_by_server();
-        let in_env: BTreeSet<&str> = spec.env().flat_map(|(_, template)| template.names()).collect();
-        let mut suspects = spec.param_names();
-        suspects.retain(|name| (named.contains(name) || in_env.contains(name)) && !per.iter().any(|kept| kept == name));
-        if suspects.is_empty() {
+        if spec.repeat > 1 && named.contains("BERTH_REPEAT") {
+            return Err(Diagnostic::new(*span, "the server names `BERTH_REPEAT`, but may be shared between rounds")
+                .hint("in place of `repeat`, sweep a parameter such as `seed`, and add it to `per`"));
+        }
+        let mut implied = spec.server_params().unwrap_or_default();
+        implied.retain(|name| !per.iter().any(|listed| listed == name));
+        if implied.is_empty() {
             return Ok(None);
         }
-        let mut first_of_group = HashMap::new();
+        let mut stated: Vec<&str> = per.iter().map(String::as_str).collect();
+        stated.extend(spec.field("workdir").iter().flat_map(|field| field.template.names()));
+        let requests: Vec<_> = self.lanes().iter().map(|lane| lane.request.without_settings()).collect();
+        let mut first_of_group = BTreeMap::new();
         let mut warning = None;
         for (params, point) in self.first_round().zip(1..) {
-            let group = self.lanes()[self.lane_of(point)].server_group;
+            let group = (params.key(stated.iter().copied()), &requests[self.lane_of(point)]);
             let first = first_of_group.entry(group).or_insert_with(|| params.clone());
-            for name in suspects.iter().filter(|name| first.get(name) != params.get(name)) {
+            for name in implied.iter().filter(|name| first.get(name) != params.get(name)) {
                 if named.contains(name) {
                     return Err(Diagnostic::new(*span, format!("`per` leaves out `{name}`, which the server names"))
                         .hint(format!(
@@ -171,11 +219,11 @@ impl Plan {
                         )));
                 }
                 warning.get_or_insert_with(|| {
-                    Diagnostic::new(
-                        *span,
-                        format!("`env` depends on `{name}`, but a shared server keeps its first value"),
-                    )
-                    .hint(format!("add `{name}` to `per` if the server reads that variable"))
+                    let message =
+                        format!("`{name}` reaches the server as a variable, so each value gets its own server");
+                    Diagnostic::new(*span, message).hint(format!(
+                        "add it to `per`; or if only `run` reads it, name `${name}` there and not in `env`"
+                    ))
                 });
             }
         }

@@ -32,6 +32,25 @@ impl Command {
         }
     }
 
+    /// The words that look like the path of a script or a program.
+    pub fn script_paths(&self) -> impl Iterator<Item = &str> {
+        const ENDINGS: [&str; 9] = [".py", ".sh", ".bash", ".sbatch", ".slurm", ".R", ".jl", ".js", ".pl"];
+        let words =
+            self.words().iter().flat_map(|text| text.split(|c: char| c.is_whitespace() || "\"';&|()".contains(c)));
+        let is_script = |(position, word): &(usize, &str)| {
+            let is_program = word.starts_with("./") || (*position == 0 && word.contains('/'));
+            is_program || ENDINGS.iter().any(|ending| word.ends_with(ending))
+        };
+        words.filter(|word| !word.is_empty()).enumerate().filter(is_script).map(|(_, word)| word)
+    }
+
+    /// Whether it is a script that ends with `&`, and so exits at once.
+    pub(crate) fn ends_in_the_background(&self) -> bool {
+        let Command::Shell(script) = self else { return false };
+        let last = script.lines().map(str::trim).rfind(|line| !line.is_empty() && !line.starts_with('#'));
+        last.is_some_and(|line| line.ends_with('&') && !line.ends_with("\\&") && !line.contains(" #"))
+    }
+
     pub(crate) fn name(&self) -> String {
         let lines =
             self.words().iter().flat_map(|text| text.lines()).filter(|line| !line.trim_start().starts_with('#'));

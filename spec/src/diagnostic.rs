@@ -33,7 +33,7 @@ impl Sources {
         Span { source: self.0.len() as u32, start: 0, end: text.len() as u32 }
     }
 
-    /// The file, with the flags after it as comments.
+    /// The file, with the flags after it as comments, and a Slurm script after those.
     pub fn as_written(&self) -> String {
         let part = |(name, text): &(String, String)| match name.as_str() {
             COMMAND_LINE => text.lines().map(|line| format!("# {line}\n")).collect(),
@@ -48,6 +48,10 @@ impl Sources {
 
     pub fn warning(&self, diagnostic: &Diagnostic) -> String {
         self.render(Level::WARNING, diagnostic)
+    }
+
+    pub fn note(&self, diagnostic: &Diagnostic) -> String {
+        self.render(Level::NOTE, diagnostic)
     }
 
     fn render(&self, level: Level<'_>, diagnostic: &Diagnostic) -> String {
@@ -123,14 +127,16 @@ impl fmt::Display for Diagnostic {
 
 impl std::error::Error for Diagnostic {}
 
-/// The known word that `word` is most likely a slip for.
+/// The known word that `word` is most likely a slip for, or a part of, as `p99` is of `p99_ms`.
 pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.chars().take(100).collect::<String>().to_lowercase().replace('-', "_");
-    known
-        .into_iter()
-        .filter(|candidate| candidate.len() <= 200)
-        .map(|candidate| (strsim::damerau_levenshtein(&word, &candidate.to_lowercase()), candidate))
-        .filter(|(distance, _)| *distance <= word.len().div_ceil(3))
-        .min_by_key(|(distance, _)| *distance)
-        .map(|(_, candidate)| candidate)
+    let likeness = |candidate: &'a str| {
+        let lower = candidate.to_lowercase();
+        let distance = strsim::damerau_levenshtein(&word, &lower);
+        let is_slip = distance <= word.len().div_ceil(3);
+        let is_part = format!("_{lower}_").replace(['.', ',', '/'], "_").contains(&format!("_{word}_"));
+        (is_slip || is_part).then_some((!is_slip, distance, candidate))
+    };
+    let likely = known.into_iter().filter(|candidate| candidate.len() <= 200).filter_map(likeness);
+    likely.min_by_key(|(is_only_a_part, distance, _)| (*is_only_a_part, *distance)).map(|(.., candidate)| candidate)
 }

@@ -2,13 +2,16 @@
 
 use crate::bind;
 use crate::diagnostic::{COMMAND_LINE, Diagnostic, Result, Sources, Span};
+use crate::metric::flag_value;
 use crate::node::{Entry, Kind, Node};
 use crate::plan::Plan;
 use crate::spec::{Spec, check_keys};
+use crate::spreadsheet;
 use crate::sweep::holds_cases;
 use crate::template::Template;
 use crate::vocabulary::ANCHORS_PREFIX;
 use crate::yaml;
+use std::path::Path;
 
 /// What a job file can read on the submitter's machine.
 pub trait Submitter {
@@ -16,6 +19,17 @@ pub trait Submitter {
     /// The matching paths, sorted.
     fn glob(&self, pattern: &str) -> std::result::Result<Vec<String>, String>;
     fn read(&self, path: &str) -> std::result::Result<String, String>;
+    /// The text, if this is a regular file that is small enough to be a script.
+    fn script(&self, _path: &str) -> Option<String> {
+        None
+    }
+}
+
+/// A script that a command names, which counts from the job's `workdir`.
+pub(crate) fn read_script(root: &Node, path: &str, submitter: &impl Submitter) -> Option<String> {
+    let workdir = Template::parse(root.get("workdir").map_or(Ok(""), |workdir| workdir.text("")).ok()?).ok()?;
+    let workdir = workdir.expand(&|name| submitter.variable(name)).unwrap_or_default();
+    submitter.script(Path::new(&workdir).join(path).to_str()?)
 }
 
 pub struct Submission {
@@ -27,15 +41,15 @@ pub struct Submission {
 
 pub struct Draft {
     pub sources: Sources,
-    root: Node,
-    axes: Vec<Axis>,
+    pub(crate) root: Node,
+    pub(crate) axes: Vec<Axis>,
 }
 
 /// From `--sweep`.
 pub(crate) struct Axis {
-    name: String,
-    name_span: Span,
-    values: Node,
+    pub name: String,
+    pub name_span: Span,
+    pub values: Node,
 }
 
 impl Default for Draft {
@@ -44,7 +58,7 @@ impl Default for Draft {
     }
 }
 
-fn empty_map(span: Span) -> Node {
+pub(crate) fn empty_map(span: Span) -> Node {
     Node { span, kind: Kind::Map(Vec::new()) }
 }
 
@@ -117,20 +131,29 @@ impl Draft {
     /// Sets one entry of a mapping such as `env`, from a flag's `KEY=VALUE`.
     pub fn set_entry(&mut self, field: &str, flag: &str, assignment: &str) -> Result<()> {
         let (key, key_span, value, value_span) = self.assignment(flag, assignment)?;
-        if self.root.get(field).is_none() {
-            self.root.set(field, key_span, empty_map(key_span));
-        }
-        self.root.get_mut(field).into_iter().for_each(|map| map.set(key, key_span, Node::text_at(value_span, value)));
+        let value = if field == "metrics" { flag_value(value, value_span)? } else { Node::text_at(value_span, value) };
+        self.set_within(field, key, key_span, value);
         Ok(())
     }
 
-    /// `rate=1,2,4`, or YAML after the `=` if that starts with a bracket: `rate={from: 1, to: 9}`.
+    pub(crate) fn set_within(&mut self, field: &str, key: &str, key_span: Span, value: Node) {
+        if self.root.get(field).is_none() {
+            self.root.set(field, key_span, empty_map(key_span));
+        }
+        if let Some(map) = self.root.get_mut(field) {
+            map.set(key, key_span, value);
+        }
+    }
+
+    /// `rate=1,2,4` as a row of CSV, or YAML after the `=` if that starts with a bracket: `rate={from: 1, to: 9}`.
     pub fn set_axis(&mut self, assignment: &str) -> Result<()> {
         let (name, name_span, text, span) = self.assignment("sweep", assignment)?;
         let values = match text {
             "" => Node { span: name_span, kind: Kind::Empty },
-            _ if text.starts_with(['{', '[']) => yaml::parse(text, span)?,
-            _ => Node { span, kind: Kind::List(text.split(',').map(|value| Node::text_at(span, value)).collect()) },
+            _ if text.starts_with(['{', '[']) => yaml::parse(text, span).map_err(|error| {
+                error.hint(r#"values that start with a bracket go in double quotes: 'v="[8,16]","[32,64]"'"#)
+            })?,
+            _ => spreadsheet::row(text, span)?,
         };
         self.axes.push(Axis { name: name.to_owned(), name_span, values });
         Ok(())

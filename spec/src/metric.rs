@@ -1,18 +1,22 @@
 //! Where a job's metrics come from, and what `check` and `cutoff` make of them.
 
-use crate::diagnostic::{Diagnostic, Result, Span};
+use crate::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::expr::{Expr, Value};
 use crate::field::Field;
-use crate::node::{Entry, Kind};
+use crate::metric_regex::MetricRegex;
+use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
 use crate::spec::{Spec, expression};
 use crate::template::Template;
 use crate::vocabulary::{METRIC, names};
+use crate::yaml;
 use indexmap::IndexMap;
-use regex::bytes::{Regex, RegexBuilder};
 
 pub const MAX_METRICS: usize = 256;
+pub const MAX_NAME_BYTES: usize = 128;
 pub const BUILT_IN_METRICS: [&str; 4] = ["duration_s", "energy_j", "avg_power_w", "peak_memory_mib"];
+/// Berth's own only in a job with `measure`.
+pub const MEASURED_S: &str = "measured_s";
 
 /// A point's metrics in column order; `None` is a missing value.
 pub type Metrics = IndexMap<String, Option<f64>>;
@@ -22,6 +26,7 @@ pub struct Metric {
     pub name: String,
     pub source: MetricSource,
     pub(crate) name_span: Span,
+    source_span: Span,
 }
 
 #[derive(Debug)]
@@ -31,22 +36,9 @@ pub enum MetricSource {
     Expr(Expr),
 }
 
-pub(crate) fn compile_regex(pattern: &str, span: Span) -> Result<Regex> {
-    RegexBuilder::new(pattern).multi_line(true).size_limit(1 << 20).dfa_size_limit(1 << 20).build().map_err(|error| {
-        let text = error.to_string();
-        let cause = text.rsplit("error: ").next().unwrap_or(&text);
-        Diagnostic::new(span, format!("this regex is wrong: {cause}"))
-            .hint("put it in single quotes, and a `\\` before any bracket that is meant as text")
-    })
-}
-
-pub fn compile_metric_regex(pattern: &str, span: Span) -> Result<Regex> {
-    let regex = compile_regex(pattern, span)?;
-    if regex.captures_len() < 2 {
-        return Err(Diagnostic::new(span, "this regex has no group to take the number from")
-            .hint(r"put the number in parentheses: 'Throughput: (\S+)'"));
-    }
-    Ok(regex)
+/// No regex starts with `{`.
+pub(crate) fn flag_value(text: &str, span: Span) -> Result<Node> {
+    if text.starts_with('{') { yaml::parse(text, span) } else { Ok(Node::text_at(span, text)) }
 }
 
 impl Metric {
@@ -59,6 +51,12 @@ impl Metric {
             .hint("keep the rest in a file in `$BERTH_OUTPUT_DIR`"));
         }
         entries.iter().map(Metric::parse).collect()
+    }
+
+    /// One from a flag: `NAME=REGEX`, or `NAME={file: GLOB, key: PATH}`.
+    pub fn from_flag(name: &str, text: &str, span: Span) -> Result<Metric> {
+        let metric = Metric::parse(&Entry { key: name.to_owned(), key_span: span, value: flag_value(text, span)? })?;
+        metric.check().map(|()| metric)
     }
 
     fn parse(Entry { key: name, key_span, value }: &Entry) -> Result<Metric> {
@@ -77,10 +75,24 @@ impl Metric {
             }
         } else {
             let pattern = value.text(&what)?;
-            compile_metric_regex(pattern, value.span)?;
+            MetricRegex::new(name, pattern, value.span)?;
             MetricSource::Regex(pattern.to_owned())
         };
-        Ok(Metric { name: name.clone(), source, name_span: *key_span })
+        Ok(Metric { name: name.clone(), source, name_span: *key_span, source_span: value.span })
+    }
+
+    /// What a new metric may not do.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.name.trim().is_empty() || self.name.len() > MAX_NAME_BYTES || self.name.contains(char::is_control) {
+            return Err(Diagnostic::new(self.name_span, "this can't be the name of a metric")
+                .hint(format!("give it 1 to {MAX_NAME_BYTES} bytes, on one line")));
+        }
+        match &self.source {
+            MetricSource::Regex(pattern) => {
+                MetricRegex::new(&self.name, pattern, self.source_span)?.check_groups(self.source_span)
+            }
+            _ => Ok(()),
+        }
     }
 }
 
@@ -96,32 +108,62 @@ pub struct Verdict {
 }
 
 impl Spec {
+    pub(crate) fn built_in_metrics(&self) -> Vec<&'static str> {
+        let mut names = BUILT_IN_METRICS.to_vec();
+        if self.measure.is_some() {
+            names.insert(1, MEASURED_S);
+        }
+        names
+    }
+
     /// The columns that every row has: the job's own metrics, then Berth's.
     pub fn metric_names(&self) -> Vec<&str> {
-        self.metrics.iter().map(|metric| metric.name.as_str()).chain(BUILT_IN_METRICS).collect()
+        self.metrics.iter().map(|metric| metric.name.as_str()).chain(self.built_in_metrics()).collect()
     }
 
     /// Puts measurements in column order, and adds the metrics that are expressions.
     fn complete_metrics(&self, params: &Params, measured: &Metrics) -> (Metrics, Vec<String>) {
         let mut metrics: Metrics = self.metrics.iter().map(|metric| (metric.name.clone(), None)).collect();
-        let (built_in, own): (Vec<_>, Vec<_>) =
-            measured.iter().partition(|(name, _)| BUILT_IN_METRICS.contains(&name.as_str()));
+        let berths = self.built_in_metrics();
+        let (built_in, own): (Vec<_>, Vec<_>) = measured.iter().partition(|(name, _)| berths.contains(&name.as_str()));
         metrics.extend(own.into_iter().map(|(name, value)| (name.clone(), *value)));
-        metrics.extend(BUILT_IN_METRICS.map(|name| (name.to_owned(), None)));
+        metrics.extend(berths.into_iter().map(|name| (name.to_owned(), None)));
         metrics.extend(built_in.into_iter().map(|(name, value)| (name.clone(), *value)));
         let mut warnings = Vec::new();
         for metric in &self.metrics {
             let MetricSource::Expr(expr) = &metric.source else { continue };
             match expr.eval(&|name| lookup(params, &metrics, name)) {
-                Ok(value) => metrics[&metric.name] = value.number(),
+                Ok(value) => metrics[&metric.name] = value.number().filter(|number| number.is_finite()),
                 Err(message) => warnings.push(format!("metric `{}`: {message}", metric.name)),
             }
         }
         (metrics, warnings)
     }
 
+    /// Warns of the names that were left for `metrics.json` to give, and that it hasn't.
+    fn unknown_names(&self, metrics: &Metrics) -> Vec<String> {
+        let params = self.param_names();
+        let computed = self.metrics.iter().filter_map(|metric| match &metric.source {
+            MetricSource::Expr(expr) => Some(expr),
+            _ => None,
+        });
+        let mut warnings = Vec::new();
+        for expr in computed.chain(self.check.as_deref()).chain(self.cutoff.as_ref().map(|cutoff| &cutoff.when)) {
+            let is_known = |name: &&str| *name == "failed" || params.contains(name) || metrics.contains_key(*name);
+            if let Some(name) = expr.names().into_iter().find(|name| !is_known(name)) {
+                let near = suggest(name, metrics.keys().map(String::as_str));
+                let hint = near.map(|near| format!("; did you mean `{near}`?")).unwrap_or_default();
+                warnings.push(format!("`{}`: the run gave no metric `{name}`{hint}", expr.text));
+            }
+        }
+        warnings
+    }
+
     pub fn judge(&self, params: &Params, measured: &Metrics, exited_well: bool) -> Verdict {
         let (metrics, mut warnings) = self.complete_metrics(params, measured);
+        if exited_well {
+            warnings.extend(self.unknown_names(&metrics));
+        }
         // Gives whether the expression holds, and the expression with the values that it saw.
         let mut test = |expr: &Expr, failed: Option<bool>| {
             let lookup = |name: &str| match failed {

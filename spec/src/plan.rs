@@ -5,6 +5,7 @@ use crate::expr::{Expr, Value};
 use crate::node::Node;
 use crate::params::Params;
 use crate::point::{Point, Request};
+use crate::range::decimal;
 use crate::spec::Spec;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -41,7 +42,6 @@ pub struct Plan {
     lane_by_position: Vec<u16>,
     /// For `cutoff`: the previous and the next position in the same series.
     series: Vec<(u32, u32)>,
-    warmup_group: Option<u32>,
 }
 
 impl Plan {
@@ -58,16 +58,17 @@ impl Plan {
         }
         let kept = keep(&spec)?;
         let round_len = kept.as_ref().map_or(spec.sweep.len as u32, |kept| kept.len() as u32);
-        let mut plan = Plan {
-            spec,
-            round_len,
-            kept,
-            lanes: Vec::new(),
-            lane_by_position: Vec::new(),
-            series: Vec::new(),
-            warmup_group: None,
-        };
-        plan.sort_into_lanes()?;
+        let mut plan =
+            Plan { spec, round_len, kept, lanes: Vec::new(), lane_by_position: Vec::new(), series: Vec::new() };
+        if let Err(error) = plan.sort_into_lanes() {
+            // Where `env` splits the servers past the limit of lanes, a fresh server for each point is right too.
+            let agreed_on = plan.spec.server_params().unwrap_or_default().len();
+            let per = plan.spec.server.as_mut().and_then(|server| server.per.take());
+            if per.is_none_or(|(listed, _)| listed.len() >= agreed_on) {
+                return Err(error);
+            }
+            plan.sort_into_lanes()?;
+        }
         plan.link_series();
         Ok(plan)
     }
@@ -97,25 +98,43 @@ impl Plan {
         self.spec.sweep.point(self.index_at(self.position(point)))
     }
 
-    fn try_params(&self, point: u32) -> Result<Params> {
+    /// `with` are the parameters that a warm-up changes.
+    pub(crate) fn params_with(&self, point: u32, with: &[(&str, &str)]) -> Result<Params> {
         let mut params = self.swept_params(point);
-        let with = self.spec.warmup.as_ref().filter(|_| point == WARMUP_POINT).map_or(&[][..], |warmup| &warmup.with);
-        with.iter().for_each(|(name, _, value)| params.set(name, value));
+        for (name, value) in with {
+            params.set(name, value);
+        }
         derive(&self.spec, &mut params)?;
         Ok(params)
     }
 
     pub fn params(&self, point: u32) -> Params {
+        let with = if point == WARMUP_POINT { self.warmup_changes() } else { Vec::new() };
         // Every point's `derive` was evaluated when the plan was made.
-        self.try_params(point).unwrap_or_default()
+        self.params_with(point, &with).unwrap_or_default()
     }
 
     pub fn point(&self, number: u32) -> Result<Point> {
-        let mut point = Point::new(&self.spec, self.try_params(number)?)?;
-        if let Some(warmup) = self.spec.warmup.as_ref().filter(|_| number == WARMUP_POINT) {
-            warmup.timeout.iter().chain(&warmup.stop_signal).try_for_each(|field| point.set(&field.name, field))?;
+        if number == WARMUP_POINT {
+            return self.warmup_with(number, &self.warmup_changes());
         }
-        Ok(point)
+        Point::new(&self.spec, self.params_with(number, &[])?)
+    }
+
+    /// The point with each number in one spelling, so that `1` and `1.0` compare as equal. Other zeros at the end go
+    /// only for the parameters in `ranges`, since the versions 3.1 and 3.10 differ.
+    pub fn point_for_comparing(&self, number: u32, ranges: &[&str]) -> Result<Point> {
+        let respell = |(name, value): (&str, &str)| {
+            let is_decimal = value.contains('.') && !value.contains(['e', 'E']) && decimal(value).is_some();
+            let short = value.trim_end_matches('0');
+            let value = match short.strip_suffix('.') {
+                Some(whole) if is_decimal => whole,
+                None if is_decimal && ranges.contains(&name) => short,
+                _ => value,
+            };
+            (name.to_owned(), value.to_owned())
+        };
+        Point::new(&self.spec, self.params(number).iter().map(respell).collect())
     }
 
     pub fn lanes(&self) -> &[Lane] {
@@ -126,9 +145,9 @@ impl Plan {
         self.lane_by_position.get(self.position(point)).map_or(0, |lane| usize::from(*lane))
     }
 
-    /// Points with the same group can use one running server. The warm-up may be among them.
+    /// Points with the same group can use one running server. The warm-up of a node shares none.
     pub fn server_group(&self, point: u32) -> Option<u32> {
-        if point == WARMUP_POINT { self.warmup_group } else { self.lanes[self.lane_of(point)].server_group }
+        if point == WARMUP_POINT { None } else { self.lanes[self.lane_of(point)].server_group }
     }
 
     /// Equal for points whose servers are started in the same way, whether or not they share one.
@@ -164,7 +183,7 @@ impl Plan {
     fn sort_into_lanes(&mut self) -> Result<()> {
         let spec = &self.spec;
         let server = spec.server.as_ref();
-        let per = server.and_then(|server| server.per.as_ref()).map(|(names, _)| names.iter().map(String::as_str));
+        let per = spec.server_params();
         let fields = spec.fields.iter().map(|(_, field)| field).chain(server.and_then(|s| s.ready_timeout.as_ref()));
         let mut names: Vec<&str> = fields.flat_map(|field| field.template.names()).collect();
         names.extend(per.clone().into_iter().flatten());
@@ -172,15 +191,11 @@ impl Plan {
         let (mut lanes, mut lane_by_position) = (Vec::<Lane>::new(), Vec::new());
         let (mut by_values, mut by_identity, mut groups) = (HashMap::new(), BTreeMap::new(), BTreeMap::new());
         let mut group_of = |point: &Point| {
-            let held = Request { power_limit_mw: None, gpu_clock_mhz: None, ..point.request.clone() };
+            let held = point.request.without_settings();
             let next = groups.len() as u32;
             Some(*groups.entry((point.params.key(per.clone()?), held, point.workdir.clone())).or_insert(next))
         };
-        // What a derived parameter reads counts as named too. Each reads only those before it.
-        let mut inputs = names.clone();
-        for (name, _, expr) in spec.derive.iter().rev() {
-            inputs.extend(inputs.contains(&name.as_str()).then(|| expr.names()).into_iter().flatten());
-        }
+        let inputs = spec.through_derive(names.clone());
         let mut by_first_alike = vec![None::<u16>; spec.sweep.len as usize];
         for position in 0..if names.is_empty() { 1 } else { self.round_len } {
             let known = &mut by_first_alike
@@ -214,7 +229,7 @@ impl Plan {
             lane_by_position.push(*known.insert(lane as u16));
         }
         if spec.has_warmup() {
-            self.warmup_group = group_of(&self.point(WARMUP_POINT)?);
+            self.point(WARMUP_POINT)?;
         }
         if let [only] = &mut lanes[..] {
             (only.positions, lane_by_position) = (Vec::new(), Vec::new());
@@ -226,9 +241,7 @@ impl Plan {
 
     fn link_series(&mut self) {
         let Some(cutoff) = &self.spec.cutoff else { return };
-        let constants = self.spec.sweep.constants();
-        let others = self.spec.swept.keys().map(|name| &**name);
-        let others: Vec<&str> = others.filter(|name| *name != cutoff.axis && constants.get(name).is_none()).collect();
+        let others = self.spec.series_params(&cutoff.axis);
         let mut series = vec![(NONE, NONE); self.round_len as usize];
         let mut last_of_series = HashMap::new();
         for position in 0..self.round_len {
@@ -260,8 +273,11 @@ fn derive(spec: &Spec, params: &mut Params) -> Result<()> {
             // A case that lacks an input lacks the result.
             None if expr.names().iter().any(|input| params.get(input).is_none()) => {}
             None => {
-                return Err(Diagnostic::new(expr.span, format!("`{name}` divides by zero{}", params.clause()))
-                    .hint("leave those points out with `where`"));
+                return Err(Diagnostic::new(
+                    expr.span,
+                    format!("`{name}` divides by zero, or has no value{}", params.clause()),
+                )
+                .hint("leave those points out with `where`"));
             }
         }
     }

@@ -31,6 +31,13 @@ pub struct Request {
     pub gpu_clock_mhz: Option<u32>,
 }
 
+impl Request {
+    /// What stays the same for as long as a shared server runs.
+    pub(crate) fn without_settings(&self) -> Request {
+        Request { power_limit_mw: None, gpu_clock_mhz: None, ..self.clone() }
+    }
+}
+
 /// When and how a point is stopped.
 #[derive(Clone, Debug)]
 pub struct Limits {

@@ -76,5 +76,5 @@ fn geometric(node: &Node, from: Decimal, to: Decimal, times: Decimal) -> Result<
         .take(MAX_POINTS as usize + 1)
         .map(|value| spell(value, decimals).into())
         .collect();
-    if values.len() > MAX_POINTS as usize { Err(too_many_points(node.span)) } else { Ok(Segment::Values(values)) }
+    if values.len() > MAX_POINTS as usize { Err(too_many_points(node.span)) } else { Ok(Segment::Multiples(values)) }
 }

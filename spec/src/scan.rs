@@ -1,5 +1,7 @@
 //! Finds metrics in a stream of output, in bounded memory.
 
+use crate::metric_regex::{Capture, MetricRegex};
+use crate::number::{Quantity, parse_quantity};
 use regex::bytes::Regex;
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -18,16 +20,9 @@ pub fn plain_text(output: &[u8]) -> Cow<'_, [u8]> {
     TERMINAL_CODES.replace_all(output, |code: &regex::bytes::Captures<'_>| if code[0][0] == b'\r' { "\n" } else { "" })
 }
 
-/// Reads `1,234.5` and `1e3`, and overlooks a full stop, comma or percent sign after the number.
-pub fn parse_number(text: &str) -> Option<f64> {
-    let text = text.trim().trim_end_matches(['.', ',', ';', '%', ')']);
-    // A decimal comma must not pass for a separator: `1,5` isn't 15.
-    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    if whole.split(',').skip(1).any(|group| group.len() != 3) || fraction.contains(',') || whole.starts_with("0,") {
-        return None;
-    }
-    text.replace(',', "").parse().ok().filter(|number: &f64| number.is_finite())
-}
+/// What a log says where it lacks some of the output.
+static GAP: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\n\[berth: [0-9]+ bytes of output were ").expect("the pattern is constant"));
 
 pub struct MetricScanner {
     metrics: Vec<Scanned>,
@@ -38,16 +33,18 @@ pub struct MetricScanner {
 }
 
 struct Scanned {
-    name: String,
-    regex: Regex,
+    source: MetricRegex,
     /// The start of the last match, or of the window: the search resumes here, so that a match can still grow.
     resume: usize,
-    last: Option<String>,
+    last: Option<Capture>,
+    /// Whether output is missing after the last match.
+    is_before_a_gap: bool,
 }
 
 impl MetricScanner {
-    pub fn new(regexes: impl IntoIterator<Item = (String, Regex)>) -> Self {
-        let metrics = regexes.into_iter().map(|(name, regex)| Scanned { name, regex, resume: 0, last: None }).collect();
+    pub fn new(regexes: impl IntoIterator<Item = MetricRegex>) -> Self {
+        let scanned = |source| Scanned { source, resume: 0, last: None, is_before_a_gap: false };
+        let metrics = regexes.into_iter().map(scanned).collect();
         Self { metrics, unfinished: Vec::new(), window: Vec::new() }
     }
 
@@ -78,25 +75,29 @@ impl MetricScanner {
     }
 
     fn scan(&mut self, length: usize) {
+        let known = self.window.len();
         self.window.extend_from_slice(&plain_text(&self.unfinished[..length]));
         self.unfinished.drain(..length);
         let stale = self.window.len().saturating_sub(MAX_MATCH);
         // One byte stays in front of where searches resume, so that `^` and `\b` see what came before.
         let dropped = stale.saturating_sub(1);
+        let before_news = known.saturating_sub(1);
+        let gap = GAP.find_iter(&self.window[before_news..]).last().map(|gap| before_news + gap.start());
         for metric in &mut self.metrics {
             let mut from = metric.resume;
             let mut last = None;
-            while let Some(found) = metric.regex.find_at(&self.window, from) {
+            while let Some(found) = metric.source.regex.find_at(&self.window, from) {
                 last = Some(found.start());
                 from = found.end().max(found.start() + 1);
                 if from > self.window.len() {
                     break;
                 }
             }
-            if let Some(groups) = last.and_then(|start| metric.regex.captures_at(&self.window, start)) {
-                let text = groups.iter().skip(1).flatten().next().map_or(&[][..], |group| group.as_bytes());
-                metric.last = Some(String::from_utf8_lossy(&text[..text.len().min(400)]).into_owned());
+            if let Some(groups) = last.and_then(|start| metric.source.regex.captures_at(&self.window, start)) {
+                metric.last = Some(metric.source.capture(&self.window, &groups));
+                metric.is_before_a_gap &= groups.get_match().end() <= known;
             }
+            metric.is_before_a_gap |= gap > last;
             let resume = match last {
                 Some(start) if start < stale => from.min(self.window.len()),
                 start => start.unwrap_or(metric.resume),
@@ -107,16 +108,26 @@ impl MetricScanner {
     }
 
     /// Each metric's value so far, or the warning that says why it has none.
-    pub fn values(&self) -> impl Iterator<Item = (&str, Result<f64, String>)> {
-        self.metrics.iter().map(|Scanned { name, regex, last, .. }| {
-            let value = match last {
-                Some(text) => parse_number(text).ok_or_else(|| {
-                    let shown: String = text.chars().take(40).collect();
-                    format!("metric `{name}`: its regex captured `{shown}`, which isn't a number")
-                }),
-                None => Err(format!("metric `{name}`: its regex `{regex}` never matched")),
-            };
-            (name.as_str(), value)
+    pub fn values(&self) -> impl Iterator<Item = (&str, Result<Quantity, String>)> {
+        self.metrics.iter().map(|metric| {
+            let name = metric.source.name.as_str();
+            (name, metric.value().map_err(|cause| format!("metric `{name}`: {cause}")))
         })
+    }
+}
+
+impl Scanned {
+    fn value(&self) -> Result<Quantity, String> {
+        match &self.last {
+            None => Err(self.source.why_it_never_matched()),
+            Some(_) if self.is_before_a_gap => Err("its last match may be in the output that the log lacks".to_owned()),
+            Some(Capture::Cut { part, number }) => Err(format!(
+                r"its regex captured `{part}`, which is only a part of `{number}`: write `(\S+)` for all of it"
+            )),
+            Some(Capture::Whole(text)) => parse_quantity(&self.source.name, text).map_err(|why| {
+                let shown: String = text.chars().take(40).collect();
+                format!("its regex captured `{shown}`, which {why}")
+            }),
+        }
     }
 }

@@ -3,10 +3,13 @@
 use crate::command::Command;
 use crate::diagnostic::{Result, Span};
 use crate::field::Field;
-use crate::metric::compile_regex;
+use crate::metric_regex::compile_regex;
 use crate::node::Node;
+use crate::spec::Spec;
 use crate::template::Template;
 use crate::vocabulary::{self, names};
+use regex::Regex;
+use std::sync::LazyLock;
 
 #[derive(Debug)]
 pub struct Server {
@@ -19,14 +22,24 @@ pub struct Server {
     pub(crate) per: Option<(Vec<String>, Span)>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Ready {
     Url(Template),
     Regex(String),
+    /// The port is open, and doesn't answer `GET /health` with a 5xx status.
+    Port(Template),
 }
 
-pub(crate) fn is_url(text: &str) -> bool {
-    text.starts_with("http://") || text.starts_with("https://")
+pub(crate) const OWN_PORT: &str = "$BERTH_PORT";
+
+/// What `ready` is, unless it is a regex.
+pub(crate) fn is_address(text: &str) -> bool {
+    text.starts_with("http://") || text.starts_with("https://") || is_path(text)
+}
+
+fn is_path(text: &str) -> bool {
+    let is_in_a_url = |c: char| c.is_ascii_alphanumeric() || "/-_.~?=&%:${}".contains(c);
+    text.starts_with('/') && !text.ends_with('$') && text.chars().all(is_in_a_url)
 }
 
 impl Server {
@@ -37,7 +50,12 @@ impl Server {
     pub(crate) fn parse(node: &Node) -> Result<Server> {
         node.only_keys("`server`", &names(&[vocabulary::SERVER]))?;
         let ready = |ready: &Node| match ready.text("`ready`")? {
-            text if is_url(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
+            OWN_PORT => Ok(Ready::Port(Field::new("ready", ready)?.template)),
+            path if is_path(path) => {
+                let url = Node::text_at(ready.span, format!("http://localhost:{OWN_PORT}{path}"));
+                Ok(Ready::Url(Field::new("ready", &url)?.template))
+            }
+            text if is_address(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
             text => compile_regex(text, ready.span).map(|_| Ready::Regex(text.to_owned())),
         };
         let per = |per: &Node| {
@@ -52,5 +70,30 @@ impl Server {
             ready_timeout: Field::optional(node, "ready_timeout")?,
             per: node.get("per").map(per).transpose()?,
         })
+    }
+}
+
+static FIXED_PORT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"--port[= ]+["']?([0-9]{2,5})\b"#).expect("the pattern is constant"));
+static CLIENT_OF_OWN_PORT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"(?:[:/]|--port[= ]+)"?\$\{?BERTH_PORT\b"#).expect("the pattern is constant"));
+
+impl Spec {
+    /// `ready`, or else the port that the job shows its server to listen on. With neither, it is ready at once.
+    pub fn readiness(&self) -> Option<Ready> {
+        let server = self.server.as_ref()?;
+        if server.ready.is_some() {
+            return server.ready.clone();
+        }
+        let command = server.run.words().join(" ");
+        let client = self.run.as_ref().map(|run| run.words().join(" ")).unwrap_or_default();
+        let is_in_env = self.env().any(|(_, value)| value.names().contains(&"BERTH_PORT"));
+        let port = match FIXED_PORT.captures(&command) {
+            _ if command.contains("BERTH_PORT") => OWN_PORT,
+            Some(found) => found.get(1)?.as_str(),
+            None if is_in_env || CLIENT_OF_OWN_PORT.is_match(&client) => OWN_PORT,
+            None => return None,
+        };
+        Template::parse(port).ok().map(Ready::Port)
     }
 }

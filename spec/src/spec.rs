@@ -4,11 +4,13 @@ use crate::command::Command;
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::expr::Expr;
 use crate::field::Field;
+use crate::measure::Measure;
 use crate::metric::Metric;
 use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
 use crate::plan::MAX_POINTS;
 use crate::server::Server;
+use crate::slurm::Slurm;
 use crate::sweep::{Names, Sweep};
 use crate::template::Template;
 use crate::units;
@@ -37,6 +39,8 @@ pub struct Spec {
     pub mix_gpu_models: bool,
     pub pin: bool,
     pub requeue_after: Option<Duration>,
+    pub measure: Option<Box<Measure>>,
+    pub slurm: Option<Box<Slurm>>,
     pub metrics: Vec<Metric>,
     pub check: Option<Box<Expr>>,
     /// Whether the job has `sweep` or `repeat`. Its points then have ids of their own, even if there is just one.
@@ -117,6 +121,8 @@ impl Spec {
             mix_gpu_models: constant(root, "mix_gpu_models", units::boolean)?.unwrap_or(false),
             pin: constant(root, "pin", units::boolean)?.unwrap_or(false),
             requeue_after: constant(root, "requeue_after", requeue_after)?.flatten(),
+            measure: root.get("measure").map(Measure::parse).transpose()?.map(Box::new),
+            slurm: root.get("slurm").map(Slurm::parse).transpose()?.map(Box::new),
             metrics: Metric::parse_all(entries(root, "metrics")?)?,
             check: root.get("check").map(|node| expression("check", node)).transpose()?.map(Box::new),
             is_sweep: root.get("sweep").is_some() || repeat > 1,
@@ -143,12 +149,21 @@ impl Spec {
         self.swept.keys().map(|name| &**name).chain(self.derive.iter().map(|(name, ..)| name.as_str())).collect()
     }
 
+    /// The parameters that are written as ranges.
+    pub fn range_params(&self) -> Vec<&str> {
+        self.sweep.range_params().into_iter().collect()
+    }
+
     pub fn env(&self) -> impl Iterator<Item = (&str, &Template)> {
         self.env.iter().map(|(_, field)| (field.name.as_str(), &field.template))
     }
 
     pub(crate) fn field(&self, name: &str) -> Option<&Field> {
         self.fields.iter().find(|(known, _)| *known == name).map(|(_, field)| field)
+    }
+
+    pub fn has_cutoff(&self) -> bool {
+        self.cutoff.is_some()
     }
 
     pub fn has_timeout(&self) -> bool {
@@ -191,7 +206,7 @@ pub(crate) fn expression(name: &str, node: &Node) -> Result<Expr> {
 
 type Parse<T> = std::result::Result<T, String>;
 
-fn constant<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Option<T>> {
+pub(crate) fn constant<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Option<T>> {
     Field::optional(root, name)?.map(|field| field.value(&Params::default(), parse)).transpose()
 }
 

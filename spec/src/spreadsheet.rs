@@ -76,6 +76,35 @@ pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
     Ok(Node { span, kind: Kind::List(rows) })
 }
 
+/// The values of `--sweep`. Without quotes they are trimmed, as cells are.
+pub(crate) fn row(text: &str, span: Span) -> Result<Node> {
+    let error = |message: String| {
+        Diagnostic::new(span, message)
+            .hint(r#"put each value that has a comma in double quotes: 'v="[8,16]","[32,64]"'"#)
+    };
+    let mut reader = csv::ReaderBuilder::new();
+    reader.has_headers(false).terminator(csv::Terminator::Any(0));
+    reader.trim(if text.contains('"') { csv::Trim::None } else { csv::Trim::All });
+    let record = reader.from_reader(text.as_bytes()).into_records().next().transpose();
+    let record = record.map_err(|cause| error(cause.to_string()))?.unwrap_or_default();
+    if (text.starts_with('"') || text.contains(",\"")) && text.matches('"').count() % 2 == 1 {
+        return Err(error("a double quote is never closed".to_owned()));
+    }
+    for (position, value) in record.iter().enumerate() {
+        if value.starts_with(' ') && value.trim_start().starts_with('"') {
+            return Err(error("there is a space before an opening double quote".to_owned()));
+        }
+        let is_cut = |[open, close]: [char; 2]| {
+            let is_closed_later = || record.iter().skip(position + 1).any(|later| later.contains(close));
+            value.contains(open) && !value.contains(close) && is_closed_later()
+        };
+        if !text.contains('"') && [['[', ']'], ['(', ')'], ['{', '}']].into_iter().any(is_cut) {
+            return Err(error(format!("a comma between brackets would cut off `{value}` as a value")));
+        }
+    }
+    Ok(Node { span, kind: Kind::List(record.iter().map(|value| Node::text_at(span, value)).collect()) })
+}
+
 fn check_header(names: &[&str]) -> std::result::Result<(), (String, &'static str)> {
     for (column, name) in names.iter().enumerate() {
         if !is_name(name) {

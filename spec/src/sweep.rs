@@ -8,6 +8,7 @@ use crate::range::{self, RANGE_KEYS};
 use crate::spreadsheet;
 use indexmap::IndexMap;
 use rust_decimal::Decimal;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 const MAX_PARAMS: usize = 256;
@@ -29,6 +30,7 @@ enum Shape {
 #[derive(Debug)]
 pub(crate) enum Segment {
     Values(Vec<Arc<str>>),
+    Multiples(Vec<Arc<str>>),
     Steps { from: Decimal, step: Decimal, count: u64, decimals: u32 },
 }
 
@@ -79,7 +81,7 @@ impl Sweep {
             }
             Shape::Axis(name, segments) => {
                 let value = match segments.find(index) {
-                    (Segment::Values(values), index) => values[index as usize].clone(),
+                    (Segment::Values(values) | Segment::Multiples(values), index) => values[index as usize].clone(),
                     (Segment::Steps { from, step, decimals, .. }, index) => {
                         range::spell(from + step * Decimal::from(index), *decimals).into()
                     }
@@ -107,6 +109,26 @@ impl Sweep {
             Shape::Axis(name, _) if is_named(name) => index,
             Shape::Axis(..) => 0,
         }
+    }
+
+    fn axes(&self) -> Vec<(&str, u64, &Sequence<Segment>)> {
+        match &self.shape {
+            Shape::Product(factors) => factors.iter().flat_map(Sweep::axes).collect(),
+            Shape::Cases(cases) => cases.0.iter().flat_map(|(_, case)| case.axes()).collect(),
+            Shape::Axis(name, segments) => vec![(name, self.len, segments)],
+        }
+    }
+
+    /// The parameters that have several values in one place. The others change only from case to case.
+    pub fn listed_params(&self) -> BTreeSet<&str> {
+        self.axes().into_iter().filter(|(_, len, _)| *len > 1).map(|(name, ..)| name).collect()
+    }
+
+    /// The parameters whose values Berth has spelled.
+    pub fn range_params(&self) -> BTreeSet<&str> {
+        let has_range =
+            |segments: &Sequence<Segment>| segments.0.iter().any(|(_, part)| !matches!(part, Segment::Values(_)));
+        self.axes().into_iter().filter(|(.., segments)| has_range(segments)).map(|(name, ..)| name).collect()
     }
 
     /// The parameters that are written once, with one value, outside any case.
@@ -215,7 +237,7 @@ fn axis(entry: &Entry) -> Result<Sweep> {
             Kind::Map(_) if is_range(item) => {
                 let segment = range::parse(item)?;
                 len += match &segment {
-                    Segment::Values(values) => values.len() as u64,
+                    Segment::Values(values) | Segment::Multiples(values) => values.len() as u64,
                     Segment::Steps { count, .. } => *count,
                 };
                 segments.push((start, segment));

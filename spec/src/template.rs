@@ -32,7 +32,7 @@ impl Template {
         Self::parse_until_brace(&mut text, 0)
     }
 
-    pub(crate) fn literal(text: &str) -> Template {
+    pub fn literal(text: &str) -> Template {
         Template(vec![Part::Text(text.to_owned())])
     }
 

@@ -5,6 +5,7 @@ use crate::diagnostic::{Diagnostic, Span};
 use crate::expr::Expr;
 use crate::metric::MetricSource;
 use crate::server::Ready;
+use crate::slurm::ARRAY_TASK;
 use crate::spec::Spec;
 use crate::template::{Template, name_length};
 use std::collections::BTreeSet;
@@ -22,8 +23,41 @@ impl Spec {
 
     /// A script may read any parameter from its environment, so only those that are plainly for `run` are left out.
     pub(crate) fn params_a_server_may_read(&self) -> Vec<&str> {
-        let (by_server, by_run) = (self.named_by_server(), self.run.as_ref().map(named_by).unwrap_or_default());
+        let (by_server, by_run) = (self.named_by_server(), self.named_by_run());
         self.param_names().into_iter().filter(|name| by_server.contains(name) || !by_run.contains(name)).collect()
+    }
+
+    /// The parameters that points must agree on to share a server: `per`, and all that may reach it in other ways.
+    pub(crate) fn server_params(&self) -> Option<Vec<&str>> {
+        let (per, _) = self.server.as_ref()?.per.as_ref()?;
+        let mut reaching = self.named_by_server();
+        reaching.extend(self.env().flat_map(|(_, template)| template.names()));
+        let by_run = self.named_by_run();
+        // A name in capitals that `run` doesn't have is meant as a variable, such as `VLLM_ATTENTION_BACKEND`.
+        let is_a_variable = |name: &str| name.len() > 3 && !name.contains(char::is_lowercase) && !by_run.contains(name);
+        let mut names = self.param_names();
+        names.retain(|name| per.iter().any(|listed| listed == name) || reaching.contains(name) || is_a_variable(name));
+        Some(names)
+    }
+
+    fn named_by_run(&self) -> BTreeSet<&str> {
+        let mut names = self.run.as_ref().map(named_by).unwrap_or_default();
+        if let Some(slurm) = &self.slurm {
+            names.insert(ARRAY_TASK);
+            names.extend(slurm.script.iter().flat_map(|script| named_in(script, false)));
+        }
+        names
+    }
+
+    /// Adds the parameters that the derived ones among `names` are computed from.
+    pub(crate) fn through_derive<'a>(&'a self, mut names: Vec<&'a str>) -> Vec<&'a str> {
+        // Each reads only those before it.
+        for (name, _, expr) in self.derive.iter().rev() {
+            if names.contains(&name.as_str()) {
+                names.extend(expr.names());
+            }
+        }
+        names
     }
 
     pub(crate) fn named_by_server(&self) -> BTreeSet<&str> {
@@ -89,7 +123,8 @@ impl Spec {
     pub(crate) fn unused_parameters(&self) -> Vec<Diagnostic> {
         let mut used = self.named_by_server();
         let server = self.server.as_ref();
-        used.extend(self.run.iter().chain(server.and_then(|server| server.reset.as_ref())).flat_map(named_by));
+        used.extend(self.named_by_run());
+        used.extend(server.iter().flat_map(|server| &server.reset).flat_map(named_by));
         let fields = self.fields.iter().map(|(_, field)| field).chain(self.env.iter().map(|(_, field)| field));
         used.extend(
             fields.chain(server.and_then(|s| s.ready_timeout.as_ref())).flat_map(|field| field.template.names()),
@@ -118,24 +153,25 @@ impl Spec {
     }
 }
 
-/// The names that a command seems to read: `$a`, `${a}`, `{a}`, `"a"` as in `environ["a"]`, and any in `$(( ))`.
 fn named_by(command: &Command) -> BTreeSet<&str> {
+    command.words().iter().flat_map(|text| named_in(text, matches!(command, Command::Exec(_)))).collect()
+}
+
+/// The names that a command's text seems to read: `$a`, `${a}`, `{a}`, `"a"` as in `environ["a"]`, and any in `$(( ))`.
+fn named_in(text: &str, has_placeholders: bool) -> BTreeSet<&str> {
     let mut names = BTreeSet::new();
-    for text in command.words() {
-        let (mut at, mut in_arithmetic) = (0, false);
-        while at < text.len() {
-            let (before, rest) = text.split_at(at);
-            let length = name_length(rest);
-            in_arithmetic = (in_arithmetic || rest.starts_with("((")) && !rest.starts_with("))");
-            let within = |open: char, close: char| before.ends_with(open) && rest[length..].starts_with(close);
-            let is_variable = before.ends_with('$') || before.ends_with("${") || before.ends_with("${#");
-            let is_placeholder = matches!(command, Command::Exec(_)) && within('{', '}');
-            if length > 0 && (is_variable || is_placeholder || in_arithmetic || within('"', '"') || within('\'', '\''))
-            {
-                names.insert(&rest[..length]);
-            }
-            at = text.ceil_char_boundary(at + length.max(1));
+    let (mut at, mut in_arithmetic) = (0, false);
+    while at < text.len() {
+        let (before, rest) = text.split_at(at);
+        let length = name_length(rest);
+        in_arithmetic = (in_arithmetic || rest.starts_with("((")) && !rest.starts_with("))");
+        let within = |open: char, close: char| before.ends_with(open) && rest[length..].starts_with(close);
+        let is_variable = before.ends_with('$') || before.ends_with("${") || before.ends_with("${#");
+        let is_placeholder = has_placeholders && within('{', '}');
+        if length > 0 && (is_variable || is_placeholder || in_arithmetic || within('"', '"') || within('\'', '\'')) {
+            names.insert(&rest[..length]);
         }
+        at = text.ceil_char_boundary(at + length.max(1));
     }
     names
 }

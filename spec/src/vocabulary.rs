@@ -96,8 +96,14 @@ const OWN_SYNTAX: &[Word] = &[
     word("derive", Mapping, "Parameters that are computed from others"),
     word("where", Value, "Keep the points for which this expression holds"),
     word("cutoff", Fields(CUTOFF), "End a series of points once a condition holds"),
-    word("warmup", Fields(WARMUP), "A run on each node before its first point, with no row in the results"),
+    word(
+        "warmup",
+        Fields(WARMUP),
+        "A run before the first point on each node or shared server, with no row in the results",
+    ),
     word("server", Fields(SERVER), "Started before the command, and stopped after it"),
+    word("measure", Fields(MEASURE), "Measure energy, power and peaks only between two lines of the output"),
+    word("slurm", Fields(SLURM), "What `ctl submit` keeps of a Slurm script"),
     word("metrics", Metrics, "Numbers for the results: a regex on the output, {file: …, key: …} or {expr: …}"),
     word("check", Value, "An expression that must hold, or the point has failed"),
 ];
@@ -105,10 +111,22 @@ const OWN_SYNTAX: &[Word] = &[
 pub(crate) const SERVER: &[Word] = &[
     COMMAND,
     IMAGE,
-    word("ready", Value, "A URL that answers, or a regex on its log, once it is ready"),
+    word("ready", Value, "A URL or a path such as /health that answers, or a regex on its log, once it is ready"),
     word("ready_timeout", Value, "How long it may take to be ready"),
     word("reset", Values, "A command that is run between the points that share it"),
     word("per", Values, "Points that agree on these parameters share one server"),
+];
+
+pub(crate) const MEASURE: &[Word] = &[
+    word("from", Value, "A regex. The window begins at the first line that matches"),
+    word("to", Value, "A regex. The window ends at the last line that matches"),
+];
+
+pub(crate) const SLURM: &[Word] = &[
+    word("script", Value, "The script's text. `run` finds a copy at $BERTH_SCRIPT"),
+    word("output", Value, "A file that gets the output too, with Slurm's % patterns"),
+    word("error", Value, "The same for standard error, if it goes apart"),
+    word("append", SWITCH, "Add to those files, in place of emptying them first"),
 ];
 
 pub(crate) const CUTOFF: &[Word] = &[
@@ -120,7 +138,7 @@ pub(crate) const WARMUP: &[Word] =
     &[word("with", Mapping, "Its parameters. The rest come from the first point"), TIMEOUT, STOP_SIGNAL];
 
 pub(crate) const METRIC: &[Word] = &[
-    word("file", Value, "A pattern for a JSON file, in the output directory or else in `workdir`"),
-    word("key", Value, "The number's path in that file, such as a.b.0"),
+    word("file", Value, "A pattern for a JSON or CSV file, in the output directory or else in `workdir`"),
+    word("key", Value, "The number's path in that file, such as a.b.0, or its column"),
     word("expr", Value, "An expression over parameters and other metrics"),
 ];

@@ -12,7 +12,7 @@ const IN_USE: [(&str, &str); 4] = [
     ("metrics", "\n  throughput: 'Throughput: (\\S+)'"),
 ];
 
-const ON_OFFER: [(&str, &str); 12] = [
+const ON_OFFER: [(&str, &str); 13] = [
     ("gpu_memory", " 40GiB"),
     ("timeout", " 2h"),
     ("retries", " 1"),
@@ -22,10 +22,8 @@ const ON_OFFER: [(&str, &str); 12] = [
     ("where", " batch < 4"),
     ("repeat", " 3"),
     ("power_limit", " 250W"),
-    (
-        "server",
-        "\n  run: vllm serve \"$MODEL\" --port $BERTH_PORT\n  ready: http://127.0.0.1:$BERTH_PORT/health\n  per: []",
-    ),
+    ("server", "\n  run: vllm serve \"$MODEL\" --port $BERTH_PORT\n  ready: /health\n  per: []"),
+    ("measure", " {from: ^running, to: ^Throughput}"),
     ("check", " throughput > 0"),
     ("cutoff", " {axis: batch, when: throughput > 1000}"),
 ];

@@ -81,7 +81,7 @@ fn what_would_quietly_mean_something_else_is_pointed_out() {
 
 #[test]
 fn per_may_leave_out_what_it_determines() {
-    let yaml = "run: b $rate\nserver: {run: s $model $len, per: [model]}\nsweep: {rate: [1, 2], c: [{model: a, len: 1}, {model: b, len: 2}]}";
+    let yaml = "run: b $rate\nserver: {run: s $model $len, ready: up, per: [model]}\nsweep: {rate: [1, 2], c: [{model: a, len: 1}, {model: b, len: 2}]}";
     assert_eq!(warnings(yaml), [""; 0]);
     assert!(error("run: b\nenv: {M: $m}\nserver: {run: s $M, per: []}\nsweep: {m: [a, b]}").contains("leaves out `m`"));
 }
@@ -91,4 +91,14 @@ fn a_comma_in_an_expression_and_a_variable_in_a_value_are_pointed_out() {
     assert!(error("run: x\nmetrics: {a: {expr: round(b, 2)}}").contains("single quotes"));
     let warnings = submit("run: x $out\nenv: {DAY: 1}\nsweep: {out: ['a_${DAY}', $5]}", &[]).unwrap().warnings;
     assert_eq!(warnings[0].message, "`$DAY` in a value of `out` stays as it is");
+}
+
+#[test]
+fn a_part_of_a_name_and_a_command_in_the_background_are_named_at_submit() {
+    let cutoff = "run: b $r\nsweep: {r: [1, 2]}\nmetrics: {p99_ms: 'p99 (\\S+)'}\ncutoff: {axis: r, when: p99 > 5}";
+    assert!(error(cutoff).ends_with("did you mean `p99_ms`?"));
+    assert!(error("run: b\nserver: {run: x &}").contains("remove the `&`"));
+    assert!(warnings("run: nohup x &")[0].starts_with("`run` ends with `&`"));
+    assert!(error("run: b\nmeasure: {from: 'a|'}").contains("matches even an empty line"));
+    assert!(error("run: b\ncheck: measured_s > 1").contains("add `measure`"));
 }

@@ -155,3 +155,73 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_values_of_a_flag_are_split_as_a_row_of_csv_is() {
+    let values = |flag: &str| points_with("sweep: {v: 0}", &[flag]);
+    assert_eq!(values(r#"v="[8,16]","[32,64]""#), ["v=[8,16]", "v=[32,64]"]);
+    assert_eq!(values(r#"v=a,"say ""hi"", twice",,b"#), ["v=a", "v=say \"hi\", twice", "v=", "v=b"]);
+    assert_eq!(values("v=1, 2"), ["v=1", "v=2"]);
+    for flag in ["v=[8,16],[32,64]", "v=a,(8,16)", r#"v="a,b"#, r#"v=a, "b,c""#] {
+        assert!(submit("run: x", &[flag]).err().unwrap().contains("in double quotes"), "{flag}");
+    }
+}
+
+#[test]
+fn inf_is_a_number_above_all_others() {
+    let yaml = "sweep: {rate: [1, 4, inf]}\nderive: {n: 'min(rate * 10, 99)', gap: 1 / rate}\nwhere: rate > 2";
+    assert_eq!(points_with(yaml, &[]), ["rate=4 n=40 gap=0.25", "rate=inf n=99 gap=0"]);
+    assert_eq!(points_with("sweep: {rate: [-inf, 1, Infinity]}\nwhere: rate < inf && rate != -inf", &[]), ["rate=1"]);
+}
+
+/// The points of each `cutoff` series, such as `1 2|3`.
+fn series(sweep: &str) -> String {
+    let plan = submit(&format!("run: x\ncutoff: {{axis: r, when: failed}}\nsweep: {sweep}"), &[]).unwrap().plan;
+    let firsts = (1..=plan.total()).filter(|point| plan.series_neighbours(*point).0.is_none());
+    let from = |first| std::iter::successors(Some(first), |point| plan.series_neighbours(*point).1);
+    berth_spec::units::joined(firsts.map(|first| berth_spec::units::joined(from(first), " ")), "|")
+}
+
+#[test]
+fn a_parameter_that_only_moves_with_the_axis_belongs_to_it() {
+    for (sweep, expected) in [
+        ("[{r: 1, p: 300}, {r: 2, p: 600}]", "1 2"),
+        ("[{r: 1, p: 3, label: low}, {r: 2, p: 6, label: high}]", "1 2"),
+        ("[{r: 1, p: 3}, {r: 2, p: 3}, {r: 4, p: 6}]", "1 2 3"),
+        ("{tp: [1, 2], load: [{r: 1, p: 3}, {r: 2, p: 6}]}", "1 2|3 4"),
+        ("[{tp: 1, r: 1, p: 3}, {tp: 2, r: 1, p: 5}, {tp: 1, r: 2, p: 6}, {tp: 2, r: 2, p: 9}]", "1 3|2 4"),
+        ("[{tp: 1, r: 1, p: 3}, {tp: 1, r: 2, p: 6}, {tp: 2, r: 3, p: 3}, {tp: 2, r: 4, p: 6}]", "1 2|3 4"),
+        ("[{tp: 1, r: [1, 2]}, {tp: 2, r: 4}]", "1 2|3"),
+        ("[{m: a, r: 1}, {m: a, r: 2}, {m: b, r: 4}]", "1 2|3"),
+        ("[{m: a, r: 1}, {m: b, r: 1}]", "1|2"),
+    ] {
+        assert_eq!(series(sweep), expected, "{sweep}");
+    }
+}
+
+#[test]
+fn whatever_may_reach_a_server_gets_a_server_for_each_value() {
+    let groups = |yaml: &str| {
+        let plan = submit(&format!("{yaml}\nrun: bench $rate"), &[]).unwrap().plan;
+        (1..=plan.total()).map(|point| plan.server_group(point).unwrap()).collect::<Vec<_>>()
+    };
+    for yaml in [
+        "sweep: {be: [a, b], rate: [1, 2]}\nenv: {BACKEND: $be}\nserver: {run: s, per: []}",
+        "sweep: {be: [a, b], rate: [1, 2]}\nderive: {is_a: be == 'a'}\nenv: {A: $is_a}\nserver: {run: s, per: []}",
+        "sweep: {VLLM_BACKEND: [a, b], rate: [1, 2]}\nserver: {run: s, per: []}",
+        "sweep: {be: [a, b], rate: [1, 2]}\nserver: {run: ./serve.sh, per: []}",
+    ] {
+        assert_eq!(groups(yaml), [0, 0, 1, 1], "{yaml}");
+    }
+    let by_round = submit("repeat: 2\nrun: x\nserver: {run: s --seed $BERTH_REPEAT, per: []}", &[]);
+    assert!(by_round.err().unwrap().contains("shared between rounds"));
+}
+
+#[test]
+fn a_servers_warm_up_keeps_that_servers_parameters() {
+    let yaml = "sweep: {s: [1, 2], rate: [1, 2]}\nrun: b $rate\nserver: {run: s $s, per: [s]}\nwarmup:";
+    let plan = submit(&format!("{yaml} {{with: {{rate: 9}}}}"), &[]).unwrap().plan;
+    assert_eq!((plan.server_warmup(3).unwrap().params.to_string().as_str(), plan.warms_nodes()), ("s=2 rate=9", false));
+    let plan = submit(&format!("{yaml} {{with: {{rate: 9, s: 7}}}}"), &[]).unwrap().plan;
+    assert_eq!((plan.server_warmup(3).unwrap().params.to_string().as_str(), plan.warms_nodes()), ("s=2 rate=9", true));
+}

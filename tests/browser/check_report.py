@@ -250,6 +250,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("report", type=Path, metavar="FILE.html")
     parser.add_argument("--expect-plots", metavar="A,B", help="accept any report that plots these metrics")
+    parser.add_argument("--expect-ticks", metavar="A,B", help="the labels on the x axis of the first plot")
     parser.add_argument("--screenshot", type=Path, metavar="F.png", help="save a picture of the top of the page")
     args = parser.parse_args()
     if not args.report.is_file():
@@ -258,6 +259,9 @@ def main():
     with open_page(args.report) as page:
         if args.screenshot:
             save_screenshot(page, args.screenshot)
+        if args.expect_ticks is not None:
+            ticks = page.texts("#plots figure:first-child .x-axis .tick")
+            expect_equal("x ticks", ticks, args.expect_ticks.split(","))
         if args.expect_plots is not None:
             check_plots_have_points(page, args.expect_plots.split(","))
         else:

@@ -132,7 +132,7 @@ fn a_script_from_windows_or_for_slurm_gets_a_warning_and_a_failure_points_to_its
     cluster.write("crlf.sh", "#!/bin/sh\r\ntrue\r\n");
     assert_has(cluster.fails(127, "ctl submit --wait -- ./crlf.sh"), "Windows line endings");
     cluster.write("train.sbatch", "#SBATCH --gres=gpu:2\necho no; false");
-    let said = cluster.fails(1, "ctl submit --wait --run 'bash train.sbatch'");
-    assert_has(&said, "#SBATCH lines in `train.sbatch` have no effect");
+    let said = cluster.fails(1, "ctl submit --wait --run 'cd . && bash train.sbatch'");
+    assert_has(&said, "only if it is the job's own script: `ctl submit train.sbatch`");
     assert_has(&said, "`ctl logs 2` shows its output");
 }

@@ -18,7 +18,7 @@ fn a_container_has_its_gpus_its_users_ids_and_shared_memory() {
     let ids = cluster.ok("id -u berth-ann; id -G berth-ann");
     assert_eq!(
         (outcome.status, outcome.stdout),
-        (3, format!("1 3 / 0,1 yes not inherited\n{ids}\n")),
+        (3, format!("1 3 / yes not inherited\n{ids}\n")),
         "{}",
         outcome.stderr
     );

@@ -171,11 +171,16 @@ fn the_vllm_example_loads_once_for_each_size_and_stops_at_the_latency_bound() {
     let nvml = FakeNvml::new(4);
     let mut cluster = Cluster::on_nvml(&nvml);
     cluster.write("health", "");
-    cluster.write("bin/curl", "#!/bin/sh");
-    cluster.write("bin/vllm", r#"#!/bin/bash
+    cluster.write("bin/curl", "#!/bin/sh\necho \"{\\\"success\\\":${RESET:-true}}\"");
+    cluster.write(
+        "bin/vllm",
+        r#"#!/bin/bash
         if [ $1 = serve ]; then echo $4 >> loads; exec python3 -m http.server -b 127.0.0.1 $8; fi
-        printf 'Successful requests:   500\nOutput token throughput (tok/s):   100.00\nPeak output token throughput (tok/s): 999\n'
-        echo "P99 TTFT (ms):   $((rate * 1200 / tp))""#);
+        echo Starting main benchmark run...; sleep 0.3; echo ====== Serving Benchmark Result ======
+        printf "Successful requests:   ${SERVED:-500}\nTotal generated tokens:   30\n"
+        printf 'Output token throughput (tok/s):   100.00\nPeak output token throughput (tok/s): 999\n'
+        echo "P99 TTFT (ms):   $((rate * 1200 / tp))""#,
+    );
     cluster.export("HF_TOKEN", "hf_0123456789secret");
     let rows = cluster.results(
         &cluster.ok(&format!("ctl submit -f {}/examples/vllm-serving.yaml --max-parallel 1", repository().display())),
@@ -183,6 +188,15 @@ fn the_vllm_example_loads_once_for_each_size_and_stops_at_the_latency_bound() {
     assert_eq!(cluster.read("loads"), "4\n2\n");
     let ran: Vec<_> = rows.into_iter().filter(|row| row["state"] == "succeeded").collect();
     assert_eq!(column(&ran, "/params/rate"), "1 2 4 8 1 2 4 8 1 2 4 8 1 2 4 1 2 4 1 2 4");
-    assert!(ran.iter().all(|row| row["metrics"]["j_per_token"].as_f64()
-        == row["metrics"]["avg_power_w"].as_f64().map(|watts| watts / 100.0)));
+    for metrics in ran.iter().map(|row| &row["metrics"]) {
+        assert_eq!(metrics["j_per_token"].as_f64(), Some(metrics["energy_j"].as_f64().unwrap() / 30.0));
+    }
+
+    let states = |variable: &str| {
+        let flags = "--where 'tp == 4 && watts == 300 && rate <= 2'";
+        let id = cluster
+            .ok(&format!("{variable} ctl submit -f {}/examples/vllm-serving.yaml {flags}", repository().display()));
+        column(&cluster.results(&id), "/state")
+    };
+    assert_eq!([states("RESET=false"), states("SERVED=1")], ["succeeded failed", "failed failed"]);
 }

@@ -10,8 +10,8 @@ fn use_a_shell(cluster: &Cluster, flags: &str) {
     terminal.enter(&format!("SHELL=/bin/bash ann shell --gpus 2 {flags}; echo status $?"));
     terminal.await_text("needs 2 GPUs");
     cluster.ok("touch go");
-    terminal.enter("echo GPUs $CUDA_VISIBLE_DEVICES as $(id -u) at $(stty size)");
-    terminal.await_text(&format!("GPUs 0,1 as {} at 24 80", cluster.ok("id -u berth-ann")));
+    terminal.enter("echo GPUs $BERTH_GPU_IDS as $(id -u) at $(stty size)");
+    terminal.await_text(&format!("GPUs 0 1 as {} at 24 80", cluster.ok("id -u berth-ann")));
     terminal.enter("until [ \"$(stty size)\" = '30 100' ]; do sleep 0.02; done; sh -c 'echo re$0; sleep 600' sized");
     terminal.tmux(&["resize-window", "-x", "100", "-y", "30"]);
     terminal.await_text("resized");
@@ -57,7 +57,8 @@ fn a_shell_whose_user_goes_while_it_waits_is_cancelled() {
 
 #[test]
 fn exec_runs_beside_a_job_and_ends_with_it() {
-    let Some(cluster) = Cluster::simulated(2).with_users() else { return };
+    let nvml = berth_tests::FakeNvml::new(2);
+    let Some(cluster) = Cluster::on_nvml(&nvml).with_users() else { return };
     cluster.ok(&format!("ann submit --gpu-ids 1 --run 'echo > begun; {AWAIT_GO}'"));
     cluster.await_line("begun");
     let outcome = cluster.run("echo in | ann exec 1 -- sh -c 'cat; id -un; echo $CUDA_VISIBLE_DEVICES >&2; exit 5'");

@@ -7,7 +7,8 @@ use serde_json::json;
 
 #[test]
 fn a_job_sees_its_submitters_world_and_its_own_resources() {
-    let cluster = Cluster::simulated(4);
+    let nvml = berth_tests::FakeNvml::new(4);
+    let cluster = Cluster::on_nvml(&nvml);
     cluster.write("job.yaml", r#"
 gpus: 2
 gpu_ids: [1, 3]

@@ -10,13 +10,12 @@ fn blocks(page: &Path, language: &str) -> Vec<String> {
     text.split(&format!("```{language}\n")).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
 }
 
-/// The README's first block, after the line that installs `ctl`.
+/// The README's first command, with an installed `ctl` and its examples in place of the checkout.
 fn run_quickstart(shell: &Shell) {
     let quickstart = blocks("README.md".as_ref(), "sh").remove(0);
-    let (install, rest) = quickstart.split_once('\n').unwrap();
-    assert!(install.starts_with("cargo install --locked --path ctl"));
-    let table = shell.ok(&format!("set -e\n{rest}"));
-    assert_eq!(table.lines().filter(|row| row.contains("succeeded")).count(), 3, "{table}");
+    let arguments = quickstart.lines().next().unwrap().strip_prefix("cargo run --locked -- ").unwrap();
+    let table = shell.ok(&format!("cd usr/share/doc/berth; ctl {arguments}"));
+    assert_eq!(table.lines().filter(|row| row.contains("succeeded")).count(), 6, "{table}");
 }
 
 #[test]
@@ -32,7 +31,7 @@ fn the_quickstart_runs_from_the_tarball_and_from_the_deb() {
         shell.ok(unpack);
         shell.export("PATH", format!("{}:/usr/bin:/bin", shell.path("usr/bin").display()));
         run_quickstart(&shell);
-        shell.ok("ctl submit -f usr/share/doc/berth/examples/quickstart.yaml --simulate-gpus 2 --wait");
+        shell.ok("ctl init; ctl submit -f job.yaml --simulate-gpus 4 --wait");
         shell.ok("ls usr/share/{man/man1/ctl-submit.1.gz,bash-completion/completions/ctl} usr/lib/systemd/system/berth-agent.service");
     }
 }
@@ -79,7 +78,10 @@ fn every_job_file_in_the_manual_and_the_examples_is_accepted() {
 fn the_readmes_script_and_its_job_file_give_the_same_numbers() {
     let cluster = Cluster::simulated(2);
     cluster.write("bin/nvidia-smi", "#!/bin/sh\nprintf '0, 3\\n1, 3\\n'");
-    cluster.write("bin/python", "#!/bin/bash\necho \"Throughput: $(($3 * 7 + $5)).5 tokens/s\"");
+    cluster.write(
+        "bin/python",
+        "#!/bin/bash\necho Generating; echo Generated 9 tokens; echo \"Throughput: $(($3 * 7 + $5)).5 tokens/s\"",
+    );
     cluster.write("before.sh", &blocks("README.md".as_ref(), "bash")[0]);
     cluster.write("after.yaml", &blocks("README.md".as_ref(), "yaml")[0]);
     cluster.ok("bash before.sh; ctl submit -f after.yaml --wait");
@@ -106,7 +108,7 @@ fn python_drives_a_cluster_from_the_proto_files() {
 #[test]
 fn every_link_in_the_manual_leads_somewhere() {
     let pages = files_under(&repository().join("docs")).into_iter().filter(|page| page.extension().unwrap() == "md");
-    for page in pages.chain(["README.md", "CONTRIBUTING.md"].map(|name| repository().join(name))) {
+    for page in pages.chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|name| repository().join(name))) {
         let text = std::fs::read_to_string(&page).unwrap();
         let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
         for link in links.filter(|link| !link.starts_with("http")) {

@@ -2,7 +2,7 @@
 
 use crate::results::{check_report, has_browser};
 use crate::{assert_has, column};
-use berth_tests::{Cluster, Etcd, has, repository};
+use berth_tests::{Cluster, Etcd, FakeNvml, has, repository};
 use std::path::PathBuf;
 
 /// Where `tests/install-models` put them.
@@ -40,13 +40,20 @@ fn tensor_parallel_inference_runs_across_two_agents_under_etcd() {
 #[test]
 fn a_real_server_starts_once_and_is_measured_at_each_rate() {
     let Some(cache) = models() else { return };
-    let cluster = Cluster::simulated(2);
+    let nvml = FakeNvml::new(2);
+    let cluster = Cluster::on_nvml(&nvml);
     let (cache, repository) = (cache.display(), repository().display());
     let table = cluster.ok(&format!("cd {repository}; PATH={cache}/llama/bin:$PATH GGUF={cache}/smol.gguf ctl submit -f examples/llama-server.yaml --wait"));
     let rows = cluster.results("1");
     for metric in ["tokens_per_s", "median_latency_ms", "p99_ttft_ms"] {
         assert_has(&table, metric);
         assert!(rows.iter().all(|row| row["metrics"][metric].as_f64() > Some(0.0)), "{table}");
+    }
+    // The load is 5 s of requests for 16 tokens each, and the fake GPU draws 50 W.
+    assert_eq!([column(&rows, "/metrics/tokens"), column(&rows, "/metrics/failed_requests")], ["48 80 160", "0 0 0"]);
+    for row in &rows {
+        let metric = |name: &str| row["metrics"][name].as_f64().unwrap();
+        assert!((metric("j_per_token") * metric("tokens_per_s") / 50.0 - 1.0).abs() < 0.05, "{table}");
     }
     assert_eq!(cluster.ok("ctl logs 1 --server | cut -d' ' -f1 | sort -u"), "[1.1]", "a second server has a log");
     if has_browser() {

@@ -166,7 +166,7 @@ fn a_limit_out_of_range_or_without_the_right_is_refused_at_submit() {
 fn energy_is_counted_through_a_restart_of_the_agent_unless_the_run_ends_meanwhile() {
     for ends_meanwhile in [false, true] {
         let mut job = start("", "true");
-        wait_until("the counters are noted", || job.cluster.run("ls ../a/tasks/*.run/energy.json").status == 0);
+        wait_until("the counters are noted", || job.cluster.run("ls ../a/tasks/*.run/window.json").status == 0);
         job.cluster.agents[0].kill();
         // Twice the idle power for two seconds, which only the counters know of.
         job.cluster.ok("now=$(date +%s%N); echo $now 100 $((now + 2000000000)) 50 | tee $NVML/{0,1}/power; sleep 2.2");

@@ -43,7 +43,7 @@ metrics: {m: 'got (\S+)', none: '(z)'}
     let show = |format| cluster.ok(&format!("ctl results 1 --columns id,p,m,none --format {format}"));
     insta::assert_snapshot!(["table", "md", "csv"].map(show).join("\n\n"));
     let header = "id,state,p,m,none,duration_s,energy_j,avg_power_w,peak_memory_mib,node,gpu_model,gpu_ids,driver,power_limit_w,\
-                  peak_temperature_c,mean_clock_mhz,git_commit,warnings,reason";
+                  peak_temperature_c,mean_clock_mhz,git_commit,warnings,reason,job,point,repeat,started_at,reused_from";
     assert_eq!(cluster.ok("ctl results 1 --format csv").lines().next(), Some(header));
     assert_eq!(cluster.results("1")[5]["params"]["p"], "two\nlines \x1b[31m\"");
 }

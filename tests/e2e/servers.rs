@@ -140,3 +140,63 @@ fn a_warm_up_warms_the_shared_server_and_its_failure_is_a_warning() {
     assert_eq!(rows[0]["warnings"][0], "the warm-up on node a failed: exit status 1");
     assert_eq!((cluster.read("events").as_str(), cluster.ok("ctl logs 1.0").as_str()), ("start\n", "cold"));
 }
+
+#[test]
+fn each_shared_server_is_warmed_up_with_its_own_parameters_before_its_first_point() {
+    let cluster = Cluster::simulated(1);
+    let rows = cluster.results(&cluster.submit(
+        "
+sweep: {s: [1, 2], rate: [1, 2]}
+server: {run: echo start $s >> events; echo up; sleep 600, ready: up, per: [s]}
+warmup: {with: {rate: 9}}
+run: echo $BERTH_POINT $s $rate >> events; [ $s$rate != 29 ]",
+    ));
+    assert_eq!(cluster.read("events"), "start 1\n0 1 9\n1 1 1\n2 1 2\nstart 2\n0 2 9\n3 2 1\n4 2 2\n");
+    assert_eq!(column(&rows[..2], "/warnings"), "[] []");
+    assert_has(&rows[3]["warnings"], "the warm-up on node a failed");
+}
+
+/// As llama-server does, it opens its port at once, and answers 503 while it loads.
+const LOADING_SERVER: &str = r#"#!/usr/bin/env python3
+import http.server, os, pathlib
+class Handler(http.server.BaseHTTPRequestHandler):
+    asked = 0
+    def do_GET(self):
+        Handler.asked += self.path == "/health"
+        if Handler.asked == 5:
+            pathlib.Path(os.environ["BERTH_SCRATCH"], "loaded").touch()
+        self.send_response(503 if Handler.asked < 5 else int(os.environ["STATUS"]))
+        self.end_headers()
+http.server.HTTPServer(("127.0.0.1", int(os.environ["BERTH_PORT"])), Handler).serve_forever()
+"#;
+
+#[test]
+fn a_server_that_answers_503_isnt_ready_and_ready_may_be_a_path() {
+    if !has_program("python3") {
+        return;
+    }
+    let cluster = Cluster::simulated(1);
+    cluster.write("serve.py", LOADING_SERVER);
+    for server in [
+        "run: STATUS=404 ./serve.py $BERTH_PORT",
+        "run: STATUS=200 ./serve.py",
+        "run: STATUS=200 ./serve.py, ready: /health",
+    ] {
+        let id = cluster.submit(&format!("server: {{{server}}}\nrun: test -e $BERTH_SCRATCH/loaded"));
+        assert_eq!(column(&cluster.results(&id), "/state"), "succeeded", "{server}");
+    }
+}
+
+#[test]
+fn repeats_run_in_rounds_even_on_pinned_shared_servers_and_the_rows_show_it() {
+    let cluster = Cluster::simulated(2);
+    let job = "sweep: {m: [A, B]}\nrepeat: 3\npin: true\nserver: {run: sleep 600, per: [m]}\nrun: printf $m >> order";
+    let rows = cluster.results(&cluster.submit(job));
+    assert_eq!(cluster.read("order"), "ABABAB");
+    assert_eq!(
+        ["/job", "/point", "/repeat"].map(|field| column(&rows, field)),
+        ["1 1 1 1 1 1", "1 2 3 4 5 6", "1 1 2 2 3 3"]
+    );
+    assert!(rows.iter().map(|row| row["started_at"].as_str().unwrap()).is_sorted());
+    assert_has(cluster.ok("ctl results 1 --format csv | head -1"), ",job,point,repeat,started_at");
+}

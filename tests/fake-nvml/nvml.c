@@ -8,14 +8,18 @@
 //   N/processes              lines of "PID MIB"
 //   N/limit_mw, N/clock_mhz  what was set; N/set_error refuses a change, and N/sticky ignores it
 //   N/power                  lines of "UNIX_NS WATTS", after 50 W; N/no_counter and N/no_power hide a sensor
+//   N/losses                 lines of "UNIX_NS MILLIJOULES" that the energy counter has lost
+//   N/calls                  if it exists, it gets a line for each read of the counter, the power or the processes
 //   N/throttle, N/nvlink     the reasons' bits; GPUs with the same number above 0 are linked
 //   N/mig, N/ecc_errors      1 for MIG mode; the uncorrected errors so far
 //   N/cpus                   the CPUs that are near it, as a bit mask
 //   N/xid                    an Xid, which is delivered once and then removed
 //
-// As on real GPUs, the energy counter moves every 100 ms, and power is the mean over the last second.
+// As on real GPUs, the energy counter moves every 100 ms, and power is the mean over the last second. As was measured on
+// an RTX 4090, each read of the counter costs it 10 ms of energy.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -96,6 +100,23 @@ static long double joules_until(Device gpu, long long end) {
   return joules + (long double)(end - since) * watts / SECOND;
 }
 
+static long long millijoules_lost_until(Device gpu, long long end) {
+  FILE *file = open_file(gpu, "losses", "re");
+  long long lost = 0, at, millijoules;
+  while (file && fscanf(file, "%lld %lld", &at, &millijoules) == 2) lost += at < end ? millijoules : 0;
+  if (file) fclose(file);
+  return lost;
+}
+
+static void note_call(Device gpu, const char *what) {
+  char path[4096];
+  locate(path, gpu, "calls");
+  int file = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+  if (file < 0) return;
+  dprintf(file, "%s\n", what);
+  close(file);
+}
+
 #define ANSWER(value) return *out = (value), status(gpu)
 
 int nvmlInit_v2(void) { return number(NO_GPU, "init_error", OK); }
@@ -132,6 +153,7 @@ int nvmlDeviceGetMemoryInfo_v2(Device gpu, Memory *out) {
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device gpu, unsigned *count, Process *out) {
+  note_call(gpu, "processes");
   FILE *file = open_file(gpu, "processes", "re");
   unsigned room = *count, pid;
   unsigned long long mib;
@@ -143,13 +165,20 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Device gpu, unsigned *count, Process
 
 int nvmlDeviceGetPowerUsage(Device gpu, unsigned *out) {
   if (number(gpu, "no_power", 0)) return NOT_SUPPORTED;
+  note_call(gpu, "power");
   long long end = now();
   ANSWER((joules_until(gpu, end) - joules_until(gpu, end - SECOND)) * 1000 + 0.5);
 }
 
 int nvmlDeviceGetTotalEnergyConsumption(Device gpu, unsigned long long *out) {
   if (number(gpu, "no_counter", 0)) return NOT_SUPPORTED;
-  ANSWER(joules_until(gpu, now() / (SECOND / 10) * (SECOND / 10)) * 1000);
+  note_call(gpu, "counter");
+  long long at = now(), step = at / (SECOND / 10) * (SECOND / 10);
+  FILE *losses = open_file(gpu, "losses", "ae");
+  if (!losses) return UNKNOWN;
+  fprintf(losses, "%lld %.0Lf\n", at, (joules_until(gpu, at) - joules_until(gpu, at - SECOND / 100)) * 1000);
+  fclose(losses);
+  ANSWER(joules_until(gpu, step) * 1000 - millijoules_lost_until(gpu, step));
 }
 
 int nvmlDeviceGetP2PStatus(Device gpu, Device other, int capability, int *out) {

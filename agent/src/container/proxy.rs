@@ -4,7 +4,7 @@ use super::engine::{self, explain, has_status};
 use super::{Container, ENDING_FILE, Ending, PASSED_ON, REQUEST, mounts};
 use crate::directory::write_json;
 use crate::processes::{self, Process};
-use crate::supervisor::{End, Task};
+use crate::supervisor::{End, SIGNAL_OF_EXIT, SIGNAL_OF_START, Task};
 use anyhow::{Result, anyhow};
 use bollard::Docker;
 use bollard::container::{AttachContainerResults, LogOutput};
@@ -75,6 +75,13 @@ async fn stand_for(container: Container) -> Result<u8> {
     };
     let _ = write_json(&file, &ending);
     Ok(if let End::Exited(status) = ending.end { status as u8 } else { 1 })
+}
+
+/// This process dies with its supervisor, so the parent is no other.
+fn tell_supervisor(signal: Signal) {
+    if let Some(parent) = rustix::process::getppid() {
+        let _ = rustix::process::kill_process(parent, signal);
+    }
 }
 
 fn kills_for_memory_on_the_node() -> Option<u64> {
@@ -195,6 +202,7 @@ impl Proxy {
         let AttachContainerResults { output, mut input } =
             if self.container.is_running { self.start_exec(env).await? } else { self.start_container(env).await? };
         let began = Instant::now();
+        tell_supervisor(SIGNAL_OF_START);
         tokio::spawn(
             async move { tokio::io::copy(&mut tokio::io::stdin(), &mut input).await.and(input.shutdown().await) },
         );
@@ -229,6 +237,7 @@ impl Proxy {
             status = until_the_end => status?,
             never = pass_on_signals => never,
         };
+        tell_supervisor(SIGNAL_OF_EXIT);
         // The engine misses the kill if the container is gone too soon after it.
         let ran_out_of_memory =
             ran_out_of_memory || (status == KILLED && kills_for_memory_on_the_node() > earlier_kills);

@@ -42,6 +42,7 @@ pub struct Found {
     pub near_cpus: Vec<usize>,
     /// What a container needs in order to use it, where no runtime sees to that.
     pub device_files: Vec<PathBuf>,
+    pub sensor: Sensor,
     pub device: Arc<dyn Device>,
 }
 
@@ -51,11 +52,20 @@ pub struct GpuProcess {
     pub memory_mib: Option<u64>,
 }
 
+/// What a GPU's reading of power covers.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Power {
+pub struct Sensor {
+    /// It is the mean over this many seconds.
+    pub averages_over_s: f64,
+    /// The index of a GPU on the same card. The lower of the two reads for both.
+    pub shared_with: Option<u32>,
+}
+
+/// What is cheap enough to read several times a second.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sample {
     pub watts: Option<f64>,
-    /// A counter that starts anywhere.
-    pub joules: Option<f64>,
+    pub memory_used_mib: Option<u64>,
 }
 
 /// Whatever the device doesn't support is `None`, never 0.
@@ -64,7 +74,7 @@ pub struct Reading {
     pub memory_used_mib: Option<u64>,
     pub processes: Vec<GpuProcess>,
     pub utilization_pct: Option<u32>,
-    pub power: Power,
+    pub watts: Option<f64>,
     pub enforced_limit_mw: Option<u32>,
     pub temperature_c: Option<u32>,
     pub clock_mhz: Option<u32>,
@@ -83,10 +93,20 @@ pub struct Health {
 
 pub trait Device: Send + Sync {
     fn health(&self) -> Health;
+    /// All but the processes.
+    fn gauges(&self) -> DriverResult<Reading>;
+    /// NVIDIA's driver answers this under a lock on all GPUs, which holds up their jobs.
+    fn processes(&self) -> DriverResult<Vec<GpuProcess>>;
     /// Fails if it can't tell whether the GPU is in use.
-    fn read(&self) -> DriverResult<Reading>;
-    /// Cheap enough to call many times a second.
-    fn power(&self) -> Power;
+    fn read(&self) -> DriverResult<Reading> {
+        let processes = self.processes()?;
+        Ok(Reading { processes, ..self.gauges()? })
+    }
+    fn sample(&self) -> DriverResult<Sample>;
+    /// A counter that starts anywhere. On some GPUs each read costs it about 10 ms of energy, for all who read it.
+    fn energy_j(&self) -> Option<f64> {
+        None
+    }
     /// The limit that was set, which may not be the one enforced.
     fn power_limit_mw(&self) -> DriverResult<Option<u32>>;
     fn set_power_limit_mw(&self, limit: u32) -> DriverResult<()>;

@@ -1,99 +1,139 @@
-//! One GPU's mean power over a run, from samples of its energy counter and its power. No I/O.
+//! One GPU's energy over a window, from its counter at the two ends and its power in between. No I/O.
 //!
-//! The counter moves in steps about 100 ms apart, so its raw difference over a short run is off by percents. It is
-//! exact from one step to another, though, and that is how it is used. Power is integrated wherever the counter is
-//! absent, stuck, reset or coarse, but not otherwise, since newer GPUs give only its mean over the last second.
+//! The counter is the better sensor, but moves in steps about 100 ms apart, and loses energy when anyone reads it.
+//! Power is often a mean over the last second, so it lags. Each is used to narrow down and to check the other.
 
-use super::device::Power;
-use std::time::Instant;
+use serde::{Deserialize, Serialize};
+use std::time::{Duration, Instant};
 
-/// Half the counter's usual period: a step that is seen is on average no older.
-const MAX_STEP_AGE_S: f64 = 0.05;
-/// After a pause this long the counter may have been stuck, so it must agree with power to be believed.
-const LONG_PAUSE_S: f64 = 1.0;
-const AGREEMENT: f64 = 0.25;
+/// Half the counter's usual period: a value that is read is on average this old.
+const MEAN_STEP_AGE_S: f64 = 0.05;
+/// Over a shorter window, the steps of the counter and the lag of power would each be off by over a tenth.
+const SHORTEST_S: f64 = 1.0;
+/// Samples further apart than this say nothing of the time between them.
+const LONGEST_GAP: Duration = Duration::from_secs(3);
+const AGREEMENT: f64 = 0.10;
+/// Power that stays within this share of itself counts as steady.
+const STEADY: f64 = 0.05;
 
-#[derive(Default)]
-pub struct Energy {
-    sampled_at_s: f64,
-    watts: Option<f64>,
-    counter: Option<f64>,
-    /// Whether the open stretch began at a step of the counter, and so can be measured by it.
-    began_at_step: bool,
-    /// The stretch since the last step.
-    open: Stretch,
-    /// All before it that could be measured.
-    measured: Stretch,
-    /// The stretch before the first step, as integrated, and that step's joules, until the next step refines it.
-    head: Option<(Stretch, f64)>,
-    /// The last stretch, if the counter measured it and didn't pause.
-    last: Option<Stretch>,
-    watts_before_run: Option<f64>,
+/// Integrates samples of power.
+#[derive(Clone, Copy, Default)]
+pub struct PowerLog {
+    last: Option<(Duration, f64)>,
+    joules: f64,
+    /// The least and the most power.
+    range: Option<(f64, f64)>,
+    has_gap: bool,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Stretch {
-    seconds: f64,
-    joules: f64,
+impl PowerLog {
+    /// A driver that is asked too soon after another reader may answer 0, which no running GPU draws.
+    pub fn add(&mut self, at: Duration, watts: Option<f64>) {
+        let Some(watts) = watts.filter(|watts| *watts > 0.0) else { return };
+        if let Some((then, before)) = self.last {
+            let Some(interval) = at.checked_sub(then) else { return };
+            self.joules += (before + watts) / 2.0 * interval.as_secs_f64();
+            self.has_gap |= interval > LONGEST_GAP;
+        }
+        let (least, most) = self.range.unwrap_or((watts, watts));
+        self.range = Some((least.min(watts), most.max(watts)));
+        self.last = Some((at, watts));
+    }
+
+    /// A log that begins at `at`, with the power that this one has last seen.
+    pub fn restarted_at(&self, at: Duration) -> PowerLog {
+        let mut log = PowerLog::default();
+        log.add(at, self.watts(at));
+        log.has_gap = log.last.is_none();
+        log
+    }
+
+    /// For a window that began before this agent did.
+    pub fn with_gap(self) -> PowerLog {
+        PowerLog { has_gap: true, ..self }
+    }
+
+    pub fn watts(&self, at: Duration) -> Option<f64> {
+        self.last.filter(|(then, _)| at.saturating_sub(*then) <= LONGEST_GAP).map(|(_, watts)| watts)
+    }
+
+    pub fn joules(&self, until: Duration) -> Option<f64> {
+        // It is negative if a sample has come in since the window's end.
+        let since_last = until.as_secs_f64() - self.last?.0.as_secs_f64();
+        if self.has_gap { None } else { Some(self.joules + self.watts(until)? * since_last) }
+    }
+}
+
+/// The sensors at one end of a window.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Mark {
+    /// On the clock that counts from boot.
+    pub at: Duration,
+    pub counter: Option<f64>,
+    pub watts: Option<f64>,
+}
+
+impl Mark {
+    /// For up to a second after this one, without reading the counter. `begin` is the window's.
+    pub fn carried_to(self, at: Duration, begin: &Mark, log: &PowerLog) -> Mark {
+        let so_far =
+            self.counter.zip(begin.counter).map(|(now, first)| (now - first) / (self.at - begin.at).as_secs_f64());
+        let rate = log.watts(at).or(so_far).filter(|watts| watts.is_finite());
+        let counter = self.counter.zip(rate).map(|(joules, watts)| joules + watts * (at - self.at).as_secs_f64());
+        Mark { at, counter, watts: log.watts(at) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Energy {
+    Measured(f64),
+    /// The sensors differ by more than their steps and their lag explain.
+    Disputed {
+        counted: f64,
+        integrated: f64,
+    },
+    TooShort,
+    Unknown,
 }
 
 impl Energy {
-    /// `at_s` counts from the start of the run, and never goes back.
-    pub fn add(&mut self, at_s: f64, sample: Power) {
-        let interval = at_s - self.sampled_at_s;
-        if at_s == 0.0 {
-            self.watts_before_run = sample.watts;
-        }
-        let watts = match (self.watts, sample.watts) {
-            (Some(before), Some(after)) => Some((before + after) / 2.0),
-            (before, after) => before.or(after),
-        };
-        let stretch = |seconds: f64| Stretch { seconds, joules: watts.unwrap_or(0.0) * seconds };
-        let step = self.counter.zip(sample.joules).map(|(before, after)| after - before).filter(|step| *step != 0.0);
-        let after_step = step.map_or(0.0, |_| (interval / 2.0).min(MAX_STEP_AGE_S));
-        self.open = self.open.plus(stretch(interval - after_step));
-        if let Some(step) = step {
-            let Stretch { seconds, joules } = std::mem::replace(&mut self.open, stretch(after_step));
-            let agrees = watts.is_none() || seconds < LONG_PAUSE_S || (step - joules).abs() <= AGREEMENT * joules;
-            let counted = (self.began_at_step && step > 0.0 && agrees).then_some(Stretch { seconds, joules: step });
-            let is_first = self.measured.seconds == 0.0 && !self.began_at_step;
-            self.measured =
-                self.measured.plus(counted.or(watts.map(|_| Stretch { seconds, joules })).unwrap_or_default());
-            // One stretch's length is known only to a sample or so, but the counter's period is steady.
-            let period = self.last.map_or(seconds, |last| (3.0 * last.seconds + seconds) / 4.0);
-            self.last = counted.filter(|_| seconds < LONG_PAUSE_S).map(|_| Stretch { seconds: period, joules: step });
-            self.refine_head();
-            self.head = (is_first && step > 0.0).then_some((Stretch { seconds, joules }, step));
-            self.began_at_step = step > 0.0;
-        }
-        (self.sampled_at_s, self.watts, self.counter) =
-            (at_s, sample.watts.or(self.watts), sample.joules.or(self.counter));
-    }
-
-    /// The first step covers a whole period, of which the part before the run was spent at the power of that time.
-    fn refine_head(&mut self) {
-        if let (Some((head, step)), Some(period), Some(before)) = (self.head, self.last, self.watts_before_run)
-            && head.seconds < 1.5 * period.seconds
-        {
-            self.measured.joules += (step - before * (period.seconds - head.seconds).max(0.0)).max(0.0) - head.joules;
+    /// `log` covers the window, and its power is a mean over `lag_s`.
+    pub fn between(begin: &Mark, end: &Mark, log: &PowerLog, lag_s: f64) -> Energy {
+        let seconds = end.at.saturating_sub(begin.at).as_secs_f64();
+        let rise = end.watts.zip(begin.watts).map_or(0.0, |(last, first)| last - first);
+        let swing = log.range.map_or(0.0, |(least, most)| most - least);
+        let integrated = log.joules(end.at).map(|joules| joules + rise * lag_s / 2.0);
+        let is_steady = integrated.is_some() && end.watts.is_some_and(|watts| swing <= STEADY * watts);
+        // A counter that is stuck or was reset is as good as none.
+        let step = end.counter.zip(begin.counter).map(|(last, first)| last - first).filter(|joules| *joules > 0.0);
+        let counted = step.map(|joules| joules + rise * MEAN_STEP_AGE_S);
+        match (counted, integrated) {
+            (None, None) if end.counter.is_none() || seconds >= SHORTEST_S => Energy::Unknown,
+            _ if seconds < SHORTEST_S && !is_steady => Energy::TooShort,
+            (Some(counted), Some(integrated)) => {
+                let leeway = MEAN_STEP_AGE_S * (begin.watts.unwrap_or(0.0) + end.watts.unwrap_or(0.0));
+                let within_leeway = integrated.clamp(counted - leeway, counted + leeway);
+                if (within_leeway - integrated).abs() > AGREEMENT * integrated + swing * lag_s / 4.0 {
+                    return if seconds < SHORTEST_S {
+                        Energy::TooShort
+                    } else {
+                        Energy::Disputed { counted, integrated }
+                    };
+                }
+                // Steady power tells where within its steps the counter stood. Changing power only hints at it.
+                Energy::Measured(if is_steady { within_leeway } else { (within_leeway + counted) / 2.0 })
+            }
+            (counted, integrated) => counted.or(integrated).map_or(Energy::Unknown, Energy::Measured),
         }
     }
 
-    /// Over a run that ended at `end_s`. `None` if the GPU measures neither, or the run was too short to tell.
-    pub fn mean_watts(&self, end_s: f64) -> Option<f64> {
-        let rest = (end_s - self.sampled_at_s).max(0.0);
-        let tail = self.watts.map(|watts| self.open.plus(Stretch { seconds: rest, joules: watts * rest }));
-        let open_s = self.open.seconds + rest;
-        let at_last_rate = |last: Stretch| Stretch { seconds: open_s, joules: last.joules / last.seconds * open_s };
-        let tail = self.last.filter(|last| open_s < 2.0 * last.seconds).map(at_last_rate).or(tail);
-        let total = self.measured.plus(tail.unwrap_or_default());
-        if total.seconds > 0.0 { Some(total.joules / total.seconds) } else { self.watts }
-    }
-}
-
-impl Stretch {
-    fn plus(self, other: Stretch) -> Stretch {
-        Stretch { seconds: self.seconds + other.seconds, joules: self.joules + other.joules }
+    /// Reads by other programs, and a reset, can only lower the counter.
+    pub fn joules(self) -> Option<f64> {
+        match self {
+            Energy::Measured(joules) => Some(joules),
+            Energy::Disputed { counted, integrated } => Some(counted.max(integrated)),
+            Energy::TooShort | Energy::Unknown => None,
+        }
     }
 }
 
@@ -101,14 +141,14 @@ impl Stretch {
 #[derive(Default)]
 pub struct Odometer {
     pub joules: Option<f64>,
-    last: Option<(Instant, Power)>,
+    last: Option<(Instant, Option<f64>)>,
 }
 
 impl Odometer {
-    pub fn add(&mut self, at: Instant, sample: Power) {
-        let (then, before) = self.last.replace((at, sample)).unwrap_or((at, sample));
-        let counted = sample.joules.zip(before.joules).map(|(now, before)| now - before).filter(|step| *step >= 0.0);
-        let step = counted.or(sample.watts.map(|watts| watts * (at - then).as_secs_f64()));
+    pub fn add(&mut self, at: Instant, watts: Option<f64>, counter: Option<f64>) {
+        let (then, before) = self.last.replace((at, counter)).unwrap_or((at, counter));
+        let counted = counter.zip(before).map(|(now, before)| now - before).filter(|step| *step >= 0.0);
+        let step = counted.or(watts.map(|watts| watts * (at - then).as_secs_f64()));
         self.joules = step.map(|step| self.joules.unwrap_or(0.0) + step).or(self.joules);
     }
 }
@@ -117,64 +157,104 @@ impl Odometer {
 mod tests {
     use super::*;
 
-    /// Samples a 3 s run every 25 ms.
-    fn mean_watts(watts: impl Fn(f64) -> Option<f64>, joules: impl Fn(f64) -> Option<f64>) -> Option<f64> {
-        let mut energy = Energy::default();
-        (0..120)
-            .map(|sample| f64::from(sample) * 0.025)
-            .for_each(|at| energy.add(at, Power { watts: watts(at), joules: joules(at) }));
-        energy.mean_watts(3.0)
+    /// A GPU that draws `before`, and then each of `during` for an equal part of the window.
+    struct Card {
+        before: f64,
+        during: Vec<f64>,
+        seconds: f64,
+        /// Of its counter's steps.
+        phase: f64,
+        /// The share of the energy that the counter keeps, if there is one.
+        counted: Option<f64>,
     }
 
-    fn assert_near(measured: Option<f64>, truth: f64) {
-        assert!((measured.unwrap() / truth - 1.0).abs() < 0.01, "{measured:?} isn't within 1% of {truth}");
-    }
+    impl Card {
+        fn new(before: f64, during: &[f64], seconds: f64) -> Card {
+            Card { before, during: during.to_vec(), seconds, phase: 0.04, counted: Some(1.0) }
+        }
 
-    fn counter(watts: f64, period: f64, phase: f64) -> impl Fn(f64) -> Option<f64> {
-        move |at| Some(5000.0 + watts * ((at + phase) / period).floor() * period)
+        fn joules(&self, until: f64) -> f64 {
+            let part = self.seconds / self.during.len() as f64;
+            let drawn =
+                self.during.iter().zip(0..).map(|(watts, n)| watts * (until - part * f64::from(n)).clamp(0.0, part));
+            self.before * until.min(0.0) + drawn.sum::<f64>()
+        }
+
+        fn mark(&self, at: f64) -> Mark {
+            let stepped = ((at + self.phase) / 0.1).floor() * 0.1 - self.phase;
+            // The read at the window's start has cost 10 ms.
+            let lost = if at > 0.0 { self.joules(0.01) } else { 0.0 };
+            let counter = self.counted.map(|share| 5000.0 + share * (self.joules(stepped) - lost));
+            Mark { at: Duration::from_secs_f64(at), counter, watts: Some(self.joules(at) - self.joules(at - 1.0)) }
+        }
+
+        fn energy(&self) -> Energy {
+            let mut log = PowerLog::default();
+            for at in (0..).map(|n| f64::from(n) * 0.125).take_while(|at| *at < self.seconds).chain([self.seconds]) {
+                log.add(Duration::from_secs_f64(at), self.mark(at).watts);
+            }
+            Energy::between(&self.mark(0.0), &self.mark(self.seconds), &log, 1.0)
+        }
+
+        fn error(&self) -> f64 {
+            (self.energy().joules().unwrap() / self.joules(self.seconds) - 1.0).abs()
+        }
     }
 
     #[test]
-    fn a_stepping_counter_is_read_from_step_to_step_whatever_its_phase() {
-        for phase in (0..20).map(|step| f64::from(step) * 0.0051) {
-            assert_near(mean_watts(|_| Some(200.0), counter(200.0, 0.1, phase)), 200.0);
-            assert_near(mean_watts(|_| None, counter(200.0, 0.1, phase)), 200.0);
-            assert_near(mean_watts(|_| Some(200.0), counter(200.0, 2.0, phase * 20.0)), 200.0);
+    fn changing_power_is_within_5_percent_over_3_s_and_2_percent_over_20_s_at_any_phase_of_the_counter() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for (seconds, bound) in [(3.0, 0.05), (20.0, 0.02)].repeat(2000) {
+            let during: Vec<f64> = (0..random.usize(1..=3)).map(|_| random.u32(100..=400).into()).collect();
+            let card = Card::new(random.u32(50..=400).into(), &during, seconds + random.f64() * 0.1);
+            let card = Card { phase: random.f64() * 0.1, ..card };
+            assert!(matches!(card.energy(), Energy::Measured(_)) && card.error() < bound, "{} {during:?}", card.before);
         }
+    }
+
+    #[test]
+    fn power_stands_in_for_a_counter_that_is_absent_stuck_or_reset_and_its_lag_is_made_up_for() {
+        for counted in [None, Some(0.0), Some(-1.0)] {
+            assert!(Card { counted, ..Card::new(50.0, &[400.0], 3.0) }.error() < 0.01);
+        }
+    }
+
+    #[test]
+    fn a_counter_that_others_have_read_down_is_noticed_and_not_believed() {
+        for (seconds, share) in [(3.0, 0.7), (20.0, 0.87)] {
+            let card = Card { counted: Some(share), ..Card::new(50.0, &[400.0], seconds) };
+            assert!(matches!(card.energy(), Energy::Disputed { .. }) && card.error() < 0.01);
+        }
+        let close = Card { counted: Some(0.96), ..Card::new(200.0, &[200.0], 100.0) }.energy();
+        assert!(matches!(close, Energy::Measured(joules) if (joules / 19_200.0 - 1.0).abs() < 0.002));
+    }
+
+    #[test]
+    fn under_a_second_only_steady_power_gives_a_number() {
+        assert_eq!(Card::new(50.0, &[400.0], 0.5).energy(), Energy::TooShort);
+        assert!([0.02, 0.5].into_iter().all(|seconds| Card::new(50.0, &[50.0], seconds).error() < 0.01));
+    }
+
+    #[test]
+    fn a_gap_in_the_samples_is_not_bridged_and_a_zero_is_no_sample() {
+        let mut log = PowerLog::default();
+        for (second, watts) in [(0, 100.0), (1, 0.0), (2, 100.0)] {
+            log.add(Duration::from_secs(second), Some(watts));
+        }
+        assert_eq!(log.joules(Duration::from_secs(3)), Some(300.0));
+        assert_eq!(log.joules(Duration::from_millis(1500)), Some(150.0));
+        log.add(Duration::from_secs(9), Some(100.0));
+        assert_eq!(log.joules(Duration::from_secs(9)), None);
     }
 
     #[test]
     fn the_odometer_goes_on_through_a_reset_of_the_counter() {
         let (mut odometer, began) = (Odometer::default(), Instant::now());
-        odometer.add(began, Power::default());
+        odometer.add(began, None, None);
         assert_eq!(odometer.joules, None);
         for (second, joules) in [(0, Some(900.0)), (1, Some(1000.0)), (2, Some(5.0)), (3, Some(105.0)), (4, None)] {
-            odometer.add(began + std::time::Duration::from_secs(second), Power { watts: Some(70.0), joules });
+            odometer.add(began + Duration::from_secs(second), Some(70.0), joules);
         }
         assert_eq!(odometer.joules, Some(100.0 + 70.0 + 100.0 + 70.0));
-    }
-
-    #[test]
-    fn the_counter_is_believed_over_a_power_reading_that_is_off() {
-        assert_near(mean_watts(|_| Some(180.0), counter(200.0, 0.1, 0.04)), 200.0);
-    }
-
-    #[test]
-    fn a_power_reading_that_lags_behind_the_start_of_the_run_does_no_harm() {
-        for phase in (0..20).map(|step| f64::from(step) * 0.005) {
-            let stepped = |at: f64| ((at + phase) / 0.1).floor() * 0.1 - phase;
-            let joules = |at| Some(5000.0 + 50.0 * stepped(at) + 350.0 * stepped(at).max(0.0));
-            assert_near(mean_watts(|at| Some(50.0 + 350.0 * at.min(1.0)), joules), 400.0);
-        }
-    }
-
-    #[test]
-    fn power_stands_in_for_a_counter_that_is_absent_stuck_or_reset() {
-        let steady = counter(200.0, 0.1, 0.04);
-        assert_near(mean_watts(|at| Some(100.0 * at), |_| None), 150.0);
-        assert_near(mean_watts(|_| Some(200.0), |_| Some(7.0)), 200.0);
-        assert_near(mean_watts(|_| Some(200.0), |at| steady(if at < 2.5 { at.min(0.5) } else { at - 2.0 })), 200.0);
-        assert_near(mean_watts(|_| Some(200.0), |at| Some(steady(at)? - if at < 1.5 { 0.0 } else { 5290.0 })), 200.0);
-        assert_eq!(mean_watts(|_| None, |_| Some(7.0)), None);
     }
 }

@@ -1,10 +1,11 @@
 //! One GPU, with its driver calls kept off the async threads and under a deadline.
 
-use super::device::{Device, DriverResult, Found, Vendor};
+use super::device::{Device, DriverResult, Found, Reading, Sensor, Vendor};
 use super::settings::Earlier;
 use berth_proto::v1::GpuInfo;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use tokio::sync::watch;
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(3);
 
@@ -19,6 +20,9 @@ pub struct Gpu {
     pub ordinal: u32,
     pub near_cpus: Vec<usize>,
     pub device_files: Vec<std::path::PathBuf>,
+    pub(super) sensor: Sensor,
+    /// The last reading with its processes, and when that was. Whoever takes one shares it here.
+    pub(super) latest: watch::Sender<Option<(Instant, Reading)>>,
     vendor: Vendor,
     device: Arc<dyn Device>,
     /// Held by the thread that is in the driver, so that a GPU which hangs costs one thread and no more.
@@ -28,8 +32,19 @@ pub struct Gpu {
 impl Gpu {
     pub(super) fn new(found: Found, vendor: Vendor) -> Gpu {
         let key = if found.info.uuid.is_empty() { found.info.index.to_string() } else { found.info.uuid.clone() };
-        let Found { info, ordinal, near_cpus, device_files, device } = found;
-        Gpu { key, info, ordinal, near_cpus, device_files, vendor, device, turn: Arc::default() }
+        let Found { info, ordinal, near_cpus, device_files, sensor, device } = found;
+        Gpu {
+            key,
+            info,
+            ordinal,
+            near_cpus,
+            device_files,
+            sensor,
+            latest: Default::default(),
+            vendor,
+            device,
+            turn: Arc::default(),
+        }
     }
 
     pub async fn call<T: Send + 'static>(

@@ -1,9 +1,10 @@
-//! What the node offers: the discovered GPUs that the flags allow, and its CPUs and memory.
+//! What the node offers: the discovered GPUs that the flags and variables allow, and its CPUs and memory.
 
 use super::device::{Discovery, Vendor};
 use super::{Gpu, PowerControl};
 use crate::Config;
 use berth_proto::v1::Inventory;
+use berth_spec::units::joined;
 use std::sync::Arc;
 
 #[derive(Default)]
@@ -11,13 +12,25 @@ pub(super) struct Offer {
     pub vendor: Vendor,
     pub inventory: Inventory,
     pub gpus: Vec<Arc<Gpu>>,
+    /// Says so if a variable has chosen the GPUs.
+    pub narrowed: Option<String>,
 }
 
 impl Offer {
     pub fn new(config: &Config, discovery: Discovery) -> Offer {
         let Discovery { vendor, driver, gpus, problem } = discovery;
-        let is_offered: Vec<bool> =
-            gpus.iter().map(|gpu| config.gpus.is_empty() || config.gpus.contains(&gpu.info.index)).collect();
+        let masked = if config.gpus.is_empty() { config.mask.apply(vendor, &gpus) } else { None };
+        let is_chosen = |index: &u32| match &masked {
+            Some((_, visible)) => visible.contains(index),
+            None => config.gpus.is_empty() || config.gpus.contains(index),
+        };
+        let is_offered: Vec<bool> = gpus.iter().map(|gpu| is_chosen(&gpu.info.index)).collect();
+        let narrowed = masked.as_ref().map(|(variables, visible)| match visible.is_empty() {
+            true => format!("offering no GPU, because of {variables}; --gpus overrides that"),
+            false => {
+                format!("offering only GPU {}, because of {variables}; --gpus overrides that", joined(visible, ","))
+            }
+        });
         let offered = gpus.into_iter().zip(&is_offered).filter(|(_, is_offered)| **is_offered);
         let gpus: Vec<Arc<Gpu>> = offered
             .map(|(mut found, _)| {
@@ -39,10 +52,9 @@ impl Offer {
             gpus: gpus.iter().map(|gpu| gpu.info.clone()).collect(),
             driver,
             simulated: vendor == Vendor::Simulated,
-            generation: 1,
             enforced: Vec::new(),
             problem: problem.unwrap_or_default(),
         };
-        Offer { vendor, inventory, gpus }
+        Offer { vendor, inventory, gpus, narrowed }
     }
 }

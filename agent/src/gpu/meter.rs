@@ -1,194 +1,277 @@
-//! Measures a run's GPUs while it lasts: energy, peaks, and what would spoil the numbers.
+//! Measures a run's GPUs over a window, and asks their driver as little as that allows.
+//!
+//! Power and memory are sampled eight times a second. The energy counter is read at the window's ends. Processes come
+//! from the look that the agent takes at each GPU once a second anyway.
 
-use super::device::Reading;
-use super::energy::Energy;
+use super::device::{GpuProcess, Reading};
+use super::energy::{Energy, Mark};
+use super::tally::{Owner, Tally};
 use super::{Gpu, Gpus};
 use crate::lock;
-use crate::processes::{self, MARKER};
 use crate::supervisor::time_since_boot;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
-/// The error from sampling is about one interval, so intervals may grow with the run.
-const SAMPLES_PER_RUN: u32 = 300;
-const INTERVAL: std::ops::Range<Duration> = Duration::from_millis(15)..Duration::from_millis(250);
-const FULL_READING_INTERVAL: Duration = Duration::from_millis(100);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(125);
+/// Where lines that may end the window come faster than this, the counter is carried forward from its last read.
+const COUNTER_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How to tell the allocation's processes from a stranger's.
 #[derive(Clone)]
-pub struct Owner {
-    pub marker: String,
-    pub supervisors: Arc<Mutex<Vec<u32>>>,
+struct Probe {
+    all: Arc<Gpus>,
+    gpu: Arc<Gpu>,
+    owner: Owner,
+    tally: Arc<Mutex<Tally>>,
 }
 
 pub struct Meter {
-    began: Instant,
-    /// `None` if a GPU has no energy counter.
-    pub bookmark: Option<Bookmark>,
-    tallies: Vec<(u32, Arc<Mutex<Tally>>)>,
+    probes: Vec<Probe>,
+    begin: Option<Bookmark>,
+    /// The last read of the counters.
+    latest: Vec<Mark>,
+    next_read_at: Duration,
+    is_resumed: bool,
     _samplers: JoinSet<()>,
 }
 
-/// The energy counters at one time, from which a later agent can go on measuring.
+/// The start of a window, from which a later agent can go on measuring.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bookmark {
-    /// On the clock that counts from boot.
     at: Duration,
-    joules: f64,
+    marks: Vec<Mark>,
 }
 
-#[derive(Default)]
-struct Tally {
-    energy: Energy,
-    peak_memory_mib: Option<u64>,
-    peak_temperature_c: Option<u32>,
-    /// MHz × seconds, and seconds.
-    clock: (f64, f64),
-    limit_mw: Option<u32>,
-    too_hot: bool,
-    failure: Option<String>,
-    own: BTreeSet<u32>,
-    /// For each other process, whether it is known to be a stranger.
-    others: BTreeMap<u32, bool>,
-}
-
-#[derive(Default)]
+/// A sum is missing if any GPU's part is, since a part would pass for the whole.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Measured {
-    pub mean_watts: Option<f64>,
+    pub length: Duration,
+    pub energy_j: Option<f64>,
     pub peak_memory_mib: Option<u64>,
     pub peak_temperature_c: Option<u32>,
     pub mean_clock_mhz: Option<f64>,
+    pub warnings: Vec<String>,
+}
+
+/// What holds for the whole run, whatever the window.
+pub struct Conditions {
+    pub energy_j: Option<f64>,
     pub power_limit_w: Option<f64>,
     pub warnings: Vec<String>,
     pub own_pids: BTreeSet<u32>,
 }
 
-impl Tally {
-    fn add(&mut self, reading: &Reading, seconds: f64) {
-        self.peak_memory_mib = self.peak_memory_mib.max(reading.memory_used_mib);
-        self.peak_temperature_c = self.peak_temperature_c.max(reading.temperature_c);
-        if let Some(clock) = reading.clock_mhz {
-            self.clock = (self.clock.0 + f64::from(clock) * seconds, self.clock.1 + seconds);
-        }
-        self.limit_mw = reading.enforced_limit_mw.or(self.limit_mw);
-        self.too_hot |= reading.too_hot;
+impl Probe {
+    fn add_reading(&self, at: Duration, reading: &Reading) {
+        let listed: Vec<GpuProcess> = reading.processes.iter().filter(|it| !self.all.is_ignored(it)).copied().collect();
+        let mut tally = lock(&self.tally);
+        tally.add_gauges(at, reading);
+        tally.add_processes(&listed, &self.owner);
     }
 
-    fn note_process(&mut self, pid: u32, owner: &Owner) {
-        if self.own.contains(&pid) || self.others.get(&pid) == Some(&true) {
-            return;
-        }
-        let supervisors = lock(&owner.supervisors).clone();
-        if processes::lineage(pid)
-            .any(|process| supervisors.contains(&process.pid) || process.has_variable(MARKER, &owner.marker))
-        {
-            self.others.remove(&pid);
-            self.own.insert(pid);
-        } else if !processes::is_in_a_container(pid) {
-            // A pid that isn't here may have just exited, or be one of ours as the host numbers it.
-            let is_foreign = self.others.contains_key(&pid) && (processes::sees_host_pids() || !self.own.is_empty());
-            self.others.insert(pid, processes::is_alive(pid) || is_foreign);
-        }
-    }
-}
-
-async fn sample(gpus: Arc<Gpus>, gpu: Arc<Gpu>, tally: Arc<Mutex<Tally>>, owner: Owner, began: Instant) {
-    let mut read_at = began;
-    loop {
-        let interval = (began.elapsed() / SAMPLES_PER_RUN).clamp(INTERVAL.start, INTERVAL.end);
-        tokio::time::sleep(interval).await;
-        let is_full = read_at.elapsed() >= FULL_READING_INTERVAL;
-        let read = gpu.call(move |device| {
-            let reading =
-                if is_full { device.read()? } else { Reading { power: device.power(), ..Default::default() } };
-            Ok((reading, Instant::now()))
-        });
-        let (read, mut tally) = (read.await, lock(&tally));
-        match read {
-            Ok((reading, at)) => {
-                tally.energy.add((at - began).as_secs_f64(), reading.power);
-                if is_full {
-                    tally.add(&reading, (at - std::mem::replace(&mut read_at, at)).as_secs_f64());
-                    reading
-                        .processes
-                        .iter()
-                        .filter(|process| !gpus.is_ignored(process))
-                        .for_each(|process| tally.note_process(process.pid, &owner));
+    async fn sample_forever(self) {
+        let mut looks = self.gpu.latest.subscribe();
+        let mut due = tokio::time::Instant::now() + SAMPLE_INTERVAL;
+        loop {
+            if tokio::time::timeout_at(due, looks.changed()).await.is_ok() {
+                let look = looks.borrow_and_update().clone();
+                if let Some((at, reading)) = look {
+                    self.add_reading(time_since_boot().saturating_sub(at.elapsed()), &reading);
                 }
+                continue;
             }
-            Err(cause) => tally.failure = Some(cause),
+            match self.gpu.call(|device| Ok((device.sample()?, time_since_boot()))).await {
+                Ok((sample, at)) => lock(&self.tally).add_sample(at, sample),
+                Err(cause) => lock(&self.tally).failure = Some(cause),
+            }
+            due = tokio::time::Instant::now() + SAMPLE_INTERVAL;
         }
     }
-}
 
-impl Measured {
-    /// Of a run that was measured only from `resumed` on. The counters give its energy before that, and nothing its peaks.
-    pub fn since(self, first: &Bookmark, resumed: &Bookmark, run: Duration) -> Option<Measured> {
-        let (unseen, joules) = (resumed.at.checked_sub(first.at)?, resumed.joules - first.joules);
-        let seen = run.checked_sub(unseen).filter(|_| joules > 0.0)?;
-        let mean_watts = self.mean_watts.map(|watts| (joules + watts * seen.as_secs_f64()) / run.as_secs_f64());
-        let note = "the agent restarted during the run, so peaks weren't measured".to_owned();
-        let Measured { power_limit_w, own_pids, mut warnings, .. } = self;
-        warnings.push(note);
-        Some(Measured { mean_watts, power_limit_w, own_pids, warnings, ..Default::default() })
+    async fn read_mark(&self) -> (Mark, Option<Reading>) {
+        let read = self.gpu.call(|device| Ok((time_since_boot(), device.energy_j(), device.gauges()?)));
+        match read.await {
+            Ok((at, counter, reading)) => (Mark { at, counter, watts: None }, Some(reading)),
+            Err(cause) => {
+                lock(&self.tally).failure = Some(cause);
+                (Mark { at: time_since_boot(), ..Mark::default() }, None)
+            }
+        }
+    }
+
+    async fn begin(&self) -> Mark {
+        let (mark, reading) = self.read_mark().await;
+        let mut tally = lock(&self.tally);
+        tally.begin_window(mark.at, reading.as_ref());
+        Mark { watts: tally.window.power.watts(mark.at), ..mark }
+    }
+
+    async fn end(&self) -> Mark {
+        let (mark, reading) = self.read_mark().await;
+        let mut tally = lock(&self.tally);
+        if let Some(reading) = reading {
+            tally.add_gauges(mark.at, &reading);
+        }
+        Mark { watts: tally.window.power.watts(mark.at), ..mark }
+    }
+
+    /// Catches a stranger who came in the last second, and the job's own processes that are still going.
+    async fn list_processes(&self) {
+        if let Ok(reading) = self.gpu.call(|device| device.read()).await {
+            self.add_reading(time_since_boot(), &reading);
+            self.gpu.latest.send_replace(Some((Instant::now(), reading)));
+        }
     }
 }
 
 impl Meter {
-    /// Takes the first readings. The run should start as soon as this returns.
-    pub async fn start(all: &Arc<Gpus>, gpus: &[Arc<Gpu>], owner: &Owner) -> Meter {
-        let (mut tallies, mut counters) = (Vec::new(), Vec::new());
-        for gpu in gpus {
-            let mut tally = Tally::default();
-            if let Ok(reading) = gpu.call(|device| device.read()).await {
-                tally.add(&reading, 1e-6);
-                tally.energy.add(0.0, reading.power);
-                counters.extend(reading.power.joules);
-            }
-            tallies.push((gpu.info.index, Arc::new(Mutex::new(tally))));
-        }
-        let began = Instant::now();
-        let real = gpus.iter().zip(&tallies).filter(|_| !all.is_simulated());
-        let _samplers = real
-            .map(|(gpu, (_, tally))| sample(all.clone(), gpu.clone(), tally.clone(), owner.clone(), began))
-            .collect();
-        let is_counted = !gpus.is_empty() && counters.len() == gpus.len();
-        let bookmark = is_counted.then(|| Bookmark { at: time_since_boot(), joules: counters.iter().sum() });
-        Meter { began, bookmark, tallies, _samplers }
+    /// It samples from now on, but has no window yet.
+    pub fn start(all: &Arc<Gpus>, gpus: &[Arc<Gpu>], owner: &Owner) -> Meter {
+        let probe =
+            |gpu: &Arc<Gpu>| Probe { all: all.clone(), gpu: gpu.clone(), owner: owner.clone(), tally: Arc::default() };
+        let probes: Vec<Probe> = gpus.iter().map(probe).collect();
+        let _samplers = match all.is_simulated() {
+            true => JoinSet::new(),
+            false => probes.iter().cloned().map(Probe::sample_forever).collect(),
+        };
+        Meter { probes, begin: None, latest: Vec::new(), next_read_at: Duration::ZERO, is_resumed: false, _samplers }
     }
 
-    /// A sum is missing if any GPU's part is, since a part would pass for the whole.
-    pub fn finish(self) -> Measured {
-        let end_s = self.began.elapsed().as_secs_f64();
-        let tallies: Vec<(u32, Tally)> =
-            self.tallies.iter().map(|(index, tally)| (*index, std::mem::take(&mut *lock(tally)))).collect();
-        let sum = |part: &dyn Fn(&Tally) -> Option<f64>| {
-            tallies.iter().map(|(_, tally)| part(tally)).sum::<Option<f64>>().filter(|_| !tallies.is_empty())
-        };
-        let mean = |part: &dyn Fn(&Tally) -> Option<f64>| sum(part).map(|sum| sum / tallies.len() as f64);
-        let mut warnings = Vec::new();
-        for (index, tally) in &tallies {
-            let stranger = tally.others.iter().find(|(_, is_stranger)| **is_stranger);
-            warnings.extend(stranger.map(|(pid, _)| format!("a stranger (pid {pid}) used GPU {index} during the run")));
-            warnings.extend(tally.too_hot.then(|| format!("GPU {index} was thermally throttled")));
-            warnings.extend(
-                tally
-                    .failure
-                    .as_ref()
-                    .map(|cause| format!("GPU {index} couldn't be read for part of the run: {cause}")),
-            );
+    pub async fn begin(&mut self) -> Bookmark {
+        let at = time_since_boot();
+        self.latest = join_all(self.probes.iter().map(Probe::begin)).await;
+        self.begin.insert(Bookmark { at, marks: self.latest.clone() }).clone()
+    }
+
+    /// Takes up a window that an earlier agent began. The counters give its energy, and nothing its peaks.
+    pub fn resume(&mut self, begin: Bookmark) {
+        for probe in &self.probes {
+            let mut tally = lock(&probe.tally);
+            tally.window.power = tally.window.power.with_gap();
+            tally.whole_run = tally.whole_run.with_gap();
         }
-        Measured {
-            mean_watts: sum(&|tally| tally.energy.mean_watts(end_s)),
-            peak_memory_mib: sum(&|tally| tally.peak_memory_mib.map(|mib| mib as f64)).map(|mib| mib as u64),
-            peak_temperature_c: tallies.iter().filter_map(|(_, tally)| tally.peak_temperature_c).max(),
-            mean_clock_mhz: mean(&|tally| (tally.clock.1 > 0.0).then(|| tally.clock.0 / tally.clock.1)),
-            power_limit_w: mean(&|tally| tally.limit_mw.map(|limit| f64::from(limit) / 1e3)),
-            warnings,
-            own_pids: tallies.into_iter().flat_map(|(_, tally)| tally.own).collect(),
+        self.is_resumed = true;
+        self.begin = Some(begin).filter(|begin| begin.marks.len() == self.probes.len());
+    }
+
+    /// Whether [`Meter::measure`] would read the counters.
+    pub fn is_rested(&self) -> bool {
+        self.next_read_at <= time_since_boot() + COUNTER_INTERVAL
+    }
+
+    /// The window until now, if it has begun. A later call may still move its end.
+    pub async fn measure(&mut self) -> Option<Measured> {
+        let now = time_since_boot();
+        let begin = self.begin.clone()?;
+        if !self.is_rested() {
+            let carry = |(probe, (mark, first)): (&Probe, (&Mark, &Mark))| {
+                mark.carried_to(now.max(mark.at), first, &lock(&probe.tally).window.power)
+            };
+            let ends: Vec<Mark> = self.probes.iter().zip(self.latest.iter().zip(&begin.marks)).map(carry).collect();
+            return Some(self.sum_up(&begin, now, &ends));
+        }
+        self.next_read_at = self.next_read_at.max(now) + COUNTER_INTERVAL;
+        self.latest = join_all(self.probes.iter().map(Probe::end)).await;
+        Some(self.sum_up(&begin, now, &self.latest))
+    }
+
+    /// The window until now, as the run has ended.
+    pub async fn measure_to_the_end(&mut self) -> Option<Measured> {
+        let now = time_since_boot();
+        let ends = join_all(self.probes.iter().map(Probe::end)).await;
+        self.look_once_more().await;
+        Some(self.sum_up(self.begin.as_ref()?, now, &ends))
+    }
+
+    pub async fn look_once_more(&self) {
+        join_all(self.probes.iter().map(Probe::list_processes)).await;
+    }
+
+    /// One GPU's part of a sum of energy, given what its own sensor says.
+    fn share_of(&self, gpu: &Gpu, joules: Option<f64>) -> Option<f64> {
+        match gpu.sensor.shared_with {
+            Some(other) if self.probes.iter().all(|probe| probe.gpu.info.index != other) => None,
+            Some(other) if other < gpu.info.index => Some(0.0),
+            _ => joules,
         }
     }
+
+    fn sum_up(&self, begin: &Bookmark, now: Duration, ends: &[Mark]) -> Measured {
+        let mut measured = Measured { length: now.saturating_sub(begin.at), ..Measured::default() };
+        let (mut energies, mut peaks, mut clocks) = (Vec::new(), Vec::new(), Vec::new());
+        for (probe, (first, last)) in self.probes.iter().zip(begin.marks.iter().zip(ends)) {
+            let tally = lock(&probe.tally);
+            let index = probe.gpu.info.index;
+            let energy = Energy::between(first, last, &tally.window.power, probe.gpu.sensor.averages_over_s);
+            // The driver answers a moment after each end, and not always the same moment.
+            let stretch = measured.length.div_duration_f64(last.at.saturating_sub(first.at));
+            let joules = energy.joules().map(|joules| joules * stretch).filter(|joules| joules.is_finite());
+            let joules = self.share_of(&probe.gpu, joules);
+            let warning = match (energy, probe.gpu.sensor.shared_with) {
+                (Energy::TooShort, _) => Some("energy can't be measured over less than a second".to_owned()),
+                (Energy::Disputed { counted, integrated }, _) => Some(format!(
+                    "the energy counter of GPU {index} gave {counted:.0} J, and its power {integrated:.0} J; the higher \
+                     counts, since programs that read the counter lower it"
+                )),
+                (_, Some(other)) if joules.is_none() => {
+                    Some(format!("GPU {index} has one power sensor with GPU {other}, so energy needs both"))
+                }
+                _ => None,
+            };
+            measured.warnings.extend(warning.filter(|warning| !measured.warnings.contains(warning)));
+            if tally.window.too_hot {
+                measured.warnings.push(format!("GPU {index} was thermally throttled"));
+            }
+            energies.push(if tally.window.had_a_stranger { None } else { joules });
+            peaks.push(tally.peak_memory_mib());
+            clocks.push(tally.window.mean_clock_mhz());
+            measured.peak_temperature_c = measured.peak_temperature_c.max(tally.window.peak_temperature_c);
+        }
+        if self.probes.is_empty() {
+            return measured;
+        }
+        measured.energy_j = energies.into_iter().sum();
+        if self.is_resumed {
+            measured.peak_temperature_c = None;
+            if self.probes.iter().any(|probe| !probe.all.is_simulated()) {
+                let missing = if measured.energy_j.is_some() { "peaks" } else { "energy and peaks" };
+                measured.warnings.push(format!("the agent restarted during the run, so {missing} weren't measured"));
+            }
+        } else {
+            measured.peak_memory_mib = peaks.into_iter().sum();
+            measured.mean_clock_mhz = mean(clocks);
+        }
+        measured
+    }
+
+    pub fn conditions(&self) -> Conditions {
+        let now = time_since_boot();
+        let mut conditions =
+            Conditions { energy_j: None, power_limit_w: None, warnings: Vec::new(), own_pids: BTreeSet::new() };
+        let (mut energies, mut limits) = (Vec::new(), Vec::new());
+        for probe in &self.probes {
+            let tally = lock(&probe.tally);
+            let index = probe.gpu.info.index;
+            if let Some(pid) = tally.first_stranger() {
+                conditions.warnings.push(format!("a stranger (pid {pid}) used GPU {index} during the run"));
+            }
+            if let Some(cause) = &tally.failure {
+                conditions.warnings.push(format!("GPU {index} couldn't be read for part of the run: {cause}"));
+            }
+            conditions.own_pids.extend(tally.own_pids());
+            energies.push(self.share_of(&probe.gpu, tally.whole_run.joules(now)));
+            limits.push(tally.limit_mw.map(|limit| f64::from(limit) / 1e3));
+        }
+        conditions.energy_j = if energies.is_empty() { None } else { energies.into_iter().sum() };
+        conditions.power_limit_w = mean(limits);
+        conditions
+    }
+}
+
+fn mean(parts: Vec<Option<f64>>) -> Option<f64> {
+    let count = parts.len();
+    if count == 0 { None } else { Some(parts.into_iter().sum::<Option<f64>>()? / count as f64) }
 }

@@ -5,6 +5,7 @@ mod energy;
 mod handle;
 mod health;
 mod inventory;
+mod mask;
 mod meter;
 mod nvml;
 mod nvml_events;
@@ -12,12 +13,15 @@ pub mod occupancy;
 mod settings;
 mod simulated;
 mod sysfs;
+mod tally;
 
 pub use device::{Backend, Vendor};
 pub use handle::Gpu;
-pub use meter::{Bookmark, Measured, Meter, Owner};
+pub use mask::Mask;
+pub use meter::{Bookmark, Conditions, Measured, Meter};
 pub use occupancy::Verdict;
 pub use settings::restore_settings;
+pub use tally::Owner;
 
 use crate::locks::{Locks, gpu_offset};
 use crate::processes::Process;
@@ -34,7 +38,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+/// Each look lists the processes, which disturbs the jobs on all GPUs.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(20);
 /// These hold a GPU without using it.
 const RESIDENTS: [&str; 6] =
@@ -101,6 +106,9 @@ impl Gpus {
             (None, None) => {}
         }
         let (offer, locks) = (Mutex::new(Offer::new(&config, discovery)), Locks::open(&config.lock_dir)?);
+        if let Some(said) = lock(&offer).narrowed.clone() {
+            tracing::info!("{said}");
+        }
         let gpus = Gpus { config, offer, states: Mutex::default(), locks, news };
         gpus.load_unrestored();
         gpus.load_faults();
@@ -196,9 +204,19 @@ impl Gpus {
     pub async fn look(&self, gpu: &Gpu) -> Verdict {
         let generation = self.change(&gpu.key, |state| state.generation);
         let restored = self.retry_restore(gpu).await;
-        let hangs =
-            || (Health { out_of_service: Some(handle::no_answer()), ..Default::default() }, Err(handle::no_answer()));
-        let (health, reading) = gpu.try_call(|device| (device.health(), device.read())).await.unwrap_or_else(hangs);
+        let look = gpu.try_call(|device| {
+            let reading = device.read();
+            // The counter is left alone where power tells as much.
+            let needs_counter = reading.as_ref().is_ok_and(|reading| reading.watts.is_none());
+            (device.health(), reading, if needs_counter { device.energy_j() } else { None })
+        });
+        let hangs = || {
+            (Health { out_of_service: Some(handle::no_answer()), ..Default::default() }, Err(handle::no_answer()), None)
+        };
+        let (health, reading, counter) = look.await.unwrap_or_else(hangs);
+        if let Ok(reading) = &reading {
+            gpu.latest.send_replace(Some((Instant::now(), reading.clone())));
+        }
         let fault = self.note_health(gpu, health);
         let reading = restored.and(reading);
         let sight = match &reading {
@@ -209,7 +227,7 @@ impl Gpus {
         let rules = Rules { threshold_mib: self.config.busy_threshold_mib, settle: self.config.settle };
         self.change(&gpu.key, |state| {
             state.reading = reading.ok();
-            state.reading.iter().for_each(|reading| state.odometer.add(Instant::now(), reading.power));
+            state.reading.iter().for_each(|reading| state.odometer.add(Instant::now(), reading.watts, counter));
             if state.holder.is_some() || state.generation != generation {
                 return Verdict::Busy("held by another job".to_owned());
             }
@@ -236,8 +254,13 @@ impl Gpus {
         loop {
             let watch_one = |(gpus, gpu): (Arc<Gpus>, Arc<Gpu>)| async move {
                 loop {
-                    gpus.look(&gpu).await;
-                    tokio::time::sleep(LOOK_INTERVAL).await;
+                    let age = gpu.latest.borrow().as_ref().map_or(LOOK_INTERVAL, |(at, _)| at.elapsed());
+                    if age < LOOK_INTERVAL {
+                        tokio::time::sleep(LOOK_INTERVAL - age).await;
+                    } else {
+                        gpus.look(&gpu).await;
+                        tokio::time::sleep(LOOK_INTERVAL).await;
+                    }
                 }
             };
             let gpus = lock(&self.offer).gpus.clone();
@@ -251,7 +274,7 @@ impl Gpus {
     /// Looks again for as long as the inventory has a problem.
     async fn discover_a_change(&self) -> Offer {
         while !lock(&self.offer).inventory.problem.is_empty() {
-            tokio::time::sleep(2 * LOOK_INTERVAL).await;
+            tokio::time::sleep(LOOK_INTERVAL).await;
             let backend = self.config.backend.clone();
             if let Ok(Ok(discovery)) = tokio::task::spawn_blocking(move || backend.discover()).await
                 && let offer = Offer::new(&self.config, discovery)
@@ -289,7 +312,7 @@ impl Gpus {
                     index: gpu.info.index,
                     memory_used_mib: reading.memory_used_mib,
                     utilization_pct: reading.utilization_pct,
-                    power_w: reading.power.watts,
+                    power_w: reading.watts,
                     power_limit_w: reading.enforced_limit_mw.map(|limit| f64::from(limit) / 1e3),
                     temperature_c: reading.temperature_c,
                     clock_mhz: reading.clock_mhz,

@@ -82,6 +82,7 @@ pub(super) fn discover(library: &Path) -> DriverResult<Discovery> {
             ordinal: index,
             near_cpus,
             device_files: Vec::new(),
+            sensor: if answers[index as usize] { sensor(&nvml, index) } else { Sensor::default() },
             device,
         }
     });
@@ -125,6 +126,13 @@ fn near_cpus(nvml: &Nvml, index: u32) -> Option<Vec<usize>> {
     const BITS: usize = std::ffi::c_ulong::BITS as usize;
     let words = nvml.device_by_index(index).ok()?.cpu_affinity(1024 / BITS).ok()?;
     Some((0..words.len() * BITS).filter(|cpu| words[cpu / BITS] >> (cpu % BITS) & 1 == 1).collect())
+}
+
+/// From Ampere on, except on the A100's chip, power is the mean over the last second.
+fn sensor(nvml: &Nvml, index: u32) -> Sensor {
+    let capability = nvml.device_by_index(index).and_then(|device| device.cuda_compute_capability());
+    let is_instant = capability.is_ok_and(|capability| (capability.major, capability.minor) <= (8, 0));
+    Sensor { averages_over_s: if is_instant { 0.0 } else { 1.0 }, shared_with: None }
 }
 
 fn is_in_mig_mode(device: &nvml_wrapper::Device<'_>) -> bool {
@@ -172,11 +180,11 @@ impl NvmlDevice {
     }
 }
 
-fn power_of(device: &nvml_wrapper::Device<'_>) -> Power {
-    Power {
+fn sample_of(device: &nvml_wrapper::Device<'_>) -> DriverResult<Sample> {
+    Ok(Sample {
+        memory_used_mib: supported(device.memory_info())?.map(|memory| memory.used >> 20),
         watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
-        joules: device.total_energy_consumption().ok().map(|millijoules| millijoules as f64 / 1e3),
-    }
+    })
 }
 
 impl Device for NvmlDevice {
@@ -197,32 +205,40 @@ impl Device for NvmlDevice {
         Health { out_of_service, last_xid, uncorrected_errors: errors.ok() }
     }
 
-    fn read(&self) -> DriverResult<Reading> {
+    fn gauges(&self) -> DriverResult<Reading> {
         let device = self.handle()?;
-        let process = |process: nvml_wrapper::struct_wrappers::device::ProcessInfo| GpuProcess {
-            pid: process.pid,
-            memory_mib: if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { Some(bytes >> 20) } else { None },
-        };
         let thermal = ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;
+        let Sample { watts, memory_used_mib } = sample_of(&device)?;
         Ok(Reading {
-            memory_used_mib: supported(device.memory_info())?.map(|memory| memory.used >> 20),
-            processes: supported(device.running_compute_processes())?
-                .unwrap_or_default()
-                .into_iter()
-                .map(process)
-                .collect(),
+            memory_used_mib,
+            watts,
+            processes: Vec::new(),
             utilization_pct: device.utilization_rates().ok().map(|rates| rates.gpu),
             enforced_limit_mw: device.enforced_power_limit().or_else(|_| device.power_management_limit()).ok(),
             temperature_c: device.temperature(TemperatureSensor::Gpu).ok(),
             clock_mhz: device.clock_info(Clock::SM).ok(),
             too_hot: device.current_throttle_reasons().is_ok_and(|reasons| reasons.intersects(thermal)),
-            // Last, so that it is nearest to the time that the caller notes.
-            power: power_of(&device),
         })
     }
 
-    fn power(&self) -> Power {
-        self.handle().map(|device| power_of(&device)).unwrap_or_default()
+    fn processes(&self) -> DriverResult<Vec<GpuProcess>> {
+        let process = |process: nvml_wrapper::struct_wrappers::device::ProcessInfo| GpuProcess {
+            pid: process.pid,
+            memory_mib: if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { Some(bytes >> 20) } else { None },
+        };
+        Ok(supported(self.handle()?.running_compute_processes())?
+            .unwrap_or_default()
+            .into_iter()
+            .map(process)
+            .collect())
+    }
+
+    fn sample(&self) -> DriverResult<Sample> {
+        sample_of(&self.handle()?)
+    }
+
+    fn energy_j(&self) -> Option<f64> {
+        self.handle().ok()?.total_energy_consumption().ok().map(|millijoules| millijoules as f64 / 1e3)
     }
 
     fn power_limit_mw(&self) -> DriverResult<Option<u32>> {

@@ -24,6 +24,7 @@ pub(super) fn discover(count: u32) -> Discovery {
         ordinal: index,
         near_cpus: Vec::new(),
         device_files: Vec::new(),
+        sensor: Sensor::default(),
         device: Arc::new(SimulatedDevice { limit_mw: AtomicU32::new(700_000) }),
     };
     Discovery {
@@ -39,12 +40,16 @@ impl Device for SimulatedDevice {
         Health::default()
     }
 
-    fn read(&self) -> DriverResult<Reading> {
+    fn gauges(&self) -> DriverResult<Reading> {
         Ok(Reading { enforced_limit_mw: self.power_limit_mw()?, ..Default::default() })
     }
 
-    fn power(&self) -> Power {
-        Power::default()
+    fn processes(&self) -> DriverResult<Vec<GpuProcess>> {
+        Ok(Vec::new())
+    }
+
+    fn sample(&self) -> DriverResult<Sample> {
+        Ok(Sample::default())
     }
 
     fn power_limit_mw(&self) -> DriverResult<Option<u32>> {

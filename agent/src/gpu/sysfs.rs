@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 const VENDORS: [(&str, &str); 2] = [("0x1002", "AMD"), ("0x1d94", "Hygon")];
 const XGMI_LINK: u64 = 11;
+/// The MI250X and the MI250, whose two dies are two GPUs with one power sensor.
+const CARDS_OF_TWO_DIES: [u64; 2] = [0x7408, 0x740c];
 
 struct SysfsDevice {
     device: PathBuf,
@@ -156,6 +158,10 @@ pub(super) fn discover(root: &Path) -> Discovery {
         .into_iter()
         .zip(nodes)
         .map(|(info, (ordinal, node))| Found {
+            sensor: Sensor {
+                averages_over_s: 0.0,
+                shared_with: CARDS_OF_TWO_DIES.contains(&node.property("device_id")).then_some(info.index ^ 1),
+            },
             info,
             ordinal,
             near_cpus: node.near_cpus(),
@@ -200,15 +206,16 @@ impl Device for SysfsDevice {
         }
     }
 
-    fn read(&self) -> DriverResult<Reading> {
+    fn gauges(&self) -> DriverResult<Reading> {
         if !self.device.exists() {
             return Err("the GPU is gone from sysfs".to_owned());
         }
+        let Sample { watts, memory_used_mib } = self.sample()?;
         Ok(Reading {
-            memory_used_mib: number(self.device.join("mem_info_vram_used"))?.map(|bytes| bytes >> 20),
-            processes: numbered(&self.processes).into_iter().filter_map(|process| self.process(process)).collect(),
+            memory_used_mib,
+            processes: Vec::new(),
             utilization_pct: number(self.device.join("gpu_busy_percent")).ok().flatten().map(|percent| percent as u32),
-            power: self.power(),
+            watts,
             enforced_limit_mw: self.power_limit_mw().ok().flatten(),
             temperature_c: self
                 .sensor("temp1_input")
@@ -219,10 +226,17 @@ impl Device for SysfsDevice {
         })
     }
 
+    fn processes(&self) -> DriverResult<Vec<GpuProcess>> {
+        Ok(numbered(&self.processes).into_iter().filter_map(|process| self.process(process)).collect())
+    }
+
     /// The energy counter is in a versioned binary file, and wrong on some cards, so power is integrated instead.
-    fn power(&self) -> Power {
+    fn sample(&self) -> DriverResult<Sample> {
         let microwatts = self.sensor("power1_average").or_else(|| self.sensor("power1_input"));
-        Power { watts: microwatts.map(|microwatts| microwatts as f64 / 1e6), joules: None }
+        Ok(Sample {
+            watts: microwatts.map(|microwatts| microwatts as f64 / 1e6),
+            memory_used_mib: number(self.device.join("mem_info_vram_used"))?.map(|bytes| bytes >> 20),
+        })
     }
 
     fn power_limit_mw(&self) -> DriverResult<Option<u32>> {

@@ -16,10 +16,12 @@ mod watch;
 
 pub use launcher::Launcher;
 pub use process::supervise;
+pub use spool::head_bytes;
 pub use task::{LogReader, Task};
 
 use crate::account::Account;
 use crate::fence::Fence;
+use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::fs::File;
@@ -54,8 +56,14 @@ const RETIME: u8 = b't';
 const STUCK: u8 = b'k';
 /// From the supervisor: the log has grown.
 const OUTPUT: u8 = b'o';
+/// From the supervisor: the command in the container has started.
+const CONTAINER_STARTED: u8 = b'c';
 /// From the supervisor: the command itself has exited, though others of its processes may remain.
 const COMMAND_EXITED: u8 = b'e';
+
+/// From the process that stands for a container, to its supervisor. Making and removing a container is no part of a run.
+pub const SIGNAL_OF_START: Signal = Signal::USR1;
+pub const SIGNAL_OF_EXIT: Signal = Signal::USR2;
 
 /// In place of the log, for a task that a user is attached to.
 #[derive(Serialize, Deserialize)]

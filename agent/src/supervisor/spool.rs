@@ -29,11 +29,16 @@ pub struct Spool<W> {
     failure: Option<std::io::Error>,
 }
 
+/// How much of a log is written as it comes.
+pub fn head_bytes(cap: u64) -> u64 {
+    cap - (cap / 2).min(MAX_TAIL_BYTES)
+}
+
 impl<W: Write> Spool<W> {
     pub fn new(log: W, mut secrets: Vec<Vec<u8>>, cap: u64) -> Self {
         secrets.retain(|secret| !secret.is_empty());
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        let tail_room = (cap / 2).min(MAX_TAIL_BYTES);
+        let tail_room = cap - head_bytes(cap);
         let (held, tail) = Default::default();
         Spool {
             log,

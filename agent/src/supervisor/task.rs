@@ -19,6 +19,7 @@ const CHUNK_BYTES: u64 = 256 << 10;
 
 #[derive(Default)]
 struct Progress {
+    command_started: bool,
     command_exited: bool,
     is_stuck: bool,
     exit: Option<Exit>,
@@ -60,7 +61,12 @@ impl Task {
         let directory: Arc<Path> = directory.exists().then(|| directory.into())?;
         let record: TaskRecord = read_json(&directory.join("task.json")).unwrap_or_default();
         let exit = Task::recorded_exit(&directory);
-        let (sender, progress) = watch::channel(Progress { command_exited: exit.is_some(), is_stuck: false, exit });
+        let (sender, progress) = watch::channel(Progress {
+            command_started: !record.has_container,
+            command_exited: exit.is_some(),
+            is_stuck: false,
+            exit,
+        });
         let task = Task {
             directory,
             supervisor: record.supervisor,
@@ -91,7 +97,12 @@ impl Task {
                 None => tokio::time::sleep(Duration::from_millis(20)).await,
             }
         };
-        progress.send_replace(Progress { command_exited: true, is_stuck: false, exit: Some(exit) });
+        progress.send_replace(Progress {
+            command_started: true,
+            command_exited: true,
+            is_stuck: false,
+            exit: Some(exit),
+        });
     }
 
     async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<Progress>) {
@@ -115,6 +126,7 @@ impl Task {
                 }
                 read = socket.read(&mut events) => match read {
                     Ok(length @ 1..) => progress.send_modify(|progress| {
+                        progress.command_started |= events[..length].contains(&CONTAINER_STARTED);
                         progress.command_exited |= events[..length].contains(&COMMAND_EXITED);
                         progress.is_stuck |= events[..length].contains(&STUCK);
                     }),
@@ -176,6 +188,11 @@ impl Task {
 
     pub fn has_exited(&self) -> bool {
         self.progress.borrow().command_exited
+    }
+
+    /// That is later than the task's start only in a container. It also resolves if the command never starts.
+    pub async fn command_started(&self) {
+        let _ = self.progress.clone().wait_for(|progress| progress.command_started || progress.command_exited).await;
     }
 
     pub async fn command_exited(&self) {

@@ -83,6 +83,9 @@ impl<'a> Watch<'a> {
             self.copy_output(&mut output, &mut buffer);
             self.agents.hear();
             let heard = exits.read(&mut buffer).unwrap_or(0);
+            if self.launch.has_container {
+                self.relay_container_news(&buffer[..heard]);
+            }
             let is_evicted = self.on_signals.is_some_and(|listener| listener(&buffer[..heard]));
             loop {
                 match rustix::process::wait(WaitOptions::NOHANG) {
@@ -132,6 +135,16 @@ impl<'a> Watch<'a> {
                 kill_at = Some(now + if is_stuck { LOOK_AGAIN } else { KILL_INTERVAL });
                 if is_stuck {
                     self.agents.announce(STUCK);
+                }
+            }
+        }
+    }
+
+    fn relay_container_news(&mut self, signals: &[u8]) {
+        for record in signals.chunks_exact(size_of::<libc::signalfd_siginfo>()) {
+            for (signal, news) in [(SIGNAL_OF_START, CONTAINER_STARTED), (SIGNAL_OF_EXIT, COMMAND_EXITED)] {
+                if record.starts_with(&signal.as_raw().to_ne_bytes()) {
+                    self.agents.announce(news);
                 }
             }
         }

@@ -175,6 +175,7 @@ impl Allocation {
     }
 
     fn close(self) {
+        let _ = std::fs::remove_file(self.node.directory.outset(self.id));
         let _ = std::fs::remove_file(self.node.directory.allocation(self.id));
         self.node.books.close(self.id);
     }

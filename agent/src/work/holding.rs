@@ -17,7 +17,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-const DRAIN_POLL: Duration = Duration::from_millis(25);
+/// It doubles, since each look disturbs the jobs on the other GPUs.
+const DRAIN_POLL: std::ops::Range<Duration> = Duration::from_millis(25)..Duration::from_secs(1);
 
 /// `allocations/ID.json`, written before any task is launched.
 #[derive(Default, Serialize, Deserialize)]
@@ -29,6 +30,8 @@ pub struct Record {
     pub gpu_uuids: Vec<String>,
     /// `MASTER_PORT`, then the job's own.
     pub ports: Vec<u16>,
+    /// One that its server has chosen for itself.
+    pub fixed_port: Option<u16>,
     pub scratch: PathBuf,
     #[serde(default)]
     pub cgroups: Vec<PathBuf>,
@@ -50,12 +53,14 @@ impl Holding {
         let mut gpus = Vec::new();
         for index in indexes {
             let gpu = node.gpus.by_index(*index).ok_or_else(Failure::declined)?;
+            let mut pause = DRAIN_POLL.start;
             loop {
                 match node.gpus.look(&gpu).await {
                     Verdict::Free => break gpus.push(gpu),
-                    Verdict::Draining => tokio::time::sleep(DRAIN_POLL).await,
+                    Verdict::Draining => tokio::time::sleep(pause).await,
                     Verdict::Busy(_) | Verdict::Unknown(_) | Verdict::Unhealthy(_) => return Err(Failure::declined()),
                 }
+                pause = (pause * 2).min(DRAIN_POLL.end);
             }
         }
         Ok(gpus)
@@ -109,7 +114,16 @@ impl Holding {
 
     pub fn lock_offsets(&self, node: &Node) -> Vec<i64> {
         let gpus = self.record.gpu_uuids.iter().filter(|_| !node.gpus.is_simulated()).map(|uuid| gpu_offset(uuid));
-        gpus.chain(self.record.ports.iter().map(|port| i64::from(*port))).collect()
+        gpus.chain(self.record.ports.iter().chain(&self.record.fixed_port).map(|port| i64::from(*port))).collect()
+    }
+
+    /// Says whether no other allocation on this machine has it.
+    pub fn claim_fixed_port(&mut self, node: &Node, allocation: u64, port: u16) -> bool {
+        if self.record.fixed_port != Some(port) && self.locks.claim(port.into()) {
+            self.record.fixed_port = Some(port);
+            let _ = write_json(&node.directory.allocation(allocation), &self.record);
+        }
+        self.record.fixed_port == Some(port)
     }
 
     pub fn gpus(&self, node: &Node) -> Vec<Arc<Gpu>> {

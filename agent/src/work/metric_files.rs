@@ -1,108 +1,195 @@
-//! Metrics from the JSON files that a run leaves. Whatever is wrong with a file costs only the metrics in it.
+//! Finds the files that a run has left for its metrics. Whatever is wrong with a file costs only the metrics in it.
+//!
+//! A file counts only if it has changed during the run. That is judged by comparing it with how it was before, since
+//! a file server's clock is its own.
 
-use berth_spec::{BUILT_IN_METRICS, MAX_METRICS, parse_number};
-use rustix::fs::{Mode, OFlags};
+use berth_metric_files::{Contents, Finding, Source};
+use berth_spec::MAX_METRICS;
+use berth_spec::claim::{may_match, normal_path};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
-use std::time::{Duration, SystemTime};
 
 pub const AUTOMATIC: &str = "metrics.json";
-const MAX_FILE_BYTES: u64 = 16 << 20;
-const MAX_NAME_BYTES: usize = 128;
-/// File times are coarse, and a file server's clock is its own.
-const CLOCK_SLACK: Duration = Duration::from_secs(2);
-
-/// A string, which stays, or one of the words that Python writes for numbers which JSON lacks.
-static NOT_A_NUMBER: LazyLock<regex::bytes::Regex> = LazyLock::new(|| {
-    regex::bytes::Regex::new(r#"(?s-u)("(?:[^"\\]|\\.)*")|NaN|-?Infinity"#).expect("the pattern is constant")
-});
+/// Room for those that are left out for their names, and for one that is too many.
+const AUTOMATIC_NUMBERS: usize = MAX_METRICS + 8;
 
 #[derive(Serialize, Deserialize)]
-pub struct Source {
-    pub name: String,
-    pub glob: String,
-    pub key: String,
+pub struct Wanted {
+    pub source: Source,
+    /// Its pattern from the working directory, as an absolute one on this node.
+    pub outside: String,
+    /// For each match that the command writes by name: its pattern for this point, and for any.
+    pub own: Vec<(String, String)>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Place {
+pub struct Search {
     pub output_dir: PathBuf,
-    pub workdir: std::ffi::OsString,
-    pub run_began: SystemTime,
+    pub scratch: PathBuf,
+    pub wanted: Vec<Wanted>,
+    /// The names that `metrics.json` can't have.
+    pub reserved: Vec<String>,
 }
 
-/// Each value, or the warning that says why there is none. It is empty for a null that the job itself wrote.
-pub type Values = Vec<(String, Result<f64, String>)>;
-
-fn parse(text: &[u8]) -> serde_json::Result<Value> {
-    serde_json::from_slice(text).or_else(|_| {
-        let null =
-            |found: &regex::bytes::Captures<'_>| found.get(1).map_or(&b"null"[..], |string| string.as_bytes()).to_vec();
-        serde_json::from_slice(&NOT_A_NUMBER.replace_all(text, null))
-    })
+/// One state of a file's contents. It stays the same if the file is only renamed, or its mode changed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Version {
+    modified: (i64, i64),
+    inode: u64,
+    bytes: u64,
 }
 
-impl Place {
-    pub fn read(&self, sources: &[Source]) -> (Values, Vec<String>) {
-        let mut warnings = Vec::new();
-        let mut values: Values = Vec::new();
-        for source in sources {
-            let value =
-                self.read_source(source, &mut warnings).map_err(|cause| format!("metric `{}`: {cause}", source.name));
-            values.push((source.name.clone(), value));
+pub type Versions = BTreeSet<Version>;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Findings {
+    pub declared: Vec<Finding>,
+    pub automatic: Vec<(String, Option<f64>)>,
+    pub warnings: Vec<String>,
+    pub shared: Vec<SharedFile>,
+}
+
+/// See the message of this name in `agent.proto`.
+#[derive(Serialize, Deserialize)]
+pub struct SharedFile {
+    pub path: String,
+    pub metrics: Vec<String>,
+    pub is_named: bool,
+}
+
+/// Makes a client of NFS ask the server, and not answer from what it has cached of the path.
+fn refresh(path: &Path) {
+    let _ = rustix::fs::statx(rustix::fs::CWD, path, AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS);
+}
+
+/// The oldest first.
+fn matches(pattern: &str) -> Vec<(Version, PathBuf)> {
+    let is_literal = |directory: &&Path| !directory.to_string_lossy().contains(['*', '?', '[']);
+    if let Some(directory) = Path::new(pattern).ancestors().skip(1).find(is_literal) {
+        refresh(directory);
+    }
+    let mut found = Vec::new();
+    for path in glob::glob(pattern).into_iter().flatten().flatten() {
+        refresh(&path);
+        if let Ok(file) = path.metadata() {
+            found.push((
+                Version { modified: (file.mtime(), file.mtime_nsec()), inode: file.ino(), bytes: file.len() },
+                path,
+            ));
         }
-        let automatic = self.output_dir.join(AUTOMATIC);
-        match automatic.symlink_metadata().map(|_| self.load(&automatic)) {
-            Err(_) => {}
-            Ok(Ok(json @ Value::Object(_))) => {
-                let mut numbers = Vec::new();
-                collect(&json, String::new(), &mut numbers);
-                for (name, _) in numbers.extract_if(.., |(name, _)| BUILT_IN_METRICS.contains(&name.as_str())) {
-                    warnings.push(format!("{AUTOMATIC}: `{name}` is left out, since Berth has a metric of that name"));
-                }
-                if numbers.len() > MAX_METRICS {
-                    warnings.push(format!(
-                        "{AUTOMATIC} has more than the limit of {MAX_METRICS} metrics; the rest are left out"
-                    ));
-                }
-                values.extend(
-                    numbers.into_iter().take(MAX_METRICS).map(|(name, number)| (name, number.ok_or_else(String::new))),
-                );
-            }
-            Ok(Ok(_)) => warnings.push(format!("{AUTOMATIC} isn't a JSON object")),
-            Ok(Err(cause)) => warnings.push(format!("{AUTOMATIC} {cause}")),
-        }
-        (values, warnings)
+    }
+    found.sort();
+    found
+}
+
+impl Wanted {
+    fn names(&self, path: &Path) -> bool {
+        self.own.iter().any(|(own, _)| may_match(own, &normal_path(path)))
     }
 
-    fn read_source(&self, source: &Source, warnings: &mut Vec<String>) -> Result<f64, String> {
-        let newest_in = |directory: &Path| {
-            let pattern = Path::new(&glob::Pattern::escape(&directory.to_string_lossy())).join(&source.glob);
-            let paths = glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten();
-            paths.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max()
+    fn is_another_points(&self, path: &Path) -> bool {
+        !self.names(path) && self.own.iter().any(|(_, of_any_point)| may_match(of_any_point, &normal_path(path)))
+    }
+}
+
+impl Search {
+    pub fn list(&self) -> Versions {
+        let patterns: BTreeSet<&str> = self.wanted.iter().map(|wanted| wanted.outside.as_str()).collect();
+        patterns.into_iter().flat_map(matches).map(|(version, _)| version).collect()
+    }
+
+    /// `listings` spares the metrics of one pattern a search each.
+    fn choose(
+        &self,
+        wanted: &Wanted,
+        before: Option<&Versions>,
+        listings: &mut HashMap<String, Vec<(Version, PathBuf)>>,
+    ) -> Result<PathBuf, String> {
+        let glob = &wanted.source.glob;
+        let inside = Path::new(&glob::Pattern::escape(&self.output_dir.to_string_lossy())).join(glob);
+        let inside = inside.to_string_lossy().into_owned();
+        for pattern in [&inside, &wanted.outside] {
+            listings.entry(pattern.clone()).or_insert_with(|| matches(pattern));
+        }
+        let is_an_output = |path: &Path| Path::new(&normal_path(path)).starts_with(&self.output_dir);
+        if let Some((_, newest)) = listings[&inside].iter().rfind(|(_, path)| is_an_output(path)) {
+            return Ok(newest.clone());
+        }
+        let outside = &listings[&wanted.outside];
+        let Some((_, newest)) = outside.last() else {
+            return Err(format!("no file matches `{glob}` in the output directory or in `workdir`"));
         };
-        let missing = || format!("no file matches `{}` in the output directory or in `workdir`", source.glob);
-        let (modified, path) =
-            newest_in(&self.output_dir).or_else(|| newest_in(Path::new(&self.workdir))).ok_or_else(missing)?;
-        let shown = path.file_name().unwrap_or_default().display();
-        if modified + CLOCK_SLACK < self.run_began {
-            warnings.push(format!("metric `{}`: {shown} is older than this run", source.name));
+        let name = newest.file_name().unwrap_or_default().display();
+        let before = before.ok_or_else(|| format!("the agent doesn't know whether {name} was there before the run"))?;
+        let mut changed =
+            Vec::from_iter(outside.iter().filter(|(version, _)| !before.contains(version)).map(|(_, path)| path));
+        if changed.iter().any(|path| wanted.names(path)) {
+            changed.retain(|path| !wanted.is_another_points(path));
         }
-        let json = self.load(&path).map_err(|cause| format!("{shown} {cause}"))?;
-        match lookup(&json, &source.key).ok_or_else(|| format!("{shown} has no key `{}`", source.key))? {
-            Value::String(text) => parse_number(text),
-            Value::Bool(holds) => Some(f64::from(u8::from(*holds))),
-            other => other.as_f64(),
-        }
-        .ok_or_else(|| format!("`{}` in {shown} isn't a number", source.key))
+        changed.pop().cloned().ok_or_else(|| format!("{name} is older than this run, which didn't write it"))
     }
 
-    /// The whole file as JSON, or else its last line. The error completes a sentence about the file.
-    fn load(&self, path: &Path) -> Result<Value, String> {
+    /// `before` is what [`Search::list`] gave before the run.
+    pub fn read(&self, before: Option<&Versions>) -> Findings {
+        let mut findings = Findings::default();
+        let mut listings = HashMap::new();
+        let mut by_file = BTreeMap::<PathBuf, Vec<&Wanted>>::new();
+        for wanted in &self.wanted {
+            match self.choose(wanted, before, &mut listings) {
+                Ok(path) => by_file.entry(path).or_default().push(wanted),
+                Err(cause) => findings.declared.push((wanted.source.name.clone(), Err(wanted.source.warning(&cause)))),
+            }
+        }
+        for (path, wanted) in by_file {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let sources: Vec<&Source> = wanted.iter().map(|wanted| &wanted.source).collect();
+            let failed = |cause: String| {
+                let warning = |source: &&Source| (source.name.clone(), Err(source.warning(&format!("{name} {cause}"))));
+                sources.iter().map(warning).collect()
+            };
+            findings.declared.extend(
+                self.with_contents(&path, |file| Ok(file.read_metrics(&name, &sources))).unwrap_or_else(failed),
+            );
+            let normal = normal_path(&path);
+            if ![&self.output_dir, &self.scratch].iter().any(|own| Path::new(&normal).starts_with(own)) {
+                findings.shared.push(SharedFile {
+                    path: normal,
+                    metrics: sources.iter().map(|source| source.name.clone()).collect(),
+                    is_named: wanted.iter().all(|wanted| wanted.names(&path)),
+                });
+            }
+        }
+        self.read_automatic(&mut findings);
+        findings
+    }
+
+    fn read_automatic(&self, findings: &mut Findings) {
+        let path = self.output_dir.join(AUTOMATIC);
+        if path.symlink_metadata().is_err() {
+            return;
+        }
+        let mut numbers = match self.with_contents(&path, |file| file.read_numbers(AUTOMATIC_NUMBERS)) {
+            Ok(numbers) => numbers,
+            Err(cause) => return findings.warnings.push(format!("{AUTOMATIC} {cause}")),
+        };
+        for (name, _) in numbers.extract_if(.., |(name, _)| self.reserved.contains(name)) {
+            findings.warnings.push(format!("{AUTOMATIC}: `{name}` is left out, since Berth has a metric of that name"));
+        }
+        if numbers.len() > MAX_METRICS {
+            let warning =
+                format!("{AUTOMATIC} has more than the limit of {MAX_METRICS} metrics; the rest are left out");
+            findings.warnings.push(warning);
+            numbers.truncate(MAX_METRICS);
+        }
+        findings.automatic = numbers;
+    }
+
+    /// The error completes a sentence about the file.
+    fn with_contents<T>(&self, path: &Path, read: impl FnOnce(Contents<'_>) -> Result<T, String>) -> Result<T, String> {
         let unreadable = |error: std::io::Error| format!("can't be read: {error}");
         let target = path.canonicalize().map_err(unreadable)?;
         if path.starts_with(&self.output_dir) && !target.starts_with(&self.output_dir) {
@@ -110,50 +197,11 @@ impl Place {
         }
         // Without NONBLOCK, opening a FIFO would wait for ever.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let mut file =
+        let file =
             File::from(rustix::fs::open(&target, flags, Mode::empty()).map_err(|error| unreadable(error.into()))?);
-        let metadata = file.metadata().map_err(unreadable)?;
-        if !metadata.is_file() {
+        if !file.metadata().map_err(unreadable)?.is_file() {
             return Err("isn't a regular file".to_owned());
         }
-        let (mut text, skipped) = (Vec::new(), metadata.len().saturating_sub(MAX_FILE_BYTES));
-        file.seek(SeekFrom::Start(skipped))
-            .and_then(|_| file.take(MAX_FILE_BYTES).read_to_end(&mut text))
-            .map_err(unreadable)?;
-        let text = text.trim_ascii_end();
-        let last_line = text
-            .iter()
-            .rposition(|byte| *byte == b'\n')
-            .map(|end| &text[end + 1..])
-            .filter(|line| line.starts_with(b"{") || line.starts_with(b"["));
-        let whole = match skipped {
-            0 => parse(text).map_err(|error| format!("isn't valid JSON: {error}")),
-            _ => Err("is larger than the limit of 16 MiB".to_owned()),
-        };
-        whole.or_else(|cause| last_line.and_then(|line| parse(line).ok()).ok_or(cause))
-    }
-}
-
-/// Follows `a.b.0`. A key that has dots of its own, such as `p99.9`, is found too.
-fn lookup<'a>(json: &'a Value, key: &str) -> Option<&'a Value> {
-    let child = |name: &str| json.get(name).or_else(|| json.get(name.parse::<usize>().ok()?));
-    child(key).or_else(|| key.match_indices('.').find_map(|(dot, _)| lookup(child(&key[..dot])?, &key[dot + 1..])))
-}
-
-/// Every number and null under its dotted path, until there is one too many.
-fn collect(json: &Value, path: String, numbers: &mut Vec<(String, Option<f64>)>) {
-    let below = |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") };
-    match json {
-        _ if numbers.len() > MAX_METRICS + BUILT_IN_METRICS.len() || path.len() > MAX_NAME_BYTES => {}
-        // Plain numbers go first, so that a long array can't crowd them out.
-        Value::Object(entries) => {
-            let (lists, rest): (Vec<_>, Vec<_>) = entries.iter().partition(|(_, value)| value.is_array());
-            rest.into_iter().chain(lists).for_each(|(name, value)| collect(value, below(name), numbers));
-        }
-        Value::Array(items) => {
-            items.iter().zip(0..).for_each(|(item, index): (_, u64)| collect(item, below(&index.to_string()), numbers))
-        }
-        Value::Number(_) | Value::Null => numbers.push((path, json.as_f64())),
-        Value::Bool(_) | Value::String(_) => {}
+        read(Contents::of(&file).map_err(unreadable)?)
     }
 }

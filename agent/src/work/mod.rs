@@ -9,6 +9,7 @@ mod environment;
 pub mod git;
 pub mod guests;
 mod holding;
+pub mod interpreter;
 pub mod metric_files;
 mod readiness;
 mod snapshot;
@@ -42,6 +43,7 @@ pub fn resume(node: &Arc<Node>) -> Result<()> {
         let mut entries = node.books.lock();
         match entries.ledger.recover(id, record.attempt) {
             Leftover::Nothing => {
+                let _ = std::fs::remove_file(node.directory.outset(id));
                 std::fs::remove_file(node.directory.allocation(id))?;
                 continue;
             }

@@ -7,6 +7,8 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 const SERVER_LINES: usize = 10;
+/// What a shell makes of SIGPIPE.
+const BROKEN_PIPE: i32 = 141;
 
 /// Any end of an attempt but success.
 pub struct Failure {
@@ -61,6 +63,10 @@ impl Failure {
             (_, Some(StopCause::Timeout)) => {
                 Failure::with_last_lines(outcome, &format!("{what_happened} (timed out)"), task)
             }
+            (End::Exited(0), None) => {
+                let what = format!("{what_happened} (exit status 0: a server must stay in the foreground)");
+                Failure::with_last_lines(outcome, &what, task)
+            }
             (end, _) => Failure::with_last_lines(outcome, &format!("{what_happened} ({})", describe(end)), task),
         }
     }
@@ -68,6 +74,10 @@ impl Failure {
 
 fn describe(end: &End) -> String {
     match end {
+        End::Exited(BROKEN_PIPE) => format!(
+            "exit status {BROKEN_PIPE}: a broken pipe. A reader such as `head` left early, which under `pipefail` fails \
+             the script: add `|| true` to that pipeline, or `set +o pipefail` before it"
+        ),
         End::Exited(code) => format!("exit status {code}"),
         End::Killed(signal) => format!("killed by {}", show_signal(*signal)),
         End::NotStarted { reason, .. } => reason.clone(),

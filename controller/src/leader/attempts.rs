@@ -1,17 +1,20 @@
-//! An attempt's record, from its start order to its verdict.
+//! An attempt's record and its start order.
 
 use super::{Leader, Reached};
-use crate::{convert, orders};
+use crate::{orders, slurm};
 use anyhow::{Context, Result};
 use berth_proto::store::v1::PointRecord;
-use berth_proto::v1::{self, State, attempt_ended::Outcome as Reported, order};
-use berth_scheduler::{AllocationId, AttemptEnd, AttemptId, Event, JobId, Outcome, Placement, PointId, Reasons};
+use berth_proto::v1::{self, State, order};
+use berth_scheduler::{AllocationId, AttemptId, Event, JobId, Placement, PointId, Reasons};
 use berth_spec::WARMUP_POINT;
 use berth_spec::units::show_duration;
 use prost::Message;
 
 /// Past this size, a point's older attempts give up their details, so that its record fits the store.
 const MAX_RECORD_BYTES: usize = crate::store::MAX_VALUE_BYTES / 2;
+
+/// All of a job's warm-ups share one record, which keeps the latest of them.
+const MAX_WARMUPS: usize = 1000;
 
 /// Or a user could keep GPUs through a timeout, a preemption and the admin's cancel.
 const LONGEST_USERS_GRACE_MS: u64 = 15 * 60 * 1000;
@@ -23,7 +26,7 @@ impl Leader {
         self.batch.touch(point);
     }
 
-    fn change_attempt(&mut self, point: PointId, id: AttemptId, change: impl FnOnce(&mut v1::Attempt)) {
+    pub(super) fn change_attempt(&mut self, point: PointId, id: AttemptId, change: impl FnOnce(&mut v1::Attempt)) {
         self.change_point(point, |record| {
             record.attempts.iter_mut().find(|attempt| attempt.id == id.0).map(change);
             if record.encoded_len() > MAX_RECORD_BYTES {
@@ -89,7 +92,7 @@ impl Leader {
     }
 
     pub(super) fn begin_attempt(&mut self, point: PointId, placement: Placement) -> Result<()> {
-        let Placement { attempt: id, allocation, node, gpus } = placement;
+        let Placement { attempt: id, allocation, node, gpus, warms_for } = placement;
         let inventory = self.nodes.get(&node).and_then(|node| node.record.inventory.as_ref());
         let granted = inventory.iter().flat_map(|inventory| &inventory.gpus).filter(|gpu| gpus.contains(&gpu.index));
         let models: std::collections::BTreeSet<&str> = granted.map(|gpu| gpu.model.as_str()).collect();
@@ -101,6 +104,7 @@ impl Leader {
             gpu_ids: gpus,
             state: State::Running.into(),
             started_at_ms: self.now.unix_ms,
+            warms_for,
             ..Default::default()
         };
         if let Some(job) = self.jobs.get_mut(&point.job).filter(|job| job.record.started_at_ms == 0) {
@@ -116,7 +120,15 @@ impl Leader {
             record.attempts.reserve_exact(1);
             record.attempts.push(attempt);
             record.fills_in = fills_in;
+            let is_spare = |older: &v1::Attempt| older.warms_for.is_some() && older.state() != State::Running;
+            if let Some(oldest) =
+                record.attempts.iter().position(is_spare).filter(|_| record.attempts.len() > MAX_WARMUPS)
+            {
+                record.attempts.remove(oldest);
+            }
         });
+        self.stake_claims(point, id);
+        self.meet_rivals(id);
         self.batch.orders.push((node, self.start_order(point, id)?));
         if let Some((number, attempt)) = self.attempt(point, id) {
             let placed = Reached::Placed { point: point.point, attempt: attempt.clone(), is_first: number == 1 };
@@ -128,7 +140,14 @@ impl Leader {
     pub(super) fn start_order(&self, point: PointId, id: AttemptId) -> Result<order::Kind> {
         let (attempt_number, attempt) = self.attempt(point, id).context("a running attempt has no record")?;
         let job = &self.jobs[&point.job];
-        let (mut planned, record) = (orders::start(&job.plan, point.point)?, &job.record);
+        let (record, spelled) = (&job.record, orders::point_of(&job.plan, point.point, attempt)?);
+        let claims = self.claims.get(&id).map_or(&[][..], |(_, claims)| claims);
+        let mut planned = orders::start(&job.plan, point.point, &spelled, claims);
+        if let Some((slurm, work)) = job.plan.spec.slurm.as_ref().zip(planned.work.as_mut()) {
+            let directory = (!job.plan.spec.sync).then(|| job.directory());
+            let run = slurm::Run { job: record, number: point.point, point: &spelled, node: &attempt.node };
+            run.wrap(slurm, directory.as_deref(), work);
+        }
         if let Some(timeout_ms) = record.timeout_ms.filter(|_| point.point != WARMUP_POINT) {
             planned.limits.get_or_insert_default().timeout_ms = Some(timeout_ms).filter(|ms| *ms > 0);
         }
@@ -152,7 +171,7 @@ impl Leader {
     }
 
     /// The attempt's point, if it is running on this node. Any other report is a repeat, or another cluster's.
-    fn running_on(&self, node: &str, id: AttemptId) -> Option<(PointId, &v1::Attempt)> {
+    pub(super) fn running_on(&self, node: &str, id: AttemptId) -> Option<(PointId, &v1::Attempt)> {
         let point = *self.running.get(&id)?;
         Some((point, self.attempt(point, id).filter(|(_, attempt)| attempt.node == node)?.1))
     }
@@ -164,96 +183,5 @@ impl Leader {
         if is_news {
             self.change_attempt(point, AttemptId(attempt), |attempt| attempt.address = address);
         }
-    }
-
-    pub(super) fn end_attempt(&mut self, node: &str, report: v1::AttemptEnded) {
-        let id = AttemptId(report.attempt);
-        let Some((point, known)) = self.running_on(node, id) else { return };
-        let fault = self.nodes.get(node).and_then(|node| node.fault_among(&known.gpu_ids));
-        let preempted_by = self.scheduler.holding(AllocationId(known.allocation)).and_then(|held| held.preempted_by);
-        self.running.remove(&id);
-        self.batch.vacated.insert(point);
-        let now_ms = self.now.unix_ms;
-        let job = &self.jobs[&point.job];
-        let (mut outcome, mut state) = meaning(report.outcome());
-        if point.point == WARMUP_POINT && outcome == Outcome::TimedOut {
-            (outcome, state) = (Outcome::Succeeded, State::Succeeded);
-        }
-        let mut verdict = job.plan.spec.judge(
-            &job.plan.params(point.point),
-            &convert::metrics(&report.metrics),
-            outcome == Outcome::Succeeded,
-        );
-        verdict.warnings.extend(fault);
-        let mut reason = match preempted_by {
-            Some(other) if outcome == Outcome::Cancelled => format!("preempted by job {other}"),
-            _ => report.reason,
-        };
-        if let Some(why) = verdict.failed_check.filter(|_| point.point != WARMUP_POINT) {
-            (outcome, state, reason) = (Outcome::Failed, State::Failed, why);
-        }
-        let warmups = job.points.get(&WARMUP_POINT).filter(|_| point.point != WARMUP_POINT);
-        let warmup = warmups.and_then(|warmups| warmups.attempts.iter().rfind(|warmup| warmup.node == node));
-        if let Some(warmup) = warmup.filter(|warmup| warmup.state() != State::Succeeded) {
-            verdict.warnings.push(format!(
-                "the warm-up on node {node} failed: {}",
-                warmup.reason.split(';').next().unwrap_or_default()
-            ));
-        }
-        if outcome == Outcome::Declined {
-            self.change_point(point, |record| record.attempts.retain(|attempt| attempt.id != id.0));
-            if let Some(job) = self.jobs.get_mut(&point.job)
-                && job.record.points.is_some_and(|counts| counts.pending + 1 >= counts.total())
-                && job.points.values().all(|point| point.attempts.is_empty())
-            {
-                job.record.started_at_ms = 0;
-            }
-        } else {
-            self.change_attempt(point, id, |attempt| {
-                (attempt.state, attempt.reason, attempt.exit_code) = (state.into(), reason.clone(), report.exit_code);
-                attempt.finished_at_ms = now_ms.saturating_sub(report.age_ms).max(attempt.started_at_ms);
-                attempt.metrics = convert::wire_metrics(verdict.metrics);
-                attempt.warnings = [report.warnings, verdict.warnings].concat();
-                (attempt.telemetry, attempt.output_dir, attempt.log_bytes) =
-                    (report.telemetry, report.output_dir, report.log_bytes);
-                attempt.has_outputs = report.has_outputs;
-            });
-        }
-        if let Some(ended) = self.attempt(point, id).map(|(_, attempt)| attempt.clone()) {
-            let Some(record) = self.jobs.get_mut(&point.job).map(|job| &mut job.record) else { return };
-            if point.point != WARMUP_POINT && !matches!(state, State::Lost | State::Cancelled) {
-                (record.run_ms, record.runs) =
-                    (record.run_ms + (ended.finished_at_ms - ended.started_at_ms), record.runs + 1);
-            }
-            let owner = record.owner.clone();
-            self.charge(&owner, &ended);
-            self.note_milestone(point.job, Reached::AttemptEnded { point: point.point, attempt: ended });
-        }
-        // A point that was lost says nothing about its parameters.
-        let cutoff = verdict.cutoff.filter(|_| state != State::Lost);
-        self.apply(Event::AttemptEnded(AttemptEnd {
-            attempt: id,
-            outcome,
-            reason,
-            cutoff,
-            keeps_server: report.keeps_server,
-        }));
-    }
-}
-
-fn meaning(reported: Reported) -> (Outcome, State) {
-    match reported {
-        Reported::Succeeded => (Outcome::Succeeded, State::Succeeded),
-        Reported::Failed => (Outcome::Failed, State::Failed),
-        Reported::TimedOut => (Outcome::TimedOut, State::TimedOut),
-        Reported::Cancelled => (Outcome::Cancelled, State::Cancelled),
-        Reported::Lost => (Outcome::Lost, State::Lost),
-        Reported::Forgotten => (Outcome::Forgotten, State::Lost),
-        Reported::Rebooted => (Outcome::NodeLost, State::Lost),
-        Reported::Fenced => (Outcome::Fenced, State::Lost),
-        Reported::ServerExitedEarly => (Outcome::ServerDidNotStart { timed_out: false }, State::Failed),
-        Reported::ServerNeverReady => (Outcome::ServerDidNotStart { timed_out: true }, State::Failed),
-        Reported::Declined => (Outcome::Declined, State::Pending),
-        Reported::Refused => (Outcome::Refused, State::Failed),
     }
 }

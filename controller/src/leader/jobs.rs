@@ -64,7 +64,7 @@ impl Leader {
         // So that one user's key can never answer another's submit.
         let key = if record.owner.is_empty() { key } else { format!("{}/{key}", record.owner) };
         if let Some(RequestRecord { job, points, .. }) = self.earlier_answer(&key).await? {
-            return Ok(v1::SubmitResponse { job, reused_points: points, refusal: None });
+            return Ok(v1::SubmitResponse { job, reused_points: points, ..Default::default() });
         }
         if !record.owner.is_empty() {
             let user = self
@@ -100,7 +100,7 @@ impl Leader {
             .insert(id, (key, RequestRecord { job: id.0, points: reused_points, made_at_ms: self.now.unix_ms }));
         self.batch.jobs.insert(id, reused.iter().map(|(number, _)| *number).collect());
         self.add_job(record, plan, Arc::new(environment), reused, failed_dependency);
-        Ok(v1::SubmitResponse { job: id.0, reused_points, refusal: None })
+        Ok(v1::SubmitResponse { job: id.0, reused_points, ..Default::default() })
     }
 
     pub(super) async fn find_target(&self, role: &Role, target: v1::Target) -> Answer<JobRecord> {
@@ -151,6 +151,7 @@ impl Leader {
         }
         let before = self.scheduler.pending_points(id);
         self.apply(Event::Retry(id, target.point));
+        self.recall_failures(id);
         let points = self.scheduler.pending_points(id) - before;
         if points == 0 {
             self.jobs.entry(id).and_modify(|job| job.record.finished_at_ms = finished_at_ms);

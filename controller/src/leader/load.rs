@@ -61,6 +61,7 @@ impl Leader {
             jobs: Default::default(),
             nodes: Default::default(),
             running: Default::default(),
+            claims: Default::default(),
             users: Default::default(),
             usage: Default::default(),
             leases: Default::default(),
@@ -148,13 +149,22 @@ impl Leader {
             if attempt.state() == State::Running {
                 let (allocation, gpus) = (AllocationId(attempt.allocation), attempt.gpu_ids.clone());
                 let age = Duration::from_millis(self.now.unix_ms.saturating_sub(attempt.started_at_ms));
-                entry.running.push((number, Placement { attempt: AttemptId(attempt.id), allocation, node, gpus }, age));
+                let warms_for = attempt.warms_for;
+                entry.running.push((
+                    number,
+                    Placement { attempt: AttemptId(attempt.id), allocation, node, gpus, warms_for },
+                    age,
+                ));
                 self.running.insert(AttemptId(attempt.id), PointId { job: id, point: number });
-            } else if number == WARMUP_POINT && !matches!(attempt.state(), State::Cancelled | State::Lost) {
+            } else if number == WARMUP_POINT
+                && attempt.warms_for.is_none()
+                && !matches!(attempt.state(), State::Cancelled | State::Lost)
+            {
                 entry.warmed_nodes.push(node);
             }
         }
-        let allocations: Vec<AllocationId> = entry.running.iter().map(|(_, placed, _)| placed.allocation).collect();
+        let running =
+            Vec::from_iter(entry.running.iter().map(|(point, placed, _)| (*point, placed.attempt, placed.allocation)));
         self.apply(Event::Add(Box::new(entry)));
         for (number, _) in points.iter().filter(|(number, point)| point.cancelling && *number != WARMUP_POINT) {
             self.apply(Event::Cancel(id, Some(*number)));
@@ -165,7 +175,25 @@ impl Leader {
         }
         let environment = self.environments.share(record.environment.clone(), || environment);
         self.jobs.insert(id, Box::new(LiveJob { record, plan, environment, points: HashMap::from_iter(points) }));
-        // An earlier leader may have renewed these just before this one took over.
-        allocations.into_iter().for_each(|allocation| self.extend_lease(id, allocation));
+        self.recall_failures(id);
+        for (point, attempt, allocation) in running {
+            self.stake_claims(PointId { job: id, point }, attempt);
+            // An earlier leader may have renewed it just before this one took over.
+            self.extend_lease(id, allocation);
+        }
+    }
+
+    /// Tells the scheduler on which GPUs a job's points have failed, so that their next attempts go elsewhere.
+    pub(super) fn recall_failures(&mut self, id: JobId) {
+        let mut failures = Vec::new();
+        for (number, record) in self.jobs.get(&id).iter().flat_map(|job| &job.points) {
+            let has_failed = |attempt: &&v1::Attempt| matches!(attempt.state(), State::Failed | State::TimedOut);
+            // One that never started says nothing about its GPUs.
+            for attempt in record.attempts.iter().filter(has_failed).filter(|attempt| attempt.exit_code.is_some()) {
+                let point = PointId { job: id, point: *number };
+                failures.push(Event::FailedOn(point, attempt.node.as_str().into(), attempt.gpu_ids.clone()));
+            }
+        }
+        failures.into_iter().for_each(|failure| self.apply(failure));
     }
 }

@@ -14,8 +14,10 @@ mod load;
 mod nodes;
 mod observation;
 mod overview;
+mod rivals;
 mod updates;
 mod users;
+mod verdicts;
 
 pub use jobs::NewJob;
 pub use nodes::Session;
@@ -33,6 +35,7 @@ use berth_proto::store::v1::{ClusterRecord, JobRecord, PointRecord, UsageRecord,
 use berth_proto::v1;
 use berth_scheduler::{AttemptId, Event, JobId, NodeName, Owner, PointId, Scheduler};
 use berth_spec::Plan;
+use berth_spec::claim::Claim;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -83,6 +86,8 @@ pub struct Leader {
     jobs: BTreeMap<JobId, Box<LiveJob>>,
     nodes: BTreeMap<NodeName, nodes::NodeEntry>,
     running: HashMap<AttemptId, PointId>,
+    /// Of the running attempts that may read metrics from where others can write.
+    claims: BTreeMap<AttemptId, (PointId, Vec<Claim>)>,
     users: BTreeMap<Owner, UserRecord>,
     usage: BTreeMap<Owner, UsageRecord>,
     leases: fencing::Leases,

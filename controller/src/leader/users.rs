@@ -24,8 +24,6 @@ fn add(usage: &mut UsageRecord, attempt: &v1::Attempt, until_ms: u64) {
     let gpu_seconds = until_ms.saturating_sub(attempt.started_at_ms) as f64 / 1e3 * attempt.gpu_ids.len() as f64;
     usage.gpu_seconds += gpu_seconds;
     usage.decayed_gpu_seconds += gpu_seconds;
-    let energy = attempt.metrics.iter().find(|metric| metric.name == "energy_j").and_then(|metric| metric.value);
-    usage.energy_j = energy.map_or(usage.energy_j, |joules| Some(joules + usage.energy_j.unwrap_or(0.0)));
 }
 
 fn aged(usage: UsageRecord, now_ms: u64) -> UsageRecord {
@@ -120,11 +118,12 @@ impl Leader {
         self.users.iter().map(describe).collect()
     }
 
-    pub(super) fn charge(&mut self, owner: &str, attempt: &v1::Attempt) {
+    pub(super) fn charge(&mut self, owner: &str, attempt: &v1::Attempt, energy_j: Option<f64>) {
         if !attempt.gpu_ids.is_empty() {
             let usage = self.usage.entry(owner.into()).or_default();
             *usage = aged(*usage, self.now.unix_ms);
             add(usage, attempt, attempt.finished_at_ms);
+            usage.energy_j = energy_j.map(|joules| joules + usage.energy_j.unwrap_or(0.0)).or(usage.energy_j);
             self.batch.charged.insert(owner.into());
         }
     }

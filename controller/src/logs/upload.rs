@@ -21,6 +21,10 @@ pub(crate) struct Upload {
 }
 
 impl Upload {
+    pub fn reopen(&self) -> std::io::Result<File> {
+        File::open(&self.path)
+    }
+
     /// Writes by offset, so that a connection that is dying and its successor can only write the same bytes.
     pub async fn append(&mut self, data: Bytes) -> Result<()> {
         let (file, offset) = (self.file.clone(), self.offset);

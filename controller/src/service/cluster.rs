@@ -177,16 +177,16 @@ impl Service {
     async fn accept(&self, request: v1::SubmitRequest, role: Role) -> Answer<v1::SubmitResponse> {
         let reuse = request.reuse;
         let mut job = self.0.storage.prepare(request, &role).await?;
+        let mut why_none_reused = String::new();
         if let Some(old) = reuse {
             let old = self.own_job(&role, v1::Target { job: old, point: None }).await?;
-            job.reused =
-                self.0.reusable_points(&old, &job.plan, &job.environment.directory).await.map_err(store_failed)?;
+            why_none_reused = self.0.reuse_points(&old, &mut job).await.map_err(store_failed)?.unwrap_or_default();
         }
         let response = self.ask(|reply| Command::Submit(Box::new(job), reply)).await?;
         if response.refusal.is_none() {
             tracing::info!("job {} is queued", response.job);
         }
-        Ok(response)
+        Ok(v1::SubmitResponse { why_none_reused, ..response })
     }
 
     async fn send_backup(self, role: Role, sink: Sink<v1::LogChunk>) -> Answer<()> {

@@ -119,6 +119,7 @@ impl Service {
         let plan = self.0.storage.plan(&job.definition).await.map_err(store_failed)?;
         let view = |number, record| v1::Point {
             params: convert::pairs(&plan.params(number)),
+            repeat: plan.round(number),
             ..views::point(&job, number, record)
         };
         if let Some(number) = target.point {

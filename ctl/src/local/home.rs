@@ -6,7 +6,7 @@ use crate::failure::misuse;
 use crate::node_flags::NodeFlags;
 use crate::output::note;
 use anyhow::{Context, Result, anyhow, bail};
-use berth_agent::host_name;
+use berth_agent::{Mask, host_name};
 use berth_controller::write_private;
 use berth_proto::Dialer;
 use clap::{Args, FromArgMatches};
@@ -54,11 +54,21 @@ fn gpus_in_words(simulated: Option<u32>) -> String {
     simulated.map_or("this machine's real GPUs".to_owned(), |count| berth_spec::units::plural(count, "simulated GPU"))
 }
 
+/// Each Slurm allocation has GPUs of its own, and ends with all its processes, so it gets its own cluster.
+fn default_name() -> String {
+    // Berth gives its Slurm scripts that variable too.
+    let is_berths = std::env::var_os("BERTH_SCRIPT").is_some();
+    match std::env::var("SLURM_JOB_ID").ok().and_then(|id| id.parse::<u64>().ok()).filter(|_| !is_berths) {
+        Some(allocation) => format!("{}-slurm-{allocation}", host_name()),
+        None => host_name(),
+    }
+}
+
 impl Home {
     pub fn location() -> Result<PathBuf> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let state = || variable("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-        let path = variable("BERTH_HOME").or_else(|| Some(state()?.join("berth").join(host_name())));
+        let path = variable("BERTH_HOME").or_else(|| Some(state()?.join("berth").join(default_name())));
         Ok(std::path::absolute(path.context("there is no home directory: set BERTH_HOME")?)?)
     }
 
@@ -170,6 +180,32 @@ impl Home {
         self.dialer(&running)
     }
 
+    /// A job mustn't get GPUs that its submitter's variables rule out, only because an earlier shell had them.
+    pub async fn follow_mask(&self) -> Result<()> {
+        let wanted = Mask::of_this_process();
+        let differs = |setup: &Setup| setup.on_demand && setup.flags.mask().is_some_and(|mask| *mask != wanted);
+        // A job that submits jobs has Berth's own mask.
+        if std::env::var_os("BERTH_JOB_ID").is_some() || !self.setup().is_some_and(|setup| differs(&setup)) {
+            return Ok(());
+        }
+        let _turn = self.take_turn()?;
+        let Some(setup) = self.setup().filter(differs) else { return Ok(()) };
+        let old = setup.flags.mask().cloned().unwrap_or_default();
+        let running = self.running().map_or_else(|| self.start(setup), Ok)?;
+        if Client::new(self.dialer(&running)?, None).jobs(Default::default()).await?.is_empty() {
+            self.stop(&running, true).await
+        } else if wanted.is_empty() {
+            note(format!("note: until it is idle, this machine's own cluster keeps to {old}"));
+            Ok(())
+        } else {
+            let has = if old.is_empty() { "all GPUs".to_owned() } else { old.to_string() };
+            Err(misuse(format!(
+                "this shell has {wanted}, but this machine's own cluster has jobs, and was started with {has}: \
+                 unset the variable and choose with --gpu-ids, or set BERTH_HOME for a second cluster"
+            )))
+        }
+    }
+
     pub(super) async fn bring_up(&self, flags: NodeFlags) -> Result<()> {
         let _turn = self.take_turn()?;
         let has_no_flags = flags == flags_from_variables()?;
@@ -237,11 +273,11 @@ impl Home {
             bail!("can't start this machine's own cluster: {cause}");
         };
         let until = if setup.on_demand { "it exits after ten idle minutes" } else { "`ctl down` stops it" };
-        note(format!(
-            "started this machine's own cluster in {}, with {}; {until}",
-            self.0.display(),
-            gpus_in_words(running.simulated_gpus)
-        ));
+        let gpus = match setup.flags.mask().filter(|mask| !mask.is_empty()) {
+            Some(mask) => format!("only the GPUs in {mask}"),
+            None => gpus_in_words(running.simulated_gpus),
+        };
+        note(format!("started this machine's own cluster in {}, with {gpus}; {until}", self.0.display()));
         logind::warn_if_logout_kills();
         Ok(running)
     }

@@ -55,16 +55,21 @@ function statistic(setting, metric) {
 function makeDimension(name, valueOf, rows) {
   const seen = distinct(rows.map(valueOf));
   const numbers = seen.filter((value) => parseNumber(value) !== null).sort((a, b) => a - b);
-  const ordered = numbers.length > seen.length / 2;
-  const values = ordered ? [...numbers, ...seen.filter((value) => parseNumber(value) === null)] : seen;
+  const isText = numbers.length <= seen.length / 2;
+  const values = isText ? inNaturalOrder(seen) : [...numbers, ...seen.filter((value) => parseNumber(value) === null)];
+  const { labels, pattern } = isText ? cutCommonParts(values) : { labels: values, pattern: null };
+  const ordered = !isText || (pattern !== null && labels.every((label) => parseNumber(label) !== null));
   const ranks = new Map(values.map((value, rank) => [value, rank]));
   const numeric = ordered && numbers.length === seen.length;
-  return { name, values, ordered, numeric, valueOf, rankOf: (row) => ranks.get(valueOf(row)) };
+  const title = pattern ? `${name} (${pattern})` : name;
+  return { name, title, values, labels, ordered, numeric, valueOf, rankOf: (row) => ranks.get(valueOf(row)) };
 }
 
 function jobDimension(jobs, rows) {
   const labels = new Map(jobs.map((job) => [job.id, `${job.name ?? "job"} #${job.id}`]));
-  return makeDimension("job", (row) => labels.get(String(row.id).split(".")[0]) ?? MISSING, rows);
+  const job = makeDimension("job", (row) => labels.get(String(row.id).split(".")[0]) ?? MISSING, rows);
+  // The numbers of jobs are names, and no axis.
+  return { ...job, title: job.name, labels: job.values, ordered: false };
 }
 
 function analyse(data) {
@@ -94,6 +99,7 @@ function analyse(data) {
 }
 
 const valueAt = (setting, dimension) => dimension.values[setting.ranks.get(dimension)];
+const labelAt = (setting, dimension) => dimension.labels[setting.ranks.get(dimension)];
 const keyAt = (setting, dimensions) => dimensions.map((dimension) => setting.ranks.get(dimension)).join();
 const countCombinations = (settings, dimensions) => new Set(settings.map((setting) => keyAt(setting, dimensions))).size;
 
@@ -177,11 +183,11 @@ function arrange(report, view) {
   const seriesDimensions = [view.series, ...spare].filter(Boolean);
   const series = splitBy(shown, seriesDimensions).map(([first]) => ({
     key: keyAt(first, seriesDimensions),
-    label: seriesDimensions.map((dimension) => valueAt(first, dimension)).join(", "),
+    label: seriesDimensions.map((dimension) => labelAt(first, dimension)).join(", "),
   }));
   const seriesIndexes = new Map(series.map(({ key }, index) => [key, index]));
   const panels = splitBy(shown, view.panels ? [view.panels] : []).map((settings) => ({
-    title: view.panels ? `${view.panels.name} = ${valueAt(settings[0], view.panels)}` : "",
+    title: view.panels ? `${view.panels.name} = ${labelAt(settings[0], view.panels)}` : "",
     lines: splitBy(settings, seriesDimensions).map((line) => ({
       seriesIndex: seriesIndexes.get(keyAt(line[0], seriesDimensions)),
       settings: line.sort((a, b) => a.ranks.get(view.x) - b.ranks.get(view.x)),

@@ -58,7 +58,7 @@ function metricScale(choice, values) {
 
 function parameterAxis({ x, xScale }) {
   if (!x.numeric)
-    return { label: x.name, scale: "category", positionOf: (rank) => rank, labelOf: (rank) => x.values[rank] };
+    return { label: x.title, scale: "category", positionOf: (rank) => rank, labelOf: (rank) => x.labels[rank] };
   const spellings = new Map(x.values.map((value) => [Number(value), value]));
   return {
     label: x.name,
@@ -105,7 +105,7 @@ function metricFigure(metric, view, layout) {
       ),
       fromZero: true,
     },
-    legendTitle: layout.seriesDimensions.map((dimension) => dimension.name).join(", "),
+    legendTitle: layout.seriesDimensions.map((dimension) => dimension.title).join(", "),
     series,
     panels,
   };

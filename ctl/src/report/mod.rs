@@ -11,6 +11,7 @@ use std::path::PathBuf;
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = concat!(
+    include_str!("labels.js"),
     include_str!("analysis.js"),
     include_str!("plot.js"),
     include_str!("dom.js"),
@@ -30,7 +31,8 @@ pub struct Flags {
 }
 
 pub async fn report(flags: Flags) -> Result<()> {
-    let results = flags.selection.fetch().await?;
+    let mut results = flags.selection.fetch().await?;
+    flags.selection.filter.iter().try_for_each(|filter| results.keep_settings_where(filter))?;
     if results.rows.len() > MAX_ROWS {
         return Err(misuse(format!(
             "{} rows are more than a report's limit of 100,000: choose fewer with --where",

@@ -12,6 +12,7 @@ function showResults({ rows, params, metrics }) {
     { name: "node", text: (row) => row.node },
     { name: "gpu_model", text: (row) => row.gpu_model },
     { name: "gpu_ids", text: (row) => row.gpu_ids?.join(" ") },
+    { name: "reused_from", text: (row) => row.reused_from },
     ...readings.map((name) => numberColumn(name, (row) => row[name])),
     {
       name: "notes",

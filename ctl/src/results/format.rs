@@ -52,31 +52,41 @@ fn for_markdown(text: &str) -> String {
 }
 
 impl Results {
-    pub fn default_columns(&self, format: Format, is_summary: bool) -> Vec<Column> {
+    pub fn default_columns(&self, format: Format) -> Vec<Column> {
         let mut values = self.value_columns();
         if format == Format::Table {
-            // A terminal is narrow: leave out what these GPUs don't measure, and counts that repeat `count`.
-            let count = self.metrics.len().saturating_sub(1);
+            // A terminal is narrow: leave out what these GPUs don't measure, and counts that say nothing new.
+            let (count, failed) = (self.metrics.len().saturating_sub(2), self.metrics.len().saturating_sub(1));
             values.retain(|column| {
                 let Column::Metric(column) = *column else { return true };
+                if self.is_summary && column == failed {
+                    return self.rows.iter().any(|row| row.metric(failed) != Some(0.0));
+                }
                 let name = &self.metrics[column];
                 let is_empty = |name: &str| {
                     self.metrics
                         .get_index_of(name)
                         .is_some_and(|at| self.rows.iter().all(|row| row.metric(at).is_none()))
                 };
-                let (stem, statistic) = name.rsplit_once('_').filter(|_| is_summary).unwrap_or((name, ""));
+                let (stem, statistic) = name.rsplit_once('_').filter(|_| self.is_summary).unwrap_or((name, ""));
                 let is_unmeasured =
                     BUILT_IN_METRICS[1..].contains(&stem) && (is_empty(stem) || is_empty(&format!("{stem}_mean")));
                 !is_unmeasured
                     && (statistic != "count" || self.rows.iter().any(|row| row.metric(column) != row.metric(count)))
             });
         }
-        let trailing = if format == Format::Csv { &FACTS[3..] } else { &FACTS[3..5] };
+        let is_shown = |fact: &&str| match *fact {
+            _ if format == Format::Csv => true,
+            "repeat" => self.has_repeats(),
+            "reused_from" => {
+                self.rows.iter().any(|row| !matches!(row.cell(Column::Fact("reused_from")), Cell::Missing))
+            }
+            fact => matches!(fact, "node" | "gpu_model"),
+        };
         [Column::Fact("id"), Column::Fact("state")]
             .into_iter()
             .chain(values)
-            .chain(trailing.iter().copied().map(Column::Fact))
+            .chain(FACTS[2..].iter().copied().filter(is_shown).map(Column::Fact))
             .collect()
     }
 

@@ -1,18 +1,18 @@
 //! `ctl results`.
 
+mod extract;
 mod format;
 mod select;
+mod summary;
 mod table;
 
 pub use table::{Column, Results};
 
 use crate::client::Client;
-use crate::failure::{mistake, misuse};
 use crate::id::Id;
 use crate::output::{joined, note, stdout};
 use anyhow::Result;
-use berth_proto::v1::{State, Target};
-use berth_spec::{Sources, compile_metric_regex};
+use berth_proto::v1::Target;
 use clap::Args;
 use format::Format;
 use indexmap::IndexMap;
@@ -25,12 +25,12 @@ pub struct Selection {
     /// Jobs or points
     #[arg(required = true, value_name = "ID")]
     ids: Vec<Id>,
-    /// Extract a metric from the stored logs
+    /// Extract a metric from the stored logs, or with 'NAME={file: GLOB, key: PATH}' from the stored outputs
     #[arg(long, value_name = "NAME=REGEX")]
     metric: Vec<String>,
-    /// Keep the rows for which this holds
+    /// Keep the rows for which this holds. Repeats that are averaged are judged by their mean
     #[arg(long = "where", value_name = "EXPR")]
-    filter: Option<String>,
+    pub filter: Option<String>,
 }
 
 #[derive(Args)]
@@ -46,54 +46,53 @@ pub struct Flags {
     #[arg(long)]
     summary: bool,
     /// Keep the rows that no other beats: 'min:j_per_token,max:tokens_per_s'
-    #[arg(long, value_name = "GOALS", value_delimiter = ',')]
+    #[arg(long, value_name = "GOALS")]
     pareto: Vec<String>,
     /// Order by these columns; -NAME or NAME:desc for the greatest first
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',', allow_hyphen_values = true)]
+    #[arg(long, value_name = "NAME,…", allow_hyphen_values = true)]
     sort: Vec<String>,
     /// Show only these columns, in this order
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
+    #[arg(long, value_name = "NAME,…")]
     columns: Vec<String>,
 }
 
 impl Selection {
+    /// All rows, whatever `--where` says.
     pub async fn fetch(&self) -> Result<Results> {
-        let regex = |metric: &String| {
-            let (name, pattern) = metric
-                .split_once('=')
-                .filter(|(name, _)| !name.is_empty())
-                .ok_or_else(|| misuse("write --metric 'NAME=REGEX'"))?;
-            let mut sources = Sources::default();
-            let span = sources.add("--metric", pattern);
-            Ok((name.to_owned(), compile_metric_regex(pattern, span).map_err(|error| mistake(&sources, &error))?))
-        };
-        let regexes = self.metric.iter().map(regex).collect::<Result<Vec<_>>>()?;
+        let metrics = self.metric.iter().map(|flag| extract::parse_metric(flag)).collect::<Result<Vec<_>>>()?;
         let client = Client::connect().await?;
         let mut targets = Vec::new();
         for id in &self.ids {
             targets.push(id.target(&client).await?);
         }
         let mut results = Results::fetch(&client, &targets).await?;
-        results.extract(&client, &regexes).await?;
-        self.filter.iter().try_for_each(|filter| results.keep_where(filter))?;
+        if !metrics.is_empty() {
+            results.extract(&client, &metrics).await?;
+        }
         Ok(results)
     }
 }
 
 pub async fn results(flags: Flags) -> Result<()> {
     let mut results = flags.selection.fetch().await?;
-    let remarks = remarks(&results, true);
+    // A summary hides its repeats, but not why they failed.
+    let of_repeats = flags.summary.then(|| remarks(&results, true));
     if flags.summary {
         results.summarise();
     }
+    flags.selection.filter.iter().try_for_each(|filter| results.keep_where(filter))?;
+    let remarks = of_repeats.unwrap_or_else(|| remarks(&results, true));
     if !flags.pareto.is_empty() {
         results.keep_pareto_front(&flags.pareto)?;
     }
     results.sort(&flags.sort)?;
     let format = if flags.json { Format::Json } else { flags.format };
     let columns = match flags.columns.is_empty() {
-        true => results.default_columns(format, flags.summary),
-        false => flags.columns.iter().map(|name| results.column("--columns", name.trim())).collect::<Result<_>>()?,
+        true => results.default_columns(format),
+        false => {
+            let names = results.items(&flags.columns, |name| name);
+            names.iter().map(|name| results.column("--columns", name)).collect::<Result<_>>()?
+        }
     };
     results.write(&mut stdout(), format, &columns)?;
     if matches!(format, Format::Table | Format::Md) {
@@ -106,7 +105,7 @@ pub async fn results(flags: Flags) -> Result<()> {
 pub async fn print_default(client: &Client, target: Target, as_json: bool) -> Result<()> {
     let (results, format) =
         (Results::fetch(client, &[target]).await?, if as_json { Format::Json } else { Format::Table });
-    results.write(&mut stdout(), format, &results.default_columns(format, false))?;
+    results.write(&mut stdout(), format, &results.default_columns(format))?;
     // Why a single job failed is the command's last line anyway.
     remarks(&results, results.jobs.iter().any(|job| job.is_sweep)).into_iter().for_each(note);
     Ok(())
@@ -116,7 +115,7 @@ pub async fn print_default(client: &Client, target: Target, as_json: bool) -> Re
 fn remarks(results: &Results, with_failures: bool) -> Vec<String> {
     let mut remarks = IndexMap::<(&str, &str), Vec<Target>>::new();
     for row in &results.rows {
-        let has_failed = with_failures && matches!(row.state, State::Failed | State::TimedOut | State::Lost);
+        let has_failed = with_failures && row.has_failed();
         let warnings = row.warnings().iter().map(|warning| ("warning", warning.as_str()));
         has_failed
             .then_some(("failed", &*row.reason))

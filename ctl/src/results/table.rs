@@ -1,17 +1,16 @@
 //! Results in memory. Rows hold values by column, so that a million of them stay small.
 
 use crate::client::Client;
-use crate::output::{joined, json_number, json_text};
+use crate::output::{joined, json_number, timestamp};
 use anyhow::Result;
 use berth_proto::v1::{self, State, Target};
-use berth_spec::{BUILT_IN_METRICS, Expr, MetricScanner};
+use berth_spec::{BUILT_IN_METRICS, MEASURED_S};
 use indexmap::IndexSet;
 use serde_json::{Map, Value, json};
 
 /// What a row says besides its parameters and metrics.
-pub const FACTS: [&str; 13] = [
+pub const FACTS: [&str; 17] = [
     "id",
-    "job",
     "state",
     "node",
     "gpu_model",
@@ -23,6 +22,11 @@ pub const FACTS: [&str; 13] = [
     "git_commit",
     "warnings",
     "reason",
+    "job",
+    "point",
+    "repeat",
+    "started_at",
+    "reused_from",
 ];
 
 #[derive(Default)]
@@ -31,11 +35,15 @@ pub struct Results {
     pub params: IndexSet<String>,
     pub metrics: IndexSet<String>,
     pub rows: Vec<Row>,
+    /// Whether each row stands for all the repeats of one setting.
+    pub is_summary: bool,
 }
 
 #[derive(Clone)]
 pub struct Row {
     pub id: Target,
+    /// Its round, from 1. A summary has none.
+    pub repeat: Option<u32>,
     pub state: State,
     pub reason: Box<str>,
     pub params: Vec<Option<Box<str>>>,
@@ -89,6 +97,10 @@ impl Row {
             Column::Metric(column) => number(self.metric(column)),
             Column::Fact("id") => Cell::Text(self.id.to_string()),
             Column::Fact("job") => Cell::Text(self.id.job.to_string()),
+            Column::Fact("point") => Cell::Number(self.id.point.unwrap_or(1).into()),
+            Column::Fact("repeat") => number(self.repeat.map(f64::from)),
+            Column::Fact("started_at") => text(attempt.and_then(|attempt| timestamp(attempt.started_at_ms)).as_deref()),
+            Column::Fact("reused_from") => text(attempt.map(|attempt| &*attempt.reused_from)),
             Column::Fact("state") => Cell::Text(self.state.word()),
             Column::Fact("node") => text(attempt.map(|attempt| &*attempt.node)),
             Column::Fact("gpu_model") => text(attempt.map(|attempt| &*attempt.gpu_model)),
@@ -121,6 +133,14 @@ impl Cell {
             Cell::Number(number) => Some(*number),
         }
     }
+
+    /// As an expression sees it, to which `inf` is a number too.
+    pub fn value(&self) -> berth_spec::Value {
+        match self {
+            Cell::Text(text) => berth_spec::Value::param(text),
+            cell => berth_spec::Value::metric(cell.number()),
+        }
+    }
 }
 
 impl Results {
@@ -149,6 +169,7 @@ impl Results {
         let attempt = point.attempts.pop().filter(|attempt| attempt.state == point.state).map(Box::new);
         let mut row = Row {
             id,
+            repeat: Some(point.repeat),
             state: point.state(),
             reason: point.reason.into(),
             params: Vec::new(),
@@ -164,72 +185,11 @@ impl Results {
         self.rows.push(row);
     }
 
-    /// Runs regexes over the stored logs. A metric of the same name is replaced.
-    pub async fn extract(&mut self, client: &Client, regexes: &[(String, berth_spec::Regex)]) -> Result<()> {
-        self.metrics.extend(regexes.iter().map(|(name, _)| name.clone()));
-        for row in self.rows.iter_mut().filter(|row| row.state.has_ended() && !regexes.is_empty()) {
-            let Some(attempt) = &mut row.attempt else { continue };
-            let mut scanner = MetricScanner::new(regexes.iter().cloned());
-            let request = v1::ReadLogRequest {
-                target: Some(row.id),
-                log: Some(v1::LogId::run(attempt.id)),
-                ..Default::default()
-            };
-            client
-                .read_log(request, |output| {
-                    scanner.feed(output);
-                    Ok(())
-                })
-                .await?;
-            scanner.finish();
-            for (name, value) in scanner.values() {
-                attempt.warnings.retain(|warning| !warning.starts_with(&format!("metric `{name}`")));
-                let value = value.map_err(|warning| attempt.warnings.push(warning)).ok();
-                set(&mut row.metrics, self.metrics.insert_full(name.to_owned()).0, value);
-            }
-        }
-        self.compute_again(regexes.iter().map(|(name, _)| name.clone()).collect())
-    }
-
-    /// Brings the expressions that rest on `changed` metrics up to date, so that no row contradicts itself.
-    fn compute_again(&mut self, changed: Vec<String>) -> Result<()> {
-        for job in &self.jobs {
-            let mut stale = changed.clone();
-            for v1::Pair { name, value } in
-                job.metric_expressions.iter().filter(|metric| !changed.contains(&metric.name))
-            {
-                let expr = Expr::parse(value, Default::default())?;
-                if !expr.names().iter().any(|input| stale.iter().any(|name| name == input)) {
-                    continue;
-                }
-                stale.push(name.clone());
-                let column = self.metrics.insert_full(name.clone()).0;
-                for row in self
-                    .rows
-                    .iter_mut()
-                    .filter(|row| row.id.job == job.id && row.attempt.is_some() && row.state.has_ended())
-                {
-                    let param = |name: &str| {
-                        row.params.get(self.params.get_index_of(name)?)?.as_deref().map(berth_spec::Value::param)
-                    };
-                    let metric = |name: &str| {
-                        berth_spec::Value::metric(self.metrics.get_index_of(name).and_then(|at| row.metric(at)))
-                    };
-                    let value = expr
-                        .eval(&|name| param(name).unwrap_or_else(|| metric(name)))
-                        .ok()
-                        .and_then(|value| value.number());
-                    set(&mut row.metrics, column, value);
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// Parameters, then the jobs' own metrics, then Berth's.
     pub fn value_columns(&self) -> Vec<Column> {
         let mut metrics: Vec<usize> = (0..self.metrics.len()).collect();
-        metrics.sort_by_key(|column| BUILT_IN_METRICS.contains(&self.metrics[*column].as_str()));
+        let is_berths = |name: &str| BUILT_IN_METRICS.contains(&name) || name == MEASURED_S;
+        metrics.sort_by_key(|column| is_berths(&self.metrics[*column]));
         (0..self.params.len()).map(Column::Param).chain(metrics.into_iter().map(Column::Metric)).collect()
     }
 
@@ -267,6 +227,10 @@ impl Results {
         let fact = |name| row.cell(Column::Fact(name)).to_json();
         json!({
             "id": fact("id"),
+            "job": fact("job"),
+            "point": fact("point"),
+            "repeat": fact("repeat"),
+            "started_at": fact("started_at"),
             "state": fact("state"),
             "reason": fact("reason"),
             "node": fact("node"),
@@ -280,7 +244,7 @@ impl Results {
             "peak_temperature_c": fact("peak_temperature_c"),
             "mean_clock_mhz": fact("mean_clock_mhz"),
             "git_commit": fact("git_commit"),
-            "reused_from": row.attempt.as_ref().map(|attempt| json_text(&attempt.reused_from)),
+            "reused_from": fact("reused_from"),
         })
     }
 }

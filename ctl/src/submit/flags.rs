@@ -32,9 +32,9 @@ pub struct Flags {
     /// Start this machine's own cluster with simulated GPUs
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=64))]
     pub simulate_gpus: Option<u32>,
-    /// Only caught, to say where it belongs.
-    #[arg(hide = true)]
-    pub stray: Vec<String>,
+    /// A Slurm script and its arguments. It is copied now, and its #SBATCH lines count
+    #[arg(value_name = "SCRIPT")]
+    pub script: Vec<String>,
     #[command(flatten)]
     pub fields: Fields,
 }
@@ -63,7 +63,7 @@ impl TryFrom<ShellFlags> for Flags {
                 "`ctl shell` makes a new job, and a command goes after `--`. For a shell in a running job: ctl exec {word} bash"
             )));
         }
-        if fields.command.is_empty() && fields.run.is_none() {
+        if !fields.has_command() {
             fields.run = Some(
                 r#"for shell in "$SHELL" bash sh; do ! command -v "$shell" >/dev/null || exec "$shell"; done"#
                     .to_owned(),
@@ -71,7 +71,7 @@ impl TryFrom<ShellFlags> for Flags {
             fields.name.get_or_insert_with(|| "shell".to_owned());
         }
         let (wait, follow, dry_run, json, reuse, allow_unplaceable) = Default::default();
-        Ok(Flags { file, wait, follow, dry_run, json, reuse, allow_unplaceable, simulate_gpus, stray, fields })
+        Ok(Flags { file, wait, follow, dry_run, json, reuse, allow_unplaceable, simulate_gpus, script: stray, fields })
     }
 }
 
@@ -196,7 +196,10 @@ pub struct Fields {
     /// A locked clock while it runs
     #[arg(long, value_name = "MHZ")]
     gpu_clock: Option<String>,
-    /// A metric: the regex's first group, at its last match
+    /// Measure energy, power and peaks only from or to a line of the output
+    #[arg(long, value_name = "from=REGEX|to=REGEX")]
+    measure: Vec<String>,
+    /// A metric: the regex's group at its last match, or 'NAME={file: GLOB, key: PATH}'
     #[arg(long, value_name = "NAME=REGEX")]
     metric: Vec<String>,
     /// What must hold, or the point has failed
@@ -208,6 +211,10 @@ pub struct Fields {
 }
 
 impl Fields {
+    pub fn has_command(&self) -> bool {
+        self.run.is_some() || !self.command.is_empty()
+    }
+
     pub fn lay_over(&self, draft: &mut Draft) -> Result<(), Diagnostic> {
         let single = [
             ("name", &self.name),
@@ -261,6 +268,7 @@ impl Fields {
             ("env", "env", &self.env),
             ("derive", "derive", &self.derive),
             ("metrics", "metric", &self.metric),
+            ("measure", "measure", &self.measure),
         ];
         for (field, flag, entries) in mappings {
             entries.iter().try_for_each(|entry| draft.set_entry(field, flag, entry))?;

@@ -1,5 +1,6 @@
 //! `ctl submit`.
 
+mod commits;
 mod flags;
 mod scripts;
 mod snapshot;
@@ -31,25 +32,40 @@ fn read_job_file(path: &Path) -> Result<String> {
     text.map_err(|error| misuse(format!("can't read the job file {}: {error}", path.display())))
 }
 
+fn stray_argument(flags: &Flags) -> anyhow::Error {
+    let word = flags.script.first().map_or("", String::as_str);
+    let is_named_like_a_script = [".sbatch", ".slurm", ".sh"].iter().any(|ending| word.ends_with(ending));
+    let way_out = if word.ends_with(".yaml") || word.ends_with(".yml") {
+        "a job file needs `-f` in front"
+    } else if flags.fields.has_command() {
+        "the job has its command already, so quote all of that, or put all of it after `--`"
+    } else if is_named_like_a_script && !Path::new(word).exists() {
+        "there is no such script"
+    } else {
+        "a command goes after `--`, or in `--run '…'`, and a script starts with `#!`"
+    };
+    misuse(format!("unexpected argument `{word}`: {way_out}"))
+}
+
 async fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
-    if let Some(word) = flags.stray.first() {
-        let way_out = if word.ends_with(".yaml") || word.ends_with(".yml") {
-            "a job file needs `-f` in front"
-        } else {
-            "a command goes after `--`, or in `--run '…'`"
-        };
-        return Err(misuse(format!("unexpected argument `{word}`: {way_out}")));
-    }
     let file = flags.file.as_deref().map(|path| read_job_file(path).map(|text| (path, text))).transpose()?;
     let mut draft = Draft::default();
     let build = |draft: &mut Draft| {
         if let Some((path, text)) = &file {
             draft.load(&path.to_string_lossy(), text)?;
-            path.file_stem().filter(|stem| *stem != "-").inspect(|stem| draft.default_name(&stem.to_string_lossy()));
         }
-        flags.fields.lay_over(draft)
+        flags.fields.lay_over(draft)?;
+        match flags.script.is_empty() {
+            true => draft.find_slurm_script(&ThisMachine).map(Some),
+            false if flags.fields.has_command() => Ok(None),
+            false => draft.set_script(&flags.script, &ThisMachine),
+        }
     };
-    build(&mut draft).map_err(|error| mistake(&draft.sources, &error))?;
+    let notes = build(&mut draft).map_err(|error| mistake(&draft.sources, &error))?;
+    notes.ok_or_else(|| stray_argument(flags))?.iter().for_each(|remark| note(draft.sources.note(remark)));
+    if let Some(stem) = file.and_then(|(path, _)| path.file_stem()).filter(|stem| *stem != "-") {
+        draft.default_name(&stem.to_string_lossy());
+    }
     // A dry run asks no cluster, and any number does for it.
     let resolve = async |name: &str| match flags.dry_run {
         true => Ok(1),
@@ -73,6 +89,10 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
     let workdir = plan.point(1)?.workdir.filter(|_| !plan.spec.workdir_varies()).unwrap_or(".".to_owned());
     plan.spec.run.iter().filter_map(|run| scripts::warning(run, workdir.as_ref())).for_each(note);
     let snapshot = plan.spec.sync.then(|| snapshot::Snapshot::take(&std::path::absolute(&workdir)?)).transpose()?;
+    let mut environment = environment::capture(&plan.spec, secrets)?;
+    if plan.spec.sync || flags.reuse.is_some() {
+        environment.git_commits = commits::by_workdir(&plan).await?;
+    }
     let mut request = v1::SubmitRequest {
         snapshot_sha256: snapshot.as_ref().map(|snapshot| snapshot.sha256.clone()).unwrap_or_default(),
         interactive,
@@ -80,12 +100,12 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
         key: berth_proto::random_id()?,
         job_json: json,
         job_file,
-        environment: Some(environment::capture(&plan.spec, secrets)?),
+        environment: Some(environment),
         user: environment::user_name(),
         allow_unplaceable: flags.allow_unplaceable,
         reuse: None,
     };
-    let client = Client::connect_or_start(flags.simulate_gpus).await?;
+    let client = Client::connect_to_submit(flags.simulate_gpus).await?;
     if let Some(old) = &flags.reuse {
         request.reuse = Some(old.job(&client).await?);
     }
@@ -122,7 +142,9 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
         note("note: this machine's own cluster has simulated GPUs; after `ctl down` it starts with the real ones");
     }
     if let Some(old) = request.reuse {
-        note(format!("reused {} of {} from job {old}", response.reused_points, plural(plan.total(), "point")));
+        let why =
+            if response.why_none_reused.is_empty() { String::new() } else { format!(": {}", response.why_none_reused) };
+        note(format!("reused {} of {} from job {old}{why}", response.reused_points, plural(plan.total(), "point")));
     }
     Ok((client, Target { job: response.job, point: None }, plan))
 }

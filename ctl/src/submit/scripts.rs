@@ -1,31 +1,28 @@
-//! Warnings about the script that a job runs, where this machine has it.
+//! What can be told of the scripts that a job runs, where this machine has them.
 
-use berth_spec::Command;
-use std::io::Read;
+use crate::environment::ThisMachine;
+use berth_spec::{Command, Submitter};
 use std::path::Path;
 
-const HEAD_BYTES: u64 = 8 << 10;
-
-fn head(path: &Path) -> Option<String> {
-    let mut bytes = Vec::new();
-    path.is_file().then(|| std::fs::File::open(path).ok())??.take(HEAD_BYTES).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
-}
-
 pub fn warning(command: &Command, workdir: &Path) -> Option<String> {
-    let (script, is_for_a_shell) =
-        match Vec::from_iter(command.words().iter().flat_map(|text| text.split_whitespace()).take(2))[..] {
-            ["bash" | "sh", script] => (script, true),
-            [script, ..] if script.contains('/') => (script, false),
-            _ => return None,
-        };
-    let text = head(&workdir.join(script)).filter(|text| is_for_a_shell || text.starts_with("#!"))?;
-    if text.split_inclusive('\n').next().is_some_and(|line| line.ends_with("\r\n")) {
-        Some(format!("warning: `{script}` has Windows line endings, with which it won't run: save it with LF"))
-    } else {
-        let has_options = text.lines().any(|line| line.starts_with("#SBATCH"));
-        has_options.then(|| {
-            format!("warning: the #SBATCH lines in `{script}` have no effect: give --gpus, --timeout and the like")
-        })
+    let read = |script: &str| ThisMachine.script(workdir.join(script).to_str()?);
+    let words = Vec::from_iter(command.words().iter().flat_map(|text| text.split_whitespace()).take(2));
+    let first = match words[..] {
+        ["bash" | "sh", script] => read(script).map(|text| (script, text)),
+        [script, ..] if script.contains('/') => {
+            read(script).filter(|text| text.starts_with("#!")).map(|text| (script, text))
+        }
+        _ => None,
+    };
+    if let Some((script, text)) = first
+        && text.split_inclusive('\n').next().is_some_and(|line| line.ends_with("\r\n"))
+    {
+        return Some(format!("warning: `{script}` has Windows line endings, with which it won't run: save it with LF"));
     }
+    let has_options =
+        |script: &&str| read(script).is_some_and(|text| text.lines().any(|line| line.starts_with("#SBATCH")));
+    let script = command.script_paths().into_iter().find(has_options)?;
+    Some(format!(
+        "warning: the #SBATCH lines in `{script}` count, as under sbatch, only if it is the job's own script: `ctl submit {script}`"
+    ))
 }

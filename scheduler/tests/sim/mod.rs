@@ -97,10 +97,8 @@ impl Sim {
                     let conditions = &self.nodes[&placement.node].1;
                     assert!(!is_new || placement.gpus.iter().all(|gpu| conditions[*gpu as usize] == Condition::Free));
                     assert!(point.point == 0 || self.running.iter().all(|(other, _)| *other != point), "runs twice");
-                    assert_eq!(
-                        placement.gpus.len() as u32,
-                        self.plans[&point.job].point(point.point).unwrap().request.gpus
-                    );
+                    let stands_for = self.plans[&point.job].point(placement.warms_for.unwrap_or(point.point));
+                    assert_eq!(placement.gpus.len() as u32, stands_for.unwrap().request.gpus);
                     self.running.push((point, placement.clone()));
                     self.started.push((point, placement));
                 }
@@ -173,7 +171,8 @@ impl Sim {
 
     pub fn end_at(&mut self, position: usize, outcome: Outcome, cutoff: bool) {
         let (point, placement) = self.running.remove(position);
-        let keeps_server = self.plans[&point.job].server_group(point.point).is_some() && outcome == Outcome::Succeeded;
+        let group = self.plans[&point.job].server_group(placement.warms_for.unwrap_or(point.point));
+        let keeps_server = group.is_some() && outcome == Outcome::Succeeded;
         if keeps_server {
             self.scheduler.apply(Event::ServerReady(placement.allocation), self.now);
         }

@@ -47,7 +47,16 @@ type Evaluated = std::result::Result<Value, String>;
 
 impl Expr {
     pub fn parse(text: &str, span: Span) -> Result<Expr> {
-        Ok(Expr { root: parse::parse(text, span)?, text: text.trim().to_owned(), span })
+        Ok(Expr { root: parse::parse(text, span, &[])?, text: text.trim().to_owned(), span })
+    }
+
+    /// For when all names are known. One such as `acc,none` then needs no backticks, unless the text means something else.
+    pub fn parse_among(text: &str, span: Span, known: &[&str]) -> Result<Expr> {
+        let parse = |unusual: &[&str]| {
+            let expr = Expr { root: parse::parse(text, span, unusual)?, text: text.trim().to_owned(), span };
+            expr.check_names(known).map(|()| expr)
+        };
+        parse(&[]).or_else(|_| parse(known))
     }
 
     pub fn names(&self) -> Vec<&str> {

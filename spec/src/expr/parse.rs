@@ -38,8 +38,9 @@ const FUNCTIONS: [(&str, Function, usize, usize); 6] = [
     ("ceil", Function::Ceil, 1, 1),
 ];
 
-pub(super) fn parse(text: &str, span: Span) -> Result<Term> {
-    let mut parser = Parser { rest: text, span, terms: 0 };
+/// The `known` names are recognised whatever characters they have.
+pub(super) fn parse(text: &str, span: Span, known: &[&str]) -> Result<Term> {
+    let mut parser = Parser { rest: text, span, terms: 0, known };
     let term = parser.binary(0)?;
     if parser.rest.trim().is_empty() { Ok(term) } else { Err(parser.expected("an operator")) }
 }
@@ -48,6 +49,7 @@ struct Parser<'a> {
     rest: &'a str,
     span: Span,
     terms: usize,
+    known: &'a [&'a str],
 }
 
 impl Parser<'_> {
@@ -66,6 +68,7 @@ impl Parser<'_> {
             "and" => "write `&&`",
             "or" => "write `||`",
             _ if found.starts_with('=') => "to compare, write `==`",
+            _ if found.starts_with([',', '@', ':', '[']) => "put a name with such characters between backticks",
             _ if found.starts_with('$') => "in an expression, a name has no `$`",
             _ => "the operators are `+ - * / // %`, `== != < <= > >=` and `&& || !`",
         };
@@ -107,7 +110,16 @@ impl Parser<'_> {
             let zero = Box::new(Term::Constant(Value::computed(Number::parse("0"))));
             return Ok(Term::Binary(Operator::Arithmetic(Arithmetic::Subtract), zero, Box::new(self.operand()?)));
         }
+        if let Some(name) = self.unusual_name() {
+            return Ok(Term::Name(name));
+        }
         match self.rest.chars().next() {
+            Some('`') => {
+                let unclosed = || Diagnostic::new(self.span, "a name isn't closed").hint("add a backtick");
+                let (name, rest) = self.rest[1..].split_once('`').ok_or_else(unclosed)?;
+                self.rest = rest;
+                Ok(Term::Name(name.to_owned()))
+            }
             Some(quote @ ('"' | '\'')) => {
                 let unclosed = || Diagnostic::new(self.span, "a string isn't closed").hint(format!("add a {quote}"));
                 let (text, rest) = self.rest[1..].split_once(quote).ok_or_else(unclosed)?;
@@ -117,6 +129,18 @@ impl Parser<'_> {
             Some('0'..='9' | '.') => self.number(),
             _ => self.name_or_call(),
         }
+    }
+
+    /// The longest known name that stands here, and that isn't a plain one or a number.
+    fn unusual_name(&mut self) -> Option<String> {
+        let stands_here = |name: &&&str| {
+            let rest = self.rest.strip_prefix(**name);
+            let ends = rest.is_some_and(|rest| !rest.starts_with(|c: char| c.is_alphanumeric() || c == '_'));
+            ends && name_length(name) < name.len() && Number::parse(name).is_none()
+        };
+        let name = self.known.iter().filter(stands_here).max_by_key(|name| name.len())?;
+        self.rest = &self.rest[name.len()..];
+        Some((*name).to_owned())
     }
 
     fn number(&mut self) -> Result<Term> {
@@ -132,12 +156,14 @@ impl Parser<'_> {
     }
 
     fn name_or_call(&mut self) -> Result<Term> {
-        let (name, rest) = self.rest.split_at(name_length(self.rest));
-        if name.is_empty() {
+        if name_length(self.rest) == 0 {
             return Err(self.expected("a value"));
         }
+        // The numbers in `metrics.json` have dotted paths as their names.
+        let end = self.rest.find(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '_' | '.'));
+        let (name, rest) = self.rest.split_at(end.unwrap_or(self.rest.len()));
         self.rest = rest;
-        if matches!(name, "true" | "false") {
+        if matches!(name, "true" | "false" | "inf") {
             return Ok(Term::Constant(Value::param(name)));
         }
         if !self.eat("(") {

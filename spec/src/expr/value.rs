@@ -96,8 +96,18 @@ impl Value {
     }
 }
 
+/// As Python, JavaScript and YAML spell it.
+fn infinity(text: &str) -> Option<f64> {
+    let word = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let is_infinity = ["inf", ".inf", "infinity"].iter().any(|spelling| word.eq_ignore_ascii_case(spelling));
+    is_infinity.then_some(if text.starts_with('-') { f64::NEG_INFINITY } else { f64::INFINITY })
+}
+
 impl Number {
     pub fn parse(text: &str) -> Option<Number> {
+        if let Some(infinity) = infinity(text) {
+            return Some(Number::Float(infinity));
+        }
         let float = text.parse::<f64>().ok().and_then(Number::finite)?;
         Some(decimal(text).map_or(float, Number::Exact))
     }
@@ -154,15 +164,17 @@ impl Number {
         }
         let (a, b) = (self.float(), other.float());
         // Adding zero turns -0 into 0.
-        Number::finite(
-            0.0 + match arithmetic {
+        let result = 0.0
+            + match arithmetic {
                 Arithmetic::Add => a + b,
                 Arithmetic::Subtract => a - b,
                 Arithmetic::Multiply => a * b,
+                _ if b == 0.0 => return None,
                 Arithmetic::Divide => a / b,
                 Arithmetic::FloorDivide => (a / b).floor(),
                 Arithmetic::Remainder => a - (a / b).floor() * b,
-            },
-        )
+            };
+        let was_infinite = a.is_infinite() || b.is_infinite();
+        if was_infinite && !result.is_nan() { Some(Number::Float(result)) } else { Number::finite(result) }
     }
 }

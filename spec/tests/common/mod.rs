@@ -1,6 +1,6 @@
 use berth_spec::{Draft, Submission, Submitter};
 
-/// A submitter with `HOME`, two checkpoints and a file of prompts.
+/// A submitter with `HOME`, two checkpoints, a file of prompts and a server's script.
 pub struct Machine;
 
 impl Submitter for Machine {
@@ -14,6 +14,10 @@ impl Submitter for Machine {
 
     fn read(&self, path: &str) -> Result<String, String> {
         if path == "prompts.txt" { Ok("a b\r\n\n$c\n".into()) } else { Err("no such file".into()) }
+    }
+
+    fn script(&self, path: &str) -> Option<String> {
+        (path == "./serve.sh").then(|| "#!/bin/sh\nexec serve --backend \"$be\" --port $BERTH_PORT".to_owned())
     }
 }
 

@@ -1,7 +1,10 @@
-//! Finds the causes that an exit status doesn't show: the memory limit, and Kubernetes.
+//! Finds the causes that an exit status doesn't show: the memory limit, Kubernetes, and a missing interpreter.
 
 use super::Attempt;
+use crate::errand::Errand;
 use crate::supervisor::{End, Exit, StopCause, Task};
+use crate::work::environment::Setting;
+use crate::work::interpreter;
 use crate::work::verdict::Failure;
 use crate::{container, limits};
 use berth_proto::v1::{LogId, attempt_ended::Outcome};
@@ -26,6 +29,35 @@ impl Attempt<'_> {
             }
             None => failure,
         }
+    }
+
+    pub(super) async fn blame_interpreter(&self, failure: Failure, setting: &Setting) -> Failure {
+        if failure.exit_code != Some(127) {
+            return failure;
+        }
+        let [_, run] = self.task_directories();
+        let last_line = Task::attach(&run, None).map(|task| task.last_lines(1)).unwrap_or_default();
+        let program = match Task::recorded_exit(&run).map(|exit| exit.end) {
+            Some(End::NotStarted { .. }) => {
+                self.work.run.as_ref().and_then(|run| run.words.first()).map(String::as_str)
+            }
+            _ => interpreter::program_in(&last_line),
+        };
+        let Some(program) = program else { return failure };
+        let path = if program.contains('/') { String::new() } else { setting.expand("$PATH").unwrap_or_default() };
+        let candidates: Vec<PathBuf> =
+            path.split(':').map(|directory| setting.workdir.join(directory).join(program)).collect();
+        let found = Errand::FindInterpreter.ask_about::<Option<String>>(&candidates, setting.account.clone()).await;
+        let reason = match found.ok().flatten() {
+            Some(named) if named.ends_with('\r') => {
+                format!("can't run `{program}`: it has Windows line endings; save it with LF")
+            }
+            Some(named) => {
+                format!("can't run `{program}`: its `#!` line names the interpreter {named}, which isn't there")
+            }
+            None => return failure,
+        };
+        Failure { reason: setting.mask(reason), ..failure }
     }
 
     /// The kernel's SIGKILL looks like any other, and the process that gets it may not be the one that fails.

@@ -1,23 +1,20 @@
 //! Puts a run's metrics and telemetry in its report.
 
 use super::Attempt;
+use super::window::Window;
 use crate::errand::Errand;
-use crate::gpu::Measured;
-use crate::supervisor::{Exit, LogReader, Task, time_since_boot};
+use crate::supervisor::{Exit, LogReader, Task};
 use crate::work::environment::Setting;
-use crate::work::metric_files;
+use crate::work::metric_files::{self, Findings, Search, SharedFile, Wanted};
+use berth_metric_files::{Finding, Source};
 use berth_proto::v1::{self, metric_source};
-use berth_spec::{MetricScanner, Span, compile_metric_regex};
-use std::path::Path;
-use std::time::SystemTime;
+use berth_spec::{BUILT_IN_METRICS, MEASURED_S, MetricRegex, MetricScanner, Span};
 
 impl Attempt<'_> {
     /// Follows the log for the metrics that are regexes, and keeps the heartbeat's copy of them fresh.
     pub(super) async fn scan(&self, run: &Task) -> MetricScanner {
         let regex = |source: &v1::MetricSource| match &source.kind {
-            Some(metric_source::Kind::Regex(pattern)) => {
-                Some((source.name.clone(), compile_metric_regex(pattern, Span::default()).ok()?))
-            }
+            Some(metric_source::Kind::Regex(pattern)) => MetricRegex::new(&source.name, pattern, Span::default()).ok(),
             _ => None,
         };
         let (mut scanner, mut log) =
@@ -30,84 +27,119 @@ impl Attempt<'_> {
                 scanner
             };
             scanner = tokio::task::spawn_blocking(scan).await.unwrap_or_else(|_| MetricScanner::new([]));
-            let so_far = scanner.values().map(|(name, value)| v1::Metric { name: name.to_owned(), value: value.ok() });
+            let so_far = scanner
+                .values()
+                .map(|(name, found)| v1::Metric { name: name.to_owned(), value: found.ok().map(|found| found.value) });
             self.node.books.note(self.start.attempt, |progress| progress.metrics = so_far.collect());
         }
         scanner.finish();
         scanner
     }
 
-    pub(super) async fn note_metrics(&mut self, scanner: &MetricScanner, setting: &Setting, exit: &Exit) {
-        let mut values: Vec<_> = scanner.values().map(|(name, value)| (name.to_owned(), value)).collect();
-        let mut files = Vec::new();
-        for source in &self.start.metrics {
-            if let Some(metric_source::Kind::File(file)) = &source.kind {
-                match setting
-                    .expand_with(&file.glob, glob::Pattern::escape)
-                    .and_then(|glob| Ok((glob, setting.expand(&file.key)?)))
-                {
-                    Ok((glob, key)) => files.push(metric_files::Source { name: source.name.clone(), glob, key }),
-                    Err(cause) => values.push((source.name.clone(), Err(format!("metric `{}`: {cause}", source.name)))),
+    /// Also gives the metrics whose patterns can't be expanded.
+    pub(super) fn file_search(&self, setting: &Setting) -> (Search, Vec<Finding>) {
+        let mut wanted = Vec::new();
+        let mut failed = Vec::new();
+        for v1::MetricSource { name, kind } in &self.start.metrics {
+            let Some(metric_source::Kind::File(file)) = kind else { continue };
+            match (setting.expand_with(&file.glob, glob::Pattern::escape), setting.expand(&file.key)) {
+                (Ok(glob), Ok(key)) => wanted.push(Wanted {
+                    outside: setting.pattern_on_the_node(&glob),
+                    source: Source { name: name.clone(), glob, key },
+                    own: file.own.iter().map(|own| (own.glob.clone(), own.of_any_point.clone())).collect(),
+                }),
+                (Err(cause), _) | (_, Err(cause)) => {
+                    failed.push((name.clone(), Err(format!("metric `{name}`: {cause}"))))
                 }
             }
         }
-        if !files.is_empty() || Path::new(&setting.output_dir).join(metric_files::AUTOMATIC).symlink_metadata().is_ok()
-        {
-            let age = time_since_boot().saturating_sub(exit.ended_at) + exit.duration.unwrap_or_default();
-            let place = metric_files::Place {
-                output_dir: setting.output_dir.clone(),
-                workdir: setting.workdir.clone().into(),
-                run_began: SystemTime::now() - age,
-            };
-            let (more, warnings) = Errand::ReadMetrics(place, files)
-                .ask::<(metric_files::Values, Vec<String>)>(setting.account.clone())
-                .await
-                .unwrap_or_else(|error| (Vec::new(), vec![format!("can't read its metric files: {error}")]));
-            values.extend(more);
-            self.report.warnings.extend(warnings.into_iter().map(|warning| setting.mask(warning)));
-        }
-        for (name, value) in values {
-            // What the job file declares wins over a number of the same name in `metrics.json`.
-            if self.report.metrics.iter().all(|metric| metric.name != name) {
-                let warn =
-                    |warning: String| self.report.warnings.extend((!warning.is_empty()).then(|| setting.mask(warning)));
-                let value = value.map_err(warn).ok();
-                self.report.metrics.push(v1::Metric { name: setting.mask(name), value });
+        let reserved = BUILT_IN_METRICS.into_iter().chain(self.work.measure.as_ref().map(|_| MEASURED_S));
+        let reserved = reserved.map(str::to_owned).collect();
+        (Search { output_dir: setting.output_dir.clone(), scratch: setting.scratch.clone(), wanted, reserved }, failed)
+    }
+
+    async fn read_files(&self, setting: &Setting) -> Findings {
+        let (search, failed) = self.file_search(setting);
+        let mut findings = Findings::default();
+        if !search.wanted.is_empty() || setting.output_dir.join(metric_files::AUTOMATIC).symlink_metadata().is_ok() {
+            match Errand::ReadMetrics.ask_about(&(search, &self.outset.files), setting.account.clone()).await {
+                Ok(found) => findings = found,
+                Err(error) => findings.warnings.push(format!("can't read its metric files: {error}")),
             }
+        }
+        findings.declared.extend(failed);
+        findings
+    }
+
+    pub(super) async fn note_metrics(&mut self, scanner: &MetricScanner, setting: &Setting) {
+        let Findings { mut declared, automatic, warnings, shared } = self.read_files(setting).await;
+        let report = &mut self.report;
+        report.warnings.extend(warnings.into_iter().map(|warning| setting.mask(warning)));
+        declared.extend(scanner.values().map(|(name, value)| (name.to_owned(), value)));
+        declared.sort_by_cached_key(|(name, _)| self.start.metrics.iter().position(|source| source.name == *name));
+        for (name, found) in declared {
+            let value = found.as_ref().ok().map(|quantity| quantity.value);
+            match found {
+                Ok(quantity) if quantity.unit.is_empty() => {}
+                Ok(quantity) => _ = report.units.insert(name.clone(), quantity.unit),
+                Err(warning) => report.warnings.push(setting.mask(warning)),
+            }
+            report.metrics.push(v1::Metric { name, value });
+        }
+        // What the job file declares wins over a number of the same name in `metrics.json`.
+        for (name, value) in automatic {
+            if self.start.metrics.iter().all(|source| source.name != name) {
+                report.metrics.push(v1::Metric { name: setting.mask(name), value });
+            }
+        }
+        for SharedFile { path, metrics, is_named } in shared {
+            report.shared_files.push(v1::SharedFile { path: setting.mask(path), metrics, is_named });
         }
     }
 
-    pub(super) fn note_measurements(&mut self, measured: Option<Measured>, exit: &Exit, git_commit: Option<String>) {
-        if measured.is_none() && !self.node.gpus.is_simulated() && !self.start.gpu_ids.is_empty() {
-            self.report
-                .warnings
-                .push("the agent restarted during the run, so energy and peaks weren't measured".to_owned());
-        }
+    pub(super) fn note_measurements(&mut self, window: &Window, run: &Task, exit: &Exit) {
+        let conditions = window.conditions();
+        let report = &mut self.report;
+        report.warnings.extend(exit.warnings.iter().cloned().chain(conditions.warnings));
+        report.warnings.append(&mut self.outset.warnings);
+        let has_sensors = !self.node.gpus.is_simulated() && !self.start.gpu_ids.is_empty();
+        let measured = match window.conclude(run, exit, self.node.config.log_cap_bytes) {
+            Ok(measured) => Some(measured),
+            Err(warning) => {
+                report.warnings.extend((has_sensors || self.work.measure.is_some()).then_some(warning));
+                None
+            }
+        };
+        let seconds = measured.as_ref().map(|measured| measured.length.as_secs_f64());
         let measured = measured.unwrap_or_default();
-        let seconds = exit.duration.map(|duration| duration.as_secs_f64());
         let rounded = |value: Option<f64>, scale: f64| value.map(|value| (value * scale).round() / scale);
         let values = [
-            rounded(seconds, 1e6),
-            rounded(measured.mean_watts.zip(seconds).map(|(watts, seconds)| watts * seconds), 1e3),
-            rounded(measured.mean_watts, 1e3),
+            rounded(exit.duration.map(|duration| duration.as_secs_f64()), 1e6),
+            rounded(measured.energy_j, 1e3),
+            rounded(measured.energy_j.zip(seconds).map(|(joules, seconds)| joules / seconds), 1e3),
             measured.peak_memory_mib.map(|mib| mib as f64),
         ];
-        let built_in = berth_spec::BUILT_IN_METRICS.into_iter().zip(values);
-        self.report.metrics.extend(built_in.map(|(name, value)| v1::Metric { name: name.to_owned(), value }));
-        self.report.warnings.extend(exit.warnings.iter().cloned().chain(measured.warnings));
+        let of_the_window = self.work.measure.as_ref().map(|_| (MEASURED_S, rounded(seconds, 1e6)));
+        let built_in = BUILT_IN_METRICS.into_iter().zip(values).chain(of_the_window);
+        report.metrics.extend(built_in.map(|(name, value)| v1::Metric { name: name.to_owned(), value }));
+        report.run_energy_j = match self.work.measure {
+            Some(_) => conditions.energy_j.or(measured.energy_j),
+            None => measured.energy_j.or(conditions.energy_j),
+        };
+        report.warnings.extend(measured.warnings);
         if let Some((asked, enforced)) =
-            self.work.power_limit_mw.map(|limit| f64::from(limit) / 1e3).zip(measured.power_limit_w)
+            self.work.power_limit_mw.map(|limit| f64::from(limit) / 1e3).zip(conditions.power_limit_w)
             && (asked - enforced).abs() >= 1.0
         {
-            self.report.warnings.push(format!("the power limit in force was {enforced} W, not {asked} W"));
+            report.warnings.push(format!("the power limit in force was {enforced} W, not {asked} W"));
         }
-        self.report.telemetry = Some(v1::Telemetry {
+        report.telemetry = Some(v1::Telemetry {
             driver: self.node.gpus.driver(),
-            power_limit_w: measured.power_limit_w,
+            power_limit_w: conditions.power_limit_w,
             peak_temperature_c: measured.peak_temperature_c.map(f64::from),
             mean_clock_mhz: rounded(measured.mean_clock_mhz, 10.0),
-            git_commit: git_commit.unwrap_or_default(),
+            git_commit: self.outset.git_commit.clone().unwrap_or_default(),
         });
-        self.allocation.holding.iter_mut().for_each(|holding| holding.pids.extend(&measured.own_pids));
+        self.allocation.holding.iter_mut().for_each(|holding| holding.pids.extend(&conditions.own_pids));
     }
 }

@@ -2,8 +2,10 @@
 
 mod blame;
 mod figures;
+mod outset;
 mod preparation;
 mod server;
+mod window;
 
 use super::allocation::{Allocation, cancelled};
 use super::environment::{Runnable, Setting};
@@ -11,19 +13,18 @@ use super::guests;
 use super::holding::Holding;
 use super::verdict::{Failure, judge};
 use crate::Node;
-use crate::directory::{read_json, write_json};
-use crate::errand::Errand;
-use crate::fence::Phase;
-use crate::gpu::{Bookmark, Gpu, Meter};
+use crate::fence::{Fence, Phase};
+use crate::gpu::{Gpu, Meter};
 use crate::ledger::Stop;
 use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
 use crate::tunnel::Tunnel;
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use berth_spec::WARMUP_POINT;
-use std::path::PathBuf;
+use outset::Outset;
 use std::sync::Arc;
 use std::time::Duration;
 use tracing::{Instrument, info_span};
+use window::Window;
 
 /// A client often notices that its server has died before the server's supervisor does.
 const SERVER_DEATH_PATIENCE: Duration = Duration::from_millis(200);
@@ -37,6 +38,7 @@ pub struct Attempt<'a> {
     report: v1::AttemptEnded,
     /// Those in the allocation's cgroup before this attempt.
     earlier_oom_kills: u64,
+    outset: Outset,
 }
 
 type Step<T = ()> = Result<T, Failure>;
@@ -45,7 +47,8 @@ impl<'a> Attempt<'a> {
     pub fn new(allocation: &'a mut Allocation, start: v1::Start) -> Self {
         let report = v1::AttemptEnded { attempt: start.attempt, allocation: start.allocation, ..Default::default() };
         let (work, limits) = (start.work.clone().unwrap_or_default(), start.limits.unwrap_or_default());
-        Attempt { node: allocation.node.clone(), allocation, start, work, limits, report, earlier_oom_kills: 0 }
+        let node = allocation.node.clone();
+        Attempt { node, allocation, start, work, limits, report, earlier_oom_kills: 0, outset: Outset::default() }
     }
 
     pub async fn run(mut self) -> v1::AttemptEnded {
@@ -102,18 +105,23 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// With `requeue_after`, it first waits for a lease that leaves the task time to run.
-    async fn launch(&self, launch: Launch, setting: &Setting) -> Step {
+    /// With `requeue_after`, it waits for a lease that leaves a task time to run.
+    async fn await_lease(&self, setting: &Setting) -> Step<Option<Fence>> {
         let mut lease = self.allocation.lease.clone();
         let leaves_time =
             |until: &Duration| setting.fence(*until).is_none_or(|fence| fence.phase(time_since_boot()) == Phase::Run);
         let renewed = async { lease.wait_for(leaves_time).await.map(|until| *until).map_err(|_| Failure::fenced()) };
-        let launch = Launch { fence: setting.fence(self.unless_cancelled(renewed).await?), ..launch };
+        Ok(setting.fence(self.unless_cancelled(renewed).await?))
+    }
+
+    async fn launch(&self, launch: Launch, setting: &Setting) -> Step {
+        let launch = Launch { fence: self.await_lease(setting).await?, ..launch };
         self.node.supervisors.launch(&launch).await.map_err(|error| Failure::io("start it", error))
     }
 
     async fn steps(&mut self) -> Step {
         let (node, is_first) = (self.node.clone(), self.start.attempt == self.start.allocation);
+        self.recall_outset();
         self.allocation.attach_server();
         let inherited_run = self.allocation.attach_run(self.start.attempt);
         let holding = match self.allocation.holding.take() {
@@ -139,12 +147,9 @@ impl<'a> Attempt<'a> {
         self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
         if let Some(run) = inherited_run {
             drop(guests::open_venue(&node, setting.clone(), self.allocation.lease.clone()));
-            let (gpus, first) = (holding.gpus(&node), read_json::<Bookmark>(&self.bookmark_file()));
-            let meter = match first {
-                Some(_) => Some(Meter::start(&node.gpus, &gpus, &self.allocation.owner).await),
-                None => None,
-            };
-            return self.finish_run(run, meter, first, &setting).instrument(info_span!("run")).await;
+            let gpus = holding.gpus(&node);
+            let window = self.window(&gpus).inherited();
+            return self.finish_run(run, window, &setting).instrument(info_span!("run")).await;
         }
         if holding.record.boot_id != node.directory.boot_id {
             return Err(Failure::rebooted());
@@ -172,6 +177,8 @@ impl<'a> Attempt<'a> {
         applied.map_err(|reason| Failure::new(Outcome::Refused, reason))?;
         if let Some(server) = self.work.server.clone() {
             let task = if is_first {
+                // What a point's own server writes is that point's too.
+                self.list_metric_files(&setting).await;
                 self.start_server(&server, &setting).instrument(info_span!("server start")).await?
             } else {
                 self.reuse_server(&server, &setting).instrument(info_span!("server reset")).await?
@@ -194,7 +201,13 @@ impl<'a> Attempt<'a> {
             true => Some(self.unless_cancelled(async { user.await.map_err(|_| Failure::cancelled()) }).await?),
             false => None,
         };
-        self.run_command(&setting, &gpus, user).instrument(info_span!("run")).await
+        self.list_metric_files(&setting).await;
+        self.note_commit(&setting).await;
+        let result = self.run_command(&setting, &gpus, user).instrument(info_span!("run")).await;
+        match result {
+            Err(failure) => Err(self.blame_interpreter(failure, &setting).await),
+            ok => ok,
+        }
     }
 
     async fn run_command(&mut self, setting: &Setting, gpus: &[Arc<Gpu>], user: Option<(v1::Opening, Tunnel)>) -> Step {
@@ -207,7 +220,11 @@ impl<'a> Attempt<'a> {
             .await?;
         let console =
             user.as_ref().map(|(opening, _)| guests::add_console(&mut launch, opening, setting)).transpose()?;
-        let meter = Meter::start(&node.gpus, gpus, &self.allocation.owner).await;
+        self.await_lease(setting).await?;
+        let mut window = self.window(gpus);
+        if !launch.has_container {
+            window.begin_with_the_run().await;
+        }
         self.launch(Launch { timeout: self.timeout(), settings: Some(settings), ..launch }, setting).await?;
         let run = self
             .allocation
@@ -216,53 +233,38 @@ impl<'a> Attempt<'a> {
         if let Some(((_, tunnel), console)) = user.zip(console) {
             tokio::spawn(tunnel.lead_to_task(console, run.clone()));
         }
-        meter.bookmark.as_ref().map(|first| write_json(&self.bookmark_file(), first));
-        self.finish_run(run, Some(meter), None, setting).await
+        self.finish_run(run, window, setting).await
     }
 
-    fn bookmark_file(&self) -> PathBuf {
-        self.node.directory.task(LogId::run(self.start.attempt)).join("energy.json")
+    fn window(&self, gpus: &[Arc<Gpu>]) -> Window {
+        let meter = Meter::start(&self.node.gpus, gpus, &self.allocation.owner);
+        Window::new(meter, self.work.measure.clone(), self.node.directory.task(LogId::run(self.start.attempt)))
     }
 
-    /// `first` is from the agent that began the run, if this one didn't.
-    async fn finish_run(
-        &mut self,
-        run: Task,
-        meter: Option<Meter>,
-        first: Option<Bookmark>,
-        setting: &Setting,
-    ) -> Step {
-        let resumed = meter.as_ref().and_then(|meter| meter.bookmark.clone());
-        let commit = Errand::HeadCommit(setting.workdir.clone().into()).ask::<Option<String>>(setting.account.clone());
+    async fn finish_run(&mut self, run: Task, mut window: Window, setting: &Setting) -> Step {
+        let had_ended = run.has_exited() && window.is_inherited();
         let server = self.allocation.server.clone();
         let server_exited = async || match &server {
             Some(server) => server.command_exited().await,
             None => std::future::pending().await,
         };
-        let measure = async {
+        let stop_with_the_server = async {
             tokio::select! {
                 biased;
                 () = run.command_exited() => {}
                 () = server_exited() => run.stop(),
             }
-            run.command_exited().await;
-            meter.map(Meter::finish)
         };
-        let (measured, exit, scanner) = tokio::join!(measure, self.see_through(&run), self.scan(&run));
-        let measured = match first {
-            Some(first) => {
-                measured.zip(resumed).and_then(|(rest, resumed)| rest.since(&first, &resumed, exit.duration?))
-            }
-            None => measured,
-        };
+        let ((), (), exit, scanner) =
+            tokio::join!(stop_with_the_server, window.follow(&run), self.see_through(&run), self.scan(&run));
         let mut result = judge(&run, &exit, self.timeout());
         let outcome = result.as_ref().map_or_else(|failure| failure.outcome, |()| Outcome::Succeeded);
         if let Some(server) = &server {
             if outcome == Outcome::Failed {
                 let _ = tokio::time::timeout(SERVER_DEATH_PATIENCE, server_exited()).await;
             }
-            // Without a meter the agent was away, and a server that died after a good run spoiled nothing.
-            let was_in_time = measured.is_none() && outcome == Outcome::Succeeded;
+            // A server that died after a good run, while the agent was away, spoiled nothing.
+            let was_in_time = had_ended && outcome == Outcome::Succeeded;
             if server.has_exited() && !was_in_time && *self.allocation.stop.borrow() != Stop::Now {
                 result = Err(Failure::of_helper(
                     Outcome::Failed,
@@ -280,8 +282,8 @@ impl<'a> Attempt<'a> {
         self.report.log_bytes = run.log_bytes();
         self.report.age_ms = time_since_boot().saturating_sub(exit.ended_at).as_millis() as u64;
         if !matches!(exit.end, End::NotStarted { .. }) {
-            self.note_metrics(&scanner, setting, &exit).await;
-            self.note_measurements(measured, &exit, commit.await.ok().flatten());
+            self.note_metrics(&scanner, setting).await;
+            self.note_measurements(&window, &run, &exit);
         }
         result
     }

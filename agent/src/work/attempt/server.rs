@@ -3,15 +3,23 @@
 use super::{Attempt, Step};
 use crate::supervisor::{Launch, StopCause, Task};
 use crate::work::environment::{Runnable, Setting};
-use crate::work::readiness;
+use crate::work::readiness::{Probe, Readiness};
 use crate::work::verdict::{Failure, judge};
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome};
 use berth_spec::units::show_duration;
-use std::time::Duration;
+use futures_util::FutureExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+const PORT_POLL: Duration = Duration::from_millis(100);
 
 impl Attempt<'_> {
     pub(super) async fn start_server(&mut self, server: &v1::Server, setting: &Setting) -> Step<Task> {
+        let probe = Probe::new(server, setting)?;
         if self.allocation.server.is_none() {
+            if let Some(port) = probe.local_port().filter(|port| !setting.has_port(*port)) {
+                self.await_fixed_port(port).await?;
+            }
             let (command, directory) =
                 (server.run.clone().unwrap_or_default(), self.node.directory.task(LogId::server(self.allocation.id)));
             let launch =
@@ -29,26 +37,52 @@ impl Attempt<'_> {
         // A service that was ready before the agent restarted may have ended well since.
         let was_ready = self.node.directory.task(LogId::server(self.allocation.id)).join("ready");
         if self.work.run.is_some() || !was_ready.exists() {
-            self.await_ready(server, &task, setting).await?;
+            let readiness = self.await_ready(&probe, &task).await?;
+            if readiness == Readiness::Assumed {
+                let warning = "the server's port was open, but it never answered `GET /health`: give it a `ready`";
+                self.report.warnings.push(warning.to_owned());
+                let _ = std::fs::write(self.silence_file(), "");
+            }
             let _ = std::fs::write(was_ready, "");
         }
         Ok(task)
     }
 
-    async fn await_ready(&self, server: &v1::Server, task: &Task, setting: &Setting) -> Step {
+    /// It is there if the server doesn't answer, which needn't be waited for again.
+    fn silence_file(&self) -> PathBuf {
+        self.node.directory.task(LogId::server(self.allocation.id)).join("silent")
+    }
+
+    /// Servers on one port take turns, or a point's requests would go to another's server.
+    async fn await_fixed_port(&mut self, port: u16) -> Step {
+        let deadline = Instant::now() + Duration::from_millis(self.limits.ready_timeout_ms);
+        let taken = format!("another job's server has port {port}; with `$BERTH_PORT` they would run side by side");
+        while let Some(holding) = &mut self.allocation.holding
+            && !holding.claim_fixed_port(&self.node, self.allocation.id, port)
+        {
+            if Instant::now() > deadline {
+                return Err(Failure::new(Outcome::Failed, taken));
+            }
+            self.node.books.note(self.start.attempt, |progress| progress.delay = taken.clone());
+            self.unless_cancelled(tokio::time::sleep(PORT_POLL).map(Ok)).await?;
+        }
+        self.node.books.note(self.start.attempt, |progress| progress.delay.clear());
+        Ok(())
+    }
+
+    async fn await_ready(&self, probe: &Probe, task: &Task) -> Step<Readiness> {
         let patience = Duration::from_millis(self.limits.ready_timeout_ms);
-        let probe = readiness::Probe::new(server, setting)?;
         self.unless_cancelled(async {
             tokio::select! {
                 biased;
                 () = task.command_exited() => {
                     let exit = task.exit().await;
                     match exit.stopped {
-                        Some(_) => judge(task, &exit, self.timeout()),
+                        Some(_) => judge(task, &exit, self.timeout()).map(|()| Readiness::Shown),
                         None => Err(Failure::of_helper(Outcome::ServerExitedEarly, "the server exited before it was ready", task, &exit)),
                     }
                 }
-                () = probe.until_ready(task) => Ok(()),
+                readiness = probe.until_ready(task, patience) => Ok(readiness),
                 () = tokio::time::sleep(patience) => {
                     let what = format!("the server wasn't ready after {} ({probe})", show_duration(patience));
                     Err(Failure::with_last_lines(Outcome::ServerNeverReady, &what, task))
@@ -61,8 +95,8 @@ impl Attempt<'_> {
     /// A server that has gone since the last point is no fault of this one, which is declined and gets a new server.
     pub(super) async fn reuse_server(&self, server: &v1::Server, setting: &Setting) -> Step<Task> {
         let task = self.allocation.server.clone().filter(|task| !task.has_exited()).ok_or_else(Failure::declined)?;
-        if !matches!(server.ready, Some(v1::server::Ready::ReadyRegex(_))) {
-            let ready = self.await_ready(server, &task, setting).await;
+        if !matches!(server.ready, Some(v1::server::Ready::ReadyRegex(_))) && !self.silence_file().exists() {
+            let ready = self.await_ready(&Probe::new(server, setting)?, &task).await;
             ready
                 .map_err(|failure| if failure.outcome == Outcome::Cancelled { failure } else { Failure::declined() })?;
         }

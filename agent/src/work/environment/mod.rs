@@ -14,7 +14,7 @@ use crate::supervisor::{Launch, TOKENS, Task};
 use berth_proto::trace;
 use berth_proto::v1::{self, attempt_ended::Outcome};
 use berth_spec::units::joined;
-use berth_spec::{Template, is_set_by_berth};
+use berth_spec::{Template, claim, is_set_by_berth};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -139,16 +139,19 @@ impl Setting {
     fn visibility(&self, in_container: bool) -> Vec<(&'static str, String)> {
         let ordinals =
             joined(self.gpus.iter().zip(0..).map(|(gpu, inside)| if in_container { inside } else { gpu.ordinal }), ",");
+        // A simulated GPU's index would be that of somebody's real one.
+        let ordinals = if self.node.gpus.is_simulated() { String::new() } else { ordinals };
         let mut variables =
             vec![("CUDA_VISIBLE_DEVICES", ordinals.clone()), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned())];
         // Images say `all` here, which NVIDIA's runtime would obey.
         variables.extend(in_container.then(|| ("NVIDIA_VISIBLE_DEVICES", "void".to_owned())));
         variables.push(match self.node.gpus.vendor() {
-            _ if self.gpus.is_empty() => ("HIP_VISIBLE_DEVICES", ordinals),
-            Vendor::Amd => ("HIP_VISIBLE_DEVICES", ordinals),
-            Vendor::Nvidia => ("NVIDIA_VISIBLE_DEVICES", self.gpu_uuids.join(",")),
-            Vendor::Simulated => ("BERTH_GPU_SIMULATED", "1".to_owned()),
+            Vendor::Nvidia if !self.gpus.is_empty() => ("NVIDIA_VISIBLE_DEVICES", self.gpu_uuids.join(",")),
+            _ => ("HIP_VISIBLE_DEVICES", ordinals),
         });
+        if self.node.gpus.is_simulated() && !self.gpus.is_empty() {
+            variables.push(("BERTH_GPU_SIMULATED", "1".to_owned()));
+        }
         variables
     }
 
@@ -201,6 +204,17 @@ impl Setting {
 
     pub fn port(&self) -> Option<u16> {
         self.ports.get(1).copied()
+    }
+
+    pub fn has_port(&self, port: u16) -> bool {
+        self.ports.contains(&port)
+    }
+
+    /// A pattern that counts from the working directory, as it is seen from outside any container.
+    pub fn pattern_on_the_node(&self, glob: &str) -> String {
+        let mount = |v1::Mount { host, container, read_only }| berth_spec::Mount { host, container, read_only };
+        let mounts: Vec<_> = self.work.mounts.iter().cloned().map(mount).collect();
+        claim::pattern_on_the_node(glob, &self.workdir, &self.directory, &mounts).to_string_lossy().into_owned()
     }
 
     pub fn cgroups(&self) -> &[PathBuf] {

@@ -1,0 +1,136 @@
+//! What the readings of one GPU come to during a run: power, peaks, and who else has used it.
+
+use super::device::{GpuProcess, Reading, Sample};
+use super::energy::PowerLog;
+use crate::lock;
+use crate::processes::{self, MARKER};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// How to tell the allocation's processes from a stranger's.
+#[derive(Clone)]
+pub struct Owner {
+    pub marker: String,
+    pub supervisors: Arc<Mutex<Vec<u32>>>,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub whole_run: PowerLog,
+    pub window: Window,
+    pub limit_mw: Option<u32>,
+    pub failure: Option<String>,
+    own: BTreeSet<u32>,
+    /// Remembered, since one that is exiting no longer shows where it ran.
+    in_containers: BTreeSet<u32>,
+    /// For each other process, whether it is known to be a stranger.
+    others: BTreeMap<u32, bool>,
+    /// The strangers in the last list of processes.
+    present: Vec<GpuProcess>,
+}
+
+/// What counts only between the two ends of the window.
+#[derive(Default)]
+pub struct Window {
+    pub power: PowerLog,
+    pub peak_temperature_c: Option<u32>,
+    pub too_hot: bool,
+    pub had_a_stranger: bool,
+    peak_memory_mib: Option<u64>,
+    /// Since the last list of processes. The next may show that some of it was a stranger's.
+    recent_peak_mib: Option<u64>,
+    is_memory_in_doubt: bool,
+    clocks_mhz: f64,
+    clock_readings: u32,
+}
+
+impl Window {
+    pub fn mean_clock_mhz(&self) -> Option<f64> {
+        (self.clock_readings > 0).then(|| self.clocks_mhz / f64::from(self.clock_readings))
+    }
+}
+
+fn memory_of(processes: &[GpuProcess]) -> Option<u64> {
+    processes.iter().map(|process| process.memory_mib).sum()
+}
+
+impl Tally {
+    pub fn begin_window(&mut self, at: Duration, reading: Option<&Reading>) {
+        self.whole_run.add(at, reading.and_then(|reading| reading.watts));
+        let power = self.whole_run.restarted_at(at);
+        self.window = Window { power, had_a_stranger: !self.present.is_empty(), ..Window::default() };
+        if let Some(reading) = reading {
+            self.add_gauges(at, reading);
+            self.window.peak_memory_mib = self.peak_memory_mib();
+        }
+    }
+
+    pub fn add_sample(&mut self, at: Duration, sample: Sample) {
+        self.whole_run.add(at, sample.watts);
+        self.window.power.add(at, sample.watts);
+        self.window.recent_peak_mib = self.window.recent_peak_mib.max(sample.memory_used_mib);
+    }
+
+    pub fn add_gauges(&mut self, at: Duration, reading: &Reading) {
+        self.add_sample(at, Sample { watts: reading.watts, memory_used_mib: reading.memory_used_mib });
+        self.limit_mw = reading.enforced_limit_mw.or(self.limit_mw);
+        let window = &mut self.window;
+        window.peak_temperature_c = window.peak_temperature_c.max(reading.temperature_c);
+        window.too_hot |= reading.too_hot;
+        if let Some(clock) = reading.clock_mhz {
+            window.clocks_mhz += f64::from(clock);
+            window.clock_readings += 1;
+        }
+    }
+
+    pub fn add_processes(&mut self, listed: &[GpuProcess], owner: &Owner) {
+        for process in listed {
+            self.note_process(process.pid, owner);
+        }
+        let strangers: Vec<GpuProcess> =
+            listed.iter().filter(|process| self.others.get(&process.pid) == Some(&true)).copied().collect();
+        let theirs = memory_of(&self.present).zip(memory_of(&strangers)).map(|(before, now)| before.max(now));
+        let window = &mut self.window;
+        let recent = window.recent_peak_mib.take().map(|mib| mib.saturating_sub(theirs.unwrap_or(0)));
+        window.peak_memory_mib = window.peak_memory_mib.max(recent);
+        window.is_memory_in_doubt |= theirs.is_none();
+        window.had_a_stranger |= !strangers.is_empty();
+        self.present = strangers;
+    }
+
+    fn note_process(&mut self, pid: u32, owner: &Owner) {
+        if self.own.contains(&pid) || self.in_containers.contains(&pid) || self.others.get(&pid) == Some(&true) {
+            return;
+        }
+        let supervisors = lock(&owner.supervisors).clone();
+        if processes::lineage(pid)
+            .any(|process| supervisors.contains(&process.pid) || process.has_variable(MARKER, &owner.marker))
+        {
+            self.others.remove(&pid);
+            self.own.insert(pid);
+        } else if processes::is_in_a_container(pid) {
+            self.in_containers.insert(pid);
+        } else {
+            // A pid that isn't here may have just exited, or be one of ours as the host numbers it.
+            let is_foreign = self.others.contains_key(&pid) && (processes::sees_host_pids() || !self.own.is_empty());
+            self.others.insert(pid, processes::is_alive(pid) || is_foreign);
+        }
+    }
+
+    /// Without what strangers held.
+    pub fn peak_memory_mib(&self) -> Option<u64> {
+        let theirs = memory_of(&self.present).filter(|_| !self.window.is_memory_in_doubt)?;
+        self.window.peak_memory_mib.max(self.window.recent_peak_mib.map(|mib| mib.saturating_sub(theirs)))
+    }
+
+    pub fn first_stranger(&self) -> Option<u32> {
+        self.others.iter().find(|(_, is_stranger)| **is_stranger).map(|(pid, _)| *pid)
+    }
+
+    /// With those that had exited by the time they were first listed.
+    pub fn own_pids(&self) -> impl Iterator<Item = u32> {
+        let unknown = self.others.iter().filter(|(_, is_stranger)| !**is_stranger).map(|(pid, _)| *pid);
+        self.own.iter().copied().chain(unknown)
+    }
+}

@@ -1,0 +1,42 @@
+//! What the script that starts a server reads from its environment, which the job file doesn't show.
+
+use crate::command::Command;
+use crate::draft::{Submitter, read_script};
+use crate::node::{Kind, Node};
+use crate::server::OWN_PORT;
+use regex::Regex;
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+const MAX_SCRIPTS: usize = 8;
+
+/// `$a`, `${a}`, `environ["a"]`, `environ.get("a")` and `getenv("a")`.
+static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?:\$\{?|(?:environ(?:\[|\.get\()|getenv\()\s*["'])(\w+)"#).expect("the pattern is constant")
+});
+
+fn variables_in(text: &str) -> impl Iterator<Item = String> {
+    VARIABLE.captures_iter(text).map(|found| found[1].to_owned())
+}
+
+/// Adds to `per` the parameters that the server's scripts read, and a `ready` if they read the job's port.
+pub(crate) fn fold_in(root: &mut Node, params: &[String], submitter: &impl Submitter) {
+    let command = root.get("server").and_then(|server| Command::parse("", server.get("run")?).ok());
+    let Some(command) = command else { return };
+    let mut read = BTreeSet::new();
+    for path in command.script_paths().take(MAX_SCRIPTS) {
+        read.extend(variables_in(&read_script(root, path, submitter).unwrap_or_default()));
+    }
+    let Some(server) = root.get_mut("server") else { return };
+    if read.contains("BERTH_PORT") && server.get("ready").is_none() {
+        server.set("ready", server.span, Node::text_at(server.span, OWN_PORT));
+    }
+    let Some(per) = server.get_mut("per") else { return };
+    let mut names = per.items().to_vec();
+    for name in params.iter().filter(|name| read.contains(*name)) {
+        if !names.iter().any(|listed| listed.text("").is_ok_and(|listed| listed == name)) {
+            names.push(Node::text_at(per.span, name));
+        }
+    }
+    per.kind = Kind::List(names);
+}
