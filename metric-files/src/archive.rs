@@ -1,6 +1,6 @@
 //! Metrics from an output directory that was stored as a tar archive.
 
-use crate::{Contents, Finding, Source};
+use crate::{Contents, Finding, Source, without_value};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek};
@@ -66,7 +66,7 @@ pub fn read_archive(archive: &File, sources: &[Source]) -> io::Result<Vec<Findin
     for source in sources {
         match compile(source).and_then(|pattern| newest(&members, &pattern)) {
             Ok(path) => by_file.entry(path).or_default().push(source),
-            Err(cause) => findings.push((source.name.clone(), Err(source.warning(&cause)))),
+            Err(cause) => findings.push(without_value(&source.name, &cause)),
         }
     }
     for member in &members {

@@ -27,14 +27,12 @@ pub struct Source {
     pub key: String,
 }
 
-impl Source {
-    pub fn warning(&self, cause: &str) -> String {
-        format!("metric `{}`: {cause}", self.name)
-    }
-}
-
 /// A metric's name, with its value or the warning that says why it has none.
 pub type Finding = (String, Result<Quantity, String>);
+
+pub fn without_value(name: &str, cause: &str) -> Finding {
+    (name.to_owned(), Err(format!("metric `{name}`: {cause}")))
+}
 
 /// A file, or the part of an archive that holds one.
 #[derive(Clone, Copy)]
@@ -89,7 +87,7 @@ impl<'a> Contents<'a> {
                 Ok(Field::Other) => Err(format!("`{key}` in {file_name} isn't a number")),
                 Err(cause) => Err(format!("{file_name} {cause}")),
             };
-            (source.name.clone(), value.map_err(|cause| source.warning(&cause)))
+            value.map_or_else(|cause| without_value(&source.name, &cause), |value| (source.name.clone(), Ok(value)))
         };
         sources.iter().zip(fields).map(finding).collect()
     }

@@ -1,6 +1,7 @@
 //! CSV: a key names a column, and the last row has its value.
 
 use crate::{Contents, Field, Lookup, MAX_RECORD_BYTES, no_such_key};
+use berth_spec::units::plural;
 use csv::ByteRecord;
 use std::io::Read;
 
@@ -77,7 +78,7 @@ pub fn look_up(contents: Contents<'_>, keys: &[&str]) -> Result<Vec<Lookup>, Str
         _ if row == names => Err("has no row after its header".to_owned()),
         // A decimal comma, or a row that is cut short, would put another column's number here.
         _ if width(&row) > names.len() || row.len() < width(&names) => {
-            Err(format!("has {} cells in its last row, but {} in its header", row.len(), names.len()))
+            Err(format!("has {} in its last row, but {} in its header", plural(row.len(), "cell"), names.len()))
         }
         [column] => Ok(Field::Text(row[column].clone())),
         _ => Err(format!("has several columns named `{key}`")),

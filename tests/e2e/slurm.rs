@@ -96,3 +96,22 @@ fn what_would_change_the_run_is_refused_with_the_berth_way() {
     cluster.write("a.sbatch", "#!/bin/bash\nsrun -n 4 true\n");
     assert_has(cluster.run("ctl submit --follow a.sbatch").stdout, "one task on one node, not 4");
 }
+
+#[test]
+fn amounts_mean_what_they_do_to_sbatch() {
+    let cluster = Cluster::new(None);
+    for (lines, fields) in [
+        ("-t 90", "timeout: 5400s"),
+        ("--time=1:30", "timeout: 90s"),
+        ("--time 2-3", "timeout: 183600s"),
+        ("--mem=4000", "memory: 4000MiB"),
+        ("--mem-per-cpu=2G\r#SBATCH --cpus-per-gpu=3 --gres=gpu:a100:2", "memory: 12288MiB"),
+        ("--gpus-per-node=h100:4", "gpus: 4\ngpu_model: h100"),
+        ("-J 'my job' -D /tmp", "name: my job\nworkdir: /tmp"),
+        ("--array=1,5-9:2%3", "max_parallel: 3"),
+    ] {
+        cluster.write("a.sbatch", &format!("#!/bin/bash\r#SBATCH {lines}\rtrue\r"));
+        assert_has(cluster.ok("ctl show $(ctl submit --allow-unplaceable a.sbatch) --spec"), fields);
+    }
+    assert_has(cluster.fails(2, ": > a.sbatch; ctl submit a.sbatch"), "the script a.sbatch is empty");
+}

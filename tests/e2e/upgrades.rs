@@ -91,11 +91,17 @@ fn upgrade(from: &Path, order: [usize; 2], store: &str) {
     let mut follower = shell.spawn("followed", "ctl logs -f 1.1 2>/dev/null");
     install(&shell, &binary());
     for daemon in order {
-        assert_eq!(
-            shell.ok("ctl submit --follow --repeat 3 --run 'echo > $BERTH_OUTPUT_DIR/f; echo hi' | grep -c hi"),
-            "3"
-        );
+        // Daemons of two releases may speak different protocols, and then start nothing until they agree.
+        if from == binary() || daemon == order[0] {
+            let sweep = "ctl submit --follow --repeat 3 --run 'echo > $BERTH_OUTPUT_DIR/f; echo hi' | grep -c hi";
+            assert_eq!(shell.ok(sweep), "3");
+        }
         daemons[daemon].restart();
+        if from != binary() && daemon == order[0] {
+            wait_until("the two have met", || {
+                daemons[1].log().contains("speaks protocol") || daemons[1].log().matches("connected to").count() > 1
+            });
+        }
     }
     shell.ok("touch go; ctl wait 1 && test $(wc -l < servers) = 1 && ctl submit --wait --requeue-after 1m -- true");
     assert_eq!((follower.wait(), follower.log().trim_end()), (Some(0), shell.ok("seq 2000").as_str()));

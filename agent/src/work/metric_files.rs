@@ -3,7 +3,7 @@
 //! A file counts only if it has changed during the run. That is judged by comparing it with how it was before, since
 //! a file server's clock is its own.
 
-use berth_metric_files::{Contents, Finding, Source};
+use berth_metric_files::{Contents, Finding, Source, without_value};
 use berth_spec::MAX_METRICS;
 use berth_spec::claim::{may_match, normal_path};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
@@ -141,14 +141,14 @@ impl Search {
         for wanted in &self.wanted {
             match self.choose(wanted, before, &mut listings) {
                 Ok(path) => by_file.entry(path).or_default().push(wanted),
-                Err(cause) => findings.declared.push((wanted.source.name.clone(), Err(wanted.source.warning(&cause)))),
+                Err(cause) => findings.declared.push(without_value(&wanted.source.name, &cause)),
             }
         }
         for (path, wanted) in by_file {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let sources: Vec<&Source> = wanted.iter().map(|wanted| &wanted.source).collect();
             let failed = |cause: String| {
-                let warning = |source: &&Source| (source.name.clone(), Err(source.warning(&format!("{name} {cause}"))));
+                let warning = |source: &&Source| without_value(&source.name, &format!("{name} {cause}"));
                 sources.iter().map(warning).collect()
             };
             findings.declared.extend(

@@ -3,7 +3,7 @@
 use crate::logs::{Logs, View, outputs_name};
 use crate::storage::off_thread;
 use anyhow::Result;
-use berth_metric_files::{Finding, Source};
+use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1;
 use berth_spec::claim::Variables;
 use berth_spec::{Metric, MetricRegex, MetricScanner, MetricSource, Span};
@@ -18,10 +18,6 @@ pub struct Reader<'a> {
     logs: &'a Logs,
     metrics: &'a [&'a Metric],
     deadline: Instant,
-}
-
-fn without_value(name: &str, cause: &str) -> Finding {
-    (name.to_owned(), Err(format!("metric `{name}`: {cause}")))
 }
 
 impl<'a> Reader<'a> {

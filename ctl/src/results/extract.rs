@@ -4,7 +4,7 @@ use super::table::{Column, Results, Row, set};
 use crate::client::Client;
 use crate::failure::{mistake, misuse};
 use anyhow::{Context, Result};
-use berth_metric_files::{Finding, Source};
+use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1::{self, Target};
 use berth_spec::claim::Variables;
 use berth_spec::{Expr, Metric, MetricRegex, MetricScanner, MetricSource, Plan, Sources, Span, Value, check_unit};
@@ -19,10 +19,6 @@ pub fn parse_metric(flag: &str) -> Result<Metric> {
     let mut sources = Sources::default();
     let span = sources.add("--metric", text);
     Metric::from_flag(name, text, span).map_err(|error| mistake(&sources, &error))
-}
-
-fn without_value(name: &str, cause: &str) -> Finding {
-    (name.to_owned(), Err(format!("metric `{name}`: {cause}")))
 }
 
 async fn scan_log(client: &Client, id: Target, attempt: &v1::Attempt, regexes: &[MetricRegex]) -> Result<Vec<Finding>> {

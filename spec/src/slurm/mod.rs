@@ -47,6 +47,10 @@ fn is_for_slurm(path: &str, text: &str) -> bool {
     path.ends_with(".sbatch") || path.ends_with(".slurm") || directives::has_any(text)
 }
 
+fn with_unix_line_ends(text: &str) -> String {
+    if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") }
+}
+
 /// What the `#!` line says, as the kernel splits it.
 fn interpreter(script: &str) -> Vec<String> {
     let line = script.lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or("bash");
@@ -70,7 +74,7 @@ impl Draft {
         let Some((path, arguments)) = words.split_first() else { return Ok(None) };
         let text = submitter.script(path).filter(|text| text.starts_with("#!") || is_for_slurm(path, text));
         let Some(text) = text else { return Ok(None) };
-        let text = text.replace("\r\n", "\n");
+        let text = with_unix_line_ends(&text);
         let command = [&interpreter(&text)[..], &[COPY.to_owned()], arguments].concat();
         self.set_command(Command::Exec(command));
         self.take_script(path, &text, true).map(Some)
@@ -89,7 +93,7 @@ impl Draft {
         let word = words[position].trim_end_matches(';');
         let path = word.trim_matches(['"', '\'']);
         let text = read_script(&self.root, path, submitter).filter(|text| is_for_slurm(path, text));
-        let Some(text) = text.map(|text| text.replace("\r\n", "\n")) else { return Ok(Vec::new()) };
+        let Some(text) = text.map(|text| with_unix_line_ends(&text)) else { return Ok(Vec::new()) };
         let interpreter = if position == 0 { interpreter(&text) } else { Vec::new() };
         self.set_command(match &command {
             Command::Exec(words) => {
@@ -116,6 +120,9 @@ impl Draft {
     /// Flags and the job file win over the script's lines.
     fn take_script(&mut self, path: &str, text: &str, is_a_file: bool) -> Result<Vec<Diagnostic>> {
         let whole = self.sources.add(path, text);
+        if text.trim().is_empty() {
+            return Err(Diagnostic::new(Span::default(), format!("the script {path} is empty")).hint("was it saved?"));
+        }
         let (directives, mut notes) = directives::read(text, whole)?;
         let mut options = Options::read(&directives)?;
         notes.extend(options.note());
