@@ -35,7 +35,7 @@ impl Spec {
                 )
                 .hint(format!("rename it, say to `my_{}`", name.to_lowercase())));
             }
-            if params.contains(&name) || self.built_in_metrics().contains(&name) || name == "inf" {
+            if params.contains(&name) || self.built_in_metrics().contains(&name) {
                 return Err(Diagnostic::new(span, format!("the name `{name}` is taken")).hint("rename this one"));
             }
             expr.iter().try_for_each(|expr| expr.check_names(&params))?;

@@ -49,6 +49,8 @@ pub struct Claim {
     pub metrics: Vec<String>,
     pub glob: String,
     pub own: Vec<OwnFile>,
+    /// Whether the command names its match in the attempt's own directory, and none outside.
+    pub is_an_output: bool,
 }
 
 /// A match of a claim that the command writes to by name, as in `> result-$rate.json`.
@@ -97,15 +99,19 @@ pub fn may_match(glob: &str, path: &str) -> bool {
 pub fn may_overlap(one: &str, other: &str) -> bool {
     const WILDCARDS: [char; 4] = ['*', '?', '[', ']'];
     let ends = |glob: &'_ str| Some((glob.find(WILDCARDS)?, glob.rfind(WILDCARDS)? + 1));
-    match (ends(one), ends(other)) {
-        (None, _) => may_match(other, one),
-        (_, None) => may_match(one, other),
-        (Some((head, tail)), Some((other_head, other_tail))) => {
-            let heads = one[..head].bytes().zip(other[..other_head].bytes());
-            let tails = one[tail..].bytes().rev().zip(other[other_tail..].bytes().rev());
-            heads.chain(tails).all(|(a, b)| a == b)
+    let (one_ends, other_ends) = (ends(one), ends(other));
+    let (head, tail) = one_ends.unwrap_or((one.len(), 0));
+    let (other_head, other_tail) = other_ends.unwrap_or((other.len(), 0));
+    let heads = one[..head].bytes().zip(other[..other_head].bytes());
+    let tails = one[tail..].bytes().rev().zip(other[other_tail..].bytes().rev());
+    // The ends settle most cases, and far sooner than a pattern is compiled.
+    heads.chain(tails).all(|(a, b)| a == b)
+        && match (one_ends, other_ends) {
+            (None, None) => one == other,
+            (None, _) => may_match(other, one),
+            (_, None) => may_match(one, other),
+            _ => true,
         }
-    }
 }
 
 fn with_wildcards(glob: &str) -> String {
@@ -144,6 +150,19 @@ impl Narrowing {
             Narrowing::FileName => [&steps[..steps.len() - 1], &[file_name(written)]].concat().join("/"),
         })
     }
+}
+
+/// For the name of a Slurm script's output file, such as `r-%a.json`.
+fn as_shell_word(pattern: &str) -> String {
+    static FIELD: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"%[0-9]*.").expect("the pattern is constant"));
+    let variable = |field: &regex::Captures<'_>| match &field[0] {
+        "%a" => "${SLURM_ARRAY_TASK_ID}",
+        "%A" => "${BERTH_JOB_ID}",
+        "%j" => "${SLURM_JOB_ID}",
+        "%x" => "${SLURM_JOB_NAME}",
+        _ => UNKNOWN,
+    };
+    FIELD.replace_all(pattern, variable).into_owned()
 }
 
 fn file_name(path: &str) -> &str {
@@ -205,7 +224,9 @@ impl<'a> Variables<'a> {
         let as_variables = self.point.params.iter().map(|(name, _)| (name, format!("${{{name}}}"))).collect();
         let run = self.spec.run.as_ref().map(|run: &Command| run.for_point(&as_variables).words().join(" "));
         let script = self.spec.slurm.as_ref().and_then(|slurm| slurm.script.as_deref());
-        let text = format!("{}\n{}", run.unwrap_or_default(), script.unwrap_or_default()).replace("\\\n", " ");
+        let logs = self.spec.slurm.iter().flat_map(|slurm| slurm.output.iter().chain(&slurm.error));
+        let logs: String = logs.map(|pattern| format!("\n> {}", as_shell_word(pattern))).collect();
+        let text = format!("{}\n{}{logs}", run.unwrap_or_default(), script.unwrap_or_default()).replace("\\\n", " ");
         let text = OPAQUE.replace_all(&text, UNKNOWN);
         let words = WRITTEN_PATH.captures_iter(&text).map(|found| found[1].replace(['"', '\''], "\0"));
         // A quote ends a variable's name, as in `"$rate"x`.
@@ -236,12 +257,13 @@ impl<'a> Variables<'a> {
         };
         let locate = |template: &Template, value: &dyn Fn(&str) -> Option<String>| {
             let glob = template.expand(&|name| Some(Pattern::escape(&value(name)?))).ok()?;
-            let is_anywhere = glob.starts_with(UNKNOWN);
-            Some(if is_anywhere {
-                glob
-            } else {
-                normal_path(&pattern_on_the_node(&glob, &workdir, &directory, &point.mounts))
-            })
+            if glob.starts_with(UNKNOWN) {
+                return Some(glob);
+            }
+            let path = pattern_on_the_node(&glob, &workdir, &directory, &point.mounts);
+            let normal = normal_path(&path);
+            let climbs_out = path.to_string_lossy().contains(PRIVATE) && !normal.contains(PRIVATE);
+            Some(if climbs_out { format!("{UNKNOWN}{normal}") } else { normal })
         };
         let of_this_point = self.all(false);
         let of_any_point = self.all(true);
@@ -255,7 +277,7 @@ impl<'a> Variables<'a> {
             };
             written.extend(unless_assigned(&of_this_point).zip(unless_assigned(&of_any_point)));
         }
-        written.retain(|(path, _)| !path.contains(PRIVATE));
+        let (private, written): (Vec<_>, Vec<_>) = written.into_iter().partition(|(path, _)| path.contains(PRIVATE));
 
         let mut claims = Vec::<Claim>::new();
         for (name, glob) in files {
@@ -267,8 +289,10 @@ impl<'a> Variables<'a> {
                     let how = Narrowing::find(&glob, path)?;
                     Some(OwnFile { glob: how.apply(&glob, path), of_any_point: how.apply(&glob, general) })
                 };
-                let own = written.iter().filter_map(narrow).collect();
-                claims.push(Claim { metrics: vec![name.clone()], glob, own });
+                let own: Vec<OwnFile> = written.iter().filter_map(narrow).collect();
+                let is_an_output =
+                    own.is_empty() && private.iter().any(|(path, _)| Narrowing::find(&glob, path).is_some());
+                claims.push(Claim { metrics: vec![name.clone()], glob, own, is_an_output });
             }
         }
         claims

@@ -15,6 +15,11 @@ static REST_OF_A_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is constant")
 });
 
+/// As `1min 30s` is. It is taken whole, so that its first part can't pass for the time.
+static TIME_IN_PARTS: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^[0-9]+ ?(?:d|h|min|m)(?: ?[0-9.]+ ?(?:h|min|m|s|sec))+\b").expect("the pattern is constant")
+});
+
 /// Digits and a separator, an exponent's start, or a minus sign that is no hyphen.
 static START_OF_A_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?:[0-9][0-9.,]*(?:[.,'’\u{a0}\u{2009}\u{202f}]|[eE][+-]?)|(?:^|[\s=:(\[])[-−])$")
@@ -135,6 +140,11 @@ impl MetricRegex {
             && !is_list(rest.as_bytes())
         {
             end += rest.end();
+        }
+        if let Some(time) = TIME_IN_PARTS.find(&text[start..text.len().min(end + CONTEXT_BYTES)])
+            && start + time.end() > whole.end()
+        {
+            return Capture::Whole(shown(start, start + time.end()));
         }
         let part = shown(group.start(), group.end());
         if (start..end) == group.range() {

@@ -121,17 +121,13 @@ impl Plan {
         Point::new(&self.spec, self.params_with(number, &[])?)
     }
 
-    /// The point with each number in one spelling, so that `1` and `1.0` compare as equal. Other zeros at the end go
-    /// only for the parameters in `ranges`, since the versions 3.1 and 3.10 differ.
+    /// The point with the numbers of the parameters in `ranges` in one spelling, since Berth has chosen theirs. Others
+    /// stay as the user wrote them: to a program, `1` and `1.0` may differ, as the versions 3.1 and 3.10 do.
     pub fn point_for_comparing(&self, number: u32, ranges: &[&str]) -> Result<Point> {
         let respell = |(name, value): (&str, &str)| {
             let is_decimal = value.contains('.') && !value.contains(['e', 'E']) && decimal(value).is_some();
-            let short = value.trim_end_matches('0');
-            let value = match short.strip_suffix('.') {
-                Some(whole) if is_decimal => whole,
-                None if is_decimal && ranges.contains(&name) => short,
-                _ => value,
-            };
+            let short = value.trim_end_matches('0').trim_end_matches('.');
+            let value = if is_decimal && ranges.contains(&name) { short } else { value };
             (name.to_owned(), value.to_owned())
         };
         Point::new(&self.spec, self.params(number).iter().map(respell).collect())

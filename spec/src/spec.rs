@@ -5,7 +5,7 @@ use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::expr::Expr;
 use crate::field::Field;
 use crate::measure::Measure;
-use crate::metric::Metric;
+use crate::metric::{Metric, MetricSource};
 use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
 use crate::plan::MAX_POINTS;
@@ -105,7 +105,7 @@ impl Spec {
             Kind::Empty => Ok((entry.key_span, Field::new(&entry.key, &Node::text_at(entry.key_span, ""))?)),
             _ => Ok((entry.key_span, Field::new(&entry.key, &entry.value)?)),
         };
-        Ok(Spec {
+        let mut spec = Spec {
             name: constant(root, "name", |text| Ok(text.to_owned()))?.unwrap_or_else(|| command.name()),
             inherit_env: inherit_env.unwrap_or(root.get("image").is_none()),
             containers_inherit_env: inherit_env.unwrap_or(false),
@@ -141,7 +141,21 @@ impl Spec {
             repeat,
             sweep,
             swept,
-        })
+        };
+        if spec.param_names().contains(&"inf") || spec.metrics.iter().any(|metric| metric.name == "inf") {
+            spec.expressions().try_for_each(Expr::take_inf_for_a_name)?;
+        }
+        Ok(spec)
+    }
+
+    fn expressions(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let computed = self.metrics.iter_mut().filter_map(|metric| match &mut metric.source {
+            MetricSource::Expr(expr) => Some(expr),
+            _ => None,
+        });
+        let conditions = self.filter.as_deref_mut().into_iter().chain(self.check.as_deref_mut());
+        let cutoff = self.cutoff.as_mut().map(|cutoff| &mut cutoff.when);
+        self.derive.iter_mut().map(|(.., expr)| expr).chain(conditions).chain(cutoff).chain(computed)
     }
 
     /// Swept parameters, then derived ones.

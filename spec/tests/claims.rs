@@ -43,6 +43,7 @@ fn a_points_own_directories_need_no_claim_and_a_mount_is_seen_through() {
     assert_eq!(claims("b $rate", "$BERTH_OUTPUT_DIR/r.json", ""), "");
     assert_eq!(claims("b $rate", "r.json", "sync: true"), "");
     assert_eq!(claims("b $rate", "/tmp/r.json", "sync: true"), "/tmp/r.json");
+    assert_eq!(claims("b $rate", "../../r.json", "sync: true"), "*/r.json");
     assert_eq!(claims("b $rate", "r.json", "image: i\nworkdir: /in\nmounts: ['data:/in']"), "/w/data/r.json");
 }
 

@@ -172,6 +172,7 @@ fn inf_is_a_number_above_all_others() {
     let yaml = "sweep: {rate: [1, 4, inf]}\nderive: {n: 'min(rate * 10, 99)', gap: 1 / rate}\nwhere: rate > 2";
     assert_eq!(points_with(yaml, &[]), ["rate=4 n=40 gap=0.25", "rate=inf n=99 gap=0"]);
     assert_eq!(points_with("sweep: {rate: [-inf, 1, Infinity]}\nwhere: rate < inf && rate != -inf", &[]), ["rate=1"]);
+    assert_eq!(points_with("sweep: {inf: [1, 3]}\nderive: {g: inf * 2}\nwhere: inf > 2", &[]), ["inf=3 g=6"]);
 }
 
 /// The points of each `cutoff` series, such as `1 2|3`.

@@ -59,6 +59,7 @@ fn a_finer_range_reuses_the_points_that_it_shares_and_otherwise_says_why_not() {
         "0 of 1 point from job 1: even the points most alike differ in `env`",
     );
     assert_has(submit("--sweep r=9 --reuse 1"), "differ in the parameters");
+    assert_has(submit("--sweep r=9.0 --reuse last"), "reused 0 of 1");
 }
 
 #[test]

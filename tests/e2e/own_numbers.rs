@@ -196,6 +196,11 @@ metrics: {took: 'took (\S+)', took_ms: 'took (\S+)', busbw: '^(?P<size>\d+) (?P<
     assert_has(&rows[5]["warnings"], "it is in `s` here, but in `ms` on other rows");
     let afterwards = cluster.json(r"ctl results 1 --json --metric 'again=took (\S+)'");
     assert_eq!(column(afterwards.as_array().unwrap(), "/metrics/again"), "null null null 1234.5 12.5 null");
+    let in_parts = cluster.json(r"ctl submit --wait --json --metric 't_s=took (\S+)' -- echo took 1min 30s");
+    assert_has(&in_parts[0]["warnings"], "`1min 30s`, which isn't a number");
+    cluster.ok(r"ctl submit --wait --metric 'took=took (\S+)' -- echo took 2s");
+    let of_two_jobs = cluster.json("ctl results 1.5 3 --json");
+    assert_eq!(column(of_two_jobs.as_array().unwrap(), "/metrics/took"), "12.5 null");
     assert_has(cluster.fails(2, r"ctl submit --metric 'bw=(?P<size>\d+) (\S+)' -- true"), "group");
 }
 
@@ -220,4 +225,29 @@ fn a_row_has_the_commit_of_the_code_that_ran_and_a_reused_one_says_so() {
     let reused = run("--reuse 1");
     assert_eq!((&reused["git_commit"], &reused["reused_from"]), (&first.as_str().into(), &"1".into()));
     assert_has(&reused["warnings"], &format!("a run of {first:.12}, and the code is now at {second:.12}"));
+}
+
+#[test]
+fn a_secret_that_is_part_of_the_path_hides_no_contest() {
+    let mut cluster = Cluster::simulated(3);
+    cluster.export("PROJECT", "work");
+    let job = overlapping(r#"echo "{\"tps\": $rate}" > work.json"#, "work.json") + "secrets: [PROJECT]";
+    let rows = cluster.results(&cluster.submit(&job));
+    assert_eq!(column(&rows, "/metrics/tps"), "null null null");
+    assert_has(&rows[0]["reason"], "whose ***.json");
+}
+
+#[test]
+fn a_crash_another_jobs_outputs_and_another_users_pattern_cost_no_point_and_no_parallelism() {
+    let Some(cluster) = Cluster::simulated(5).with_users() else { return };
+    cluster.ok(&format!("bob submit --metric 'x={{file: \"*.json\"}}' --run '{AWAIT_GO}'"));
+    cluster.ok(&format!(
+        "ann submit --metric 'x={{file: \"*.json\"}}' --run 'echo > $BERTH_OUTPUT_DIR/a.json; {AWAIT_GO}'"
+    ));
+    let write = r#"[ $rate = 1 ] || echo "{\"tps\": $rate}" > result-$rate.json"#;
+    let meet_again =
+        "  [ $rate != 1 ]\n  [ $rate -lt 4 ] || until [ -e met-4 -a -e met-5 ]; do sleep 0.02; done\nmetrics";
+    cluster.write("job.yaml", &overlapping(write, "result-*.json").replace("metrics", meet_again));
+    let rows = cluster.results(&cluster.ok("umask 022; ann submit -f job.yaml --sweep rate=1,2,3,4,5"));
+    assert_eq!(column(&rows, "/metrics/tps"), "null 2 3 4 5");
 }

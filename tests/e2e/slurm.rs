@@ -19,7 +19,12 @@ srun --ntasks=1 -u touch "model_$SLURM_ARRAY_TASK_ID.pt" "id_$SLURM_JOB_ID"
 
 #[test]
 fn a_script_is_copied_at_submit_and_its_lines_count_however_it_is_started() {
-    for how in ["train.sbatch x", "-- bash train.sbatch x", "-- ./train.sbatch x", "--run 'bash train.sbatch x'"] {
+    for how in [
+        "train.sbatch x",
+        "-- bash train.sbatch x",
+        "-- ./train.sbatch x",
+        "--run 'bash -eo pipefail train.sbatch</dev/null x'",
+    ] {
         let cluster = Cluster::simulated(4);
         cluster.write("train.sbatch", TRAIN);
         cluster.submit(&format!("run: {AWAIT_GO}"));
@@ -73,6 +78,12 @@ fn tasks_read_their_own_files_and_an_edited_script_is_not_reused() {
     let submit = "ctl submit a.sbatch --metric 'v={file: r_*.json}'";
     assert_eq!(column(&cluster.results(&cluster.ok(submit)), "/metrics/v"), "1 2 3");
     assert_has(cluster.fails(0, &format!("{submit} --reuse 1")), "reused 3 of 3");
+    cluster.write(
+        "b.sbatch",
+        "#!/bin/bash\n#SBATCH -a 1-3 -o o-%a.json\necho '{\"v\":' $SLURM_ARRAY_TASK_ID }; sleep 0.5\n",
+    );
+    let rows = cluster.results(&cluster.ok("ctl submit b.sbatch --metric 'v={file: o-*.json}'"));
+    assert_eq!(column(&rows, "/metrics/v"), "1 2 3");
     assert_has(cluster.fails(0, &format!("echo true >> a.sbatch; {submit} --reuse 1")), "differ in `run`");
 }
 
@@ -113,5 +124,7 @@ fn amounts_mean_what_they_do_to_sbatch() {
         cluster.write("a.sbatch", &format!("#!/bin/bash\r#SBATCH {lines}\rtrue\r"));
         assert_has(cluster.ok("ctl show $(ctl submit --allow-unplaceable a.sbatch) --spec"), fields);
     }
+    cluster.write("a.sbatch", "#!/bin/bash\n#SBATCH --cpus-per-gpu=3 -G 1\ntrue");
+    assert_has(cluster.ok("ctl show $(ctl submit --allow-unplaceable --gpus 2 a.sbatch) --spec"), "cpus: 6");
     assert_has(cluster.fails(2, ": > a.sbatch; ctl submit a.sbatch"), "the script a.sbatch is empty");
 }

@@ -59,6 +59,8 @@ pub struct SharedFile {
     pub path: String,
     pub metrics: Vec<String>,
     pub is_named: bool,
+    /// Whether it is the reader's own, and only its owner may write it.
+    pub is_private: bool,
 }
 
 /// Makes a client of NFS ask the server, and not answer from what it has cached of the path.
@@ -160,6 +162,9 @@ impl Search {
                     path: normal,
                     metrics: sources.iter().map(|source| source.name.clone()).collect(),
                     is_named: wanted.iter().all(|wanted| wanted.names(&path)),
+                    is_private: path.metadata().is_ok_and(|file| {
+                        file.uid() == rustix::process::geteuid().as_raw() && file.mode() & 0o022 == 0
+                    }),
                 });
             }
         }

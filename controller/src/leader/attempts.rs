@@ -141,8 +141,8 @@ impl Leader {
         let (attempt_number, attempt) = self.attempt(point, id).context("a running attempt has no record")?;
         let job = &self.jobs[&point.job];
         let (record, spelled) = (&job.record, orders::point_of(&job.plan, point.point, attempt)?);
-        let claims = self.claims.get(&id).map_or(&[][..], |(_, claims)| claims);
-        let mut planned = orders::start(&job.plan, point.point, &spelled, claims);
+        let claims = job.claims(point.point, attempt_number, attempt);
+        let mut planned = orders::start(&job.plan, point.point, &spelled, &claims);
         if let Some((slurm, work)) = job.plan.spec.slurm.as_ref().zip(planned.work.as_mut()) {
             let directory = (!job.plan.spec.sync).then(|| job.directory());
             let run = slurm::Run { job: record, number: point.point, point: &spelled, node: &attempt.node };

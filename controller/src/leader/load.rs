@@ -61,7 +61,7 @@ impl Leader {
             jobs: Default::default(),
             nodes: Default::default(),
             running: Default::default(),
-            claims: Default::default(),
+            stakes: Default::default(),
             users: Default::default(),
             usage: Default::default(),
             leases: Default::default(),

@@ -35,7 +35,6 @@ use berth_proto::store::v1::{ClusterRecord, JobRecord, PointRecord, UsageRecord,
 use berth_proto::v1;
 use berth_scheduler::{AttemptId, Event, JobId, NodeName, Owner, PointId, Scheduler};
 use berth_spec::Plan;
-use berth_spec::claim::Claim;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -87,7 +86,7 @@ pub struct Leader {
     nodes: BTreeMap<NodeName, nodes::NodeEntry>,
     running: HashMap<AttemptId, PointId>,
     /// Of the running attempts that may read metrics from where others can write.
-    claims: BTreeMap<AttemptId, (PointId, Vec<Claim>)>,
+    stakes: BTreeMap<AttemptId, rivals::Stake>,
     users: BTreeMap<Owner, UserRecord>,
     usage: BTreeMap<Owner, UsageRecord>,
     leases: fencing::Leases,

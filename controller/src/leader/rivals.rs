@@ -7,14 +7,23 @@ use super::{Leader, LiveJob};
 use crate::slurm;
 use berth_proto::store::v1::Rival;
 use berth_proto::v1;
-use berth_scheduler::{AttemptId, PointId};
+use berth_scheduler::{AttemptId, JobId, PointId};
 use berth_spec::claim::{Claim, Variables, literal_pattern, may_match, may_overlap};
 use berth_spec::units::joined;
-use berth_spec::{MetricSource, is_set_by_berth};
+use berth_spec::{MetricSource, WARMUP_POINT, is_set_by_berth};
+use prost::Message;
 use std::path::Path;
 
-/// Past this many, one that takes every file stands for the rest.
-const MAX_RIVALS: usize = 64;
+/// Past this size of a point's rivals, one that takes every file stands for the rest.
+const MAX_RIVALS_BYTES: usize = 128 << 10;
+
+/// A running attempt's claims, without the links in their directory.
+pub(super) struct Stake {
+    point: PointId,
+    owner: String,
+    unix_account: String,
+    claims: Vec<Claim>,
+}
 
 /// A file that metrics were read from, and the job of an attempt that may have written it.
 pub(super) struct Contest<'a> {
@@ -23,16 +32,16 @@ pub(super) struct Contest<'a> {
 }
 
 impl Contest<'_> {
+    pub fn is_within(&self, job: JobId) -> bool {
+        self.job == job.0
+    }
+
     pub fn reason(&self, point: PointId) -> String {
-        let name = Path::new(&self.file.path).file_name().unwrap_or_default().display();
-        let (other, meanwhile) = if self.job == point.job.0 {
-            ("another point".to_owned(), format!("; points now run one at a time, also in `ctl retry {}`", self.job))
-        } else {
-            (format!("job {}", self.job), String::new())
-        };
+        let name = &self.file.shown_name;
+        let other = if self.is_within(point.job) { "another point".to_owned() } else { format!("job {}", self.job) };
         format!(
             "can't tell whose {name} is, so `{}` is null: {other} ran at the same time, and its `file` matches that too. \
-             Write it to $BERTH_OUTPUT_DIR, or put the parameters in `file`{meanwhile}",
+             Write it to $BERTH_OUTPUT_DIR, or put the parameters in `file`",
             joined(&self.file.metrics, "`, `")
         )
     }
@@ -92,54 +101,76 @@ fn literal_directory(glob: &str) -> &str {
     head.rsplit_once('/').map_or("", |(directory, _)| directory)
 }
 
-/// What `other` may write of the files that `own` may read.
-fn rivals_from((own_job, own): (&LiveJob, &Claim), (other_job, other): (&LiveJob, &Claim)) -> Vec<Rival> {
-    let glob = other_job.physical(&other.glob, literal_pattern);
-    let own_glob = own_job.physical(&own.glob, literal_pattern);
-    // Or one user's wide pattern would fail the points of all others.
-    let is_in_reach =
-        own_job.record.owner == other_job.record.owner || literal_directory(&glob) == literal_directory(&own_glob);
-    if !is_in_reach || !may_overlap(&glob, &own_glob) {
-        return Vec::new();
+impl Stake {
+    /// What `other` may write of the files that this one may read.
+    fn rivals_from(&self, other: &Stake) -> Vec<Rival> {
+        let job = other.point.job.0;
+        let is_another_users = !other.owner.is_empty() && other.unix_account != self.unix_account;
+        let mut rivals = Vec::new();
+        for theirs in other.claims.iter().filter(|claim| !claim.is_an_output || other.point.job == self.point.job) {
+            for own in self.claims.iter().filter(|own| may_overlap(&own.glob, &theirs.glob)) {
+                // Or one user's wide pattern would fail the points of all others.
+                if self.owner != other.owner && literal_directory(&own.glob) != literal_directory(&theirs.glob) {
+                    continue;
+                }
+                let rival = |glob: &str, takes_named_files| Rival {
+                    glob: glob.to_owned(),
+                    takes_named_files,
+                    job,
+                    is_another_users,
+                };
+                let named_by_both =
+                    theirs.own.iter().filter(|file| own.own.iter().any(|it| may_overlap(&it.glob, &file.glob)));
+                rivals.extend(named_by_both.map(|file| rival(&file.glob, true)));
+                rivals.push(rival(&theirs.glob, theirs.own.is_empty()));
+            }
+        }
+        rivals
     }
-    let job = other_job.record.id;
-    let is_named_by_both =
-        |named: &String| own.own.iter().any(|file| may_overlap(named, &own_job.physical(&file.glob, literal_pattern)));
-    let named = other.own.iter().map(|file| other_job.physical(&file.glob, literal_pattern)).filter(is_named_by_both);
-    let mut rivals = Vec::from_iter(named.map(|glob| Rival { glob, takes_named_files: true, job }));
-    rivals.push(Rival { glob, takes_named_files: other.own.is_empty(), job });
-    rivals
 }
 
 impl Leader {
     /// Keeps the claims of an attempt that is running.
     pub(super) fn stake_claims(&mut self, point: PointId, id: AttemptId) {
         let Some((attempt_number, attempt)) = self.attempt(point, id) else { return };
-        let claims = self.jobs[&point.job].claims(point.point, attempt_number, attempt);
+        let job = &self.jobs[&point.job];
+        let mut claims = job.claims(point.point, attempt_number, attempt);
+        for claim in &mut claims {
+            for glob in claim.own.iter_mut().map(|file| &mut file.glob).chain([&mut claim.glob]) {
+                *glob = job.physical(glob, literal_pattern);
+            }
+        }
         if !claims.is_empty() {
-            self.claims.insert(id, (point, claims));
+            let (owner, unix_account) = (job.record.owner.clone(), job.record.unix_account.clone());
+            self.stakes.insert(id, Stake { point, owner, unix_account, claims });
         }
     }
 
     /// Makes an attempt that has just begun the rival of those that run, and those its own.
     pub(super) fn meet_rivals(&mut self, id: AttemptId) {
-        let Some(newcomer) = self.claims.get(&id) else { return };
+        let Some(newcomer) = self.stakes.get(&id) else { return };
         let mut news = Vec::new();
-        for (_, running) in self.claims.iter().filter(|(other, _)| **other != id) {
-            for ((point, own), (other_point, others)) in [(newcomer, running), (running, newcomer)] {
-                let (job, other_job) = (&*self.jobs[&point.job], &*self.jobs[&other_point.job]);
-                for (claim, other) in own.iter().flat_map(|claim| others.iter().map(move |other| (claim, other))) {
-                    news.extend(rivals_from((job, claim), (other_job, other)).into_iter().map(|rival| (*point, rival)));
-                }
+        for (_, running) in self.stakes.iter().filter(|(other, _)| **other != id) {
+            for (own, other) in [(newcomer, running), (running, newcomer)] {
+                news.extend(own.rivals_from(other).into_iter().map(|rival| (own.point, rival)));
             }
         }
-        for (point, rival) in news {
+        news.dedup();
+        for (point, mut rival) in news {
             let known = self.rivals(point);
-            if known.len() < MAX_RIVALS && !known.contains(&rival) {
+            // Of other jobs, one is enough to name.
+            let stands_for = |known: &Rival, new: &Rival| {
+                (known.glob == new.glob && known.takes_named_files == new.takes_named_files)
+                    && (known.is_another_users == new.is_another_users)
+                    && (known.job == point.job.0) == (new.job == point.job.0)
+            };
+            if known.iter().any(|known| stands_for(known, &rival)) {
+                continue;
+            } else if known.iter().map(Message::encoded_len).sum::<usize>() > MAX_RIVALS_BYTES {
+                (rival.glob, rival.takes_named_files) = ("*".to_owned(), true);
+            }
+            if !known.iter().any(|known| stands_for(known, &rival)) {
                 self.change_point(point, |record| record.rivals.push(rival));
-            } else if known.len() == MAX_RIVALS && !known.contains(&rival) {
-                let everything = Rival { glob: "*".to_owned(), takes_named_files: true, ..rival };
-                self.change_point(point, |record| record.rivals.push(everything));
             }
         }
     }
@@ -155,19 +186,22 @@ impl Leader {
         id: AttemptId,
         files: &'a [v1::SharedFile],
     ) -> Vec<Contest<'a>> {
-        if self.claims.remove(&id).is_none() {
+        if self.stakes.remove(&id).is_none() {
             return Vec::new();
         }
         let contest = |file: &'a v1::SharedFile| {
             let path = self.jobs[&point.job].physical(&file.path, str::to_owned);
-            let takes_it =
-                |rival: &&Rival| (rival.takes_named_files || !file.is_named) && may_match(&rival.glob, &path);
+            let takes_it = |rival: &&Rival| {
+                let is_out_of_reach =
+                    (file.is_named && !rival.takes_named_files) || (file.is_private && rival.is_another_users);
+                !is_out_of_reach && may_match(&rival.glob, &path)
+            };
             let rival = self.rivals(point).iter().filter(takes_it).max_by_key(|rival| rival.job == point.job.0)?;
             Some(Contest { file, job: rival.job })
         };
         let contests = files.iter().filter_map(contest).collect();
         // Warm-ups share one record.
-        if !self.claims.values().any(|(running, _)| *running == point) {
+        if point.point != WARMUP_POINT || !self.stakes.values().any(|running| running.point == point) {
             self.change_point(point, |record| record.rivals.clear());
         }
         contests

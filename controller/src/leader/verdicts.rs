@@ -73,6 +73,10 @@ impl Leader {
                 warnings.push(contest.reason(point));
             }
         }
+        let goes_serial = outcome == Outcome::Contested && contests.iter().any(|contest| contest.is_within(point.job));
+        if goes_serial {
+            reason += &format!("; points now run one at a time, also in `ctl retry {}`", point.job);
+        }
         if !is_warmup {
             warnings.extend(job.keep_units(&report, &mut metrics));
         }
@@ -106,7 +110,7 @@ impl Leader {
             (attempt.log_bytes, attempt.has_outputs) = (report.log_bytes, report.has_outputs);
             self.record_end(point, attempt, report.run_energy_j);
         }
-        if contests.iter().any(|contest| contest.job == point.job.0) {
+        if goes_serial {
             self.run_one_at_a_time(point.job);
         }
         let keeps_server = report.keeps_server;

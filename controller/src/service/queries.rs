@@ -85,6 +85,7 @@ impl Service {
                     job.metric_expressions.push(v1::Pair { name: metric.name.clone(), value: expr.text.clone() });
                 }
             }
+            job.metric_units = record.metric_units.clone();
             job.metric_names = plan.spec.metric_names().into_iter().map(str::to_owned).collect();
         }
         Ok(job)

@@ -109,7 +109,8 @@ impl Results {
 
     /// Computes the new expressions, and the job's own that rest on new metrics, so that no row contradicts itself.
     fn compute_again(&mut self, metrics: &[Metric]) -> Result<()> {
-        let names = Vec::from_iter(self.params.iter().chain(&self.metrics).map(String::as_str));
+        let names = Vec::from_iter(self.params.iter().chain(&self.metrics).cloned());
+        let names = Vec::from_iter(names.iter().map(String::as_str));
         let mut new = Vec::new();
         for metric in metrics {
             let MetricSource::Expr(Expr { text, .. }) = &metric.source else { continue };
@@ -124,7 +125,8 @@ impl Results {
             let mut changed = Vec::from_iter(metrics.iter().map(|metric| metric.name.clone()));
             let mut stale = Vec::new();
             for v1::Pair { name, value } in &job.metric_expressions {
-                let expr = Expr::parse(value, Span::default())?;
+                let expr = Expr::parse_among(value, Span::default(), &names)
+                    .or_else(|_| Expr::parse(value, Span::default()))?;
                 if !changed.contains(name) && expr.names().iter().any(|input| changed.iter().any(|name| name == input))
                 {
                     changed.push(name.clone());

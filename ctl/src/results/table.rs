@@ -4,7 +4,7 @@ use crate::client::Client;
 use crate::output::{joined, json_number, timestamp};
 use anyhow::Result;
 use berth_proto::v1::{self, State, Target};
-use berth_spec::{BUILT_IN_METRICS, MEASURED_S};
+use berth_spec::{BUILT_IN_METRICS, MEASURED_S, check_unit};
 use indexmap::IndexSet;
 use serde_json::{Map, Value, json};
 
@@ -161,7 +161,23 @@ impl Results {
                 results.jobs.push(job);
             }
         }
+        results.keep_units();
         Ok(results)
+    }
+
+    /// Makes null a job's metric that is in another unit than an earlier job's.
+    fn keep_units(&mut self) {
+        let mut units = Default::default();
+        for (job, (name, unit)) in self.jobs.iter().flat_map(|job| job.metric_units.iter().map(|unit| (job.id, unit))) {
+            let (Err(warning), Some(column)) = (check_unit(&mut units, name, unit), self.metrics.get_index_of(name))
+            else {
+                continue;
+            };
+            for row in self.rows.iter_mut().filter(|row| row.id.job == job && row.metric(column).is_some()) {
+                set(&mut row.metrics, column, None);
+                row.attempt.iter_mut().for_each(|attempt| attempt.warnings.push(warning.clone()));
+            }
+        }
     }
 
     fn add(&mut self, job: &v1::Job, mut point: v1::Point) {

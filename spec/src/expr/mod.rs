@@ -56,7 +56,13 @@ impl Expr {
             let expr = Expr { root: parse::parse(text, span, unusual)?, text: text.trim().to_owned(), span };
             expr.check_names(known).map(|()| expr)
         };
-        parse(&[]).or_else(|_| parse(known))
+        parse(if known.contains(&"inf") { &["inf"] } else { &[] }).or_else(|_| parse(known))
+    }
+
+    /// For a job that has a parameter or a metric of that name, which then wins over the number.
+    pub(crate) fn take_inf_for_a_name(&mut self) -> Result<()> {
+        self.root = parse::parse(&self.text, self.span, &["inf"])?;
+        Ok(())
     }
 
     pub fn names(&self) -> Vec<&str> {

@@ -163,7 +163,7 @@ impl Parser<'_> {
         let end = self.rest.find(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '_' | '.'));
         let (name, rest) = self.rest.split_at(end.unwrap_or(self.rest.len()));
         self.rest = rest;
-        if matches!(name, "true" | "false" | "inf") {
+        if matches!(name, "true" | "false") || (name == "inf" && !self.known.contains(&name)) {
             return Ok(Term::Constant(Value::param(name)));
         }
         if !self.eat("(") {

@@ -64,8 +64,16 @@ fn script_position(words: &[&str]) -> Option<usize> {
     if !matches!(program.rsplit('/').next()?, "bash" | "sh" | "dash" | "zsh") {
         return program.contains('/').then_some(0);
     }
-    let is_flag = |word: &&str| word.starts_with("--") || (word.starts_with('-') && !word.contains('c'));
-    Some(1 + words[1..].iter().take_while(|word| is_flag(word)).count()).filter(|position| *position < words.len())
+    let mut position = 1;
+    loop {
+        match *words.get(position)? {
+            flag if flag.starts_with("--") => position += 1,
+            flag if flag.starts_with('-') && flag.contains('c') => return None,
+            // As in `-eo pipefail`.
+            flag if flag.starts_with(['-', '+']) => position += if flag.ends_with(['o', 'O']) { 2 } else { 1 },
+            _ => return Some(position),
+        }
+    }
 }
 
 impl Draft {
@@ -90,7 +98,8 @@ impl Draft {
             Command::Exec(words) => words.iter().map(String::as_str).collect(),
         };
         let Some(position) = script_position(&words) else { return Ok(Vec::new()) };
-        let word = words[position].trim_end_matches(';');
+        let is_an_operator = |c: char| matches!(command, Command::Shell(_)) && ";<>|&".contains(c);
+        let word = words[position].split(is_an_operator).next().unwrap_or_default();
         let path = word.trim_matches(['"', '\'']);
         let text = read_script(&self.root, path, submitter).filter(|text| is_for_slurm(path, text));
         let Some(text) = text.map(|text| with_unix_line_ends(&text)) else { return Ok(Vec::new()) };
@@ -124,7 +133,8 @@ impl Draft {
             return Err(Diagnostic::new(Span::default(), format!("the script {path} is empty")).hint("was it saved?"));
         }
         let (directives, mut notes) = directives::read(text, whole)?;
-        let mut options = Options::read(&directives)?;
+        let given = |field: &str| self.root.get(field)?.text("").ok().map(str::to_owned);
+        let mut options = Options::read(&directives, [given("gpus"), given("cpus")])?;
         notes.extend(options.note());
         let literal = |span: Span, value: &str| Node::text_at(span, Template::literal(value).to_string());
         for (field, (span, value)) in options.fields {

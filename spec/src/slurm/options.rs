@@ -30,6 +30,7 @@ pub struct Options {
     /// The fields of `slurm`.
     pub logs: Values,
     pub array: Option<Array>,
+    given: IndexMap<&'static str, String>,
     passed_over: IndexSet<String>,
     first_passed_over: Option<Span>,
 }
@@ -85,8 +86,10 @@ impl Directive {
 }
 
 impl Options {
-    pub fn read(directives: &[Directive]) -> Result<Options> {
-        let mut options = Options::default();
+    /// `gpus` and `cpus` are what flags or the job file have set.
+    pub fn read(directives: &[Directive], [gpus, cpus]: [Option<String>; 2]) -> Result<Options> {
+        let given = [("gpus", gpus), ("cpus", cpus)].into_iter().filter_map(|(field, value)| Some((field, value?)));
+        let mut options = Options { given: given.collect(), ..Options::default() };
         // Amounts for each GPU or CPU go last, since those may be counted in any line.
         let turn = |directive: &&Directive| match directive.option.as_str() {
             "cpus-per-gpu" => 1,
@@ -110,8 +113,13 @@ impl Options {
         self.fields.insert(field, (directive.span, value.to_string()));
     }
 
-    fn amount(&self, field: &str) -> u64 {
-        self.fields.get(field).and_then(|(_, value)| value.parse().ok()).unwrap_or(1)
+    /// How many there are of what `directive` gives an amount for each of.
+    fn count_of(&self, field: &str, directive: &Directive) -> Result<u64> {
+        let count = self.given.get(field).or(self.fields.get(field).map(|(_, value)| value));
+        let varies = || {
+            directive.refused(&format!(", since `{field}` isn't one whole number, and give `--cpus` and `--memory`"))
+        };
+        count.map_or(Ok(1), |count| count.parse::<u32>().map(u64::from).map_err(|_| varies()))
     }
 
     fn take(&mut self, directive: &Directive) -> Result<()> {
@@ -124,10 +132,10 @@ impl Options {
             "gres" => self.take_gres(directive)?,
             "gpus" | "gpus-per-node" | "gpus-per-task" => self.take_gpus(directive, value)?,
             "cpus-per-task" => self.set("cpus", directive, directive.count()?),
-            "cpus-per-gpu" => self.set("cpus", directive, directive.count()? * self.amount("gpus")),
+            "cpus-per-gpu" => self.set("cpus", directive, directive.count()? * self.count_of("gpus", directive)?),
             "mem" => self.set("memory", directive, memory(1)?),
-            "mem-per-cpu" => self.set("memory", directive, memory(self.amount("cpus"))?),
-            "mem-per-gpu" => self.set("memory", directive, memory(self.amount("gpus"))?),
+            "mem-per-cpu" => self.set("memory", directive, memory(self.count_of("cpus", directive)?)?),
+            "mem-per-gpu" => self.set("memory", directive, memory(self.count_of("gpus", directive)?)?),
             "time" => match directive.seconds()? {
                 0 => self.set("timeout", directive, "none"),
                 seconds => self.set("timeout", directive, format!("{seconds}s")),

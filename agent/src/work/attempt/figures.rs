@@ -92,8 +92,12 @@ impl Attempt<'_> {
                 report.metrics.push(v1::Metric { name: setting.mask(name), value });
             }
         }
-        for SharedFile { path, metrics, is_named } in shared {
-            report.shared_files.push(v1::SharedFile { path: setting.mask(path), metrics, is_named });
+        // An agent that isn't root runs all users' jobs under one account.
+        let has_own_account = setting.account.is_some() || rustix::process::geteuid().is_root();
+        for SharedFile { path, metrics, is_named, is_private } in shared {
+            let shown_name = setting.mask(path.rsplit('/').next().unwrap_or_default().to_owned());
+            let is_private = is_private && has_own_account;
+            report.shared_files.push(v1::SharedFile { path, metrics, is_named, shown_name, is_private });
         }
     }
 
