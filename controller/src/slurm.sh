@@ -11,45 +11,62 @@ printf %s "$script" >"$BERTH_SCRIPT" || exit
 # A real srun would look for this job in the site's Slurm.
 mkdir "$own/bin" && cat >"$own/bin/srun" <<'END' || exit
 #!/bin/sh
+# Scripts seldom stop at an error, so the refusal is also left for the job's end.
+refuse() {
+  echo "srun: $1" | tee "${0%/*}/refused" >&2
+  exit 2
+}
 while [ $# -gt 0 ]; do
-  count=1
+  tasks=1 gpus=$BERTH_GPU_COUNT
   case $1 in
     --) shift && break ;;
-    -n | -N | --ntasks | --nodes | --ntasks-per-node) count=$2 && shift ;;
-    --ntasks=* | --nodes=* | --ntasks-per-node=*) count=${1#*=} ;;
-    -n* | -N*) count=${1#-?} ;;
-    -c | -G | -J | -p | -A | -t | --cpus-per-task | --gpus | --gres | --mem | --job-name | --partition | --account | \
-      --time | --mpi | --cpu-bind | --cpu_bind) shift ;;
-    -c* | -G* | -J* | -p* | -A* | -t* | -K* | -u | -l | -v | -Q | --cpus-per-*=* | --gpus*=* | --gres=* | --mem*=* | \
-      --job-name=* | --partition=* | --account=* | --time=* | --mpi=* | --cpu[-_]bind=* | --export=ALL | \
-      --kill-on-bad-exit* | --unbuffered | --label | --verbose | --quiet | --overlap) ;;
-    -*) echo "srun: Berth can't do what $1 asks for: remove it" >&2 && exit 2 ;;
+    -n | -N | --ntasks | --nodes | --ntasks-per-node) tasks=$2 && shift ;;
+    --ntasks=* | --nodes=* | --ntasks-per-node=*) tasks=${1#*=} ;;
+    -n* | -N*) tasks=${1#-?} ;;
+    -G | --gpus | --gres) gpus=${2##*:} && shift ;;
+    -G* | --gpus*=* | --gres=*) gpus=${1##*[G=:]} ;;
+    -c | -J | -p | -A | -t | --cpus-per-task | --mem | --job-name | --partition | --account | --time | --mpi | \
+      --cpu[-_]bind) shift ;;
+    -c* | -J* | -p* | -A* | -t* | -K* | -u | -l | -v | -Q | --cpus-per-*=* | --mem*=* | --job-name=* | --partition=* | \
+      --account=* | --time=* | --mpi=* | --cpu[-_]bind=* | --export=ALL | --kill-on-bad-exit* | --unbuffered | \
+      --label | --verbose | --quiet | --overlap) ;;
+    -*) refuse "Berth can't do what $1 asks for: remove it" ;;
     *) break ;;
   esac
-  if [ "$count" != 1 ]; then
-    echo "srun: Berth runs one task on one node, not $count: start them with torchrun or mpirun, or use a sweep" >&2
-    exit 2
-  fi
+  [ "$tasks" = 1 ] || refuse "Berth runs one task on one node, not $tasks: use torchrun or mpirun, or --array"
+  [ "$gpus" = "$BERTH_GPU_COUNT" ] || refuse "a step gets all of the job's GPUs, not $gpus: use --array"
   shift
 done
 exec "$@"
 END
 chmod +x "$BERTH_SCRIPT" "$own/bin/srun" || exit
 PATH=$own/bin:$PATH
+# The function outlasts a login shell, or a module, that sets PATH anew.
+# shellcheck disable=SC2329
+srun() { "${BERTH_SCRIPT%/*}/bin/srun" "$@"; }
+export -f srun
+
+finish() {
+  [[ -e $own/bin/refused ]] && exit 2
+  exit "$1"
+}
 
 command=()
 for word; do
   [[ $word == "\$BERTH_SCRIPT" ]] && word=$BERTH_SCRIPT
   command+=("$word")
 done
-[[ $output$error ]] || exec "${command[@]}"
+# The script gets the stop signal itself, and what it then prints must still reach its files.
+trap : TERM INT HUP QUIT USR1 USR2
+if [[ ! $output$error ]]; then
+  "${command[@]}"
+  finish $?
+fi
 
 for file in ${output:+"$output"} ${error:+"$error"}; do
   mkdir -p -- "$(dirname -- "$file")" && : >>"$file" || exit
   [[ $append == true ]] || : >"$file"
 done
-# The script gets the stop signal itself, and what it then prints must still reach its files.
-trap : TERM INT HUP QUIT USR1 USR2
 copy_to() {
   trap '' TERM INT HUP QUIT USR1 USR2
   exec tee -a -- "$1"
@@ -70,4 +87,4 @@ for _ in {1..200}; do
   kill -0 "${copiers[0]}" 2>/dev/null || kill -0 "${copiers[-1]}" 2>/dev/null || break
   sleep 0.01
 done
-exit "$status"
+finish "$status"

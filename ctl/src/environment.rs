@@ -71,7 +71,7 @@ pub fn user_name() -> String {
 }
 
 /// As the shell spells it: a path through a link is often the one that exists on the other nodes too.
-fn directory() -> Result<PathBuf> {
+pub fn directory() -> Result<PathBuf> {
     let physical = std::env::current_dir().context("can't tell the current directory")?;
     let identity = |path: &PathBuf| path.metadata().ok().map(|directory| (directory.dev(), directory.ino()));
     let logical = std::env::var_os("PWD")
@@ -105,13 +105,8 @@ pub fn secrets(spec: &Spec, shown: &[&str]) -> Result<Vec<Variable>, Diagnostic>
 
 pub fn capture(spec: &Spec, secrets: Vec<Variable>) -> Result<Environment> {
     let directory = directory()?;
-    let physical = directory.canonicalize().ok().filter(|physical| *physical != directory);
-    let mut environment = Environment {
-        secrets,
-        physical_directory: physical.unwrap_or_default().to_string_lossy().into_owned(),
-        directory: directory.into_os_string().into_vec().into(),
-        ..Default::default()
-    };
+    let mut environment =
+        Environment { secrets, directory: directory.into_os_string().into_vec().into(), ..Default::default() };
     if spec.inherit_env {
         // Those of an allocation that the submitter is in would pass for the script's own.
         let is_slurms = |name: &OsString| spec.slurm.is_some() && name.as_encoded_bytes().starts_with(b"SLURM_");

@@ -102,6 +102,7 @@ impl<'a> Contents<'a> {
 /// Says that there is no such key, and what there is.
 fn no_such_key(noun: &str, key: &str, known: &[&str]) -> String {
     const LISTED: usize = 8;
+    let known = Vec::from_iter(known.iter().copied().filter(|known| !known.is_empty()));
     let last_part = key.rsplit('.').next().unwrap_or(key);
     let near = [key, last_part].into_iter().find_map(|word| berth_spec::suggest(word, known.iter().copied()));
     match near {

@@ -40,6 +40,7 @@ struct Binder<'a, S> {
     constants: Params,
     env: Vec<Field>,
     secrets: Vec<String>,
+    is_for_slurm: bool,
     parts: Cell<usize>,
 }
 
@@ -47,8 +48,16 @@ pub(crate) fn bind(root: &mut Node, axes: &[Axis], submitter: &impl Submitter) -
     let env = entries(root, "env")?.iter().filter_map(|entry| Field::new(&entry.key, &entry.value).ok()).collect();
     let secrets = root.get("secrets").map_or(&[][..], Node::items).iter().filter_map(|item| item.text("").ok());
     let secrets = secrets.flat_map(|names| names.split(',')).map(|name| name.trim().to_owned()).collect();
-    let mut binder =
-        Binder { submitter, params: Vec::new(), constants: Params::default(), env, secrets, parts: Cell::new(0) };
+    let is_for_slurm = root.get("slurm").is_some();
+    let mut binder = Binder {
+        submitter,
+        params: Vec::new(),
+        constants: Params::default(),
+        env,
+        secrets,
+        is_for_slurm,
+        parts: Cell::new(0),
+    };
 
     // A flag may replace a spreadsheet's column, and the name of a file that isn't there.
     root.get_mut("sweep").map_or(Ok(()), |sweep| binder.spreadsheets(sweep))?;
@@ -121,12 +130,13 @@ impl<S: Submitter> Binder<'_, S> {
             let earlier = &self.env[..within_env.unwrap_or(self.env.len())];
             let entry = earlier.iter().position(|entry| entry.name == *name);
             let is_param = self.params.contains(name);
+            let is_slurms = self.is_for_slurm && name.starts_with("SLURM");
             if self.secrets.contains(name) {
                 return Err(
                     error(format!("`{}` would show the secret `{name}`", field.name)).hint("use it in `run` or `env`")
                 );
             } else if (is_param && stage != Stage::Submit)
-                || (stage == Stage::Run && (entry.is_some() || is_set_by_berth(name)))
+                || (stage == Stage::Run && (entry.is_some() || is_set_by_berth(name) || is_slurms))
             {
                 bound.push(Part::Name { name: name.clone(), default: default()? });
             } else if is_param {

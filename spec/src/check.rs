@@ -3,6 +3,7 @@
 use crate::command::Command;
 use crate::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::expr::Expr;
+use crate::field::Field;
 use crate::metric::{MEASURED_S, MetricSource};
 use crate::plan::Plan;
 use crate::server::Ready;
@@ -153,6 +154,7 @@ impl Plan {
         warnings.extend(self.check_readiness()?.into_iter().chain(self.cutoff_without_series()));
         warnings.extend(self.spec.axes_written_as_one_value());
         warnings.extend(self.spec.variables_in_values());
+        warnings.extend(self.spec.braces_in_a_pattern());
         if self.spec.run.as_ref().is_some_and(Command::ends_in_the_background) {
             let message = "`run` ends with `&`, so it exits at once, and what it has started is stopped";
             warnings.push(Diagnostic::new(self.spec.span_of("run"), message).hint("remove the `&`, or add `wait`"));
@@ -197,6 +199,12 @@ impl Plan {
         if spec.repeat > 1 && named.contains("BERTH_REPEAT") {
             return Err(Diagnostic::new(*span, "the server names `BERTH_REPEAT`, but may be shared between rounds")
                 .hint("in place of `repeat`, sweep a parameter such as `seed`, and add it to `per`"));
+        }
+        let passes_the_round_on = |(_, entry): &&(Span, Field)| entry.template.names().contains(&"BERTH_REPEAT");
+        if let Some((span, entry)) = spec.env.iter().find(passes_the_round_on).filter(|_| spec.repeat > 1) {
+            let message = format!("`{}` reaches the server too, which may be shared between rounds", entry.name);
+            return Err(Diagnostic::new(*span, message)
+                .hint(format!("set it in `run`: `{}=$BERTH_REPEAT …`. For the server, sweep a seed", entry.name)));
         }
         let mut implied = spec.server_params().unwrap_or_default();
         implied.retain(|name| !per.iter().any(|listed| listed == name));

@@ -90,6 +90,12 @@ pub fn literal_pattern(path: &str) -> String {
     Pattern::escape(path)
 }
 
+/// The part of a pattern that is a plain directory.
+pub fn literal_directory(glob: &str) -> &str {
+    let head = glob.split(['*', '?', '[']).next().unwrap_or_default();
+    head.rsplit_once('/').map_or("", |(directory, _)| directory)
+}
+
 /// Here `*` takes in `/` too, since it may stand for a variable. A broken pattern may match anything.
 pub fn may_match(glob: &str, path: &str) -> bool {
     Pattern::new(glob).map_or(true, |pattern| pattern.matches(path))
@@ -240,8 +246,8 @@ impl<'a> Variables<'a> {
         (paths, assigned.collect())
     }
 
-    /// `directory` is the submitter's.
-    pub fn claims(&self, directory: &Path) -> Vec<Claim> {
+    /// `directory` is the submitter's. `leaves_a_copy` tells whether a path in it leads out of a synced copy.
+    pub fn claims(&self, directory: &Path, leaves_a_copy: &dyn Fn(&str) -> bool) -> Vec<Claim> {
         let Variables { spec, point, .. } = self;
         let files = Vec::from_iter(spec.metrics.iter().filter_map(|metric| match &metric.source {
             MetricSource::File { glob, .. } => Some((&metric.name, glob)),
@@ -250,17 +256,17 @@ impl<'a> Variables<'a> {
         if files.is_empty() {
             return Vec::new();
         }
-        let directory = if spec.sync { PathBuf::from(format!("/{PRIVATE}")) } else { directory.to_owned() };
-        let workdir = match point.workdir.as_deref() {
-            Some(workdir) if !spec.sync => directory.join(workdir),
-            _ => directory.clone(),
-        };
+        let workdir = directory.join(point.workdir.as_deref().unwrap_or_default());
+        let copy = PathBuf::from(format!("/{PRIVATE}"));
         let locate = |template: &Template, value: &dyn Fn(&str) -> Option<String>| {
             let glob = template.expand(&|name| Some(Pattern::escape(&value(name)?))).ok()?;
             if glob.starts_with(UNKNOWN) {
                 return Some(glob);
             }
-            let path = pattern_on_the_node(&glob, &workdir, &directory, &point.mounts);
+            let mut path = pattern_on_the_node(&glob, &workdir, directory, &point.mounts);
+            if spec.sync && !leaves_a_copy(&normal_path(&path)) {
+                path = pattern_on_the_node(&glob, &copy, &copy, &point.mounts);
+            }
             let normal = normal_path(&path);
             let climbs_out = path.to_string_lossy().contains(PRIVATE) && !normal.contains(PRIVATE);
             Some(if climbs_out { format!("{UNKNOWN}{normal}") } else { normal })

@@ -32,8 +32,8 @@ impl Command {
         }
     }
 
-    /// The words that look like the path of a script or a program.
-    pub fn script_paths(&self) -> impl Iterator<Item = &str> {
+    /// The words that look like the path of a script or a program, and the file of a `python -m`.
+    pub fn script_paths(&self) -> Vec<String> {
         const ENDINGS: [&str; 9] = [".py", ".sh", ".bash", ".sbatch", ".slurm", ".R", ".jl", ".js", ".pl"];
         let words =
             self.words().iter().flat_map(|text| text.split(|c: char| c.is_whitespace() || "\"';&|()".contains(c)));
@@ -41,7 +41,10 @@ impl Command {
             let is_program = word.starts_with("./") || (*position == 0 && word.contains('/'));
             is_program || ENDINGS.iter().any(|ending| word.ends_with(ending))
         };
-        words.filter(|word| !word.is_empty()).enumerate().filter(is_script).map(|(_, word)| word)
+        let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
+        let modules =
+            words.windows(2).filter(|pair| pair[0] == "-m").map(|pair| format!("{}.py", pair[1].replace('.', "/")));
+        words.iter().copied().enumerate().filter(is_script).map(|(_, word)| word.to_owned()).chain(modules).collect()
     }
 
     /// Whether it is a script that ends with `&`, and so exits at once.

@@ -166,8 +166,21 @@ impl Draft {
         let spec = Spec::parse(&root)?;
         // A wrong name is the better explanation of whatever planning would trip over.
         spec.check_names()?;
-        let plan = Plan::new(spec)?;
-        let warnings = plan.check()?;
+        let mut plan = Plan::new(spec)?;
+        let mut warnings = plan.check()?;
+        let may_overlap = plan.total() > 1 && plan.spec.max_parallel.is_none();
+        if let Some(path) = plan.spec.path_that_points_share().filter(|_| may_overlap) {
+            let span = plan.spec.span_of("run");
+            warnings.push(
+                Diagnostic::new(
+                    span,
+                    format!("all points pass their results through `{path}`, so they run one at a time"),
+                )
+                .hint("to run them side by side, keep that file in `$BERTH_OUTPUT_DIR`, or set `max_parallel`"),
+            );
+            root.set("max_parallel", span, Node::text_at(span, "1"));
+            plan = Plan::new(Spec::parse(&root)?)?;
+        }
         Ok(Submission { json: root.to_json().to_string(), plan, warnings })
     }
 }

@@ -25,6 +25,7 @@ mod schema;
 mod series;
 mod server;
 mod server_scripts;
+mod shared_path;
 mod slurm;
 mod spec;
 mod spreadsheet;

@@ -9,9 +9,9 @@ use std::sync::LazyLock;
 const CONTEXT_BYTES: usize = 24;
 const MAX_CAPTURE_BYTES: usize = 400;
 
-/// Decimals, an exponent, or groups of digits. A list such as `1,2,3` is none of these.
+/// Decimals, an exponent, groups of digits, or the rest of a clock's time. A list such as `1,2,3` is none of these.
 static REST_OF_A_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"^(?:\.[0-9]+|[eE][+-]?[0-9]+\b|(?:[,'’_\u{a0}\u{2009}\u{202f}][0-9]{3})+\b|,[0-9]+(?:[^,0-9]|$))")
+    Regex::new(r"^(?:\.[0-9]+|[eE][+-]?[0-9]+\b|(?:[,'’_\u{a0}\u{2009}\u{202f}][0-9]{3})+\b|,[0-9]+(?:[^,0-9]|$)|(?::[0-9]{2})+\b)")
         .expect("the pattern is constant")
 });
 
@@ -20,9 +20,19 @@ static TIME_IN_PARTS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^[0-9]+ ?(?:d|h|min|m)(?: ?[0-9.]+ ?(?:h|min|m|s|sec))+\b").expect("the pattern is constant")
 });
 
+/// The units that programs change with the size of a value, and a multiplier such as the `k` of `1.2k`.
+static UNIT_AFTER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^([kKMG]| ?(?:it/s|s/it|[nuµμm]?s|sec|min|(?:[kKMGT]i?)?B(?:/s)?|[mkM]?(?:W|J|Wh)))(?:[^\w/=:-]|$)")
+        .expect("the pattern is constant")
+});
+
+/// A wildcard before a group, which can swallow a number's sign or its first digits.
+static WILDCARD_BEFORE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?:\\[DWS]|[^\\]\.)[*+]\??\(").expect("the pattern is constant"));
+
 /// Digits and a separator, an exponent's start, or a minus sign that is no hyphen.
 static START_OF_A_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?:[0-9][0-9.,]*(?:[.,'’\u{a0}\u{2009}\u{202f}]|[eE][+-]?)|(?:^|[\s=:(\[])[-−])$")
+    Regex::new(r"(?:[0-9][0-9.,]*(?:[.,'’\u{a0}\u{2009}\u{202f}]|[eE][+-]?)?|(?:^|[\s=:(\[])(?:[-−]\.?|\.))$")
         .expect("the pattern is constant")
 });
 
@@ -130,7 +140,8 @@ impl MetricRegex {
         let (mut start, mut end) = (group.start(), group.end());
         // With a comma of its own, the regex is reading a list.
         let is_list = |found: &[u8]| found.contains(&b',') && text[whole.start()..group.start()].contains(&b',');
-        if start == whole.start() && group.as_bytes().first().is_some_and(u8::is_ascii_digit) {
+        let is_open = start == whole.start() || WILDCARD_BEFORE.is_match(self.regex.as_str().as_bytes());
+        if is_open && group.as_bytes().first().is_some_and(u8::is_ascii_digit) {
             let from = start.saturating_sub(CONTEXT_BYTES);
             start = START_OF_A_NUMBER.find_at(&text[..start], from).map_or(start, |found| found.start());
         }
@@ -148,7 +159,11 @@ impl MetricRegex {
         }
         let part = shown(group.start(), group.end());
         if (start..end) == group.range() {
-            Capture::Whole(part)
+            // A regex that goes on after its group has said what follows.
+            let after = &text[end..text.len().min(end + CONTEXT_BYTES)];
+            let is_bare = end == whole.end() && group.as_bytes().last().is_some_and(u8::is_ascii_digit);
+            let unit = UNIT_AFTER.captures(after).filter(|_| is_bare).and_then(|found| found.get(1));
+            Capture::Whole(shown(start, end + unit.map_or(0, |unit| unit.end())))
         } else {
             Capture::Cut { part, number: shown(start, end) }
         }

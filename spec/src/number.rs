@@ -57,25 +57,44 @@ impl fmt::Display for NotANumber {
     }
 }
 
-fn nanoseconds_in(unit: &str) -> Option<f64> {
-    match unit {
-        "ns" => Some(1.0),
-        "us" | "µs" | "μs" => Some(1e3),
-        "ms" | "msec" => Some(1e6),
-        "s" | "sec" | "secs" | "second" | "seconds" => Some(1e9),
-        "min" => Some(60e9),
-        "h" => Some(3600e9),
-        _ => None,
-    }
+/// Each kind of unit, with the size of each in the smallest.
+const SCALES: [&[(&str, f64)]; 5] = [
+    &[
+        ("ns", 1.0),
+        ("us", 1e3),
+        ("µs", 1e3),
+        ("μs", 1e3),
+        ("ms", 1e6),
+        ("msec", 1e6),
+        ("s", 1e9),
+        ("sec", 1e9),
+        ("secs", 1e9),
+        ("second", 1e9),
+        ("seconds", 1e9),
+        ("min", 60e9),
+        ("h", 3600e9),
+    ],
+    &[("W", 1e3), ("mW", 1.0), ("kW", 1e6)],
+    &[("J", 1e3), ("mJ", 1.0), ("kJ", 1e6), ("MJ", 1e9), ("Wh", 3.6e6), ("kWh", 3.6e9)],
+    // Apart, since people who write `_mb` beside `MiB` mean no conversion.
+    &[("KiB", 1.0), ("MiB", 1024.0), ("GiB", 1_048_576.0)],
+    &[("kB", 1.0), ("KB", 1.0), ("MB", 1e3), ("GB", 1e6)],
+];
+
+/// The kind of a unit, and its size.
+fn scale_of(is_it: impl Fn(&str) -> bool) -> Option<(usize, f64)> {
+    let within = |(kind, units): (usize, &&[(&str, f64)])| Some((kind, units.iter().find(|(unit, _)| is_it(unit))?.1));
+    SCALES.iter().enumerate().find_map(within)
 }
 
-/// The unit of time that a name such as `latency_ms` ends in. `latency_min` is more often a minimum.
-fn nanoseconds_named_by(metric: &str) -> Option<f64> {
-    let (stem, unit) = metric.rsplit_once('_')?;
-    if stem.ends_with("per") || matches!(unit, "min" | "h") { None } else { nanoseconds_in(unit) }
+/// Of the unit that a name such as `latency_ms` ends in. The endings that are left out more often mean something else.
+fn scale_named_by(metric: &str) -> Option<(usize, f64)> {
+    let (stem, ending) = metric.rsplit_once('_')?;
+    let is_a_unit = !stem.ends_with("per") && !matches!(ending, "min" | "h" | "mj");
+    scale_of(|unit| is_a_unit && unit.eq_ignore_ascii_case(ending))
 }
 
-/// Reads `1,234.5`, `1e3`, `45%` and `12.5ms`, and overlooks punctuation after them. A time is converted to the unit
+/// Reads `1,234.5`, `1e3`, `45%` and `12.5ms`, and overlooks punctuation after them. A value is converted to the unit
 /// that the metric's name ends in.
 pub fn parse_quantity(metric: &str, text: &str) -> Result<Quantity, NotANumber> {
     let text = text.trim().trim_end_matches(['.', ',', ';', ')', ']']);
@@ -87,9 +106,10 @@ pub fn parse_quantity(metric: &str, text: &str) -> Result<Quantity, NotANumber> 
         return Err(NotANumber::DoubtfulComma);
     }
     let value: f64 = number.replace(',', "").parse().map_err(|_| NotANumber::Text)?;
-    let quantity = match (nanoseconds_in(unit), nanoseconds_named_by(metric)) {
-        (Some(printed), Some(named)) if printed >= named => Quantity::from(value * (printed / named)),
-        (Some(printed), Some(named)) => Quantity::from(value / (named / printed)),
+    let quantity = match scale_of(|known| known == unit).zip(scale_named_by(metric)) {
+        Some(((kind, printed), (named_kind, named))) if kind == named_kind => {
+            Quantity::from(if printed >= named { value * (printed / named) } else { value / (named / printed) })
+        }
         _ => Quantity { value, unit: unit.to_owned() },
     };
     if quantity.value.is_finite() { Ok(quantity) } else { Err(NotANumber::Text) }
@@ -105,8 +125,9 @@ pub fn check_unit(columns: &mut BTreeMap<String, String>, metric: &str, unit: &s
     if first == unit {
         return Ok(());
     }
-    let way_out = match nanoseconds_in(unit).and(nanoseconds_in(first)) {
-        Some(_) => format!("name it `{metric}_ms`, and Berth converts them"),
+    let kind = |unit: &str| scale_of(|known| known == unit).map(|(kind, _)| kind);
+    let way_out = match kind(unit).filter(|its| Some(*its) == kind(first)) {
+        Some(kind) => format!("name it `{metric}_{}`, and Berth converts them", ["ms", "w", "j", "mib", "mb"][kind]),
         None => "give each unit a metric of its own".to_owned(),
     };
     Err(format!("metric `{metric}`: it is in `{unit}` here, but in `{first}` on other rows: {way_out}"))

@@ -4,11 +4,12 @@ use crate::command::Command;
 use crate::draft::{Submitter, read_script};
 use crate::node::{Kind, Node};
 use crate::server::OWN_PORT;
+use indexmap::IndexSet;
 use regex::Regex;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-const MAX_SCRIPTS: usize = 8;
+const MAX_SCRIPTS: usize = 32;
 
 /// `$a`, `${a}`, `environ["a"]`, `environ.get("a")` and `getenv("a")`.
 static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
@@ -24,8 +25,15 @@ pub(crate) fn fold_in(root: &mut Node, params: &[String], submitter: &impl Submi
     let command = root.get("server").and_then(|server| Command::parse("", server.get("run")?).ok());
     let Some(command) = command else { return };
     let mut read = BTreeSet::new();
-    for path in command.script_paths().take(MAX_SCRIPTS) {
-        read.extend(variables_in(&read_script(root, path, submitter).unwrap_or_default()));
+    let mut paths: IndexSet<String> = command.script_paths().into_iter().collect();
+    for position in 0..MAX_SCRIPTS {
+        let Some(path) = paths.get_index(position) else { break };
+        let text = read_script(root, path, submitter).unwrap_or_default();
+        read.extend(variables_in(&text));
+        // A shell script passes its variables on to what it starts or sources.
+        if !path.ends_with(".py") {
+            paths.extend(Command::Shell(text).script_paths());
+        }
     }
     let Some(server) = root.get_mut("server") else { return };
     if read.contains("BERTH_PORT") && server.get("ready").is_none() {

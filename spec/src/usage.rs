@@ -90,6 +90,16 @@ impl Spec {
         )
     }
 
+    pub(crate) fn braces_in_a_pattern(&self) -> Option<Diagnostic> {
+        self.metrics.iter().find_map(|metric| {
+            let MetricSource::File { glob, .. } = &metric.source else { return None };
+            let text = glob.to_string().replace("${", "$(");
+            let name = self.param_names().into_iter().find(|name| text.contains(&format!("{{{name}}}")))?;
+            let warning = Diagnostic::new(metric.name_span, format!("in `file`, `{{{name}}}` stays as it is"));
+            Some(warning.hint(format!("write `${{{name}}}`")))
+        })
+    }
+
     pub(crate) fn axes_written_as_one_value(&self) -> Vec<Diagnostic> {
         let is_numbers = |value: &str, separator: &str, least| {
             value.split(separator).count() >= least

@@ -11,7 +11,7 @@ fn claims(run: &str, glob: &str, more: &str) -> String {
     let plan = common::submit(&yaml, &[]).unwrap().plan;
     let point = plan.point(1).unwrap();
     let outer = |name: &str| (name == "BERTH_POINT").then(|| "7".to_owned());
-    let claims = Variables::new(&plan.spec, &point, &outer).claims("/w".as_ref());
+    let claims = Variables::new(&plan.spec, &point, &outer).claims("/w".as_ref(), &|_| false);
     let globs = claims.iter().flat_map(|claim| [&claim.glob].into_iter().chain(claim.own.iter().map(|own| &own.glob)));
     berth_spec::units::joined(globs, " ")
 }
@@ -77,5 +77,32 @@ fn a_server_is_asked_on_the_port_that_the_job_shows() {
         ("run: s", "run: curl localhost:$BERTH_PORT"),
     ] {
         assert_eq!(probe(server, rest), "${BERTH_PORT}", "{server} {rest}");
+    }
+}
+
+#[test]
+fn points_that_pass_their_results_through_one_path_run_one_at_a_time() {
+    let is_serial = |run: &str| {
+        let yaml = format!("sweep: {{rate: [1, 2]}}\nmetrics: {{m: {{file: 'r*.json'}}}}\nrun: {run}");
+        common::submit(&yaml, &[]).unwrap().plan.spec.max_parallel == Some(1)
+    };
+    for run in [
+        "b $rate; cp r.json $BERTH_OUTPUT_DIR/",
+        "b; mv out.json r-$rate.json",
+        "b $rate > log 2>&1; awk /x/ log",
+        "b $rate | tee /tmp/log; grep x /tmp/log",
+    ] {
+        assert!(is_serial(run), "{run}");
+    }
+    for run in [
+        "b $rate > r.json",
+        "b $rate >> log; cat log",
+        "b $rate | awk '$1 > best { best = $1 }'",
+        "b $rate > log; c > log",
+        "b > log-$rate; cat log-$rate",
+        "cp config.yaml $BERTH_OUTPUT_DIR; b $rate",
+        "cd $BERTH_SCRATCH; b $rate > log; cat log",
+    ] {
+        assert!(!is_serial(run), "{run}");
     }
 }

@@ -138,3 +138,31 @@ fn a_window_begins_at_the_first_from_and_ends_at_each_later_to_however_the_outpu
         assert!(marks.iter().position(|marks| marks.begins).unwrap() * chunk >= 19);
     }
 }
+
+#[test]
+fn a_unit_or_a_sign_just_outside_the_capture_counts() {
+    let read = |name: &str, pattern: &str, line: &str| {
+        let mut scanner = MetricScanner::new([MetricRegex::new(name, pattern, Span::default()).unwrap()]);
+        scanner.feed(line.as_bytes());
+        scanner.finish();
+        scanner.values().next().unwrap().1.ok().map(|found| format!("{}{}", found.value, found.unit))
+    };
+    for (name, pattern, line, expected) in [
+        ("lat_ms", r"lat (\S+)", "lat 1.2 s", Some("1200")),
+        ("lat_ms", r"lat ([\d.]+)", "lat 1.2s, done", Some("1200")),
+        ("lat_ms", r"lat (\S+) s", "lat 1.2 s", Some("1.2")),
+        ("peak_mib", r"(\S+)", "1.5GiB", Some("1536")),
+        ("energy_j", r"e (\S+)", "e 12.5 kJ", Some("12500")),
+        ("speed", r"([\d.]+)", "2.0s/it]", Some("2s/it")),
+        ("n", r"n=(\d+)", "n=5 s=3", Some("5")),
+        ("n", r"n (\d+)", "n 5 samples", Some("5")),
+        ("n", r"n ([\d.]+)", "n 3M", None),
+        ("n", r"j\D*([\d.]+)", "j -0.35", None),
+        ("n", r"o \D*(\d+)", "o .5", None),
+        ("n", r"o.*(\d+)", "o 125", None),
+        ("n", r"o.*?(\d+)", "o 125", Some("125")),
+        ("n", r"t (\d+)", "t 01:23", None),
+    ] {
+        assert_eq!(read(name, pattern, line).as_deref(), expected, "{pattern} on {line}");
+    }
+}

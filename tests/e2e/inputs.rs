@@ -133,6 +133,7 @@ fn common_mistakes_name_their_cause() {
     assert_has(refusal("run: x\nmetrics: {p99: 'P99 TTFT (ms): (\\S+)'}"), r"\(ms\)");
     let beside = "run: x\nsweep: {rate: [1, 2]}\nmetrics: {p99_ms: '(\\d+)'}\ncutoff: {axis: rate, when: p99 > 5}";
     assert_has(refusal(beside), "did you mean `p99_ms`?");
+    assert_has(refusal("run: x $n\nsweep: {n: [1]}\nmetrics: {m: {file: 'r-{n}.json'}}"), "write `${n}`");
     assert_has(refusal("run: x\nserver:\n  run: serve &"), "`&`");
     let job = "run: |\n  echo '{\"latency\": {\"p99\": 1}}' > r.json\nmetrics: {p99: {file: r.json}}";
     assert_has(&cluster.results(&cluster.submit(job))[0]["warnings"], "did you mean `latency.p99`?");

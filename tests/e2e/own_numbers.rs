@@ -174,9 +174,16 @@ run: echo backend $(cat $BERTH_SCRATCH/backend)
 metrics: {backend: 'backend (\d)'}"#,
     ));
     assert_eq!((column(&rows, "/metrics/backend").as_str(), cluster.read("starts").as_str()), ("1 1 2 2", "1\n2\n"));
+    cluster.write("env.sh", "export BACKEND=$q");
+    cluster.write("serve.sh", "source env.sh; echo $BACKEND >> sourced; echo up; sleep 600");
+    cluster
+        .results(&cluster.submit("sweep: {q: [1, 2]}\nserver: {run: bash serve.sh, ready: up, per: []}\nrun: echo $q"));
+    assert_eq!(cluster.read("sourced"), "1\n2\n");
     let named = "env: {BACKEND: $be}\nsweep: {be: [a, b]}\nserver: {run: serve $BACKEND, per: []}\nrun: bench";
     cluster.write("job.yaml", named);
     assert_has(cluster.fails(2, "ctl submit -f job.yaml"), "`per` leaves out `be`");
+    cluster.write("job.yaml", "env: {SEED: $BERTH_REPEAT}\nrepeat: 2\nserver: {run: serve, per: []}\nrun: bench");
+    assert_has(cluster.fails(2, "ctl submit -f job.yaml"), "`SEED` reaches the server too");
 }
 
 #[test]
@@ -250,4 +257,22 @@ fn a_crash_another_jobs_outputs_and_another_users_pattern_cost_no_point_and_no_p
     cluster.write("job.yaml", &overlapping(write, "result-*.json").replace("metrics", meet_again));
     let rows = cluster.results(&cluster.ok("umask 022; ann submit -f job.yaml --sweep rate=1,2,3,4,5"));
     assert_eq!(column(&rows, "/metrics/tps"), "null 2 3 4 5");
+}
+
+#[test]
+fn a_link_out_of_a_synced_copy_or_out_of_two_checkouts_hides_no_contest() {
+    let cluster = Cluster::simulated(3);
+    cluster.ok("mkdir out a b; ln -s $PWD/out a/results; ln -s ../out b/results");
+    let job = overlapping(r#"echo "{\"tps\": $rate}" > results/r.json; cd results"#, "results/r.json");
+    cluster.write("job.yaml", &job);
+    assert_eq!(
+        column(&cluster.results(&cluster.ok("cd a; ctl submit -f ../job.yaml --sync")), "/metrics/tps"),
+        "null null null"
+    );
+    cluster.ok(
+        "rm out/*; cd a; ctl submit -f ../job.yaml --sweep rate=1; cd ../b; ctl submit -f ../job.yaml --sweep rate=2",
+    );
+    berth_tests::wait_until("both run", || cluster.ok("ctl jobs | grep -c running") == "2");
+    cluster.ok("touch out/met-{2,3}");
+    assert_eq!(["2", "3"].map(|id| column(&cluster.results(id), "/metrics/tps")), ["null", "null"]);
 }

@@ -200,3 +200,12 @@ fn repeats_run_in_rounds_even_on_pinned_shared_servers_and_the_rows_show_it() {
     assert!(rows.iter().map(|row| row["started_at"].as_str().unwrap()).is_sorted());
     assert_has(cluster.ok("ctl results 1 --format csv | head -1"), ",job,point,repeat,started_at");
 }
+
+#[test]
+fn a_program_that_already_has_the_servers_port_is_not_measured_in_its_place() {
+    let cluster = Cluster::simulated(1);
+    let stranger = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = stranger.local_addr().unwrap().port();
+    let rows = cluster.results(&cluster.submit(&format!("server: {{run: ': --port {port}; sleep 600'}}\nrun: 'true'")));
+    assert_has(&rows[0]["reason"], &format!("another program answers on port {port}"));
+}

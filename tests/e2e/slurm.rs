@@ -21,6 +21,8 @@ srun --ntasks=1 -u touch "model_$SLURM_ARRAY_TASK_ID.pt" "id_$SLURM_JOB_ID"
 fn a_script_is_copied_at_submit_and_its_lines_count_however_it_is_started() {
     for how in [
         "train.sbatch x",
+        "train.sbatch -- x",
+        "-- bash -l train.sbatch x",
         "-- bash train.sbatch x",
         "-- ./train.sbatch x",
         "--run 'bash -eo pipefail train.sbatch</dev/null x'",
@@ -78,6 +80,8 @@ fn tasks_read_their_own_files_and_an_edited_script_is_not_reused() {
     let submit = "ctl submit a.sbatch --metric 'v={file: r_*.json}'";
     assert_eq!(column(&cluster.results(&cluster.ok(submit)), "/metrics/v"), "1 2 3");
     assert_has(cluster.fails(0, &format!("{submit} --reuse 1")), "reused 3 of 3");
+    let by_id = cluster.ok("ctl submit a.sbatch --metric 'v={file: r_$SLURM_JOB_ID.json}'");
+    assert_eq!(column(&cluster.results(&by_id), "/metrics/v"), "1 2 3");
     cluster.write(
         "b.sbatch",
         "#!/bin/bash\n#SBATCH -a 1-3 -o o-%a.json\necho '{\"v\":' $SLURM_ARRAY_TASK_ID }; sleep 0.5\n",
@@ -104,8 +108,10 @@ fn what_would_change_the_run_is_refused_with_the_berth_way() {
         assert_has(&said, "a.sbatch:2");
     }
     assert_has(cluster.fails(2, "ctl submit missing.sbatch"), "there is no such script");
-    cluster.write("a.sbatch", "#!/bin/bash\nsrun -n 4 true\n");
-    assert_has(cluster.run("ctl submit --follow a.sbatch").stdout, "one task on one node, not 4");
+    cluster.write("a.sbatch", "#!/bin/bash\nsrun -n 4 true\necho done");
+    let outcome = cluster.run("ctl submit --follow a.sbatch");
+    assert_eq!(outcome.status, 2);
+    assert_has(outcome.stdout, "one task on one node, not 4");
 }
 
 #[test]

@@ -53,14 +53,15 @@ pub async fn commit_as(
         return Ok(None);
     };
     let mut is_dirty = status.lines().any(|line| !line.starts_with('#'));
-    let is_source = |script: &&str| {
+    let is_source = |script: &String| {
         let is_within = Path::new(script).is_relative() && !script.contains("..");
         is_within && Path::new(script).extension().is_some() && workdir.join(script).is_file()
     };
-    let scripts: Vec<&str> =
+    let scripts: Vec<String> =
         commands.iter().flat_map(Command::script_paths).filter(is_source).take(MAX_SCRIPTS).collect();
     if !is_dirty && !scripts.is_empty() {
-        let untracked = [&["ls-files", "--others", "--exclude-standard", "--"], &scripts[..]].concat();
+        let mut untracked = vec!["ls-files", "--others", "--exclude-standard", "--"];
+        untracked.extend(scripts.iter().map(String::as_str));
         is_dirty = !git(workdir, &untracked, account, path).await?.is_empty();
     }
     Ok(Some(format!("{commit}{}", if is_dirty { "-dirty" } else { "" })))

@@ -156,8 +156,16 @@ impl Search {
             findings.declared.extend(
                 self.with_contents(&path, |file| Ok(file.read_metrics(&name, &sources))).unwrap_or_else(failed),
             );
-            let normal = normal_path(&path);
-            if ![&self.output_dir, &self.scratch].iter().any(|own| Path::new(&normal).starts_with(own)) {
+            let is_own = |path: &Path| [&self.output_dir, &self.scratch].iter().any(|own| path.starts_with(own));
+            let mut normal = normal_path(&path);
+            // A synced copy may have a link to a directory that others have too.
+            if Path::new(&normal).starts_with(&self.scratch)
+                && let (Ok(target), Ok(scratch)) = (path.canonicalize(), self.scratch.canonicalize())
+                && !target.starts_with(scratch)
+            {
+                normal = normal_path(&target);
+            }
+            if !is_own(normal.as_ref()) {
                 findings.shared.push(SharedFile {
                     path: normal,
                     metrics: sources.iter().map(|source| source.name.clone()).collect(),

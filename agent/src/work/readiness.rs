@@ -80,6 +80,15 @@ impl Probe {
         matches!(url.host()?, "localhost" | "127.0.0.1" | "0.0.0.0" | "[::1]").then(|| url.port_u16().unwrap_or(80))
     }
 
+    /// For before the server has started.
+    pub async fn succeeds_already(&self) -> bool {
+        match self {
+            Probe::Http(url, _) => ask(url, ANSWER_TIMEOUT).await == Answer::Status(b'2'),
+            Probe::Port { url, .. } => ask(url, ANSWER_TIMEOUT).await != Answer::Unreachable,
+            Probe::Log(_) | Probe::Nothing => false,
+        }
+    }
+
     /// The caller gives up after `timeout`.
     pub async fn until_ready(&self, server: &Task, timeout: Duration) -> Readiness {
         match self {

@@ -8,7 +8,7 @@ use crate::slurm;
 use berth_proto::store::v1::Rival;
 use berth_proto::v1;
 use berth_scheduler::{AttemptId, JobId, PointId};
-use berth_spec::claim::{Claim, Variables, literal_pattern, may_match, may_overlap};
+use berth_spec::claim::{Claim, Variables, literal_directory, literal_pattern, may_match, may_overlap};
 use berth_spec::units::joined;
 use berth_spec::{MetricSource, WARMUP_POINT, is_set_by_berth};
 use prost::Message;
@@ -41,7 +41,7 @@ impl Contest<'_> {
         let other = if self.is_within(point.job) { "another point".to_owned() } else { format!("job {}", self.job) };
         format!(
             "can't tell whose {name} is, so `{}` is null: {other} ran at the same time, and its `file` matches that too. \
-             Write it to $BERTH_OUTPUT_DIR, or put the parameters in `file`",
+             Write it to $BERTH_OUTPUT_DIR, or put $BERTH_POINT in its name and in `file`",
             joined(&self.file.metrics, "`, `")
         )
     }
@@ -52,13 +52,14 @@ impl LiveJob {
         String::from_utf8_lossy(&self.environment.directory).into_owned()
     }
 
-    /// The same path or pattern without the links in the submitter's directory, so that two jobs spell it alike.
+    /// The same path or pattern without its links, so that two jobs spell it alike.
     fn physical(&self, path: &str, spell: fn(&str) -> String) -> String {
-        let physical = &self.environment.physical_directory;
-        match Path::new(path).strip_prefix(spell(&self.directory())) {
-            Ok(rest) if !physical.is_empty() => format!("{}/{}", spell(physical), rest.display()),
-            _ => path.to_owned(),
-        }
+        // In this order, the last link that is on its way is the deepest.
+        let mut links = self.environment.links.iter().rev();
+        let through = |(link, target): (&String, &String)| {
+            Some(format!("{}/{}", spell(target), Path::new(path).strip_prefix(spell(link)).ok()?.display()))
+        };
+        links.find_map(through).unwrap_or_else(|| path.to_owned())
     }
 
     pub(super) fn claims(&self, number: u32, attempt_number: u32, attempt: &v1::Attempt) -> Vec<Claim> {
@@ -91,14 +92,14 @@ impl LiveJob {
                 Some(String::from_utf8_lossy(&variable.value).into_owned())
             }
         };
-        Variables::new(spec, &point, &outer).claims(Path::new(&directory))
+        let root = self.physical(&format!("{directory}/"), str::to_owned);
+        let leaves_a_copy = |glob: &str| {
+            let physical = self.physical(glob, literal_pattern);
+            Path::new(glob).starts_with(literal_pattern(&directory))
+                && !Path::new(&physical).starts_with(literal_pattern(&root))
+        };
+        Variables::new(spec, &point, &outer).claims(Path::new(&directory), &leaves_a_copy)
     }
-}
-
-/// The part of a pattern that is a plain directory.
-fn literal_directory(glob: &str) -> &str {
-    let head = glob.split(['*', '?', '[']).next().unwrap_or_default();
-    head.rsplit_once('/').map_or("", |(directory, _)| directory)
 }
 
 impl Stake {

@@ -32,7 +32,7 @@ pub struct Flags {
     /// Start this machine's own cluster with simulated GPUs
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=64))]
     pub simulate_gpus: Option<u32>,
-    /// A Slurm script and its arguments. It is copied now, and its #SBATCH lines count
+    /// A Slurm script, which is copied now, and its arguments. Those that start with `-` go after `--`
     #[arg(value_name = "SCRIPT")]
     pub script: Vec<String>,
     #[command(flatten)]
@@ -84,7 +84,7 @@ pub struct Fields {
     name: Option<String>,
     /// The command, for bash. Put it in single quotes
     #[arg(long, value_name = "SCRIPT", conflicts_with = "command")]
-    run: Option<String>,
+    pub run: Option<String>,
     /// Whole GPUs on one node [default: 1]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     gpus: Option<String>,
@@ -207,7 +207,7 @@ pub struct Fields {
     check: Option<String>,
     /// The command, run with no shell. {name} stands for a parameter
     #[arg(last = true, value_name = "CMD ARG")]
-    command: Vec<String>,
+    pub command: Vec<String>,
 }
 
 impl Fields {

@@ -2,6 +2,7 @@
 
 mod commits;
 mod flags;
+mod links;
 mod scripts;
 mod snapshot;
 
@@ -57,8 +58,8 @@ async fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
         flags.fields.lay_over(draft)?;
         match flags.script.is_empty() {
             true => draft.find_slurm_script(&ThisMachine).map(Some),
-            false if flags.fields.has_command() => Ok(None),
-            false => draft.set_script(&flags.script, &ThisMachine),
+            false if flags.fields.run.is_some() => Ok(None),
+            false => draft.set_script(&[&flags.script[..], &flags.fields.command].concat(), &ThisMachine),
         }
     };
     let notes = build(&mut draft).map_err(|error| mistake(&draft.sources, &error))?;
@@ -90,6 +91,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
     plan.spec.run.iter().filter_map(|run| scripts::warning(run, workdir.as_ref())).for_each(note);
     let snapshot = plan.spec.sync.then(|| snapshot::Snapshot::take(&std::path::absolute(&workdir)?)).transpose()?;
     let mut environment = environment::capture(&plan.spec, secrets)?;
+    environment.links = links::to_metric_files(&plan, &environment::directory()?)?;
     if plan.spec.sync || flags.reuse.is_some() {
         environment.git_commits = commits::by_workdir(&plan).await?;
     }

@@ -20,7 +20,7 @@ pub fn warning(command: &Command, workdir: &Path) -> Option<String> {
         return Some(format!("warning: `{script}` has Windows line endings, with which it won't run: save it with LF"));
     }
     let has_options =
-        |script: &&str| read(script).is_some_and(|text| text.lines().any(|line| line.starts_with("#SBATCH")));
+        |script: &String| read(script).is_some_and(|text| text.lines().any(|line| line.starts_with("#SBATCH")));
     let script = command.script_paths().into_iter().find(has_options)?;
     Some(format!(
         "warning: the #SBATCH lines in `{script}` count, as under sbatch, only if it is the job's own script: `ctl submit {script}`"

@@ -7,7 +7,7 @@ use crate::units;
 use indexmap::{IndexMap, IndexSet};
 
 /// These only name things of a site, or ask for what Berth does anyway.
-const PASSED_OVER: [&str; 12] = [
+const PASSED_OVER: [&str; 13] = [
     "account",
     "clusters",
     "comment",
@@ -19,6 +19,7 @@ const PASSED_OVER: [&str; 12] = [
     "qos",
     "quiet",
     "reservation",
+    "time-min",
     "wckey",
 ];
 
@@ -148,7 +149,8 @@ impl Options {
             "open-mode" if matches!(value, "append" | "truncate") => {
                 self.logs.insert("append", (directive.span, (value == "append").to_string()));
             }
-            "nodes" | "ntasks" | "ntasks-per-node" if matches!(value, "1" | "1-1") => {}
+            "begin" if value == "now" => {}
+            "nodes" | "ntasks" | "ntasks-per-node" | "tasks-per-node" if matches!(value, "1" | "1-1") => {}
             "export" if value.eq_ignore_ascii_case("all") => {}
             option if PASSED_OVER.contains(&option) => {
                 self.passed_over.insert(directive.flag());
@@ -224,7 +226,8 @@ impl Options {
 fn the_berth_way(option: &str) -> &'static str {
     match option {
         "nodes" => ": a job has one node, with `--gpus N` of its GPUs",
-        "ntasks" | "ntasks-per-node" | "ntasks-per-gpu" | "ntasks-per-core" | "ntasks-per-socket" => {
+        "ntasks" | "ntasks-per-node" | "tasks-per-node" | "ntasks-per-gpu" | "ntasks-per-core"
+        | "ntasks-per-socket" => {
             ": a job is one task. Start the ranks with `torchrun --nproc-per-node $BERTH_GPU_COUNT`, or use `--array`"
         }
         "constraint" | "prefer" => ", and submit with `--gpu-model` or `--label`",

@@ -11,6 +11,8 @@ use futures_util::FutureExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+/// The container of an earlier point's server may take this long to give up its port.
+const VACATING: Duration = Duration::from_secs(10);
 const PORT_POLL: Duration = Duration::from_millis(100);
 
 impl Attempt<'_> {
@@ -19,6 +21,7 @@ impl Attempt<'_> {
         if self.allocation.server.is_none() {
             if let Some(port) = probe.local_port().filter(|port| !setting.has_port(*port)) {
                 self.await_fixed_port(port).await?;
+                self.unless_cancelled(await_vacant(&probe, port)).await?;
             }
             let (command, directory) =
                 (server.run.clone().unwrap_or_default(), self.node.directory.task(LogId::server(self.allocation.id)));
@@ -120,4 +123,17 @@ impl Attempt<'_> {
         let _ = std::fs::remove_dir_all(directory);
         result
     }
+}
+
+/// A server that was left running would be measured in place of this one, which fails to bind only once it has loaded.
+async fn await_vacant(probe: &Probe, port: u16) -> Step {
+    let deadline = Instant::now() + VACATING;
+    while probe.succeeds_already().await {
+        if Instant::now() > deadline {
+            let cause = format!("another program answers on port {port}, before the server has started");
+            return Err(Failure::new(Outcome::Refused, format!("{cause}: stop it, or use `$BERTH_PORT`")));
+        }
+        tokio::time::sleep(PORT_POLL).await;
+    }
+    Ok(())
 }
