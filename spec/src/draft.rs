@@ -169,7 +169,7 @@ impl Draft {
         let mut plan = Plan::new(spec)?;
         let mut warnings = plan.check()?;
         let may_overlap = plan.total() > 1 && plan.spec.max_parallel.is_none();
-        if let Some(path) = plan.spec.path_that_points_share().filter(|_| may_overlap) {
+        if let Some(path) = may_overlap.then(|| plan.spec.path_that_points_share()).flatten() {
             let span = plan.spec.span_of("run");
             warnings.push(
                 Diagnostic::new(

@@ -32,7 +32,9 @@ impl Spec {
             Some(Command::Shell(text)) => script.unwrap_or(text),
             _ => script?,
         };
-        if self.sync || self.workdir_varies() || CHANGES_DIRECTORY.is_match(text) {
+        // Compiling the regexes takes longer than the rest of a submit.
+        let writes = [">", "tee", "cp", "mv"].iter().any(|sign| text.contains(sign));
+        if !writes || self.sync || self.workdir_varies() || CHANGES_DIRECTORY.is_match(text) {
             return None;
         }
         let is_read_back = |path: &regex::Match<'_>| {
