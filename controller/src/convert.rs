@@ -115,3 +115,9 @@ pub fn metrics(wire: &[v1::Metric]) -> Metrics {
 pub fn wire_metrics(metrics: Metrics) -> Vec<v1::Metric> {
     metrics.into_iter().map(|(name, value)| v1::Metric { name, value }).collect()
 }
+
+/// A variable as a job gets it from its submitter. Berth's own are never passed on.
+pub fn inherited(environment: &v1::Environment, name: &str) -> Option<String> {
+    let variable = environment.variables.iter().find(|variable| variable.name == name.as_bytes())?;
+    (!berth_spec::is_set_by_berth(name)).then(|| String::from_utf8_lossy(&variable.value).into_owned())
+}

@@ -104,9 +104,8 @@ pub fn secrets(spec: &Spec, shown: &[&str]) -> Result<Vec<Variable>, Diagnostic>
 }
 
 pub fn capture(spec: &Spec, secrets: Vec<Variable>) -> Result<Environment> {
-    let directory = directory()?;
     let mut environment =
-        Environment { secrets, directory: directory.into_os_string().into_vec().into(), ..Default::default() };
+        Environment { secrets, directory: directory()?.into_os_string().into_vec().into(), ..Default::default() };
     if spec.inherit_env {
         // Those of an allocation that the submitter is in would pass for the script's own.
         let is_slurms = |name: &OsString| spec.slurm.is_some() && name.as_encoded_bytes().starts_with(b"SLURM_");

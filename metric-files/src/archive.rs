@@ -1,14 +1,11 @@
 //! Metrics from an output directory that was stored as a tar archive.
 
 use crate::{Contents, Finding, Source, without_value};
+use berth_spec::claim::WITHIN_A_DIRECTORY;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
-
-/// As a shell matches, and as the agent does on the node.
-const WITHIN_A_DIRECTORY: glob::MatchOptions =
-    glob::MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: false };
 
 #[derive(Clone)]
 struct Member<'a> {

@@ -19,7 +19,8 @@ const UNKNOWN: &str = "\u{1}";
 const PRIVATE: &str = "\u{2}";
 const MAX_WRITTEN_PATHS: usize = 32;
 
-const WITHIN_A_DIRECTORY: MatchOptions =
+/// As a shell matches, and as the agent does on the node.
+pub const WITHIN_A_DIRECTORY: MatchOptions =
     MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: false };
 
 /// The word after `>`, `tee`, `-o`, an option such as `--output-json`, or an assignment such as `out=`; and the last

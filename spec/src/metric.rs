@@ -116,6 +116,10 @@ impl Spec {
         names
     }
 
+    pub fn reads_files(&self) -> bool {
+        self.metrics.iter().any(|metric| matches!(metric.source, MetricSource::File { .. }))
+    }
+
     /// The columns that every row has: the job's own metrics, then Berth's.
     pub fn metric_names(&self) -> Vec<&str> {
         self.metrics.iter().map(|metric| metric.name.as_str()).chain(self.built_in_metrics()).collect()

@@ -4,13 +4,13 @@
 //! The node doesn't count, since nothing tells whether two nodes share a file system.
 
 use super::{Leader, LiveJob};
-use crate::slurm;
+use crate::{convert, slurm};
 use berth_proto::store::v1::Rival;
 use berth_proto::v1;
 use berth_scheduler::{AttemptId, JobId, PointId};
+use berth_spec::WARMUP_POINT;
 use berth_spec::claim::{Claim, Variables, literal_directory, literal_pattern, may_match, may_overlap};
 use berth_spec::units::joined;
-use berth_spec::{MetricSource, WARMUP_POINT, is_set_by_berth};
 use prost::Message;
 use std::path::Path;
 
@@ -64,8 +64,7 @@ impl LiveJob {
 
     pub(super) fn claims(&self, number: u32, attempt_number: u32, attempt: &v1::Attempt) -> Vec<Claim> {
         let spec = &self.plan.spec;
-        let reads_files = spec.metrics.iter().any(|metric| matches!(metric.source, MetricSource::File { .. }));
-        let Some(Ok(point)) = reads_files.then(|| crate::orders::point_of(&self.plan, number, attempt)) else {
+        let Some(Ok(point)) = spec.reads_files().then(|| crate::orders::point_of(&self.plan, number, attempt)) else {
             return Vec::new();
         };
         let mut known = vec![
@@ -86,11 +85,7 @@ impl LiveJob {
         }
         let outer = |name: &str| match known.iter().find(|(known, _)| *known == name) {
             Some((_, value)) => Some(value.clone()),
-            None if is_set_by_berth(name) || !spec.inherit_env => None,
-            None => {
-                let variable = self.environment.variables.iter().find(|variable| variable.name == name.as_bytes())?;
-                Some(String::from_utf8_lossy(&variable.value).into_owned())
-            }
+            None => convert::inherited(&self.environment, name).filter(|_| spec.inherit_env),
         };
         let root = self.physical(&format!("{directory}/"), str::to_owned);
         let leaves_a_copy = |glob: &str| {

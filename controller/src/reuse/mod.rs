@@ -10,7 +10,7 @@ use anyhow::Result;
 use berth_proto::store::v1::{JobRecord, PointRecord};
 use berth_proto::v1;
 use berth_spec::claim::Variables;
-use berth_spec::{Metric, WARMUP_POINT, check_unit, is_set_by_berth};
+use berth_spec::{Metric, WARMUP_POINT, check_unit};
 use identity::{Identity, PARTS, identity};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -67,7 +67,7 @@ impl Shared {
         let stale: Vec<&str> = declared.filter(|name| !is_unchanged(name)).collect();
         job.record.metric_units = old.metric_units.clone();
         job.record.metric_units.retain(|name, _| !stale.contains(&name.as_str()));
-        let reader = new_metrics::Reader::new(&self.logs, &changed);
+        let reader = new_metrics::Reader::new(&self.logs, &changed)?;
 
         let (mut sample, mut failed_check) = (Vec::new(), None);
         for number in 1..=plan.total() {
@@ -81,11 +81,8 @@ impl Shared {
             attempt.warnings.retain(|warning| !is_stale(warning) && !warning.starts_with(OTHER_CODE));
 
             let old_point = old_plan.point(old_number)?;
-            let files = reader.files(&Variables::new(&old_plan.spec, &old_point, &|name| {
-                let mut inherited = old_environment.variables.iter().filter(|_| !is_set_by_berth(name));
-                let variable = inherited.find(|variable| variable.name == name.as_bytes())?;
-                Some(String::from_utf8_lossy(&variable.value).into_owned())
-            }));
+            let files = reader
+                .files(&Variables::new(&old_plan.spec, &old_point, &|name| convert::inherited(&old_environment, name)));
             for (name, found) in reader.read(&attempt, files).await? {
                 let units = &mut job.record.metric_units;
                 let found = found.and_then(|found| check_unit(units, &name, &found.unit).map(|()| found.value));

@@ -17,12 +17,19 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 pub struct Reader<'a> {
     logs: &'a Logs,
     metrics: &'a [&'a Metric],
+    regexes: Vec<MetricRegex>,
     deadline: Instant,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(logs: &'a Logs, metrics: &'a [&'a Metric]) -> Self {
-        Reader { logs, metrics, deadline: Instant::now() + PATIENCE }
+    pub fn new(logs: &'a Logs, metrics: &'a [&'a Metric]) -> Result<Self> {
+        let mut regexes = Vec::new();
+        for metric in metrics {
+            if let MetricSource::Regex(pattern) = &metric.source {
+                regexes.push(MetricRegex::new(&metric.name, pattern, Span::default())?);
+            }
+        }
+        Ok(Reader { logs, metrics, regexes, deadline: Instant::now() + PATIENCE })
     }
 
     /// Each `file` metric as the old point would have looked for it, or the finding that it can't be known.
@@ -55,13 +62,7 @@ impl<'a> Reader<'a> {
     }
 
     async fn scan_log(&self, attempt: &v1::Attempt) -> Result<Vec<Finding>> {
-        let mut regexes = Vec::new();
-        for metric in self.metrics {
-            if let MetricSource::Regex(pattern) = &metric.source {
-                regexes.push(MetricRegex::new(&metric.name, pattern, Span::default())?);
-            }
-        }
-        let (mut scanner, mut offset) = (MetricScanner::new(regexes), 0);
+        let (mut scanner, mut offset) = (MetricScanner::new(self.regexes.iter().cloned()), 0);
         if scanner.is_empty() {
             return Ok(Vec::new());
         }

@@ -4,7 +4,7 @@ use crate::diagnostic::{Diagnostic, Result, Span};
 
 const PREFIX: &str = "#SBATCH";
 
-const SHORT: [(char, &str); 17] = [
+const SHORT: [(char, &str); 18] = [
     ('A', "account"),
     ('C', "constraint"),
     ('D', "chdir"),
@@ -22,10 +22,11 @@ const SHORT: [(char, &str); 17] = [
     ('p', "partition"),
     ('q', "qos"),
     ('t', "time"),
+    ('w', "nodelist"),
 ];
 
 /// Besides those with a short form. These are what an abbreviation may stand for.
-const LONG: [&str; 20] = [
+const LONG: [&str; 19] = [
     "comment",
     "cpus-per-gpu",
     "exclude",
@@ -40,7 +41,6 @@ const LONG: [&str; 20] = [
     "mem-per-cpu",
     "mem-per-gpu",
     "no-requeue",
-    "nodelist",
     "ntasks-per-node",
     "open-mode",
     "requeue",
@@ -82,7 +82,6 @@ fn read_line(arguments: &str, span: Span, directives: &mut Vec<Directive>) -> Re
             (None, Some('-'), Some(letter)) => {
                 let name = match SHORT.iter().find(|(short, _)| *short == letter) {
                     Some((_, name)) => (*name).to_owned(),
-                    None if letter == 'w' => "nodelist".to_owned(),
                     None => letter.to_string(),
                 };
                 (name, Some(letters.as_str()).filter(|rest| !rest.is_empty()))

@@ -6,7 +6,7 @@ use crate::errand::Errand;
 use crate::supervisor::{Exit, LogReader, Task};
 use crate::work::environment::Setting;
 use crate::work::metric_files::{self, Findings, Search, SharedFile, Wanted};
-use berth_metric_files::{Finding, Source};
+use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1::{self, metric_source};
 use berth_spec::{BUILT_IN_METRICS, MEASURED_S, MetricRegex, MetricScanner, Span};
 
@@ -48,9 +48,7 @@ impl Attempt<'_> {
                     source: Source { name: name.clone(), glob, key },
                     own: file.own.iter().map(|own| (own.glob.clone(), own.of_any_point.clone())).collect(),
                 }),
-                (Err(cause), _) | (_, Err(cause)) => {
-                    failed.push((name.clone(), Err(format!("metric `{name}`: {cause}"))))
-                }
+                (Err(cause), _) | (_, Err(cause)) => failed.push(without_value(name, &cause)),
             }
         }
         let reserved = BUILT_IN_METRICS.into_iter().chain(self.work.measure.as_ref().map(|_| MEASURED_S));
