@@ -1,39 +1,141 @@
 //! Directories as tar archives.
 
-use std::fs::{self, File};
+use berth_spec::units::show_mebibytes;
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 /// What each entry adds to an archive, so that empty files count too.
 const ENTRY_BYTES: u64 = 1024;
+const MOST_NAMED: usize = 10;
 
-pub fn fits_within(directory: &Path, bytes: u64) -> bool {
-    let mut sizes =
-        WalkDir::new(directory).into_iter().flatten().map(|entry| entry.metadata().map_or(0, |file| file.len()));
-    sizes.try_fold(bytes, |room, size| room.checked_sub(size.saturating_add(ENTRY_BYTES))).is_some()
+/// What an archive of a directory would hold.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Survey {
+    pub bytes: u64,
+    /// The first few, each with its cause, and then how many more there are.
+    pub left_out: Vec<String>,
 }
 
-/// Files, directories and links, as a tar archive. No link is followed, and what can't be opened is left out.
-pub fn pack(directory: &Path, out: impl Write) -> io::Result<()> {
-    use rustix::fs::{Mode, OFlags};
-    let mut archive = tar::Builder::new(out);
-    for entry in WalkDir::new(directory).follow_root_links(false).min_depth(1).sort_by_file_name().into_iter().flatten()
-    {
-        let (Ok(metadata), Ok(name)) = (entry.metadata(), entry.path().strip_prefix(directory)) else { continue };
-        let mut header = tar::Header::new_gnu();
-        header.set_metadata(&metadata);
-        let open =
-            || rustix::fs::open(entry.path(), OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
-        if metadata.is_dir() {
-            archive.append_data(&mut header, name, io::empty())?;
-        } else if let Ok(target) = fs::read_link(entry.path()) {
-            archive.append_link(&mut header, name, target)?;
-        } else if let Some(file) = metadata.is_file().then(open).and_then(Result::ok) {
-            // A shared server may still be writing, and the header's size must hold.
-            archive.append_data(&mut header, name, File::from(file).chain(io::repeat(0)).take(metadata.len()))?;
+enum Content {
+    Directory,
+    Link(PathBuf),
+    File(File),
+}
+
+/// Lets the smallest entries in first, so that one large file doesn't keep out the rest.
+struct Budget {
+    /// All entries of a lower cost fit.
+    threshold: u64,
+    /// What those leave for the others.
+    spare: u64,
+}
+
+fn walk(directory: &Path) -> WalkDir {
+    WalkDir::new(directory).follow_root_links(false).min_depth(1)
+}
+
+fn cost(entry: &Metadata) -> u64 {
+    if entry.is_file() { entry.len().saturating_add(ENTRY_BYTES) } else { ENTRY_BYTES }
+}
+
+impl Budget {
+    fn new(directory: &Path, cap: u64) -> Budget {
+        let mut counts = BTreeMap::<u64, u64>::new();
+        for entry in walk(directory).into_iter().flatten().filter_map(|entry| entry.metadata().ok()) {
+            *counts.entry(cost(&entry)).or_default() += 1;
+        }
+        let mut spare = cap;
+        for (cost, count) in counts {
+            match spare.checked_sub(cost.saturating_mul(count)) {
+                Some(left) => spare = left,
+                None => return Budget { threshold: cost, spare },
+            }
+        }
+        Budget { threshold: u64::MAX, spare }
+    }
+
+    fn admits(&mut self, cost: u64) -> bool {
+        cost < self.threshold || self.spare.checked_sub(cost).map(|left| self.spare = left).is_some()
+    }
+}
+
+/// `None` for what has no contents to keep, such as a socket.
+fn open(path: &Path, found: &Metadata) -> io::Result<Option<Content>> {
+    Ok(if found.is_dir() {
+        Some(Content::Directory)
+    } else if found.is_symlink() {
+        Some(Content::Link(fs::read_link(path)?))
+    } else if found.is_file() {
+        let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        Some(Content::File(rustix::fs::open(path, flags, Mode::empty())?.into()))
+    } else {
+        None
+    })
+}
+
+/// Hands on each entry that can be read and fits within `cap`. No link is followed.
+fn visit(
+    directory: &Path,
+    cap: u64,
+    mut take: impl FnMut(&Path, &Metadata, Content) -> io::Result<()>,
+) -> io::Result<Survey> {
+    let mut budget = Budget::new(directory, cap);
+    let mut survey = Survey::default();
+    let mut unnamed = 0;
+    let mut leave_out = |path: &Path, cause: String| {
+        if survey.left_out.len() < MOST_NAMED {
+            survey.left_out.push(format!("{} {cause}", path.strip_prefix(directory).unwrap_or(path).display()));
+        } else {
+            unnamed += 1;
+        }
+    };
+    for entry in walk(directory).sort_by_file_name() {
+        let (found, path) = match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
+            Ok(found) => found,
+            Err(error) => {
+                let cause = error.io_error().map(ToString::to_string).unwrap_or_default();
+                leave_out(error.path().unwrap_or(directory), format!("can't be read: {cause}"));
+                continue;
+            }
+        };
+        match open(&path, &found) {
+            Ok(None) => {}
+            Err(error) => leave_out(&path, format!("can't be read: {error}")),
+            Ok(Some(content)) if budget.admits(cost(&found)) => {
+                survey.bytes += cost(&found);
+                take(path.strip_prefix(directory).unwrap_or(&path), &found, content)?;
+            }
+            Ok(Some(_)) => leave_out(&path, format!("is over the `--output-cap` of {}", show_mebibytes(cap >> 20))),
         }
     }
+    if unnamed > 0 {
+        survey.left_out.push(format!("and {unnamed} more"));
+    }
+    Ok(survey)
+}
+
+pub fn survey(directory: &Path, cap: u64) -> io::Result<Survey> {
+    visit(directory, cap, |_, _, _| Ok(()))
+}
+
+/// Files, directories and links, as a tar archive, without those that [`survey`] leaves out.
+pub fn pack(directory: &Path, cap: u64, out: impl Write) -> io::Result<()> {
+    let mut archive = tar::Builder::new(out);
+    visit(directory, cap, |name, found, content| {
+        let mut header = tar::Header::new_gnu();
+        header.set_metadata(found);
+        match content {
+            Content::Directory => archive.append_data(&mut header, name, io::empty()),
+            Content::Link(target) => archive.append_link(&mut header, name, target),
+            // A shared server may still be writing, and the header's size must hold.
+            Content::File(file) => archive.append_data(&mut header, name, file.chain(io::repeat(0)).take(found.len())),
+        }
+    })?;
     archive.into_inner()?.flush()
 }
 
@@ -49,6 +151,21 @@ pub fn unpack(archive: impl Read, directory: &Path) -> io::Result<()> {
 mod tests {
     use super::*;
     use tar::EntryType::{Link, Regular, Symlink};
+
+    #[test]
+    fn the_smallest_files_go_first_and_the_rest_are_named() {
+        let root = tempfile::tempdir().unwrap();
+        for (name, kib) in [("a-large", 900), ("b-same", 400), ("c-same", 400), ("d-same", 400), ("e-small", 1)] {
+            File::create(root.path().join(name)).unwrap().set_len(kib << 10).unwrap();
+        }
+        let left_out = survey(root.path(), 1 << 20).unwrap().left_out;
+        assert_eq!(left_out, ["a-large", "d-same"].map(|name| format!("{name} is over the `--output-cap` of 1 MiB")));
+        let mut packed = Vec::new();
+        pack(root.path(), 1 << 20, &mut packed).unwrap();
+        let mut archive = tar::Archive::new(&packed[..]);
+        let names = archive.entries().unwrap().map(|entry| entry.unwrap().path().unwrap().display().to_string());
+        assert_eq!(Vec::from_iter(names), ["b-same", "c-same", "e-small"]);
+    }
 
     #[test]
     fn no_archive_writes_outside_its_directory() {

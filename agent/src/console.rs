@@ -7,13 +7,14 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 pub struct Console {
-    pub input: Sender,
+    /// `None` once the user has ended it.
+    pub input: Option<Sender>,
     pub output: Receiver,
     pub errors: Option<Receiver>,
     pub terminal: Option<OwnedFd>,
@@ -35,12 +36,43 @@ impl Console {
         resize(&terminal, window);
         let path = PathBuf::from(OsString::from_vec(pty::ptsname(&terminal, Vec::new())?.into_bytes()));
         account.map_or(Ok(()), |account| std::os::unix::fs::chown(&path, Some(account.uid), None))?;
-        let input = Sender::from_owned_fd_unchecked(terminal.try_clone()?)?;
-        let output = Receiver::from_owned_fd_unchecked(terminal.try_clone()?)?;
-        Ok((
-            Console { input, output, errors: None, terminal: Some(terminal), far_ends: Vec::new() },
-            Streams::Terminal(path),
-        ))
+        Ok((Console::from_files(vec![terminal])?, Streams::Terminal(path)))
+    }
+
+    /// A terminal alone, or the pipes of output, errors and, unless it has ended, input.
+    pub fn files(&self) -> Vec<BorrowedFd<'_>> {
+        match &self.terminal {
+            Some(terminal) => vec![terminal.as_fd()],
+            None => [Some(&self.output), self.errors.as_ref()]
+                .into_iter()
+                .flatten()
+                .map(AsFd::as_fd)
+                .chain(self.input.as_ref().map(AsFd::as_fd))
+                .collect(),
+        }
+    }
+
+    pub fn from_files(files: Vec<OwnedFd>) -> io::Result<Console> {
+        let mut files = files.into_iter();
+        let first = files.next().ok_or(io::ErrorKind::NotFound)?;
+        let Some(errors) = files.next() else {
+            let input = Sender::from_owned_fd_unchecked(first.try_clone()?)?;
+            let output = Receiver::from_owned_fd_unchecked(first.try_clone()?)?;
+            return Ok(Console {
+                input: Some(input),
+                output,
+                errors: None,
+                terminal: Some(first),
+                far_ends: Vec::new(),
+            });
+        };
+        Ok(Console {
+            input: files.next().map(Sender::from_owned_fd).transpose()?,
+            output: Receiver::from_owned_fd(first)?,
+            errors: Some(Receiver::from_owned_fd(errors)?),
+            terminal: None,
+            far_ends: Vec::new(),
+        })
     }
 
     fn on_pipes() -> io::Result<(Console, Streams)> {
@@ -48,13 +80,8 @@ impl Console {
         let far_ends: [OwnedFd; 3] = [far_input.into(), far_output.into(), far_errors.into()];
         let paths =
             far_ends.each_ref().map(|end| format!("/proc/{}/fd/{}", std::process::id(), end.as_raw_fd()).into());
-        let console = Console {
-            input: Sender::from_owned_fd(input.into())?,
-            output: Receiver::from_owned_fd(output.into())?,
-            errors: Some(Receiver::from_owned_fd(errors.into())?),
-            terminal: None,
-            far_ends: far_ends.into(),
-        };
+        let near_ends = vec![output.into(), errors.into(), input.into()];
+        let console = Console { far_ends: far_ends.into(), ..Console::from_files(near_ends)? };
         Ok((console, Streams::Pipes(paths)))
     }
 }

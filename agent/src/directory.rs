@@ -1,6 +1,6 @@
 //! The agent's data directory: all that a restarted or newer agent needs in order to carry on.
 //!
-//! Nothing here is synced. What a power cut loses, the controller settles from the new boot id.
+//! Only what must be undone on a GPU is synced. What else a power cut loses, the controller settles from the new boot id.
 
 use anyhow::{Context, Result, bail};
 use berth_proto::v1::{AttemptEnded, LogId};
@@ -46,6 +46,16 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
     replace(path, &serde_json::to_vec(value)?)
 }
 
+/// Once it returns, the file outlasts a power cut.
+pub fn write_json_durably(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let staged = path.with_added_extension("new");
+    let mut file = File::create(&staged)?;
+    file.write_all(&serde_json::to_vec(value)?)?;
+    file.sync_data()?;
+    fs::rename(staged, path)?;
+    File::open(path.parent().unwrap_or(path))?.sync_all()
+}
+
 /// `None` if the file is missing, or was cut short by a power cut.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
@@ -69,6 +79,10 @@ impl Directory {
         let lock = File::create(root.join("agent.lock")).with_context(unusable)?;
         if lock.try_lock().is_err() {
             bail!("another agent is using {}: stop it, or give this one another --data-dir", root.display());
+        }
+        // Synced directories are held only as open files, so whatever has a name there is left over.
+        for entry in fs::read_dir(root.join("snapshots")).with_context(unusable)?.flatten() {
+            let _ = fs::remove_file(entry.path());
         }
         let path = root.join("agent.json");
         if !path.exists() {
@@ -199,6 +213,11 @@ impl Directory {
     /// A link to an output directory, until the controller has a copy of it.
     pub fn shipment(&self, attempt: u64) -> PathBuf {
         self.root.join(format!("shipments/{attempt}.outputs"))
+    }
+
+    /// A link to a scratch directory that holds the only copy of what the attempt wrote.
+    pub fn kept_scratch(&self, attempt: u64) -> PathBuf {
+        self.root.join(format!("shipments/{attempt}.scratch"))
     }
 
     pub fn shipments(&self) -> Result<Vec<u64>> {

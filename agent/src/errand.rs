@@ -1,11 +1,11 @@
 //! All that the agent does with a job's files. For a user's job, a process with that account's rights does it.
 
 use crate::account::{Account, with_rights_of};
-use crate::archive;
 use crate::directory::remove_tree;
 use crate::supervisor::OWN_BINARY;
 use crate::work::interpreter;
 use crate::work::metric_files::{Search, Versions};
+use crate::{archive, workdir};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -26,10 +26,17 @@ pub enum Errand {
     ListMetricFiles,
     ReadMetrics,
     FindInterpreter,
-    FitsWithin(PathBuf, u64),
-    /// This answers with the archive, and that reads one.
-    Pack(PathBuf),
+    /// An output directory, and the most that may be sent of it.
+    Survey(PathBuf, u64),
+    /// Answers with the archive that such a survey describes.
+    Pack(PathBuf, u64),
+    /// Reads the archive of a synced directory into this scratch directory.
     Unpack(PathBuf),
+    KeepChanges {
+        scratch: PathBuf,
+        output_dir: PathBuf,
+        is_last: bool,
+    },
     Remove(PathBuf),
 }
 
@@ -48,11 +55,16 @@ impl Errand {
             Errand::FindInterpreter => {
                 serde_json::to_writer(&mut out, &interpreter::of_first(&question::<Vec<PathBuf>>(input)?))?
             }
-            Errand::FitsWithin(directory, bytes) => {
-                serde_json::to_writer(&mut out, &archive::fits_within(&directory, bytes))?
+            Errand::Survey(directory, cap) => serde_json::to_writer(&mut out, &archive::survey(&directory, cap)?)?,
+            Errand::Pack(directory, cap) => archive::pack(&directory, cap, &mut out)?,
+            Errand::Unpack(scratch) => {
+                // Also after a failure, or what had been unpacked would count as the run's work.
+                let unpacked = archive::unpack(input, &workdir::within(&scratch));
+                unpacked.and(workdir::stamp(&scratch))?
             }
-            Errand::Pack(directory) => archive::pack(&directory, &mut out)?,
-            Errand::Unpack(directory) => archive::unpack(input, &directory)?,
+            Errand::KeepChanges { scratch, output_dir, is_last } => {
+                workdir::keep_changes(&scratch, &output_dir, is_last)?
+            }
             Errand::Remove(directory) => remove_tree(&directory),
         }
         out.flush()

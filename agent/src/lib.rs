@@ -13,6 +13,7 @@ pub mod ledger;
 mod limits;
 mod link;
 mod locks;
+mod masking;
 mod outputs;
 mod pod;
 mod processes;
@@ -22,8 +23,8 @@ pub mod survey;
 mod sys;
 mod tunnel;
 mod work;
+mod workdir;
 
-pub use archive::unpack;
 pub use container::{CONTAINER_COMMAND, run_container_command};
 pub use errand::{ERRAND_COMMAND, run_errand};
 pub use gpu::{Backend, Mask, PowerControl, occupancy, restore_settings};
@@ -36,7 +37,7 @@ pub use work::git::commit_of;
 
 use anyhow::{Context, Result, bail};
 use berth_proto::Dialer;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,6 +65,18 @@ pub struct Config {
     pub lock_dir: PathBuf,
     /// With it, every task runs as a Pod.
     pub pods: Option<PodConfig>,
+    pub standing: Standing,
+}
+
+/// Whose the agent is, which says how it behaves beside others on its machine.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    /// It makes known that its GPUs belong to a cluster that people log in to.
+    Shared,
+    /// One person's, who has asked for it.
+    Own,
+    /// One person's, which came up by itself. It doesn't start on a shared cluster's GPUs.
+    OnDemand,
 }
 
 /// What all of the agent's tasks share.
@@ -75,8 +88,9 @@ struct Node {
     supervisors: supervisor::Launcher,
     pods: Option<pod::Pods>,
     enforcer: limits::Enforcer,
-    /// Held while one is fetched.
-    snapshots: tokio::sync::Mutex<()>,
+    snapshots: work::snapshot::Cache,
+    /// The keys of the purges that are under way, since each is ordered again until it is answered.
+    purging: std::sync::Mutex<BTreeSet<String>>,
     shipping: shipping::Shipping,
     /// The controller's `--retain`.
     retain: watch::Sender<Option<Duration>>,
@@ -101,6 +115,12 @@ impl Agent {
         let books = books::Books::default();
         books.lock().ledger = ledger::Ledger::new(directory.reports()?, supervisor::time_since_boot());
         let gpus = gpu::Gpus::open(config.clone(), books.news.clone()).await?;
+        if config.standing == Standing::OnDemand && gpus.are_any_a_shared_clusters() {
+            bail!(
+                "this machine's GPUs belong to a shared cluster: get its address and a token from its admin, and run \
+ `ctl login HOST:PORT`. `ctl up` starts a cluster of your own all the same"
+            );
+        }
         let pods = match config.pods.clone() {
             Some(_) if gpus.vendor() == gpu::Vendor::Amd && gpus.count() > 0 => {
                 bail!("a Pod can't be given chosen AMD or Hygon GPUs: run this node's agent under systemd")
@@ -117,6 +137,7 @@ impl Agent {
             enforcer: if pods.is_some() { Default::default() } else { limits::Enforcer::find() },
             pods,
             snapshots: Default::default(),
+            purging: Default::default(),
             supervisors: Default::default(),
             shipping: Default::default(),
         });
@@ -137,6 +158,7 @@ impl Agent {
     pub async fn run(self, dialer: Dialer, token_file: Option<PathBuf>) -> Result<()> {
         tokio::spawn(self.node.gpus.clone().watch());
         tokio::spawn(outputs::prune_forever(self.node.clone()));
+        tokio::spawn(work::snapshot::forget_unused(self.node.clone()));
         tokio::spawn(pod::keep_up(self.node.clone()));
         link::attend_forever(&self.node, dialer, token_file.as_deref(), &self.connected).await
     }

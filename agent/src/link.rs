@@ -1,7 +1,7 @@
 //! The control stream to the controller.
 
 use crate::supervisor::time_since_boot;
-use crate::{Node, work};
+use crate::{Node, outputs, work};
 use anyhow::{Result, anyhow};
 use berth_proto::v1::{self, agents_client::AgentsClient, order, report};
 use berth_proto::{ConnectError, Dialer, MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
@@ -147,6 +147,7 @@ async fn attend(
                     }
                     Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
                     Some(order::Kind::OpenTunnel(order)) => drop(tokio::spawn(work::guests::receive(node.clone(), dialer.same_controller(), order))),
+                    Some(order::Kind::Purge(purge)) => drop(tokio::spawn(outputs::purge(node.clone(), purge))),
                     Some(order) => work::obey(node, order),
                     None => {}
                 }
@@ -156,7 +157,9 @@ async fn attend(
                     return Err(silent());
                 }
                 let attempts = node.books.lock().progress.values().cloned().collect();
-                send(report::Kind::Heartbeat(v1::Heartbeat { readings: node.gpus.status().readings, attempts })).await?;
+                let readings = node.gpus.status().readings;
+                let retain_ms = node.config.retain.map(|period| period.as_millis() as u64);
+                send(report::Kind::Heartbeat(v1::Heartbeat { readings, attempts, retain_ms })).await?;
             }
             () = node.books.news.notified() => {}
             () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}

@@ -22,6 +22,11 @@ pub fn gpu_offset(uuid: &str) -> i64 {
     hash[..6].iter().fold(1, |offset, byte| offset << 8 | i64::from(*byte))
 }
 
+/// Held for as long as a shared cluster's agent offers the GPU.
+pub fn offer_offset(uuid: &str) -> i64 {
+    gpu_offset(&format!("{uuid} offered"))
+}
+
 impl Locks {
     pub fn open(directory: &Path) -> io::Result<Locks> {
         let file = File::open(directory)?;

@@ -17,6 +17,8 @@ pub struct Process {
     pub parent: u32,
     group: i32,
     is_zombie: bool,
+    /// By a signal or a tracer.
+    pub is_stopped: bool,
     /// It has begun to exit, which comes before the closing of its files.
     pub is_exiting: bool,
     /// In ticks since boot. It tells a process from a later one with the same id.
@@ -28,11 +30,12 @@ impl Process {
         let stat = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
         let mut fields = rest.split(' ');
-        let is_zombie = fields.next()? == "Z";
+        let state = fields.next()?;
+        let (is_zombie, is_stopped) = (state == "Z", matches!(state, "T" | "t"));
         let (parent, group) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
         let is_exiting = fields.nth(3)?.parse::<u32>().ok()? & PF_EXITING != 0;
         let started_at = fields.nth(12)?.parse().ok()?;
-        Some(Process { pid, name: name.to_owned(), parent, group, is_zombie, is_exiting, started_at })
+        Some(Process { pid, name: name.to_owned(), parent, group, is_zombie, is_stopped, is_exiting, started_at })
     }
 
     /// The kernel cuts names to 15 bytes.

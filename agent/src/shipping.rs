@@ -1,11 +1,13 @@
 //! Sends logs and outputs to the controller, on a connection of their own, so that a flood can't delay a heartbeat.
 
-use crate::Node;
 use crate::supervisor::{HAND_OVER, LogReader, Task};
+use crate::{Node, lock};
 use anyhow::{Context, Result, ensure};
 use berth_proto::v1::{LogId, LogUpload, agents_client::AgentsClient, log_id::Kind};
 use berth_proto::{Connection, Dialer};
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use tokio::sync::{OnceCell, Semaphore, mpsc, oneshot, watch};
 use tokio_stream::wrappers::ReceiverStream;
@@ -23,11 +25,23 @@ pub struct Shipping {
     route: watch::Sender<Option<Arc<Route>>>,
     /// Each takes a thread.
     pub outputs_at_once: Semaphore,
+    /// By the log that they belong to, with whether their job has been removed.
+    parcels: Mutex<Vec<(LogId, Weak<AtomicBool>)>>,
+}
+
+/// A log or an output directory that may still be sent, for as long as this lives.
+#[derive(Clone)]
+pub struct Parcel(Arc<AtomicBool>);
+
+impl Parcel {
+    pub fn is_withdrawn(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 impl Default for Shipping {
     fn default() -> Shipping {
-        Shipping { route: Default::default(), outputs_at_once: Semaphore::new(4) }
+        Shipping { route: Default::default(), outputs_at_once: Semaphore::new(4), parcels: Mutex::default() }
     }
 }
 
@@ -41,6 +55,28 @@ impl Shipping {
 
     pub fn disconnect(&self) {
         self.route.send_replace(None);
+    }
+
+    pub fn parcel(&self, log: LogId) -> Parcel {
+        let parcel = Parcel(Arc::default());
+        let mut parcels = lock(&self.parcels);
+        if parcels.len() == parcels.capacity() {
+            parcels.retain(|(_, parcel)| parcel.strong_count() > 0);
+        }
+        parcels.push((log, Arc::downgrade(&parcel.0)));
+        parcel
+    }
+
+    /// Stops sending these logs and their attempts' outputs. Says whether none is under way any more.
+    pub fn withdraw(&self, logs: &HashSet<LogId>) -> bool {
+        let mut is_quiet = true;
+        for parcel in
+            lock(&self.parcels).iter().filter(|(log, _)| logs.contains(log)).filter_map(|(_, parcel)| parcel.upgrade())
+        {
+            parcel.store(true, Ordering::Relaxed);
+            is_quiet = false;
+        }
+        is_quiet
     }
 
     /// Calls `upload` until it succeeds, through whichever controller the agent is connected to.
@@ -76,10 +112,11 @@ impl Shipping {
 
 pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> Keep {
     let (node, (keep, released)) = (node.clone(), oneshot::channel());
+    let parcel = node.shipping.parcel(log);
     tokio::spawn(async move {
         // The report of a run says that its log is empty, which saves quick jobs a file and an fsync each.
         if log.kind() != Kind::Run || task.has_output().await {
-            node.shipping.deliver(|connection| upload(connection, log, &task)).await;
+            node.shipping.deliver(|connection| upload(connection, log, &task, &parcel)).await;
         }
         let _ = released.await;
         // The next job's start goes first.
@@ -89,7 +126,10 @@ pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> Keep {
     Keep(keep)
 }
 
-async fn upload(connection: Connection, log: LogId, task: &Task) -> Result<()> {
+async fn upload(connection: Connection, log: LogId, task: &Task, parcel: &Parcel) -> Result<()> {
+    if parcel.is_withdrawn() {
+        return Ok(());
+    }
     let (parts, to_send) = mpsc::channel(1);
     parts.send(LogUpload { log: Some(log), ..Default::default() }).await?;
     let mut receipts = AgentsClient::new(connection).upload_log(ReceiverStream::new(to_send)).await?.into_inner();
@@ -100,6 +140,7 @@ async fn upload(connection: Connection, log: LogId, task: &Task) -> Result<()> {
     let send_all = async {
         let mut reader = LogReader::new(task, first.offset);
         while let Some(data) = reader.next().await? {
+            ensure!(!parcel.is_withdrawn(), "its job has been removed");
             parts.send(LogUpload { data, ..Default::default() }).await?;
         }
         // Readers have every byte by now. This only has the log synced, which would compete with the store.

@@ -1,7 +1,7 @@
 //! A connection that the agent dials back when a user wants one: to a command's streams, or to a port.
 
 use crate::console::{self, Console};
-use crate::supervisor::{End, Task};
+use crate::supervisor::{End, Exit, Task};
 use anyhow::{Context, Result};
 use berth_proto::Dialer;
 use berth_proto::v1::{self, agents_client::AgentsClient, frame::Kind};
@@ -55,14 +55,19 @@ async fn send_all(
 }
 
 /// Until the user has gone.
-async fn take_all(from_user: &mut Streaming<v1::Frame>, sink: impl AsyncWrite + Unpin, terminal: Option<&OwnedFd>) {
-    let mut sink = Some(sink);
+async fn take_all(
+    from_user: &mut Streaming<v1::Frame>,
+    sink: &mut Option<impl AsyncWrite + Unpin>,
+    terminal: Option<&OwnedFd>,
+    on_end: impl Fn(),
+) {
     while let Ok(Some(frame)) = from_user.message().await {
-        match (frame.kind, &mut sink) {
+        match (frame.kind, &mut *sink) {
             (Some(Kind::Data(data)), Some(open)) => drop(open.write_all(&data).await),
             (Some(Kind::End(_)), Some(open)) if terminal.is_none() => {
                 let _ = open.shutdown().await;
-                sink = None;
+                *sink = None;
+                on_end();
             }
             (Some(Kind::Resize(window)), _) => terminal.iter().for_each(|terminal| console::resize(terminal, window)),
             _ => {}
@@ -99,6 +104,7 @@ impl Tunnel {
     pub async fn lead_to_port(mut self, stream: TcpStream) {
         let _ = stream.set_nodelay(true);
         let (source, sink) = stream.into_split();
+        let mut sink = Some(sink);
         send(&self.to_user, Kind::Opened(true)).await;
         let answer = async {
             send_all(source, Kind::Data, &self.to_user, None).await;
@@ -107,16 +113,26 @@ impl Tunnel {
         };
         tokio::select! {
             () = answer => {}
-            () = take_all(&mut self.from_user, sink, None) => {}
+            () = take_all(&mut self.from_user, &mut sink, None, || {}) => {}
         }
     }
 
     /// The task is stopped if the user goes.
-    pub async fn lead_to_task(mut self, console: Console, task: Task) {
-        let Console { input, output, errors, terminal, far_ends } = console;
-        drop(far_ends);
+    pub async fn lead_to_task(mut self, mut console: Console, task: Task) {
+        console.far_ends.clear();
+        let exit = self.converse(&mut console, &task, || {}).await;
+        drop(console);
+        match exit {
+            Some(exit) => self.tell_exit(exit).await,
+            None => task.stop(),
+        }
+    }
+
+    /// Until the task has ended and said all, or with `None` until the user has gone.
+    pub async fn converse(&mut self, console: &mut Console, task: &Task, on_end_of_input: impl Fn()) -> Option<Exit> {
+        let Console { input, output, errors, terminal, .. } = console;
         send(&self.to_user, Kind::Opened(true)).await;
-        let (to_user, ended) = (&self.to_user, Some(&task));
+        let (to_user, ended) = (&self.to_user, Some(task));
         let answer = async {
             let errors = async {
                 if let Some(errors) = errors {
@@ -125,19 +141,21 @@ impl Tunnel {
             };
             tokio::join!(send_all(output, Kind::Data, to_user, ended), errors, task.exit()).2
         };
-        let exit = tokio::select! {
-            exit = answer => exit,
-            () = take_all(&mut self.from_user, input, terminal.as_ref()) => return task.stop(),
-            () = to_user.closed() => return task.stop(),
-        };
-        drop(terminal);
+        tokio::select! {
+            exit = answer => Some(exit),
+            () = take_all(&mut self.from_user, input, terminal.as_ref(), on_end_of_input) => None,
+            () = to_user.closed() => None,
+        }
+    }
+
+    pub async fn tell_exit(self, exit: Exit) {
         if let End::NotStarted { reason, exit_code: Some(_) } = &exit.end {
             send(&self.to_user, Kind::Errors(format!("error: {reason}\r\n").into())).await;
         }
         self.finish(match exit.end {
             End::Exited(status) | End::NotStarted { exit_code: Some(status), .. } => Kind::ExitCode(status),
             End::Killed(signal) => Kind::ExitCode(128 + signal),
-            End::NotStarted { reason, .. } => Kind::Failure(reason),
+            End::NotStarted { reason, .. } | End::Lost(reason) => Kind::Failure(reason),
             End::SupervisorDied | End::Rebooted => Kind::Failure("its supervisor was killed".to_owned()),
         })
         .await

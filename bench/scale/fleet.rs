@@ -115,7 +115,7 @@ impl Fleet {
         }))?;
         let mut orders =
             AgentsClient::new(connection).attend(UnboundedReceiverStream::new(reports)).await.ok()?.into_inner();
-        let heartbeat = report::Kind::Heartbeat(v1::Heartbeat { readings: status().readings, attempts: Vec::new() });
+        let heartbeat = report::Kind::Heartbeat(v1::Heartbeat { readings: status().readings, ..Default::default() });
         send(heartbeat.clone())?;
         held.iter().filter(|(_, has_ended)| **has_ended).try_for_each(|(attempt, _)| send(ended(*attempt)))?;
         // Real nodes' heartbeats aren't in step.

@@ -1,7 +1,7 @@
 //! Who is calling, and what they may do. The leader says which tokens count; each call is checked against that.
 
 use crate::keys::Keys;
-use berth_proto::store::v1::JobRecord;
+use berth_proto::store::v1::{ClusterRecord, JobRecord};
 use berth_proto::{Token, fingerprint};
 use std::collections::HashMap;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -16,7 +16,8 @@ pub enum Role {
     #[default]
     Admin,
     Agent,
-    User(Arc<str>),
+    /// With the id from which on the jobs under that name are theirs.
+    User(Arc<str>, u64),
 }
 
 /// The holder of an accepted token.
@@ -34,15 +35,27 @@ pub(crate) struct Access(RwLock<HashMap<[u8; 32], Caller>>);
 impl Role {
     /// As records spell it.
     pub(crate) fn owner(&self) -> &str {
-        if let Role::User(name) = self { name } else { "" }
+        if let Role::User(name, _) = self { name } else { "" }
+    }
+
+    pub(crate) fn first_job(&self) -> u64 {
+        if let Role::User(_, first_job) = self { *first_job } else { 0 }
+    }
+
+    pub(crate) fn has_submitted(&self, job: &JobRecord) -> bool {
+        *self != Role::Agent && self.owner() == job.owner && job.id >= self.first_job()
     }
 
     pub(crate) fn may_use(&self, job: &JobRecord) -> bool {
-        *self == Role::Admin || (*self != Role::Agent && self.owner() == job.owner)
+        *self == Role::Admin || self.has_submitted(job)
     }
 
     pub(crate) fn check_owns(&self, job: &JobRecord) -> Result<(), Status> {
-        let whose = if job.owner.is_empty() { "the admin" } else { &job.owner };
+        let whose = match job.owner.as_str() {
+            "" => "the admin",
+            owner if owner == self.owner() => "an earlier user of your name",
+            owner => owner,
+        };
         let refusal =
             || Status::permission_denied(format!("job {} belongs to {whose}: you can only see its state", job.id));
         self.may_use(job).then_some(()).ok_or_else(refusal)
@@ -67,12 +80,15 @@ impl Caller {
 
 impl Access {
     /// Tokens that are no longer among these are revoked, which ends their open calls.
-    pub fn set(&self, keys: &Keys, join_generation: u32, users: impl Iterator<Item = (Arc<str>, [u8; 32])>) {
-        let own = [(Role::Admin, keys.admin_token()), (Role::Agent, keys.join_token(join_generation))];
+    pub fn set(&self, keys: &Keys, cluster: &ClusterRecord, users: impl Iterator<Item = ([u8; 32], Role)>) {
+        let own = [
+            (Role::Admin, keys.admin_token(cluster.admin_generation)),
+            (Role::Agent, keys.join_token(cluster.join_generation)),
+        ];
         let own = own.map(|(role, token)| (fingerprint(&token.secret), role));
         let mut accepted = self.0.write().unwrap_or_else(PoisonError::into_inner);
         let mut earlier = std::mem::take(&mut *accepted);
-        for (hash, role) in own.into_iter().chain(users.map(|(name, hash)| (hash, Role::User(name)))) {
+        for (hash, role) in own.into_iter().chain(users) {
             accepted.insert(hash, earlier.remove(&hash).unwrap_or(Caller { role, revoked: Default::default() }));
         }
         earlier.values().for_each(|caller| _ = caller.revoked.send_replace(true));
@@ -95,7 +111,7 @@ impl Access {
         };
         let kind = match (&caller.role, for_agents) {
             (Role::Admin, true) => "the admin token",
-            (Role::User(_), true) => "a user's token",
+            (Role::User(..), true) => "a user's token",
             (Role::Agent, false) => "the join token",
             _ => {
                 request.extensions_mut().insert(caller.clone());

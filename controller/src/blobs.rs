@@ -15,15 +15,30 @@ const PART_BYTES: usize = MAX_VALUE_BYTES / 2;
 const SMALL_BYTES: usize = 4 << 10;
 const LARGE_BYTES: usize = 32 << 10;
 
+/// The blob that a key or an object is a part of.
+pub(crate) fn blob_of(part: &str) -> Option<&str> {
+    let (name, number) = part.strip_prefix(BLOBS)?.split_once('/')?;
+    (name.len() == 40 && number.parse::<u32>().is_ok()).then_some(name)
+}
+
+/// A blob that was read, and makes no sense. Reading it again won't help.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Unreadable(String);
+
+fn unreadable(error: impl std::fmt::Display) -> anyhow::Error {
+    Unreadable(error.to_string()).into()
+}
+
 fn part_key(name: &str, part: usize) -> String {
     format!("{BLOBS}{name}/{part:04}")
 }
 
 impl Storage {
     /// The blob's name, and the writes that store it, if it isn't there yet.
-    pub(crate) async fn prepare_blob(&self, contents: &impl Message) -> Result<(String, Vec<Unit>)> {
+    pub(crate) async fn prepare_blob(&self, generation: u64, contents: &impl Message) -> Result<(String, Vec<Unit>)> {
         let contents = contents.encode_to_vec();
-        let name = self.keys.blob_name(&contents);
+        let name = self.keys.blob_name(generation, &contents);
         let sealed = Bytes::from(self.keys.seal(&name, contents)?);
         let parts: Vec<Bytes> = sealed.chunks(PART_BYTES).map(|part| sealed.slice_ref(part)).collect();
         // One that has moved out is stored again, which spares a submit the wait for the object store.
@@ -46,11 +61,11 @@ impl Storage {
                 break;
             }
         }
-        decode(name, self.keys.unseal(name, sealed)?.into())
+        self.keys.unseal(name, sealed).and_then(|opened| decode(name, opened.into())).map_err(unreadable)
     }
 
     /// As [`Storage::plan`] for each, with one call to the store for all that are small.
-    pub(crate) async fn plans(&self, definitions: Vec<String>) -> Result<Vec<Arc<Plan>>> {
+    pub(crate) async fn plans(&self, definitions: Vec<String>) -> Result<Vec<Result<Arc<Plan>>>> {
         let known: Vec<_> = definitions.iter().map(|name| self.plans.get(name)).collect();
         let missing = definitions.iter().zip(&known).filter(|(_, known)| known.is_none()).map(|(name, _)| name.clone());
         let missing = BTreeSet::from_iter(missing);
@@ -65,7 +80,7 @@ impl Storage {
         let _held = Vec::from_iter(parsed.into_iter().map(|(name, plan)| self.plans.share(name, || Arc::new(plan))));
         let mut plans = Vec::new();
         for name in &definitions {
-            plans.push(self.plan(name).await?);
+            plans.push(self.plan(name).await);
         }
         Ok(plans)
     }
@@ -86,7 +101,7 @@ impl Storage {
             return Ok(plan);
         }
         let Definition { job_json, .. } = self.blob(definition).await?;
-        let plan = off_thread(move || Plan::from_json(&job_json)).await??;
+        let plan = off_thread(move || Plan::from_json(&job_json)).await?.map_err(unreadable)?;
         Ok(self.plans.share(name, || Arc::new(plan)))
     }
 }

@@ -6,6 +6,8 @@ use berth_scheduler::{Condition, GpuInfo, Halt, Link, NodeInfo, Place, PointStat
 use berth_spec::{Metrics, Params, Plan};
 use std::time::Duration;
 
+/// A new leader finds out again about any others.
+const MAX_SUSPECTS: usize = 1000;
 const STATES: [(State, v1::State); 8] = [
     (State::Pending, v1::State::Pending),
     (State::Running, v1::State::Running),
@@ -65,7 +67,7 @@ pub fn record_progress(record: &mut JobRecord, progress: Progress) {
     record.gpu_model = progress.model;
     record.pin = progress.pin.map(|(node, gpu_ids)| job_record::Pin { node: node.to_string(), gpu_ids });
     let stored = |Place { node, gpu }| job_record::Place { node: node.to_string(), gpu };
-    record.suspects = progress.suspects.into_iter().map(stored).collect();
+    record.suspects = progress.suspects.into_iter().take(MAX_SUSPECTS).map(stored).collect();
 }
 
 pub fn node_info(inventory: &v1::Inventory) -> NodeInfo {

@@ -1,6 +1,8 @@
 //! The key file, and all that comes from it: TLS, tokens, and the encryption of stored secrets.
 
+use crate::access::Role;
 use anyhow::{Context, Result, anyhow, bail};
+use berth_proto::store::v1::ClusterRecord;
 use berth_proto::{SERVER_NAME, Token, fingerprint};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -126,8 +128,8 @@ impl Keys {
         Token { ca_fingerprint: self.ca_fingerprint, secret: self.derive("token", name.as_bytes()) }
     }
 
-    pub fn admin_token(&self) -> Token {
-        self.token("admin")
+    pub fn admin_token(&self, generation: u32) -> Token {
+        if generation == 0 { self.token("admin") } else { self.token(&format!("admin {generation}")) }
     }
 
     pub fn join_token(&self, generation: u32) -> Token {
@@ -139,15 +141,26 @@ impl Keys {
         self.token(&format!("user {name} {request_key}"))
     }
 
-    pub fn publish(&self, dir: &Path, join_generation: u32) -> Result<()> {
+    pub fn publish(&self, dir: &Path, cluster: &ClusterRecord) -> Result<()> {
         write_private(&dir.join("ca.pem"), self.file.ca_certificate.as_bytes())?;
-        write_private(&dir.join("join.token"), (self.join_token(join_generation).reveal() + "\n").as_bytes())?;
-        write_private(&dir.join("admin.token"), (self.admin_token().reveal() + "\n").as_bytes())
+        write_private(&dir.join("join.token"), (self.join_token(cluster.join_generation).reveal() + "\n").as_bytes())?;
+        write_private(&dir.join("admin.token"), (self.admin_token(cluster.admin_generation).reveal() + "\n").as_bytes())
     }
 
     /// One for each owner, so that knowing a hash gives nobody another's files.
-    pub fn snapshot_name(&self, owner: &str, sha256: &[u8]) -> String {
-        hex::encode(&self.derive("snapshot name", &[owner.as_bytes(), b"\0", sha256].concat())[..20])
+    pub fn snapshot_name(&self, owner: &Role, generation: u64, sha256: &[u8]) -> String {
+        let whose = format!("{} {} {generation}\0", owner.owner(), owner.first_job());
+        hex::encode(&self.derive("snapshot name", &[whose.as_bytes(), sha256].concat())[..20])
+    }
+
+    /// Each archive has a random salt, and so a key of its own.
+    pub(crate) fn snapshot_key(&self, salt: &[u8]) -> Result<LessSafeKey> {
+        self.key("snapshot key", salt)
+    }
+
+    fn key(&self, purpose: &str, data: &[u8]) -> Result<LessSafeKey> {
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &self.derive(purpose, data));
+        key.map(LessSafeKey::new).map_err(|_| anyhow!("bad key length"))
     }
 
     pub fn tls(&self) -> ServerTlsConfig {
@@ -155,16 +168,14 @@ impl Keys {
         ServerTlsConfig::new().identity(Identity::from_pem(chain, &self.file.key)).timeout(Duration::from_secs(10))
     }
 
-    /// A name that is equal for equal contents, and tells nothing about them.
-    pub fn blob_name(&self, contents: &[u8]) -> String {
-        hex::encode(&self.derive("blob name", contents)[..20])
+    /// A name that is equal for equal contents within a generation, and tells nothing about them.
+    pub fn blob_name(&self, generation: u64, contents: &[u8]) -> String {
+        hex::encode(&self.derive(&format!("blob name {generation}"), contents)[..20])
     }
 
     /// Each name has its own key and one plaintext, so the fixed nonce is never used for two messages.
     fn blob_cipher(&self, name: &str) -> Result<(LessSafeKey, Nonce)> {
-        let key = UnboundKey::new(&CHACHA20_POLY1305, &self.derive("blob key", name.as_bytes()))
-            .map_err(|_| anyhow!("bad key length"))?;
-        Ok((LessSafeKey::new(key), Nonce::assume_unique_for_key([0; NONCE_LEN])))
+        Ok((self.key("blob key", name.as_bytes())?, Nonce::assume_unique_for_key([0; NONCE_LEN])))
     }
 
     pub fn seal(&self, name: &str, mut contents: Vec<u8>) -> Result<Vec<u8>> {

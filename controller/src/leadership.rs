@@ -85,7 +85,7 @@ async fn lead(shared: &Arc<Shared>, term: Box<dyn Term>) -> Result<Infallible> {
     });
     let term = shared.telemetry.begin_term(term);
     let mut leader = Leader::load(shared.storage.clone(), shared.live.clone(), term, now()).await?;
-    shared.telemetry.note(&leader.milestones, elected.into_std());
+    shared.telemetry.note(&leader, elected.into_std());
     tracing::info!("leading");
     let (sender, mut inbox) = mpsc::channel(BATCH_COMMANDS);
     let mut chores = JoinSet::new();
@@ -101,6 +101,6 @@ async fn lead(shared: &Arc<Shared>, term: Box<dyn Term>) -> Result<Infallible> {
         }
         let began = std::time::Instant::now();
         leader.step(commands, now()).await?;
-        shared.telemetry.note(&leader.milestones, began);
+        shared.telemetry.note(&leader, began);
     }
 }

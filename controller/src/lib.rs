@@ -15,8 +15,10 @@ mod live;
 mod logs;
 mod objects;
 mod orders;
+mod recall;
 pub mod records;
 mod reuse;
+mod sealing;
 mod service;
 mod shared_values;
 mod slurm;
@@ -42,7 +44,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::{RwLock, watch};
+use tokio::sync::watch;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 
@@ -53,6 +55,8 @@ pub struct Config {
     pub storage: StorageConfig,
     /// How long logs and outputs are kept.
     pub retain: Option<Duration>,
+    /// Whether telemetry has what only a job's owner may read. `None` for only while there are no users.
+    pub export_job_metrics: Option<bool>,
 }
 
 /// What the services and the leader's task share.
@@ -62,8 +66,7 @@ struct Shared {
     live: Arc<live::Live>,
     route: watch::Sender<Route>,
     retain: Option<Duration>,
-    /// Written to by housekeeping, and read by backups.
-    housekeeping: RwLock<()>,
+    housekeeping: housekeeping::Housekeeping,
     tunnels: service::Tunnels,
     telemetry: telemetry::Telemetry,
     data_dir: PathBuf,
@@ -73,7 +76,7 @@ impl Shared {
     /// Writes the token files, which follow a rotation through any replica.
     async fn publish_tokens(&self) -> Result<()> {
         let cluster = self.storage.check().await?.unwrap_or_default();
-        self.storage.keys.publish(&self.data_dir, cluster.join_generation)
+        self.storage.keys.publish(&self.data_dir, &cluster)
     }
 }
 
@@ -142,9 +145,9 @@ impl Controller {
             live: Default::default(),
             route: watch::Sender::new(Route::Nowhere("this one has only just started".to_owned())),
             retain: config.retain,
-            housekeeping: RwLock::default(),
+            housekeeping: Default::default(),
             tunnels: Default::default(),
-            telemetry: telemetry::Telemetry::new(&advertised),
+            telemetry: telemetry::Telemetry::new(&advertised, config.export_job_metrics),
             data_dir: dir.clone(),
         };
         shared.publish_tokens().await?;
@@ -185,7 +188,11 @@ impl Controller {
             loop {
                 tokio::time::sleep(Duration::from_secs(5)).await;
                 let _ = shared.publish_tokens().await;
-                let _ = shared.logs.store_abandoned().await.inspect_err(|error| tracing::debug!("{error:#}"));
+                let _ = shared
+                    .logs
+                    .store_abandoned(&shared.storage.archive)
+                    .await
+                    .inspect_err(|error| tracing::debug!("{error:#}"));
             }
         });
         tasks.join_next().await.context("nothing to run")??

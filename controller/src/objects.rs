@@ -6,16 +6,21 @@ use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::buffered::BufWriter;
 use object_store::{ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::io::AsyncWriteExt;
 
-/// Under the 4 MiB that gRPC clients accept by default.
-const CHUNK_BYTES: u64 = 2 << 20;
-/// For the calls that the leader's task may wait for.
+/// The most that one read gives.
+pub(crate) const CHUNK_BYTES: u64 = 2 << 20;
+/// For the calls that a client or a new leader waits for.
 const SMALL_CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// A listing may have many pages, and this is for each.
+const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
+const DELETIONS_AT_ONCE: usize = 16;
 
 #[derive(Clone)]
 pub struct Objects {
@@ -24,10 +29,18 @@ pub struct Objects {
     pub url: String,
 }
 
+/// `AWS_ENDPOINT_URL_S3` goes before `AWS_ENDPOINT_URL`. Empty for AWS's own.
+fn s3_endpoint() -> String {
+    let builder = AmazonS3Builder::from_env();
+    let keys = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint];
+    keys.iter().find_map(|key| builder.get_config_value(key)).unwrap_or_default()
+}
+
 fn s3(bucket: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
     berth_proto::choose_tls_provider();
-    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
-    let is_plain = builder.get_config_value(&AmazonS3ConfigKey::Endpoint).is_some_and(|url| url.starts_with("http://"));
+    // Google's store has no bulk delete.
+    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_disable_bulk_delete(true);
+    let is_plain = s3_endpoint().starts_with("http://");
     // Callers try again themselves, and would rather hear of an outage.
     let retry = RetryConfig { max_retries: 2, retry_timeout: SMALL_CALL_TIMEOUT, ..Default::default() };
     let builder = builder.with_retry(retry).with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "5m");
@@ -85,9 +98,17 @@ impl Objects {
     }
 
     async fn small_call<T>(&self, call: impl Future<Output = object_store::Result<T>>) -> Result<Option<T>> {
+        self.within(SMALL_CALL_TIMEOUT, call).await
+    }
+
+    async fn within<T>(
+        &self,
+        limit: Duration,
+        call: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<Option<T>> {
         // The simulation runs without a runtime, and so without timers.
         let answer = match tokio::runtime::Handle::try_current() {
-            Ok(_) => tokio::time::timeout(SMALL_CALL_TIMEOUT, call).await.with_context(|| self.failed())?,
+            Ok(_) => tokio::time::timeout(limit, call).await.with_context(|| self.failed())?,
             Err(_) => call.await,
         };
         found(answer).with_context(|| self.failed())
@@ -101,7 +122,7 @@ impl Objects {
         self.small_call(self.store.head(&name.into())).await
     }
 
-    /// The next bytes of an object that has `length`; none at its end.
+    /// The next bytes of an object, up to `length`; none from there on.
     pub async fn read(&self, name: &str, offset: u64, length: u64) -> Result<Bytes> {
         if offset >= length {
             return Ok(Bytes::new());
@@ -114,9 +135,20 @@ impl Objects {
         self.store.put(&name.into(), contents.into()).await.map(drop).with_context(|| self.failed())
     }
 
-    /// Gives what the object holds afterwards, which is another's contents if that came first.
+    /// Text that tells this store from others. On S3 it follows from the address, so that controllers which start
+    /// together write the same.
+    pub fn new_identity(&self) -> Result<String> {
+        if self.directory.is_some() {
+            return Ok(berth_proto::random_id()?);
+        }
+        Ok(hex::encode(&berth_proto::fingerprint(format!("{} {}", s3_endpoint(), self.url).as_bytes())[..16]))
+    }
+
+    /// Gives what the object holds afterwards. In a directory, that is another's contents if those came first. Many
+    /// stores that speak S3 can't promise that.
     pub async fn create(&self, name: &str, contents: Bytes) -> Result<Bytes> {
-        match self.store.put_opts(&name.into(), contents.into(), PutMode::Create.into()).await {
+        let mode = if self.directory.is_some() { PutMode::Create } else { PutMode::Overwrite };
+        match self.store.put_opts(&name.into(), contents.into(), mode.into()).await {
             Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => {
                 self.get(name).await?.with_context(|| self.failed())
             }
@@ -134,7 +166,7 @@ impl Objects {
         if let Some(directory) = &self.directory {
             let (from, to) = (file.to_owned(), directory.join(name));
             match tokio::task::spawn_blocking(move || rename_durably(&from, &to)).await? {
-                Err(error) if error.kind() == std::io::ErrorKind::CrossesDevices => {}
+                Err(error) if error.kind() == ErrorKind::CrossesDevices => {}
                 result => return result.with_context(|| self.failed()),
             }
         }
@@ -160,7 +192,32 @@ impl Objects {
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
-        self.small_call(self.store.delete(&name.into())).await.map(drop)
+        let Some(directory) = &self.directory else {
+            return self.small_call(self.store.delete(&name.into())).await.map(drop);
+        };
+        let path = directory.join(name);
+        tokio::task::spawn_blocking(move || delete_file(&path)).await?.with_context(|| self.failed())
+    }
+
+    pub async fn delete_all(&self, names: impl IntoIterator<Item = String>) -> Result<()> {
+        let names = futures_util::stream::iter(Vec::from_iter(names)).map(anyhow::Ok);
+        names.try_for_each_concurrent(DELETIONS_AT_ONCE, |name| async move { self.delete(&name).await }).await
+    }
+
+    /// Those of the objects in a folder. In a directory, one counts even if its writer was killed before it appeared.
+    pub async fn names(&self, folder: &str) -> Result<BTreeSet<String>> {
+        if let Some(directory) = self.directory.clone() {
+            let folder = directory.join(folder);
+            return tokio::task::spawn_blocking(move || file_names(&directory, &folder))
+                .await?
+                .with_context(|| self.failed());
+        }
+        let mut names = BTreeSet::new();
+        let mut objects = self.store.list(Some(&folder.into()));
+        while let Some(object) = self.within(PAGE_TIMEOUT, objects.try_next()).await?.flatten() {
+            names.insert(object.location.to_string());
+        }
+        Ok(names)
     }
 
     pub fn list(&self, folder: &str) -> BoxStream<'_, Result<ObjectMeta>> {
@@ -168,7 +225,43 @@ impl Objects {
     }
 }
 
-fn rename_durably(from: &Path, to: &Path) -> std::io::Result<()> {
+/// object_store writes `NAME#1`, or the next number that is free, and renames it when it is whole.
+fn delete_file(path: &Path) -> io::Result<()> {
+    let remove = |path: &Path| match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        result => result.map(|()| true),
+    };
+    let mut number = 1;
+    while remove(format!("{}#{number}", path.display()).as_ref())? {
+        number += 1;
+    }
+    remove(path)?;
+    // Each blob has a folder of its own.
+    if let Some(folder) = path.parent().filter(|folder| folder.parent().is_some_and(|above| above.ends_with("blobs"))) {
+        let _ = fs::remove_dir(folder);
+    }
+    Ok(())
+}
+
+fn file_names(root: &Path, folder: &Path) -> io::Result<BTreeSet<String>> {
+    // A mount that has gone mustn't look like an empty folder.
+    fs::metadata(root)?;
+    let mut names = BTreeSet::new();
+    for entry in walkdir::WalkDir::new(folder) {
+        let entry = match entry {
+            Err(error) if error.io_error().is_some_and(|error| error.kind() == ErrorKind::NotFound) => continue,
+            entry => entry?,
+        };
+        if let Some(name) = entry.path().strip_prefix(root).ok().and_then(Path::to_str)
+            && entry.file_type().is_file()
+        {
+            names.insert(name.split_once('#').map_or(name, |(name, _)| name).to_owned());
+        }
+    }
+    Ok(names)
+}
+
+fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
     let (file, folder) = (File::options().write(true).open(from)?, to.parent().unwrap_or(to));
     // `--retain` counts from here.
     file.set_modified(SystemTime::now())?;

@@ -4,8 +4,9 @@ use crate::archive::Archive;
 use crate::store::Write;
 use anyhow::{Context, Result};
 use berth_proto::store::v1::{JobRecord, PointRecord};
+use berth_proto::v1::{Attempt, LogId};
 use prost::Message;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, HashSet, VecDeque};
 
 /// Raised for any change that an older controller would misread. Each raise needs a migration.
 /// Format 2 only adds to format 1, which is read as it is.
@@ -21,6 +22,8 @@ pub const USERS: &str = "users/";
 pub const USAGE: &str = "usage/";
 pub const BLOBS: &str = "blobs/";
 pub const SEGMENTS: &str = "segments/";
+pub const REMOVALS: &str = "removals/";
+pub const PURGES: &str = "purges/";
 const PAGE: usize = 500;
 
 /// Padded, so that key order is numeric order.
@@ -44,6 +47,11 @@ pub fn points_prefix(job: u64) -> String {
 
 pub fn point_key(job: u64, point: u32) -> String {
     points_prefix(job) + &padded(point.into())
+}
+
+/// The job of a key such as `ended/JOB` or `points/JOB/POINT`.
+pub(crate) fn job_of(key: &str) -> Option<u64> {
+    key.split('/').nth(1)?.parse().ok()
 }
 
 pub fn request_key(key: &str) -> String {
@@ -149,4 +157,41 @@ pub async fn next_page<R: Message + Default>(
     let page = archive.scan(prefix, from, PAGE).await?;
     page.last().into_iter().for_each(|(last, _)| *from = format!("{last}\0"));
     page.into_iter().map(|(key, value)| decode(&key, value).map(|record| (key, record))).collect()
+}
+
+/// Visits every job. One that ends meanwhile may be seen twice, but none is missed.
+pub(crate) async fn visit_jobs(archive: &Archive, mut visit: impl FnMut(JobRecord)) -> Result<()> {
+    for prefix in [LIVE, ENDED] {
+        let mut pages = Pages::new(archive, prefix, 0);
+        while let Some(page) = pages.next::<JobRecord>().await? {
+            for (_, job) in page {
+                visit(job);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Takes out of `logs` each that a job from `first_job` on has, other than those in `except`.
+pub(crate) async fn drop_logs_in_use(
+    archive: &Archive,
+    logs: &mut HashSet<LogId>,
+    first_job: u64,
+    except: &BTreeSet<u64>,
+) -> Result<()> {
+    let mut from = padded(first_job);
+    while !logs.is_empty()
+        && let page = next_page::<PointRecord>(archive, POINTS, &mut from).await?
+        && !page.is_empty()
+    {
+        for (key, point) in page {
+            if job_of(&format!("{POINTS}{key}")).is_some_and(|job| except.contains(&job)) {
+                continue;
+            }
+            for log in point.attempts.iter().flat_map(Attempt::logs) {
+                logs.remove(&log);
+            }
+        }
+    }
+    Ok(())
 }

@@ -2,13 +2,15 @@
 
 use crate::archive::Archive;
 use crate::keys::{Keys, write_private};
+use crate::logs::{LOGS, OUTPUTS, SNAPSHOTS, is_berths};
 use crate::objects::{Objects, may_pass};
-use crate::records::{self, CLUSTER, FORMAT, SEGMENTS};
+use crate::records::{self, BLOBS, CLUSTER, FORMAT, SEGMENTS};
 use crate::shared_values::SharedValues;
 use crate::store::{EtcdConfig, EtcdStore, RedbStore, Store};
 use anyhow::{Context, Result, bail};
 use berth_proto::store::v1::ClusterRecord;
 use futures_util::TryStreamExt;
+use object_store::ObjectMeta;
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
@@ -36,8 +38,25 @@ pub struct Storage {
     pub(crate) plans: SharedValues<String, berth_spec::Plan>,
     /// The names of large blobs that were just stored, which mustn't wait for the mover to come round.
     pub(crate) large_blobs: std::sync::Mutex<Vec<String>>,
-    /// What [`MARK`] holds; empty if the object store is only this controller's.
+    /// What [`MARK`] holds; empty for the embedded store's own directory.
     pub(crate) mark: String,
+    /// The leader sets it.
+    pub(crate) generation: tokio::sync::watch::Sender<Generation>,
+    pub(crate) recalled: SharedValues<u64, std::sync::Mutex<crate::recall::Changes>>,
+}
+
+/// Part of the names of blobs and snapshots. It rises before some are deleted, so a deletion that lands late can't hit
+/// a job that has come since.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Generation {
+    pub blobs: u64,
+    pub snapshots: u64,
+}
+
+impl Generation {
+    pub(crate) fn of(cluster: &ClusterRecord) -> Generation {
+        Generation { blobs: cluster.blob_generation, snapshots: cluster.snapshot_generation }
+    }
 }
 
 /// Trying again won't help.
@@ -50,7 +69,7 @@ pub(crate) enum WrongStore {
     )]
     OtherKey,
     #[error(
-        "{0} isn't this cluster's object store, whose `{MARK}` holds `{1}`: give every controller the same --object-store, or copy all objects over"
+        "{0} isn't this cluster's object store, whose `{MARK}` holds `{1}`: give every controller the same --object-store. If the cluster has none yet, start with the controller that has that file in its `objects`; each then moves its own objects over"
     )]
     OtherObjects(String, String),
     #[error("a restore into this store didn't finish: run `ctl restore` again")]
@@ -115,11 +134,31 @@ impl StorageConfig {
             .map_or_else(|| Objects::in_directory(&self.data_dir.join("objects")), Objects::open)
     }
 
-    /// Whether every controller of the cluster must see this object store. A key file elsewhere means that there may
-    /// be replicas, each with a data directory of its own, and so may any cluster have that began without a mark.
+    /// Whether the object store must be told from others. Only the embedded store's own directory needn't be.
     pub(crate) fn objects_are_the_clusters(&self, cluster: Option<&ClusterRecord>) -> bool {
-        let may_be_alone = self.etcd.is_some() && self.key_file.is_none();
-        self.object_store.is_some() || cluster.map_or(may_be_alone, |cluster| !cluster.object_store.is_empty())
+        self.etcd.is_some()
+            || self.object_store.is_some()
+            || cluster.is_some_and(|cluster| !cluster.object_store.is_empty())
+    }
+
+    /// A file that a crash or a copy has emptied would pass for a new store.
+    fn check_embedded_file(&self) -> Result<()> {
+        let file = self.embedded_file();
+        if file.metadata().is_ok_and(|file| file.len() == 0) && self.data_dir.join(FORMAT_FILE).exists() {
+            bail!("{} is empty, but was a cluster's store: {}", file.display(), self.way_out_of_a_lost_store());
+        }
+        Ok(())
+    }
+
+    fn way_out_of_a_lost_store(&self) -> String {
+        if self.etcd.is_some() {
+            return "check --etcd and --etcd-prefix, or `ctl restore` a backup".to_owned();
+        }
+        let objects = if self.object_store.is_some() { ", and give --object-store an empty one" } else { "" };
+        format!(
+            "put the file back or `ctl restore` a backup. For a new cluster, move {} away{objects}",
+            self.data_dir.display()
+        )
     }
 }
 
@@ -134,13 +173,24 @@ async fn read_mark(objects: &Objects) -> Result<Option<String>> {
     Ok(objects.get(MARK).await?.map(|mark| String::from_utf8_lossy(&mark).trim().to_owned()))
 }
 
+async fn holds_history(objects: &Objects) -> Result<bool> {
+    for folder in [SEGMENTS, BLOBS, LOGS, OUTPUTS, SNAPSHOTS] {
+        let is_ours =
+            |object: &ObjectMeta| std::future::ready(folder == SEGMENTS || is_berths(object.location.as_ref()));
+        if objects.list(folder).try_filter(is_ours).try_next().await?.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// Gives the object store's mark, and makes one if it has none.
 pub(crate) async fn claim(objects: &Objects, keys: &Keys) -> Result<String> {
     let owner = hex::encode(&keys.ca_fingerprint[..8]);
     let mark = match read_mark(objects).await? {
         Some(mark) => mark,
         None => {
-            let mark = format!("{owner}-{}", berth_proto::random_id()?);
+            let mark = format!("{owner}-{}", objects.new_identity()?);
             String::from_utf8_lossy(&objects.create(MARK, mark.into()).await?).into_owned()
         }
     };
@@ -162,7 +212,10 @@ async fn settle_in(objects: &Objects, own: Option<&Objects>, keys: &Keys, cluste
     if let Some(own) = own {
         let mut all = own.list("").try_filter(|object| std::future::ready(object.location.as_ref() != MARK));
         while let Some(object) = all.try_next().await? {
-            own.copy_to(objects, &object).await?;
+            // Another controller may have had more of the same log.
+            if objects.describe(object.location.as_ref()).await?.is_none_or(|present| present.size < object.size) {
+                own.copy_to(objects, &object).await?;
+            }
         }
         objects.create(MARK, mark.clone().into()).await?;
         tracing::info!("moved the objects in {} to {}", own.url, objects.url);
@@ -172,7 +225,15 @@ async fn settle_in(objects: &Objects, own: Option<&Objects>, keys: &Keys, cluste
 
 impl Storage {
     pub fn new(archive: Archive, keys: Arc<Keys>) -> Storage {
-        Storage { archive, keys, plans: SharedValues::default(), large_blobs: Default::default(), mark: String::new() }
+        Storage {
+            archive,
+            keys,
+            plans: SharedValues::default(),
+            large_blobs: Default::default(),
+            mark: String::new(),
+            generation: Default::default(),
+            recalled: SharedValues::default(),
+        }
     }
 
     /// The data directory must be locked. Nothing is changed unless the store is one that this release can use.
@@ -195,23 +256,25 @@ impl Storage {
     }
 
     async fn try_to_open(config: &StorageConfig, address: &str) -> Result<Storage> {
-        let (store, cluster) = config.open_store(address).await?;
+        config.check_embedded_file()?;
+        let (store, mut cluster) = config.open_store(address).await?;
+        let objects = config.open_objects()?;
+        if cluster.is_none() && holds_history(&objects).await? {
+            // A replica that started with this one may have just made it.
+            cluster = read_cluster(&*store).await?;
+            if cluster.is_none() {
+                bail!(
+                    "the store is empty, but {} holds a cluster's history: {}",
+                    objects.url,
+                    config.way_out_of_a_lost_store()
+                );
+            }
+        }
         let new_keys = || if cluster.is_some() { Err(WrongStore::OtherKey.into()) } else { Keys::generate() };
         let keys = Arc::new(Keys::load_or_create(&config.key_path(), new_keys)?);
         let are_the_clusters = config.objects_are_the_clusters(cluster.as_ref());
-        let moves = config.etcd.is_some() && are_the_clusters;
-        let mut storage = Storage::new(Archive::new(store, config.open_objects()?, moves), keys);
+        let mut storage = Storage::new(Archive::new(store, objects, config.etcd.is_some()), keys);
         storage.check_owner(cluster.as_ref())?;
-        let objects = &storage.archive.objects;
-        if cluster.is_none()
-            && read_mark(objects).await?.is_some()
-            && objects.list(SEGMENTS).try_next().await?.is_some()
-        {
-            bail!(
-                "the store is empty, but {} holds a cluster's history: check --etcd and --etcd-prefix, or `ctl restore` a backup",
-                objects.url
-            );
-        }
         let cluster_mark = cluster.map(|cluster| cluster.object_store).unwrap_or_default();
         if are_the_clusters {
             let (objects, own_dir) = (&storage.archive.objects, config.data_dir.join("objects"));
@@ -231,10 +294,6 @@ impl Storage {
         }
         if config.etcd.is_none() {
             write_private(&config.data_dir.join(FORMAT_FILE), format!("{FORMAT}\n").as_bytes())?;
-        } else if storage.mark.is_empty() {
-            tracing::warn!(
-                "without --object-store, logs and outputs stay with the controller that received them, and ended jobs stay in etcd"
-            );
         }
         Ok(storage)
     }

@@ -1,12 +1,14 @@
-//! The part of a submit that needn't hold up the leader's task.
+//! The part of a submit or a retry that needn't hold up the leader's task.
 
 use crate::access::Role;
-use crate::leader::NewJob;
-use crate::service::store_failed;
+use crate::leader::{NewJob, Retry};
+use crate::recall::Recalled;
+use crate::service::{no_such_job, store_failed};
 use crate::storage::{Storage, off_thread};
 use berth_proto::store::v1::{Definition, JobRecord};
 use berth_proto::v1;
 use berth_spec::{Diagnostic, Plan};
+use std::collections::BTreeMap;
 use tonic::Status;
 
 /// More than the kernel lets a process have by default.
@@ -45,9 +47,12 @@ impl Storage {
                 "the environment is larger than the limit of 2 MiB: set `inherit_env: false`",
             ));
         }
+        let generation = *self.generation.borrow();
         let definition = Definition { job_json, job_file };
-        let (definition_name, mut blobs) = self.prepare_blob(&definition).await.map_err(store_failed)?;
-        let (environment_name, more_blobs) = self.prepare_blob(&environment).await.map_err(store_failed)?;
+        let (definition_name, mut blobs) =
+            self.prepare_blob(generation.blobs, &definition).await.map_err(store_failed)?;
+        let (environment_name, more_blobs) =
+            self.prepare_blob(generation.blobs, &environment).await.map_err(store_failed)?;
         blobs.extend(more_blobs);
         let plan = match self.plans.get(&definition_name) {
             Some(plan) => plan,
@@ -58,8 +63,11 @@ impl Storage {
                 self.plans.share(definition_name.clone(), || plan.into())
             }
         };
-        let snapshot =
-            if plan.spec.sync { self.keys.snapshot_name(role.owner(), &snapshot_sha256) } else { String::new() };
+        let snapshot = if plan.spec.sync {
+            self.keys.snapshot_name(role, generation.snapshots, &snapshot_sha256)
+        } else {
+            String::new()
+        };
         if plan.spec.sync
             && self
                 .archive
@@ -89,6 +97,33 @@ impl Storage {
             environment: environment_name,
             ..Default::default()
         };
-        Ok(NewJob { key, record, plan, environment, blobs, reused: Vec::new(), allow_unplaceable })
+        let earlier = self.recall_all(plan.spec.after.iter().chain(&plan.spec.after_any)).await?;
+        Ok(NewJob {
+            key,
+            record,
+            plan,
+            environment,
+            blobs,
+            reused: Vec::new(),
+            allow_unplaceable,
+            role: role.clone(),
+            generation,
+            earlier,
+            reused_from: None,
+        })
+    }
+
+    async fn recall_all(&self, jobs: impl Iterator<Item = &u64>) -> Result<BTreeMap<u64, Recalled>, Status> {
+        let mut recalled = BTreeMap::new();
+        for job in jobs {
+            recalled.insert(*job, self.recall(*job).await.map_err(store_failed)?);
+        }
+        Ok(recalled)
+    }
+
+    pub async fn prepare_retry(&self, role: Role, target: v1::Target, key: String) -> Result<Retry, Status> {
+        let job = self.recall_whole(target.job).await.map_err(store_failed)?.ok_or_else(|| no_such_job(target.job))?;
+        let earlier = self.recall_all(job.plan.spec.after.iter()).await?;
+        Ok(Retry { role, target, key, job, earlier })
     }
 }

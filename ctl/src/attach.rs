@@ -4,7 +4,8 @@ use crate::client::{Api, Client};
 use crate::id::Id;
 use crate::output::{self, note};
 use crate::{submit, wait};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
+use berth_proto::SHELL_PATIENCE;
 use berth_proto::v1::{self, AttachRequest, Target, frame::Kind, opening};
 use bytes::Bytes;
 use clap::Args;
@@ -13,14 +14,18 @@ use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rustix::termios;
 use std::io::{IsTerminal, Write};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Stdin};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 const CHUNK_BYTES: usize = 64 << 10;
+/// A controller that hears no goodbye cancels the shell a little later.
+const GOODBYE_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct ExecFlags {
@@ -77,11 +82,18 @@ async fn send_all(mut source: impl AsyncRead + Unpin, to_job: &mpsc::Sender<Atta
     send(to_job, Kind::End(true)).await;
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("lost the connection to the job: a controller or its node's agent has stopped, or the network has failed")]
+struct Disconnected;
+
 /// Gives the exit status, or `None` at the end of a connection.
 async fn take_all(from_job: &mut Streaming<v1::Frame>, mut sink: impl AsyncWrite + Unpin) -> Result<Option<i32>> {
     loop {
-        let frame = from_job.message().await.map_err(|status| anyhow!("lost the connection: {}", status.message()))?;
-        match frame.context("lost the connection")?.kind {
+        let frame = match from_job.message().await {
+            Err(status) if status.code() == tonic::Code::Unauthenticated => bail!("{}", status.message()),
+            frame => frame.ok().flatten(),
+        };
+        match frame.ok_or(Disconnected)?.kind {
             Some(Kind::Data(data)) => sink.write_all(&data).await.and(sink.flush().await)?,
             Some(Kind::Errors(data)) => std::io::stderr().write_all(&data)?,
             Some(Kind::End(_)) => return Ok(sink.shutdown().await.ok().and(None)),
@@ -94,6 +106,7 @@ async fn take_all(from_job: &mut Streaming<v1::Frame>, mut sink: impl AsyncWrite
 
 impl Tunnel {
     async fn open(client: &Client, target: Target, opening: v1::Opening) -> Result<Tunnel> {
+        let is_a_shell = matches!(opening.kind, Some(opening::Kind::Main(_)));
         let open = async |mut api: Api| {
             let (to_job, requests) = mpsc::channel(2);
             to_job.send(AttachRequest { target: Some(target), opening: Some(opening.clone()), frame: None }).await?;
@@ -104,7 +117,7 @@ impl Tunnel {
                 _ => bail!("job {target} has ended"),
             }
         };
-        client.call(open).await
+        if is_a_shell { client.follow(open).await } else { client.call(open).await }
     }
 
     async fn open_command(client: &Client, target: Target, kind: opening::Kind) -> Result<Tunnel> {
@@ -113,9 +126,8 @@ impl Tunnel {
     }
 
     /// Joins it to this process's own streams, and gives the exit status.
-    async fn converse(mut self) -> Result<u8> {
-        let (mut resizes, mut terminate) = (signal(SignalKind::window_change())?, signal(SignalKind::terminate())?);
-        let mut interrupt = signal(SignalKind::interrupt())?;
+    async fn converse(mut self, input: &mut Stdin) -> Result<u8> {
+        let mut resizes = signal(SignalKind::window_change())?;
         let _raw = window().map(|_| enable_raw_mode().map(|()| RawTerminal)).transpose()?;
         let follow_window = async {
             while let Some(window) = window() {
@@ -126,28 +138,67 @@ impl Tunnel {
         };
         tokio::select! {
             status = take_all(&mut self.from_job, tokio::io::stdout()) => Ok(status?.map_or(1, |status| status as u8)),
-            _ = async { tokio::join!(send_all(tokio::io::stdin(), &self.to_job), follow_window) } => Ok(1),
-            _ = terminate.recv() => Ok(143),
-            _ = interrupt.recv() => Ok(130),
+            _ = async { tokio::join!(send_all(input, &self.to_job), follow_window) } => Ok(1),
         }
+    }
+}
+
+/// Listens from the call on. The future gives the exit status for the signal that has come.
+fn interruption() -> Result<impl Future<Output = u8>> {
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = hangup.recv() => 129,
+            _ = interrupt.recv() => 130,
+            _ = terminate.recv() => 143,
+        }
+    })
+}
+
+/// Gives the shell's exit status, through any restart of a controller or of its agent.
+async fn attend(client: &Client, target: Target) -> Result<u8> {
+    // Even the first call may be repeated, and find its predecessor still there.
+    let open = || Tunnel::open_command(client, target, opening::Kind::Main(opening::Main { again: true }));
+    let mut tunnel = tokio::select! {
+        opened = open() => opened?,
+        Err(error) = wait::show_waits(client, target) => return Err(error),
+    };
+    let mut input = tokio::io::stdin();
+    loop {
+        match tunnel.converse(&mut input).await {
+            Err(error) if error.is::<Disconnected>() => {
+                note("\nlost the connection; the shell lives on for ten minutes")
+            }
+            result => return result,
+        }
+        tunnel = timeout(SHELL_PATIENCE, open()).await.map_err(|_| Disconnected)??;
+        note("attached again; what was on its way at that moment may be missing");
     }
 }
 
 pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
     let (client, target, _) = submit::queue(&flags.try_into()?, true).await?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let opened = tokio::select! {
-        opened = Tunnel::open_command(&client, target, opening::Kind::Main(Default::default())) => opened,
-        Err(error) = wait::show_waits(&client, target) => Err(error),
-        _ = interrupt.recv() => return client.call(async |mut api| Ok(api.cancel(target).await.map(|_| 130)?)).await,
+    let cancel = || timeout(GOODBYE_PATIENCE, client.call(async |mut api| Ok(api.cancel(target).await?)));
+    let interrupted = interruption()?;
+    let attended = tokio::select! {
+        attended = attend(&client, target) => attended,
+        status = interrupted => {
+            let _ = cancel().await;
+            return Ok(status);
+        }
     };
-    let status = match opened {
-        Ok(tunnel) => tunnel.converse().await?,
+    let status = match attended {
+        Ok(status) => status,
         Err(error) => match client.job(target.job, false).await {
             Ok(job) if job.state().has_ended() => {
                 return Ok(wait::conclude(target, &v1::JobUpdate { job: Some(job), points: Vec::new() }));
             }
-            _ => return Err(error),
+            _ => {
+                let _ = cancel().await;
+                return Err(error);
+            }
         },
     };
     // So that the GPUs are free when this returns, and a shell that was stopped says why.
@@ -159,7 +210,12 @@ pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
 
 pub async fn exec(ExecFlags { id, command }: ExecFlags) -> Result<u8> {
     let ((client, id), kind) = (id.connect().await?, opening::Kind::Exec(opening::Exec { words: command }));
-    Tunnel::open_command(&client, id, kind).await?.converse().await
+    let tunnel = Tunnel::open_command(&client, id, kind).await?;
+    let mut input = tokio::io::stdin();
+    tokio::select! {
+        status = interruption()? => Ok(status),
+        status = tunnel.converse(&mut input) => status,
+    }
 }
 
 async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: TcpStream) -> Result<()> {

@@ -101,9 +101,16 @@ pub async fn backup(BackupFlags { file, output, data_dir, storage }: BackupFlags
 pub async fn restore(RestoreFlags { file, data_dir, storage }: RestoreFlags) -> Result<()> {
     let restored = berth_controller::restore(&file, &storage.config(data_dir)?).await?;
     note(format!(
-        "restored the jobs up to {}. Start `ctl controller` with the same flags; the old tokens work",
-        restored.last_job
+        "restored the jobs up to {}; the next gets the id {}. Start `ctl controller` with the same flags",
+        restored.last_job, restored.next_job
     ));
+    note("the admin and join tokens are those at the backup: if one was replaced since, replace it again");
+    if !restored.users.is_empty() {
+        note(format!(
+            "these users' tokens work as at the backup, even if revoked since: {}. See `ctl users remove` and `ctl users rotate`",
+            restored.users.join(", ")
+        ));
+    }
     note(
         "Berth takes your word that the old controllers have stopped, and so has all that they started after the backup: such points run again",
     );

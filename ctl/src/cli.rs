@@ -96,7 +96,7 @@ pub enum ClientCommand {
     /// Add, list and remove users
     #[command(subcommand)]
     Users(users::Command),
-    /// Delete ended jobs, with their results, logs and outputs
+    /// Delete ended jobs, with all that the cluster and its nodes have of them
     Rm {
         #[arg(value_parser = Id::parse_job, required = true, value_name = "ID")]
         ids: Vec<Id>,

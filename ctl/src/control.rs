@@ -98,7 +98,11 @@ pub async fn remove(ids: Vec<Id>) -> Result<()> {
         jobs.push(id.job(&client).await?);
     }
     let request = RemoveJobsRequest { jobs, key: berth_proto::random_id()? };
-    client.call(async |mut api| Ok(api.remove_jobs(request.clone()).await.map(drop)?)).await
+    let response = client.call(async |mut api| Ok(api.remove_jobs(request.clone()).await?.into_inner())).await?;
+    if !response.note.is_empty() {
+        note(format!("note: the jobs are removed, and {}", response.note));
+    }
+    Ok(())
 }
 
 async fn change(client: &Client, request: UpdateJobRequest) -> Result<()> {

@@ -5,7 +5,7 @@ use crate::node_flags::{NodeFlags, duration};
 use crate::storage::StorageFlags;
 use crate::telemetry::{self, Telemetry};
 use anyhow::{Context, Result};
-use berth_agent::PodConfig;
+use berth_agent::{PodConfig, Standing};
 use berth_controller::Controller;
 use berth_proto::Dialer;
 use clap::Args;
@@ -29,9 +29,12 @@ pub struct ControllerFlags {
     /// Where the other controllers reach it [default: from --listen]
     #[arg(long, env = "BERTH_ADVERTISE", value_name = "HOST:PORT", value_parser = address)]
     advertise: Option<String>,
-    /// Delete logs and outputs this long after their job, such as 30d. Results stay [default: never]
+    /// Delete logs and outputs this long after their job has ended, such as 30d. Results stay [default: never]
     #[arg(long, env = "BERTH_RETAIN", value_name = "DURATION", value_parser = duration)]
     retain: Option<Duration>,
+    /// Put jobs' own metrics and energy in telemetry, which asks for no token [default: while the cluster has no users]
+    #[arg(long, env = "BERTH_EXPORT_JOB_METRICS", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    export_job_metrics: Option<bool>,
     #[command(flatten)]
     storage: StorageFlags,
     #[command(flatten)]
@@ -98,10 +101,16 @@ pub fn run(daemon: impl Future<Output = Result<()>>) -> Result<u8> {
 }
 
 pub async fn controller(flags: ControllerFlags) -> Result<()> {
-    let ControllerFlags { listen, data_dir, advertise, retain, storage, telemetry } = flags;
+    let ControllerFlags { listen, data_dir, advertise, retain, export_job_metrics, storage, telemetry } = flags;
     let telemetry = Telemetry::start("berth-controller", telemetry).await?;
     let (readiness, is_json) = (telemetry.readiness.clone(), telemetry.is_json);
-    let config = berth_controller::Config { listen, advertise, retain, storage: storage.config(data_dir.clone())? };
+    let config = berth_controller::Config {
+        listen,
+        advertise,
+        retain,
+        export_job_metrics,
+        storage: storage.config(data_dir.clone())?,
+    };
     let (opened, mut handle) = tokio::sync::oneshot::channel();
     let result = until_stopped(telemetry, async move {
         let controller = Controller::open(config).await?;
@@ -141,7 +150,7 @@ pub async fn agent(flags: AgentFlags) -> Result<()> {
         let pods = flags
             .job_pod_template
             .map(|job_template| PodConfig { job_template, claim_template: flags.claim_pod_template });
-        let agent = flags.node.open_agent(flags.data_dir, pods).await?;
+        let agent = flags.node.open_agent(flags.data_dir, pods, Standing::Shared).await?;
         let connected = agent.connected();
         readiness.follow(move || (!*connected.borrow()).then(|| "not connected to a controller".to_owned()));
         agent.run(dialer, flags.token_file).await

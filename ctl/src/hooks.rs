@@ -25,7 +25,7 @@ async fn create_secret(name: String) -> Result<()> {
     let keys = Keys::generate()?;
     let files = [
         ("cluster.key", String::from_utf8(keys.file_contents()?)?),
-        ("admin.token", keys.admin_token().reveal()),
+        ("admin.token", keys.admin_token(0).reveal()),
         ("join.token", keys.join_token(0).reveal()),
     ];
     let secret = Secret {

@@ -46,6 +46,14 @@ pub fn saved() -> Result<Option<Login>> {
     }
 }
 
+/// For a token that takes the place of the one in use. Says whether that was the saved one.
+pub fn replace_token(token: String) -> Result<bool> {
+    let is_overridden = std::env::var_os("BERTH_TOKEN").is_some_and(|token| !token.is_empty());
+    let (Some(path), Some(old), false) = (path(), saved()?, is_overridden) else { return Ok(false) };
+    berth_controller::write_private(&path, &serde_json::to_vec(&Login { token, ..old })?)?;
+    Ok(true)
+}
+
 fn ask_for_token() -> Result<String> {
     let (mut token, input) = (String::new(), std::io::stdin());
     let modes = tcgetattr(&input).ok();

@@ -2,7 +2,7 @@
 
 use crate::failure::misuse;
 use anyhow::Result;
-use berth_agent::{Agent, Backend, Mask, PodConfig, PowerControl, host_name};
+use berth_agent::{Agent, Backend, Mask, PodConfig, PowerControl, Standing, host_name};
 use berth_spec::units;
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
@@ -51,11 +51,11 @@ pub struct NodeFlags {
     /// The most that is kept of one log: its head and its tail
     #[arg(long, env = "BERTH_LOG_CAP", default_value = "1GiB", value_name = "SIZE", value_parser = at_least_a_mebibyte)]
     log_cap: u64,
-    /// A larger output directory stays on the node, and isn't copied to the controller
+    /// The most that is copied to the controller of one output directory. The largest files stay on the node
     #[arg(long, env = "BERTH_OUTPUT_CAP", default_value = "1GiB", value_name = "SIZE", value_parser = at_least_a_mebibyte)]
     #[serde(default = "default_output_cap")]
     output_cap: u64,
-    /// Delete output directories this long after their job, such as 30d [default: as the controller does]
+    /// Delete output directories this long after their job has ended, such as 30d, unless they are the only copy [default: as the controller does]
     #[arg(long, env = "BERTH_RETAIN", value_name = "DURATION", value_parser = duration)]
     pub retain: Option<Duration>,
     /// A directory on which all of this machine's agents lock GPUs and ports. Nothing is written there
@@ -122,7 +122,7 @@ impl NodeFlags {
         }
     }
 
-    pub async fn open_agent(self, data_dir: PathBuf, pods: Option<PodConfig>) -> Result<Agent> {
+    pub async fn open_agent(self, data_dir: PathBuf, pods: Option<PodConfig>, standing: Standing) -> Result<Agent> {
         let (backend, power_control, flags) = (self.backend()?, self.power_control(), self.absolute()?);
         Agent::open(berth_agent::Config {
             name: flags.name.unwrap_or_else(host_name),
@@ -141,6 +141,7 @@ impl NodeFlags {
             retain: flags.retain,
             lock_dir: flags.lock_dir,
             pods,
+            standing,
         })
         .await
     }

@@ -103,10 +103,11 @@ fn rows(node: &v1::Node) -> Vec<Vec<String>> {
 }
 
 pub async fn list(as_json: bool) -> Result<()> {
-    let nodes = Client::connect()
-        .await?
-        .call(async |mut api| Ok(api.list_nodes(v1::ListNodesRequest {}).await?.into_inner().nodes))
-        .await?;
+    let list = async |mut api: crate::client::Api| Ok(api.list_nodes(v1::ListNodesRequest {}).await?.into_inner());
+    let v1::ListNodesResponse { nodes, warnings } = Client::connect().await?.call(list).await?;
+    for warning in warnings {
+        note(format!("warning: {warning}"));
+    }
     if as_json {
         output::json_array(&mut stdout(), nodes.iter().map(to_json))?;
     } else if nodes.is_empty() {

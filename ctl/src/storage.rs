@@ -1,8 +1,8 @@
 //! The flags that say where a cluster keeps its state, which the controller, `backup` and `restore` share.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use berth_controller::StorageConfig;
-use berth_controller::store::EtcdConfig;
+use berth_controller::store::{EtcdConfig, Password};
 use clap::Args;
 use std::path::PathBuf;
 
@@ -35,19 +35,18 @@ pub struct StorageFlags {
     /// That certificate's key
     #[arg(long, env = "BERTH_ETCD_KEY", value_name = "FILE", requires = "etcd_cert")]
     etcd_key: Option<PathBuf>,
-    /// Drop etcd's history, which is that of all its users
-    #[arg(long, env = "BERTH_ETCD_COMPACT", value_name = "BOOL", default_value = "true", num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set)]
-    etcd_compact: bool,
+    /// Drop etcd's history, which is that of all its users [default: only if Berth can see that it is the only one]
+    #[arg(long, env = "BERTH_ETCD_COMPACT", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set)]
+    etcd_compact: Option<bool>,
 }
 
 impl StorageFlags {
-    fn password(&self) -> Result<String> {
-        let Some(path) = &self.etcd_password_file else {
-            let missing = |_| crate::failure::misuse("--etcd-user needs BERTH_ETCD_PASSWORD or --etcd-password-file");
-            return std::env::var("BERTH_ETCD_PASSWORD").map_err(missing);
-        };
-        let text = std::fs::read_to_string(path).with_context(|| format!("can't read {}", path.display()))?;
-        Ok(text.trim_end_matches(['\r', '\n']).to_owned())
+    fn password(&self) -> Result<Password> {
+        if let Some(path) = &self.etcd_password_file {
+            return Ok(Password::InFile(path.clone()));
+        }
+        let missing = |_| crate::failure::misuse("--etcd-user needs BERTH_ETCD_PASSWORD or --etcd-password-file");
+        std::env::var("BERTH_ETCD_PASSWORD").map(Password::Given).map_err(missing)
     }
 
     pub fn config(self, data_dir: PathBuf) -> Result<StorageConfig> {

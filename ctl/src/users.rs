@@ -21,8 +21,12 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Revoke a user's token at once. Their jobs go on
+    /// Revoke a user's token at once. What runs goes on, and nothing more of their jobs starts
     Remove { name: String },
+    /// Replace a user's token, and print the new one. Their jobs stay theirs
+    Rotate { name: String },
+    /// Replace the admin token, and print the new one. Each controller writes it to its admin.token
+    RotateAdminToken,
     /// Replace the agents' join token, and print the new one. Jobs run on while agents wait for it
     RotateJoinToken,
 }
@@ -90,9 +94,23 @@ pub async fn users(command: Command) -> Result<()> {
                 change(Change::Remove, v1::User { name: name.clone(), ..Default::default() }).await?.live_jobs
             {
                 note(format!(
-                    "{name} still has {}: `ctl jobs` lists them, and `ctl cancel` ends them",
+                    "{name} still has {}, of which nothing more starts: `ctl jobs` lists them, and `ctl cancel` ends them",
                     plural(live, "live job")
                 ));
+            }
+        }
+        Command::Rotate { name } => {
+            output::line(change(Change::Rotate, v1::User { name, ..Default::default() }).await?.token)?
+        }
+        Command::RotateAdminToken => {
+            let request = v1::RotateAdminTokenRequest { key };
+            let rotate = async |mut api: Api| Ok(api.rotate_admin_token(request.clone()).await?.into_inner().token);
+            let token = client.call(rotate).await?;
+            output::line(&token)?;
+            if crate::login::replace_token(token)? {
+                note("your saved login has the new token; the old one no longer works");
+            } else if client.home().is_none() {
+                note("the old token no longer works: put the new one in BERTH_TOKEN");
             }
         }
         Command::List { json: true } => {

@@ -20,6 +20,7 @@ use tonic::transport::{Channel, Endpoint};
 
 /// The name in every controller's certificate. Identity comes from the CA, so any address may lead there.
 pub const SERVER_NAME: &str = "berth";
+const NOT_BERTH: &str = "what listens there isn't a Berth controller; a balancer or an ingress must pass TLS through";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long an address may take before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -131,8 +132,10 @@ impl Dialer {
                 Err(_) => continue,
             };
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(_)) => other_cluster = Some(address.clone()),
-                Some(_) => causes.push(format!("{address} (what listens there isn't a Berth controller)")),
+                Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
+                    other_cluster = Some(address.clone())
+                }
+                Some(_) => causes.push(format!("{address} ({NOT_BERTH})")),
                 None => {
                     causes.push(format!("{address} ({})", error.to_string().split(" (os").next().unwrap_or_default()))
                 }
@@ -144,7 +147,11 @@ impl Dialer {
     async fn open(&self, address: &str) -> io::Result<Channel> {
         let tcp = TcpStream::connect(address).await?;
         tcp.set_nodelay(true)?;
-        let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
+        // An ingress chooses its backend by this name. An IP address can't be sent as one.
+        let name = match ServerName::try_from(address.rsplit_once(':').unwrap_or_default().0) {
+            Ok(host @ ServerName::DnsName(_)) => host.to_owned(),
+            _ => ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?,
+        };
         // rustls would read 4 KiB at a time.
         let tcp = tokio::io::BufReader::with_capacity(64 << 10, tcp);
         let mut stream = Some(TokioIo::new(self.tls.connect(name, tcp).await?));
@@ -172,10 +179,13 @@ impl ServerCertVerifier for PinnedAuthority {
         &self,
         leaf: &CertificateDer<'_>,
         chain: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
+        _: &ServerName<'_>,
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        // The name goes first, since it tells another cluster's controller from a server that is none.
+        let name = &ServerName::try_from(SERVER_NAME).map_err(|_| CertificateError::NotValidForName)?;
+        rustls::client::verify_server_name(&rustls::server::ParsedCertificate::try_from(leaf)?, name)?;
         let authority = chain.iter().find(|certificate| fingerprint(certificate) == self.fingerprint);
         let mut roots = RootCertStore::empty();
         roots.add(authority.ok_or(CertificateError::UnknownIssuer)?.clone())?;

@@ -1,5 +1,6 @@
 //! The `berth.v1` gRPC API, the controller's stored records, and how to reach a controller.
 
+pub mod bounds;
 mod connect;
 mod token;
 pub mod trace;
@@ -18,6 +19,8 @@ pub const NOTHING_DONE: &str = "berth-nothing-done";
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// So that a chunk of a log is one frame.
 pub const MAX_FRAME_BYTES: u32 = 512 << 10;
+/// How long a shell waits for its user after a controller or its agent has gone.
+pub const SHELL_PATIENCE: std::time::Duration = std::time::Duration::from_secs(600);
 /// For gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.pb"));
 
@@ -83,6 +86,23 @@ impl v1::PointCounts {
 
     pub fn total(&self) -> u32 {
         self.by_state().iter().map(|(_, count)| count).sum()
+    }
+}
+
+impl v1::Attempt {
+    /// What it counts as in caps, fair share and usage.
+    pub fn charged_gpus(&self) -> u32 {
+        self.node_gpus.max(self.gpu_ids.len() as u32)
+    }
+
+    /// Its own, and that of its server, if it has one.
+    pub fn logs(&self) -> [v1::LogId; 2] {
+        [v1::LogId::run(self.id), v1::LogId::server(self.allocation)]
+    }
+
+    /// Whether the controller is sent all of its output directory.
+    pub fn ships_all_outputs(&self) -> bool {
+        self.has_outputs && self.outputs_left_out.is_empty()
     }
 }
 

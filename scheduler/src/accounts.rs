@@ -1,8 +1,12 @@
 //! Fair share: what each user has had lately, holds now, and may hold.
 
 use crate::Scheduler;
+use crate::fit::When;
 use crate::job::Job;
+use crate::node::Node;
 use crate::types::Owner;
+use berth_spec::Request;
+use std::sync::Arc;
 use std::time::Duration;
 
 const HALF_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -30,7 +34,14 @@ impl Account {
     }
 
     pub fn charge(&mut self, gpu_seconds: f64) {
-        self.used += gpu_seconds;
+        self.used = (self.used + gpu_seconds).max(0.0);
+    }
+}
+
+impl Node {
+    /// An exclusive job keeps others from all of the node's GPUs, so it counts as that many.
+    pub fn charge_for(&self, request: &Request) -> u32 {
+        if request.exclusive { request.gpus.max(self.info.gpus.len() as u32) } else { request.gpus }
     }
 }
 
@@ -47,10 +58,26 @@ impl Scheduler {
         self.accounts.get(owner).map_or(0, |account| (account.used_at(self.now) * 1e3) as u64)
     }
 
-    /// The owner's cap, if it keeps the lane from starting. Work without GPUs is never capped.
+    /// The fewest GPUs that it could count as, on any node that could run it.
+    pub(crate) fn least_charge(&self, request: &Arc<Request>) -> u32 {
+        if !request.exclusive {
+            return request.gpus;
+        }
+        let need = request.clone().into();
+        let able = self.nodes.values().filter(|node| node.fit(&need, When::Ever).is_ok());
+        able.map(|node| node.charge_for(request)).min().unwrap_or(request.gpus)
+    }
+
+    /// The owner's cap, if it keeps the lane from starting. Work that counts as no GPU is never capped.
     pub(crate) fn cap_in_the_way(&self, job: &Job, lane: usize) -> Option<u32> {
-        let gpus = job.lanes[lane].request.gpus;
+        self.accounts.get(&job.settings.owner)?.max_gpus?;
+        let gpus = self.least_charge(&job.lanes[lane].request);
         self.exceeded_cap(&job.settings.owner, gpus).filter(|_| gpus > 0)
+    }
+
+    pub(crate) fn is_within_cap(&self, job: &Job, request: &Request, node: &Node) -> bool {
+        let gpus = node.charge_for(request);
+        !request.exclusive || gpus == 0 || self.exceeded_cap(&job.settings.owner, gpus).is_none()
     }
 
     /// The owner's cap, if `more` GPUs would exceed it.

@@ -13,6 +13,8 @@ pub(crate) struct Allocation {
     pub node: NodeName,
     pub gpus: Vec<u32>,
     pub request: Arc<Request>,
+    /// What it counts as in caps and fair share.
+    pub charged_gpus: u32,
     /// The point that it runs, or ran last.
     pub point: PointId,
     pub attempt: Option<AttemptId>,
@@ -52,6 +54,7 @@ impl Allocation {
             stopping: self.stopping,
             preempted_by: self.preempted_by,
             fills_in: self.fills_in,
+            node_gpus: self.request.exclusive.then_some(self.charged_gpus),
         }
     }
 }
@@ -91,10 +94,16 @@ impl Scheduler {
             job.warm.insert(node.clone(), false);
         }
         job.allocations.insert(id);
+        let request = job.request_of(stands_for);
+        let charged_gpus = match self.allocations.get(&id) {
+            Some(earlier) => earlier.charged_gpus,
+            None => self.nodes.get(&node).map_or(0, |node| node.charge_for(&request)).max(gpus.len() as u32),
+        };
         let allocation = Allocation {
             node: node.clone(),
             gpus,
-            request: job.request_of(stands_for),
+            request,
+            charged_gpus,
             point,
             attempt: Some(attempt),
             warms_for,
@@ -108,11 +117,11 @@ impl Scheduler {
             server_ready: self.idle.remove(&id),
             since: now,
         };
-        let (owner, count) = (job.settings.owner.clone(), allocation.gpus.len() as u32);
+        let owner = job.settings.owner.clone();
         if self.allocations.insert(id, allocation).is_none() {
             let account = self.account(&owner);
-            account.held += count;
-            account.charge(age.as_secs_f64() * f64::from(count));
+            account.held += charged_gpus;
+            account.charge(age.as_secs_f64() * f64::from(charged_gpus));
         }
         self.attempts.insert(attempt, id);
         self.nodes
@@ -151,13 +160,21 @@ impl Scheduler {
         holders.filter(is_in_the_way).filter_map(left).max().unwrap_or_default()
     }
 
+    /// The other job whose reservation waits for this allocation to end.
+    pub fn awaited_by(&self, id: AllocationId) -> Option<JobId> {
+        let held = self.allocations.get(&id)?;
+        let node = self.nodes.get(&held.node)?;
+        let reserved = node.reservation?;
+        (reserved.job != held.point.job && reserved.usage.competes_with(held.usage(node))).then_some(reserved.job)
+    }
+
     /// Frees an allocation that has no attempt.
     pub(crate) fn release(&mut self, id: AllocationId) {
         if self.allocations.get(&id).is_none_or(|allocation| allocation.attempt.is_some()) {
             return;
         }
-        let Some(Allocation { node, point, gpus, .. }) = self.allocations.remove(&id) else { return };
-        self.account(&self.jobs[&point.job].settings.owner.clone()).held -= gpus.len() as u32;
+        let Some(Allocation { node, point, charged_gpus, .. }) = self.allocations.remove(&id) else { return };
+        self.account(&self.jobs[&point.job].settings.owner.clone()).held -= charged_gpus;
         self.idle.remove(&id);
         self.nodes.entry(node.clone()).and_modify(|node| _ = node.allocations.remove(&id));
         self.jobs.entry(point.job).and_modify(|job| _ = job.allocations.remove(&id));

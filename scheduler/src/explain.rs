@@ -28,22 +28,32 @@ pub struct Refusal {
 #[derive(Default)]
 pub struct Reasons(BTreeMap<(Need, Vec<bool>), String>);
 
+fn all_of_a_node(request: &Request) -> &'static str {
+    if request.exclusive { ", as `exclusive` counts all of a node's" } else { "" }
+}
+
 impl Scheduler {
+    fn refusal_by_cap(&self, plan: &Plan, owner: &Owner) -> Option<Refusal> {
+        let most = self.accounts.get(owner)?.max_gpus?;
+        let charges = plan.lanes().iter().map(|lane| Arc::new(Request::clone(&lane.request)));
+        let (gpus, request) =
+            charges.map(|request| (self.least_charge(&request), request)).find(|(gpus, _)| *gpus > most)?;
+        let (field, way_out) =
+            if request.gpus > most { ("gpus", "ask for fewer") } else { ("exclusive", "remove `exclusive`") };
+        Some(Refusal {
+            field,
+            message: format!(
+                "this job needs {} at once{}, but {owner} may hold only {most}",
+                plural(gpus, "GPU"),
+                all_of_a_node(&request)
+            ),
+            hint: format!("{way_out}, or ask the admin to raise `--max-gpus`"),
+        })
+    }
+
     pub fn refusal(&self, plan: &Arc<Plan>, settings: &Settings) -> Option<Refusal> {
-        let widest = plan.lanes().iter().map(|lane| lane.request.gpus).max().unwrap_or_default();
-        if let Some(most) =
-            self.accounts.get(&settings.owner).and_then(|account| account.max_gpus).filter(|most| widest > *most)
-        {
-            let message = format!(
-                "this job needs {} at once, but {} may hold only {most}",
-                plural(widest, "GPU"),
-                settings.owner
-            );
-            return Some(Refusal {
-                field: "gpus",
-                message,
-                hint: "ask for fewer, or ask the admin to raise `--max-gpus`".to_owned(),
-            });
+        if let Some(refusal) = self.refusal_by_cap(plan, &settings.owner) {
+            return Some(refusal);
         }
         if self.nodes.is_empty() {
             let hint = "start `ctl agent` on a node, or queue the job anyway with `--allow-unplaceable`".to_owned();
@@ -105,7 +115,7 @@ impl Scheduler {
         let point = point.or(queued).or_else(|| job.points().find(is_pending)).filter(is_pending)?;
         let lane = job.plan.lane_of(point);
         let warming = self.warming_nodes(job).map(|node| node.to_string());
-        let (owner, gpus) = (&job.settings.owner, job.lanes[lane].request.gpus);
+        let (owner, request) = (&job.settings.owner, &job.lanes[lane].request);
         let on_reserved =
             self.reserved_nodes.iter().flat_map(|name| &self.nodes[name].allocations).map(|id| &self.allocations[id]);
         let mut victims = on_reserved.filter(|held| held.preempted_by == Some(id)).map(|held| held.point.job);
@@ -127,8 +137,9 @@ impl Scheduler {
             format!("`max_parallel` is {}, and that many are running", job.allocations.len())
         } else if let Some(most) = self.cap_in_the_way(job, lane) {
             format!(
-                "needs {}, but {owner} has {} of the {most} allowed",
-                plural(gpus, "GPU"),
+                "needs {}{}, but {owner} has {} of the {most} allowed",
+                plural(self.least_charge(request), "GPU"),
+                all_of_a_node(request),
                 self.accounts[owner].held
             )
         } else if let Some(victim) = victims.next() {

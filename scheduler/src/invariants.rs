@@ -28,7 +28,7 @@ impl Scheduler {
         }
         for (owner, account) in &self.accounts {
             let own = self.allocations.values().filter(|held| self.jobs[&held.point.job].settings.owner == *owner);
-            assert_eq!(own.map(|held| held.gpus.len() as u32).sum::<u32>(), account.held);
+            assert_eq!(own.map(|held| held.charged_gpus).sum::<u32>(), account.held);
         }
         for job in self.jobs.values() {
             let attempts = job.allocations.iter().map(|id| &self.allocations[id]).filter(|held| held.attempt.is_some());

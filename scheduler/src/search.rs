@@ -123,7 +123,11 @@ impl Scheduler {
                     continue;
                 }
             }
-            let Some(fit) = allowed(node).then(|| fit(node)).flatten() else { continue };
+            let Some(fit) =
+                (allowed(node) && self.is_within_cap(job, &need.request, node)).then(|| fit(node)).flatten()
+            else {
+                continue;
+            };
             let rank = (fit.avoided, failed_starts.iter().any(|(name, _)| *name == node.name), fit, &node.name);
             (best, found) = (best.filter(|(other, _)| *other < rank).or(Some((rank, node))), found + 1);
         }

@@ -231,4 +231,6 @@ pub struct Holding {
     pub preempted_by: Option<JobId>,
     /// Whether it has reserved GPUs only because its timeout ends it in time.
     pub fills_in: bool,
+    /// All of the node's, if it is exclusive.
+    pub node_gpus: Option<u32>,
 }

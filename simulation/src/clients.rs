@@ -81,11 +81,14 @@ impl Clients {
             let target = v1::Target { job, point: common.one_in(2).then(|| common.random.u32(1..=4)) };
             let is_retry = common.one_in(2);
             common.tell(|| format!("{} {target}", if is_retry { "retry" } else { "cancel" }));
-            let command = match is_retry {
-                true => Command::Retry(Role::Admin, target, format!("retry at {:?}", common.now), oneshot::channel().0),
-                false => Command::Cancel(Role::Admin, target, oneshot::channel().0),
-            };
-            controller.call(|_| Some(command));
+            controller.call(|storage| {
+                if !is_retry {
+                    return Some(Command::Cancel(Role::Admin, target, oneshot::channel().0));
+                }
+                let retry =
+                    at_once(storage.prepare_retry(Role::Admin, target, format!("retry at {:?}", common.now))).ok()?;
+                Some(Command::Retry(retry.into(), oneshot::channel().0))
+            });
         }
     }
 

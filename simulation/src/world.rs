@@ -207,7 +207,8 @@ fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
     };
     let (mut deposed, mut successor) = (elect(), elect());
     at_once(successor.step(vec![submit("request 1", r#"{"run": "x", "sweep": {"n": ["1", "2"]}}"#)], now)).unwrap();
-    let retry = Command::Retry(Role::Admin, v1::Target { job: 1, point: None }, "b".into(), channel().0);
+    let retry = at_once(common.storage().prepare_retry(Role::Admin, v1::Target { job: 1, point: None }, "b".into()));
+    let retry = Command::Retry(retry.unwrap().into(), channel().0);
     assert!(at_once(deposed.step(vec![retry], now)).is_err());
     assert_eq!(deposed.scheduler().pending_points(berth_scheduler::JobId(1)), 0);
 }

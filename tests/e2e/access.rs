@@ -3,7 +3,8 @@
 use crate::assert_has;
 use berth_proto::v1::{SubmitRequest, cluster_client::ClusterClient};
 use berth_proto::{Dialer, Token};
-use berth_tests::{Cluster, free_address};
+use berth_tests::{Cluster, free_address, has_program, wait_until};
+use std::net::{TcpListener, TcpStream};
 
 #[track_caller]
 fn assert_one_line(said: String, part: &str) {
@@ -17,7 +18,7 @@ fn a_wrong_address_or_token_gets_one_clear_line() {
     let jobs_with = |variables: String| cluster.fails(1, &format!("{variables} ctl jobs"));
     let mut forged = Token::parse(&cluster.variables["BERTH_TOKEN"]).unwrap();
     forged.secret[0] ^= 1;
-    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     assert_one_line(jobs_with(format!("BERTH_ADDR={}", free_address())), "can't reach the controller");
     assert_one_line(jobs_with(format!("BERTH_ADDR={}", silent.local_addr().unwrap())), "no answer within 3 s");
     assert_one_line(jobs_with("BERTH_ADDR=localhost".into()), "write HOST:PORT");
@@ -64,5 +65,37 @@ async fn a_submit_that_is_sent_twice_makes_one_job_even_across_a_restart() {
     assert_has(
         submit("third key", r#"{"run": "true", "sweep": {"PATH": 1}}"#).await.unwrap_err().message(),
         "overwrite `PATH`",
+    );
+}
+
+#[test]
+fn an_ingress_is_told_the_hosts_name_and_a_balancer_that_ends_tls_is_blamed() {
+    let cluster = Cluster::new(None);
+    let ingress = TcpListener::bind("127.0.0.1:0").unwrap();
+    let command = format!("env BERTH_ADDR=localhost:{} ctl jobs", ingress.local_addr().unwrap().port());
+    let mut client = cluster.spawn("said", &command);
+    let (mut outside, _) = ingress.accept().unwrap();
+    let mut hello = [0; 4096];
+    let length = outside.peek(&mut hello).unwrap();
+    assert!(hello[..length].windows(11).any(|name| name == b"\0\tlocalhost"));
+    let mut inside = TcpStream::connect(&cluster.variables["BERTH_ADDR"]).unwrap();
+    let (mut from, mut to) = (inside.try_clone().unwrap(), outside.try_clone().unwrap());
+    std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+    std::thread::spawn(move || std::io::copy(&mut outside, &mut inside));
+    assert_eq!(client.wait(), Some(0));
+
+    if !has_program("openssl") {
+        return;
+    }
+    let address = free_address();
+    cluster.ok(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=balancer -keyout key -out cert",
+    );
+    let balancer =
+        cluster.spawn("balancer.log", &format!("openssl s_server -www -alpn h2 -key key -cert cert -accept {address}"));
+    wait_until("it listens", || balancer.log().contains("ACCEPT"));
+    assert_one_line(
+        cluster.fails(1, &format!("BERTH_ADDR={address} ctl jobs")),
+        "a balancer or an ingress must pass TLS through",
     );
 }

@@ -125,3 +125,38 @@ fn a_port_on_which_the_job_does_not_listen_is_refused_also_on_the_node_itself() 
     let _connection = std::net::TcpStream::connect(format!("127.0.0.1:{port}")).unwrap();
     wait_until("it says why", || cluster.read("said").contains("nothing listens on port"));
 }
+
+#[test]
+fn a_shell_lives_through_restarts_of_the_controller_and_the_agent() {
+    let mut cluster = Cluster::simulated(1);
+    // The terminal borrows the cluster, so the daemons are taken out of it.
+    let placeholder = cluster.spawn("none", "true");
+    let mut daemons = [cluster.agents.remove(0), std::mem::replace(&mut cluster.controller, placeholder)];
+    let Some(terminal) = Terminal::open(&cluster) else { return };
+    terminal.enter("SHELL=/bin/bash ctl shell; echo status $?");
+    terminal.enter("kept=4; echo in $BERTH_JOB_ID");
+    terminal.await_text("in 1");
+    for (round, daemon) in [1, 0, 0, 1].into_iter().enumerate() {
+        daemons[daemon].restart();
+        terminal.await_text("attached again");
+        terminal.enter(&format!("printf '\\033[2J\\033[H'; echo round $((kept + {round}))"));
+        terminal.await_text(&format!("round {}", 4 + round));
+    }
+    terminal.enter("exit $kept");
+    terminal.await_text("status 4");
+    assert_eq!(cluster.gpu_states(), "free");
+}
+
+#[test]
+fn a_shell_on_pipes_does_too_and_still_sees_the_end_of_its_input() {
+    let mut cluster = Cluster::simulated(1);
+    let feed = "echo 'echo > begun'; until [ -e go ]; do sleep 0.02; done; echo 'echo after'";
+    cluster.write("feed", &format!("({feed}) | SHELL=/bin/sh ctl shell"));
+    let mut shell = cluster.spawn("said", "bash feed");
+    cluster.await_line("begun");
+    cluster.agents[0].restart();
+    wait_until("it is back", || cluster.read("said").contains("attached again"));
+    cluster.write("go", "");
+    assert_eq!(shell.wait(), Some(0));
+    assert_has(cluster.read("said"), "after");
+}

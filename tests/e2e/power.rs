@@ -183,3 +183,19 @@ fn energy_is_counted_through_a_restart_of_the_agent_unless_the_run_ends_meanwhil
         assert_has(&row["warnings"], "peaks weren't measured");
     }
 }
+
+#[test]
+fn a_gpu_whose_earlier_limit_a_power_cut_has_lost_gets_the_cards_default() {
+    for emptied in ["../a/allocations/*.settings", "../a/allocations/*"] {
+        let mut job = start("", "true");
+        job.cluster.agents[0].kill();
+        job.kill_supervisor();
+        job.cluster.ok(&format!("truncate -s 0 {emptied}"));
+        job.cluster.agents[0].restart();
+        assert_has(
+            &job.cluster.results("1")[0]["warnings"],
+            "limit of GPU 1 is unknown, so it gets the card's default of 350 W",
+        );
+        assert_eq!(job.cluster.ok("cat $NVML/*/limit_mw $NVML/*/clock_mhz | xargs"), "350000 350000 1410 1410");
+    }
+}

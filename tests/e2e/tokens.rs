@@ -14,7 +14,7 @@ const CLIENTS: &[&str] = &["admin", "owner", "other user"];
 const AGENTS: &[&str] = &["join"];
 
 /// Those that change the cluster come last.
-const CALLS: [(&str, &[&str]); 29] = [
+const CALLS: [(&str, &[&str]); 31] = [
     ("FindJob", CLIENTS),
     ("WatchCluster", CLIENTS),
     ("GetJob", CLIENTS),
@@ -35,6 +35,7 @@ const CALLS: [(&str, &[&str]); 29] = [
     ("UploadOutputs", AGENTS),
     ("ReadSnapshot", AGENTS),
     ("Tunnel", AGENTS),
+    ("FindPrunable", AGENTS),
     ("Submit", CLIENTS),
     ("UpdateJob", OWNER),
     ("Cancel", OWNER),
@@ -44,6 +45,7 @@ const CALLS: [(&str, &[&str]); 29] = [
     ("RemoveNode", ADMIN),
     ("ChangeUser", ADMIN),
     ("RotateJoinToken", ADMIN),
+    ("RotateAdminToken", ADMIN),
 ];
 
 async fn first<T>(response: Result<Response<Streaming<T>>, Status>) -> Result<(), Status> {
@@ -103,6 +105,8 @@ async fn call(name: &str, connection: Connection) -> Result<(), Status> {
             api.change_user(v1::ChangeUserRequest { change, user, key }).await.map(drop)
         }
         "RotateJoinToken" => api.rotate_join_token(v1::RotateJoinTokenRequest { key }).await.map(drop),
+        "RotateAdminToken" => api.rotate_admin_token(v1::RotateAdminTokenRequest { key }).await.map(drop),
+        "FindPrunable" => agents.find_prunable(v1::FindPrunableRequest::default()).await.map(drop),
         _ => unreachable!(),
     }
 }
@@ -136,7 +140,7 @@ async fn a_call_without_the_right_token_is_refused_and_changes_nothing() {
         connections.push((kind, Dialer::new(&cluster.variables["BERTH_ADDR"], &token).unwrap().dial().await.unwrap()));
     }
     let state = || {
-        cluster.ok("ctl jobs --all --json; ctl users list; ctl nodes --json | grep -o '\"state\": *\"[a-z]*'; cat ../controller/join.token")
+        cluster.ok("export BERTH_TOKEN=$(cat ../controller/admin.token); echo $BERTH_TOKEN; ctl jobs --all --json; ctl users list; ctl nodes --json | grep -o '\"state\": *\"[a-z]*'; cat ../controller/join.token")
     };
     let before = state();
     for are_allowed in [false, true] {

@@ -135,6 +135,7 @@ int nvmlDeviceGetClockInfo(Device gpu, int clock, unsigned *out) { (void)clock; 
 int nvmlDeviceSetGpuLockedClocks(Device gpu, unsigned least, unsigned most) { return (void)least, set(gpu, "clock_mhz", most); }
 int nvmlDeviceResetGpuLockedClocks(Device gpu) { return set(gpu, "clock_mhz", TOP_CLOCK); }
 int nvmlDeviceGetPowerManagementLimit(Device gpu, unsigned *out) { ANSWER(number(gpu, "limit_mw", DEFAULT_MW)); }
+int nvmlDeviceGetPowerManagementDefaultLimit(Device gpu, unsigned *out) { ANSWER(DEFAULT_MW); }
 int nvmlDeviceGetEnforcedPowerLimit(Device gpu, unsigned *out) { return nvmlDeviceGetPowerManagementLimit(gpu, out); }
 
 int nvmlDeviceGetPowerManagementLimitConstraints(Device gpu, unsigned *least, unsigned *out) {

@@ -1,6 +1,7 @@
 //! A real etcd of one member.
 
-use crate::{Daemon, free_address, has_program, wait_until};
+use crate::{Daemon, free_address, has_program, installed, wait_until};
+use std::path::Path;
 use std::process::Command;
 use tempfile::TempDir;
 
@@ -17,12 +18,22 @@ impl Etcd {
         Etcd::start_with("http", &[])
     }
 
+    /// 3.5.30 or later, where the system's is 3.4.
+    pub fn start_newer(scheme: &str, variables: &[(&str, String)]) -> Option<Etcd> {
+        Etcd::run(&installed("newer/usr/bin/etcd")?, scheme, variables)
+    }
+
     /// `variables` go to both `etcd` and `etcdctl`.
     pub fn start_with(scheme: &str, variables: &[(&str, String)]) -> Option<Etcd> {
-        (has_program("etcd") && has_program("etcdctl")).then_some(())?;
+        has_program("etcd").then_some(())?;
+        Etcd::run("etcd".as_ref(), scheme, variables)
+    }
+
+    fn run(program: &Path, scheme: &str, variables: &[(&str, String)]) -> Option<Etcd> {
+        has_program("etcdctl").then_some(())?;
         let (dir, url, peer) =
             (TempDir::new().unwrap(), format!("{scheme}://{}", free_address()), format!("http://{}", free_address()));
-        let mut command = Command::new("etcd");
+        let mut command = Command::new(program);
         let variables: Vec<_> = variables.iter().map(|(name, value)| (name.to_string(), value.clone())).collect();
         command.envs(variables.clone()).arg("--data-dir").arg(dir.path().join("data"));
         command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url, "--listen-peer-urls", &peer]);

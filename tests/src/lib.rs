@@ -4,7 +4,9 @@ mod cluster;
 mod collector;
 mod daemon;
 mod disk;
+mod docker;
 mod etcd;
+mod fake_s3;
 mod image;
 mod kubernetes;
 mod network;
@@ -18,7 +20,9 @@ pub use cluster::Cluster;
 pub use collector::{Collector, installed};
 pub use daemon::Daemon;
 pub use disk::SmallDisk;
+pub use docker::Engine;
 pub use etcd::Etcd;
+pub use fake_s3::{FakeS3, Mood};
 pub use image::Image;
 pub use kubernetes::{BerthImage, Kubernetes};
 pub use network::{Host, Network};
@@ -100,4 +104,18 @@ pub fn files_under(directory: &Path) -> Vec<PathBuf> {
     entries
         .flat_map(|entry| if entry.path().is_dir() { files_under(&entry.path()) } else { vec![entry.path()] })
         .collect()
+}
+
+/// The files under a directory that have `text` in them.
+pub fn files_with(directory: &Path, text: &str) -> Vec<String> {
+    let found =
+        std::process::Command::new("grep").args(["-rlF", "-D", "skip", "--", text]).arg(directory).output().unwrap();
+    String::from_utf8_lossy(&found.stdout).lines().map(str::to_owned).collect()
+}
+
+/// A line of `/proc/PID/status`, such as `VmHWM`.
+pub fn memory_mib(pid: u32, line: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let kib = status.lines().find_map(|found| found.strip_prefix(line)?.split_whitespace().nth(1)?.parse::<u64>().ok());
+    kib.unwrap() >> 10
 }

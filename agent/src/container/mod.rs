@@ -5,6 +5,8 @@
 
 mod engine;
 mod mounts;
+mod outage;
+mod output;
 mod proxy;
 
 pub use engine::{engine_version, image_variables};
@@ -42,6 +44,8 @@ pub struct Container {
     pub name: String,
     /// Whether it runs already, and the command is one more process in it.
     pub is_running: bool,
+    /// Whether a user is on the other end of its streams.
+    pub has_user: bool,
     pub image: String,
     pub command: Vec<String>,
     pub task_directory: PathBuf,
@@ -63,6 +67,7 @@ pub struct Ending {
     pub end: End,
     pub duration: Option<Duration>,
     pub ran_out_of_memory: bool,
+    pub warning: Option<String>,
     is_removed: bool,
 }
 

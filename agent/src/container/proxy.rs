@@ -1,6 +1,8 @@
 //! The process that stands for a container, or for one more command in it.
 
 use super::engine::{self, explain, has_status};
+use super::outage::Outages;
+use super::output::{self, OutputPipe};
 use super::{Container, ENDING_FILE, Ending, PASSED_ON, REQUEST, mounts};
 use crate::directory::write_json;
 use crate::processes::{self, Process};
@@ -11,7 +13,8 @@ use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::exec::{ResizeExecOptions, StartExecOptions, StartExecResults};
 use bollard::models::ExecConfig;
 use bollard::query_parameters::{
-    AttachContainerOptions, CreateContainerOptions, KillContainerOptions, ResizeContainerTTYOptions,
+    AttachContainerOptions, ContainerArchiveInfoOptions, CreateContainerOptions, KillContainerOptions,
+    ResizeContainerTTYOptions,
 };
 use futures_util::TryStreamExt;
 use rustix::process::Signal;
@@ -26,6 +29,8 @@ const START_PATIENCE: Duration = Duration::from_secs(10);
 /// A sequence that nobody types, in place of Ctrl-P Ctrl-Q.
 const DETACH_KEYS: &str = "ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-@";
 
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
 const KILLED: i64 = 137;
 
 struct Proxy {
@@ -33,6 +38,8 @@ struct Proxy {
     container: Container,
     is_terminal: bool,
     exec: Option<String>,
+    /// `None` if the output comes through the engine.
+    output: Option<OutputPipe>,
 }
 
 /// With a name, it only removes that container. Gives the exit status.
@@ -59,13 +66,14 @@ async fn stand_for(container: Container) -> Result<u8> {
         end: End::NotStarted { reason, exit_code: None },
         duration: None,
         ran_out_of_memory: false,
+        warning: None,
         is_removed: true,
     };
     let (file, is_terminal) = (container.task_directory.join(ENDING_FILE), std::io::stdin().is_terminal());
     let ending = match engine::connect().await {
         Err(reason) => not_started(reason),
         Ok(docker) => {
-            let mut proxy = Proxy { docker, container, is_terminal, exec: None };
+            let mut proxy = Proxy { docker, container, is_terminal, exec: None, output: None };
             let ending = proxy.run().await.unwrap_or_else(not_started);
             Ending {
                 is_removed: !proxy.container.is_running && remove(&proxy.docker, &proxy.container.name).await.is_ok(),
@@ -89,7 +97,14 @@ fn kills_for_memory_on_the_node() -> Option<u64> {
 }
 
 impl Proxy {
-    async fn start_container(&self, env: Vec<String>) -> Result<AttachContainerResults, String> {
+    async fn attach(&self) -> Result<AttachContainerResults, String> {
+        let detach_keys = Some(DETACH_KEYS.to_owned());
+        let options =
+            AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, logs: false, detach_keys };
+        self.docker.attach_container(&self.container.name, Some(options)).await.map_err(explain)
+    }
+
+    async fn start_container(&mut self, env: Vec<String>) -> Result<AttachContainerResults, String> {
         let (docker, name) = (&self.docker, &self.container.name);
         let mut prepared = mounts::prepare(&self.container)?;
         if prepared.workdir.is_none() {
@@ -99,11 +114,20 @@ impl Proxy {
         }
         let body = engine::describe(&self.container, &prepared, env, self.is_terminal);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        docker.create_container(Some(options), body).await.map_err(explain)?;
-        let detach_keys = Some(DETACH_KEYS.to_owned());
-        let options =
-            AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, logs: false, detach_keys };
-        let streams = docker.attach_container(name, Some(options)).await.map_err(explain)?;
+        if !self.container.has_user {
+            let pipe = OutputPipe::make(&self.container.task_directory)
+                .map_err(|error| format!("can't make a pipe: {error}"))?;
+            docker.create_container(Some(options.clone()), pipe.redirect(body.clone())).await.map_err(explain)?;
+            let shell = ContainerArchiveInfoOptions { path: output::SHELL.to_owned() };
+            match docker.get_container_archive_info(name, Some(shell)).await {
+                Ok(_) => self.output = Some(pipe),
+                Err(_) => engine::remove(docker, name).await?,
+            }
+        }
+        if self.output.is_none() {
+            docker.create_container(Some(options), body).await.map_err(explain)?;
+        }
+        let streams = self.attach().await?;
         docker.start_container(name, None).await.map_err(explain)?;
         mounts::unpin(name);
         Ok(streams)
@@ -172,16 +196,53 @@ impl Proxy {
     }
 
     /// Its exit status, and whether it ran out of memory; `None` while it runs.
-    async fn status(&self) -> Result<Option<(i64, bool)>, String> {
+    async fn status(&self, outages: &Outages<'_>) -> Result<Option<(i64, bool)>, String> {
         if let Some(id) = &self.exec {
             return Ok(self.docker.inspect_exec(id).await.map_err(explain)?.exit_code.map(|status| (status, false)));
         }
-        let state =
-            self.docker.inspect_container(&self.container.name, None).await.map_err(explain)?.state.unwrap_or_default();
-        Ok(state
-            .exit_code
-            .filter(|_| state.running != Some(true))
-            .map(|status| (status, state.oom_killed == Some(true))))
+        let state = outages.state().await?;
+        let status = state.exit_code.filter(|_| state.running != Some(true));
+        Ok(status.map(|status| (status, state.oom_killed == Some(true))))
+    }
+
+    /// Copies the streams until the command has ended, and attaches again after a restart of the engine.
+    async fn follow(&self, mut streams: AttachContainerResults, outages: &Outages<'_>) -> Result<(i64, bool), String> {
+        let mut stdin = tokio::io::stdin();
+        loop {
+            let AttachContainerResults { output, mut input } = streams;
+            let copy = async |part| {
+                let _ = match part {
+                    LogOutput::StdErr { message } => std::io::stderr().write_all(&message),
+                    part => std::io::stdout().write_all(&part.into_bytes()).and_then(|()| std::io::stdout().flush()),
+                };
+                Ok(())
+            };
+            let feed = async {
+                let _ = tokio::io::copy(&mut stdin, &mut input).await;
+                let _ = input.shutdown().await;
+                std::future::pending().await
+            };
+            tokio::select! {
+                _ = output.try_for_each(copy) => {}
+                () = feed => {}
+            }
+            let mut pause = Duration::from_millis(5);
+            streams = loop {
+                if let Some(status) = self.status(outages).await? {
+                    return Ok(status);
+                }
+                tokio::time::sleep(pause).await;
+                pause = (pause * 2).min(LONGEST_PAUSE);
+                // With the pipe, the engine's streams have nothing more to give, but their end tells of the container's.
+                if self.exec.is_none()
+                    && outages.has_happened.get()
+                    && let Ok(streams) = self.attach().await
+                    && self.status(outages).await?.is_none()
+                {
+                    break streams;
+                }
+            };
+        }
     }
 
     async fn run(&mut self) -> Result<Ending, String> {
@@ -199,29 +260,15 @@ impl Proxy {
         let (stop_signal, mut resizes) = (self.container.stop_signal, listen(SignalKind::window_change())?);
         // Before the start: the engine would go on to make a container that nobody removes.
         let mut stops = listen(SignalKind::from_raw(stop_signal)).or_else(|_| listen(SignalKind::terminate()))?;
-        let AttachContainerResults { output, mut input } =
+        let streams =
             if self.container.is_running { self.start_exec(env).await? } else { self.start_container(env).await? };
         let began = Instant::now();
         tell_supervisor(SIGNAL_OF_START);
-        tokio::spawn(
-            async move { tokio::io::copy(&mut tokio::io::stdin(), &mut input).await.and(input.shutdown().await) },
-        );
-        let until_the_end = async {
-            let copy = async |part| {
-                let _ = match part {
-                    LogOutput::StdErr { message } => std::io::stderr().write_all(&message),
-                    part => std::io::stdout().write_all(&part.into_bytes()).and_then(|()| std::io::stdout().flush()),
-                };
-                Ok(())
-            };
-            output.try_for_each(copy).await.map_err(explain)?;
-            let mut pause = Duration::from_millis(5);
-            loop {
-                match self.status().await? {
-                    Some(status) => return Ok::<_, String>(status),
-                    None => tokio::time::sleep(pause).await,
-                }
-                pause = (pause * 2).min(Duration::from_millis(500));
+        let outages = Outages::new(&self.docker, &self.container.name).await;
+        let copy_output = async {
+            match &self.output {
+                Some(pipe) => pipe.copy_forever().await,
+                None => std::future::pending().await,
             }
         };
         let pass_on_signals = async {
@@ -233,18 +280,30 @@ impl Proxy {
                 }
             }
         };
-        let (status, ran_out_of_memory) = tokio::select! {
-            status = until_the_end => status?,
+        let status = tokio::select! {
+            status = self.follow(streams, &outages) => status,
+            never = outages.watch(|| tell_supervisor(SIGNAL_OF_EXIT)) => match never {},
             never = pass_on_signals => never,
+            never = copy_output => match never {},
         };
+        let duration = outages.ended_at.get().unwrap_or_else(Instant::now) - began;
+        let may_lack_output = outages.has_happened.get() && self.output.is_none() && !self.container.has_user;
+        if let Some(pipe) = self.output.take() {
+            pipe.copy_the_rest();
+        }
         tell_supervisor(SIGNAL_OF_EXIT);
         // The engine misses the kill if the container is gone too soon after it.
-        let ran_out_of_memory =
-            ran_out_of_memory || (status == KILLED && kills_for_memory_on_the_node() > earlier_kills);
+        let ran_out_of_memory = status.as_ref().is_ok_and(|(status, is_known)| {
+            *is_known || (*status == KILLED && kills_for_memory_on_the_node() > earlier_kills)
+        });
         Ok(Ending {
-            end: End::Exited(status as i32),
-            duration: Some(began.elapsed()),
+            end: status.map_or_else(End::Lost, |(status, _)| End::Exited(status as i32)),
+            duration: outages.knows_the_end().then_some(duration),
             ran_out_of_memory,
+            warning: may_lack_output.then(|| {
+                "Docker restarted, and the log may lack what was printed meanwhile, since the image has no /bin/sh"
+                    .to_owned()
+            }),
             is_removed: false,
         })
     }

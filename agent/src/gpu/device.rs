@@ -109,6 +109,8 @@ pub trait Device: Send + Sync {
     }
     /// The limit that was set, which may not be the one enforced.
     fn power_limit_mw(&self) -> DriverResult<Option<u32>>;
+    /// The card's own.
+    fn default_power_limit_mw(&self) -> DriverResult<Option<u32>>;
     fn set_power_limit_mw(&self, limit: u32) -> DriverResult<()>;
     fn lock_clock_mhz(&self, clock: Option<u32>) -> DriverResult<()>;
 }

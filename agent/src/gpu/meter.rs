@@ -26,6 +26,8 @@ struct Probe {
     gpu: Arc<Gpu>,
     owner: Owner,
     tally: Arc<Mutex<Tally>>,
+    /// When the last look in the tally was taken. One that counted twice would make a stranger of a passing process.
+    counted: Arc<Mutex<Option<Instant>>>,
 }
 
 pub struct Meter {
@@ -65,7 +67,11 @@ pub struct Conditions {
 }
 
 impl Probe {
-    fn add_reading(&self, at: Duration, reading: &Reading) {
+    fn add_look(&self, taken: Instant, reading: &Reading) {
+        if lock(&self.counted).replace(taken) == Some(taken) {
+            return;
+        }
+        let at = time_since_boot().saturating_sub(taken.elapsed());
         let listed: Vec<GpuProcess> = reading.processes.iter().filter(|it| !self.all.is_ignored(it)).copied().collect();
         let mut tally = lock(&self.tally);
         tally.add_gauges(at, reading);
@@ -79,7 +85,7 @@ impl Probe {
             if tokio::time::timeout_at(due, looks.changed()).await.is_ok() {
                 let look = looks.borrow_and_update().clone();
                 if let Some((at, reading)) = look {
-                    self.add_reading(time_since_boot().saturating_sub(at.elapsed()), &reading);
+                    self.add_look(at, &reading);
                 }
                 continue;
             }
@@ -121,8 +127,9 @@ impl Probe {
     /// Catches a stranger who came in the last second, and the job's own processes that are still going.
     async fn list_processes(&self) {
         if let Ok(reading) = self.gpu.call(|device| device.read()).await {
-            self.add_reading(time_since_boot(), &reading);
-            self.gpu.latest.send_replace(Some((Instant::now(), reading)));
+            let taken = Instant::now();
+            self.add_look(taken, &reading);
+            self.gpu.latest.send_replace(Some((taken, reading)));
         }
     }
 }
@@ -130,8 +137,13 @@ impl Probe {
 impl Meter {
     /// It samples from now on, but has no window yet.
     pub fn start(all: &Arc<Gpus>, gpus: &[Arc<Gpu>], owner: &Owner) -> Meter {
-        let probe =
-            |gpu: &Arc<Gpu>| Probe { all: all.clone(), gpu: gpu.clone(), owner: owner.clone(), tally: Arc::default() };
+        let probe = |gpu: &Arc<Gpu>| Probe {
+            all: all.clone(),
+            gpu: gpu.clone(),
+            owner: owner.clone(),
+            tally: Arc::default(),
+            counted: Arc::default(),
+        };
         let probes: Vec<Probe> = gpus.iter().map(probe).collect();
         let _samplers = match all.is_simulated() {
             true => JoinSet::new(),

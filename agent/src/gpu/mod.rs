@@ -23,9 +23,9 @@ pub use occupancy::Verdict;
 pub use settings::restore_settings;
 pub use tally::Owner;
 
-use crate::locks::{Locks, gpu_offset};
+use crate::locks::{Locks, gpu_offset, offer_offset};
 use crate::processes::Process;
-use crate::{Config, lock};
+use crate::{Config, Standing, lock};
 use anyhow::{Result, anyhow, bail};
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{GpuReading, NodeStatus};
@@ -110,9 +110,26 @@ impl Gpus {
             tracing::info!("{said}");
         }
         let gpus = Gpus { config, offer, states: Mutex::default(), locks, news };
+        gpus.announce_offer();
         gpus.load_unrestored();
         gpus.load_faults();
         Ok(Arc::new(gpus))
+    }
+
+    fn offer_offsets(&self) -> Vec<i64> {
+        let offer = lock(&self.offer);
+        let real = offer.gpus.iter().filter(|gpu| offer.vendor != Vendor::Simulated && !gpu.info.uuid.is_empty());
+        real.map(|gpu| offer_offset(&gpu.info.uuid)).collect()
+    }
+
+    fn announce_offer(&self) {
+        if self.config.standing == Standing::Shared {
+            let _ = self.locks.share(&self.offer_offsets());
+        }
+    }
+
+    pub fn are_any_a_shared_clusters(&self) -> bool {
+        self.offer_offsets().into_iter().any(|offset| self.locks.is_claimed_by_another(offset))
     }
 
     pub fn vendor(&self) -> Vendor {
@@ -267,6 +284,7 @@ impl Gpus {
             let _watchers = JoinSet::<()>::from_iter(gpus.into_iter().map(|gpu| (self.clone(), gpu)).map(watch_one));
             let offer = self.discover_a_change().await;
             *lock(&self.offer) = offer;
+            self.announce_offer();
             self.news.notify_one();
         }
     }

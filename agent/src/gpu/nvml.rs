@@ -245,6 +245,10 @@ impl Device for NvmlDevice {
         supported(self.handle()?.power_management_limit())
     }
 
+    fn default_power_limit_mw(&self) -> DriverResult<Option<u32>> {
+        supported(self.handle()?.power_management_limit_default())
+    }
+
     fn set_power_limit_mw(&self, limit: u32) -> DriverResult<()> {
         self.handle()?.set_power_management_limit(limit).map_err(explain)
     }

@@ -5,7 +5,7 @@
 
 use super::device::{Backend, Device, DriverResult};
 use super::{Gpu, Gpus};
-use crate::directory::{read_json, write_json};
+use crate::directory::{read_json, write_json, write_json_durably};
 use anyhow::{Context, anyhow};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
@@ -68,8 +68,10 @@ impl Gpus {
             };
             saved.gpus.push(Earlier { uuid: gpu.info.uuid.clone(), power_limit_mw, unlock_clock: false });
         }
+        // A job that asks for no change is spared the wait for the disk.
+        let write = if changes { write_json_durably } else { write_json };
         let save =
-            |saved: &Saved| write_json(file, saved).map_err(|error| format!("can't write {}: {error}", file.display()));
+            |saved: &Saved| write(file, saved).map_err(|error| format!("can't write {}: {error}", file.display()));
         if !saved.gpus.is_empty() {
             save(&saved)?;
         }
@@ -104,7 +106,7 @@ impl Gpus {
         let mut states = crate::lock(&self.states);
         states.entry(uuid.to_owned()).or_default().unrestored = earlier;
         let all: Vec<&Earlier> = states.values().filter_map(|state| state.unrestored.as_ref()).collect();
-        if let Err(error) = write_json(&self.unrestored_file(), &all) {
+        if let Err(error) = write_json_durably(&self.unrestored_file(), &all) {
             tracing::warn!("can't write {}: {error}", self.unrestored_file().display());
         }
     }
@@ -122,11 +124,43 @@ impl Gpus {
         Ok(())
     }
 
-    /// Gives a warning for each GPU where it failed. Such a GPU is out of use until a later try succeeds.
-    pub async fn restore_settings(&self, file: &Path) -> Vec<String> {
-        let Some(saved) = read_json::<Saved>(file) else { return Vec::new() };
+    /// For GPUs whose earlier settings are lost. Gives what is to be restored, and says so for each that this changes.
+    async fn defaults(&self, uuids: &[String], warnings: &mut Vec<String>) -> Vec<Earlier> {
+        let mut defaults = Vec::new();
+        for gpu in uuids.iter().filter_map(|uuid| self.find(uuid)).filter(|gpu| gpu.info.controllable) {
+            // A card that can't lock its clock refuses this too.
+            let _ = gpu.call(|device| device.lock_clock_mhz(None)).await;
+            let limits = gpu.call(|device| Ok((device.power_limit_mw()?, device.default_power_limit_mw()?))).await;
+            let lost = format!("the earlier power limit of GPU {} is unknown", gpu.info.index);
+            match limits {
+                Ok((present, default)) if present == default => {}
+                Ok((_, Some(default))) => {
+                    warnings.push(format!("{lost}, so it gets the card's default of {} W", f64::from(default) / 1e3));
+                    defaults.push(Earlier {
+                        uuid: gpu.info.uuid.clone(),
+                        power_limit_mw: Some(default),
+                        unlock_clock: false,
+                    });
+                }
+                _ => warnings.push(format!("{lost}, and so is the card's default: check it")),
+            }
+        }
+        for warning in warnings {
+            tracing::warn!("{warning}");
+        }
+        defaults
+    }
+
+    /// `uuids` are the allocation's GPUs. Gives a warning for each where it failed, which is out of use until a later
+    /// try succeeds.
+    pub async fn restore_settings(&self, file: &Path, uuids: &[String]) -> Vec<String> {
         let mut warnings = Vec::new();
-        for earlier in saved.gpus {
+        let gpus = match read_json::<Saved>(file) {
+            Some(saved) => saved.gpus,
+            None if file.exists() => self.defaults(uuids, &mut warnings).await,
+            None => return warnings,
+        };
+        for earlier in gpus {
             let restored = match self.find(&earlier.uuid) {
                 Some(gpu) => gpu.restore(earlier.clone()).await,
                 None => Err("it isn't found".to_owned()),

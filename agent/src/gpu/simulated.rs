@@ -5,6 +5,8 @@ use berth_proto::v1::{GpuInfo, Link, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+const DEFAULT_LIMIT_MW: u32 = 700_000;
+
 struct SimulatedDevice {
     limit_mw: AtomicU32,
 }
@@ -25,7 +27,7 @@ pub(super) fn discover(count: u32) -> Discovery {
         near_cpus: Vec::new(),
         device_files: Vec::new(),
         sensor: Sensor::default(),
-        device: Arc::new(SimulatedDevice { limit_mw: AtomicU32::new(700_000) }),
+        device: Arc::new(SimulatedDevice { limit_mw: AtomicU32::new(DEFAULT_LIMIT_MW) }),
     };
     Discovery {
         vendor: Vendor::Simulated,
@@ -54,6 +56,10 @@ impl Device for SimulatedDevice {
 
     fn power_limit_mw(&self) -> DriverResult<Option<u32>> {
         Ok(Some(self.limit_mw.load(Ordering::Relaxed)))
+    }
+
+    fn default_power_limit_mw(&self) -> DriverResult<Option<u32>> {
+        Ok(Some(DEFAULT_LIMIT_MW))
     }
 
     fn set_power_limit_mw(&self, limit: u32) -> DriverResult<()> {

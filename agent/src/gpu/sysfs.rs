@@ -243,6 +243,10 @@ impl Device for SysfsDevice {
         Ok(number(self.hwmon.join("power1_cap"))?.map(|microwatts| (microwatts / 1000) as u32))
     }
 
+    fn default_power_limit_mw(&self) -> DriverResult<Option<u32>> {
+        Ok(number(self.hwmon.join("power1_cap_default"))?.map(|microwatts| (microwatts / 1000) as u32))
+    }
+
     fn set_power_limit_mw(&self, limit: u32) -> DriverResult<()> {
         fs::write(self.hwmon.join("power1_cap"), (u64::from(limit) * 1000).to_string())
             .map_err(|error| format!("can't write power1_cap: {error}"))

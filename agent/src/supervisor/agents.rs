@@ -1,10 +1,11 @@
 //! A supervisor's connections to agents, which come and go. Nothing here blocks.
 
-use super::{EXTEND, OUTPUT, RETIME, STOP};
-use std::io::{ErrorKind, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use super::{CLOSE_INPUT, EXTEND, LEND_CONSOLE, OUTPUT, RETIME, STOP, files};
+use berth_proto::SHELL_PATIENCE;
+use std::io::{ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub struct Agents {
     listener: UnixListener,
@@ -16,7 +17,10 @@ pub struct Agents {
     pub lease: Duration,
     /// Zero for none.
     pub new_timeout: Option<Duration>,
-    pub one_has_left: bool,
+    one_has_left: bool,
+    /// A shell's, as `Console::files` gives them.
+    pub console: Vec<OwnedFd>,
+    last_seen: Instant,
 }
 
 impl Agents {
@@ -30,6 +34,8 @@ impl Agents {
             lease: Duration::ZERO,
             new_timeout: None,
             one_has_left: false,
+            console: Vec::new(),
+            last_seen: Instant::now(),
         }
     }
 
@@ -56,11 +62,16 @@ impl Agents {
             self.connections.extend(agent.set_nonblocking(true).ok().map(|()| (agent, 0)));
         }
         let (mut heard, before) = ([0; 4096], self.connections.len());
-        self.connections.retain_mut(|(agent, number)| match agent.read(&mut heard) {
-            Ok(length) => {
+        self.connections.retain_mut(|(agent, number)| match files::receive(&*agent, &mut heard) {
+            Ok((length, passed)) => {
+                if !passed.is_empty() {
+                    self.console = passed;
+                }
                 for byte in &heard[..length] {
                     match *byte {
                         STOP => self.ask_to_stop = true,
+                        LEND_CONSOLE => _ = files::send(&*agent, &Vec::from_iter(self.console.iter().map(AsFd::as_fd))),
+                        CLOSE_INPUT => self.console.truncate(2),
                         EXTEND => self.lease = self.lease.max(Duration::from_millis(std::mem::take(number))),
                         RETIME => self.new_timeout = Some(Duration::from_millis(std::mem::take(number))),
                         digit @ b'0'..=b'9' => {
@@ -74,6 +85,14 @@ impl Agents {
             Err(error) => error.kind() == ErrorKind::WouldBlock,
         });
         self.one_has_left |= self.connections.len() < before;
+        if before > 0 {
+            self.last_seen = Instant::now();
+        }
+    }
+
+    /// Whether no agent can bring a task's streams to its user again.
+    pub fn have_abandoned_the_streams(&self) -> bool {
+        if self.console.is_empty() { self.one_has_left } else { self.last_seen.elapsed() > SHELL_PATIENCE }
     }
 
     pub fn are_there(&mut self) -> bool {

@@ -203,7 +203,7 @@ pub(super) fn last_word(task_directory: &Path) -> Option<Exit> {
     let is_possible = match exit.end {
         End::Exited(status) | End::Killed(status) => is_status(status),
         End::NotStarted { exit_code, .. } => exit_code.is_none_or(is_status),
-        End::SupervisorDied | End::Rebooted => false,
+        End::Lost(_) | End::SupervisorDied | End::Rebooted => false,
     };
     (is_possible && exit.duration.is_none_or(|duration| duration <= berth_spec::units::MAX_DURATION)).then_some(exit)
 }

@@ -15,7 +15,10 @@ const HEAD_START: Duration = Duration::from_millis(10);
 /// All but one are let go after this long without work.
 const SPARE_FOR: Duration = Duration::from_secs(2);
 
-type Supervisor = BufReader<UnixStream>;
+struct Supervisor {
+    socket: BufReader<UnixStream>,
+    pid: u32,
+}
 
 #[derive(Default)]
 struct Pool {
@@ -36,9 +39,10 @@ fn spawn() -> io::Result<Supervisor> {
         command.env_remove(name);
     }
     let mut child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let pid = child.id().unwrap_or_default();
     tokio::spawn(async move { child.wait().await });
     ours.set_nonblocking(true)?;
-    UnixStream::from_std(ours).map(|stream| BufReader::with_capacity(256, stream))
+    Ok(Supervisor { socket: BufReader::with_capacity(256, UnixStream::from_std(ours)?), pid })
 }
 
 impl Launcher {
@@ -69,7 +73,7 @@ impl Launcher {
     }
 
     async fn take_back(self, mut supervisor: Supervisor) {
-        if supervisor.read_u8().await.is_ok() {
+        if supervisor.socket.read_u8().await.is_ok() {
             lock(&self.0).free.push((supervisor, Instant::now()));
             self.tend();
         }
@@ -87,8 +91,14 @@ impl Launcher {
             let was_spare = spare.is_some();
             let mut supervisor = spare.map_or_else(spawn, Ok)?;
             let mut answer = String::new();
-            if supervisor.write_all(&message).await.is_ok() {
-                let _ = supervisor.read_line(&mut answer).await;
+            let Supervisor { socket, pid } = &mut supervisor;
+            let ask = async {
+                socket.write_all(&message).await?;
+                socket.read_line(&mut answer).await
+            };
+            tokio::select! {
+                _ = ask => {}
+                never = super::watchdog::keep_running(*pid) => match never {},
             }
             tokio::spawn(self.clone().take_back(supervisor));
             self.tend();

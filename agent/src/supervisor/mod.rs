@@ -6,6 +6,7 @@
 
 mod agents;
 pub mod cgroup;
+mod files;
 pub mod in_pod;
 mod launcher;
 mod process;
@@ -13,6 +14,7 @@ mod spawn;
 mod spool;
 mod task;
 mod watch;
+mod watchdog;
 
 pub use launcher::Launcher;
 pub use process::supervise;
@@ -52,6 +54,12 @@ const STOP: u8 = b's';
 const EXTEND: u8 = b'x';
 /// From the agent, after digits: the timeout in milliseconds, or 0 for none.
 const RETIME: u8 = b't';
+/// With open files, either way: the near ends of a shell's streams, which the supervisor holds between two agents.
+const CONSOLE: u8 = b'h';
+/// From the agent: asks for those.
+const LEND_CONSOLE: u8 = b'l';
+/// From the agent: the user has ended the shell's input.
+const CLOSE_INPUT: u8 = b'i';
 /// From the supervisor: SIGKILL has no effect.
 const STUCK: u8 = b'k';
 /// From the supervisor: the log has grown.
@@ -95,7 +103,7 @@ pub struct Launch {
     pub cgroups: Vec<PathBuf>,
     /// Empty for any.
     pub cpus: Vec<usize>,
-    /// With these, the task ends with the agent.
+    /// With these, the task ends with the agent, unless that has deposited their other ends.
     pub streams: Option<Streams>,
     /// Whether the command stands for a container, which must be removed after it.
     pub has_container: bool,
@@ -138,7 +146,12 @@ pub struct Exit {
 pub enum End {
     Exited(i32),
     Killed(i32),
-    NotStarted { reason: String, exit_code: Option<i32> },
+    NotStarted {
+        reason: String,
+        exit_code: Option<i32>,
+    },
+    /// What ran it has gone, with this cause.
+    Lost(String),
     SupervisorDied,
     Rebooted,
 }

@@ -75,6 +75,7 @@ fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Opt
 
     let mut watch = Watch::new(&launch, listener, log, None);
     let (mut end, mut duration) = watch.run(streams, signals)?;
+    let mut warning = None;
     if launch.has_container {
         let began = Instant::now();
         while !container::remove(&launch.directory) && launch.directory.exists() {
@@ -84,15 +85,17 @@ fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Opt
             }
             std::thread::sleep(LOOK_AGAIN);
         }
-        (end, duration) =
-            container::ending(&launch.directory).map_or((end, duration), |ending| (ending.end, ending.duration));
+        if let Some(ending) = container::ending(&launch.directory) {
+            (end, duration, warning) = (ending.end, ending.duration, ending.warning);
+        }
     }
     let has_agent = watch.agents.are_there();
     if let Some(settings) = launch.settings.as_ref().filter(|settings| !has_agent && settings.exists()) {
         let _ = Command::new(OWN_BINARY).arg(RESTORE_COMMAND).arg(settings).stdin(Stdio::null()).status();
     }
     drop(locks);
-    let (exit, _agents) = watch.finish(end, duration);
+    let (mut exit, _agents) = watch.finish(end, duration);
+    exit.warnings.extend(warning);
     // Where even the room that was set aside isn't enough, the status waits here rather than being lost.
     while write_exit(&launch.directory, &exit).is_err() && launch.directory.exists() {
         std::thread::sleep(LOOK_AGAIN);

@@ -1,20 +1,17 @@
 //! Writes a task's output to its log, with secrets masked and within the cap.
 
+use crate::masking::Masker;
 use berth_spec::units::show_mebibytes;
 use std::collections::VecDeque;
 use std::io::Write;
 
-const MASK: &[u8] = b"***";
 const MAX_TAIL_BYTES: u64 = 16 << 20;
 /// Output that waits in memory while the disk is full. What comes after that is lost, since the job mustn't block.
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
 
 pub struct Spool<W> {
     log: W,
-    /// Longest first, so that a secret which contains another is masked whole.
-    secrets: Vec<Vec<u8>>,
-    /// Output that may turn out to be the start of a secret.
-    held: Vec<u8>,
+    masker: Masker,
     head_room: u64,
     /// The end of what came after the head was full. It is written last, since a log only ever grows.
     tail: VecDeque<u8>,
@@ -35,17 +32,13 @@ pub fn head_bytes(cap: u64) -> u64 {
 }
 
 impl<W: Write> Spool<W> {
-    pub fn new(log: W, mut secrets: Vec<Vec<u8>>, cap: u64) -> Self {
-        secrets.retain(|secret| !secret.is_empty());
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+    pub fn new(log: W, secrets: Vec<Vec<u8>>, cap: u64) -> Self {
         let tail_room = cap - head_bytes(cap);
-        let (held, tail) = Default::default();
         Spool {
             log,
-            secrets,
-            held,
+            masker: Masker::new(secrets),
             head_room: cap - tail_room,
-            tail,
+            tail: VecDeque::new(),
             tail_room: tail_room as usize,
             dropped: 0,
             cap,
@@ -60,37 +53,17 @@ impl<W: Write> Spool<W> {
     /// Says whether the log has grown. With no output, it only tries the backlog again.
     pub fn write(&mut self, output: &[u8]) -> bool {
         let before = self.written;
-        if self.secrets.is_empty() {
-            self.store(output);
+        if self.masker.has_secrets() {
+            let masked = self.masker.push(output, false);
+            self.store(&masked);
         } else {
-            self.held.extend_from_slice(output);
-            self.release(false);
+            self.store(output);
         }
         self.written > before
     }
 
     pub fn is_behind(&self) -> bool {
         !self.backlog.is_empty()
-    }
-
-    fn release(&mut self, is_end: bool) {
-        let (mut masked, mut rest) = (Vec::with_capacity(self.held.len()), &self.held[..]);
-        loop {
-            let plain =
-                rest.iter().position(|byte| self.secrets.iter().any(|secret| secret[0] == *byte)).unwrap_or(rest.len());
-            masked.extend_from_slice(&rest[..plain]);
-            rest = &rest[plain..];
-            if rest.is_empty()
-                || (!is_end && self.secrets.iter().any(|secret| secret.len() > rest.len() && secret.starts_with(rest)))
-            {
-                break;
-            }
-            let secret = self.secrets.iter().find(|secret| rest.starts_with(secret));
-            masked.extend_from_slice(if secret.is_some() { MASK } else { &rest[..1] });
-            rest = &rest[secret.map_or(1, Vec::len)..];
-        }
-        self.held = rest.to_vec();
-        self.store(&masked);
     }
 
     fn store(&mut self, output: &[u8]) {
@@ -139,7 +112,8 @@ impl<W: Write> Spool<W> {
 
     /// Gives the warnings about what the log lacks.
     pub fn finish(mut self) -> Vec<String> {
-        self.release(true);
+        let rest = self.masker.push(&[], true);
+        self.store(&rest);
         let cut = format!(
             "{} bytes of output were left out, to keep the log within {}",
             self.dropped,

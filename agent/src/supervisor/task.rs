@@ -1,11 +1,13 @@
 //! The agent's view of a task. It is the same for one that it has just launched and one that it finds at its start.
 
+use super::watchdog::keep_running;
 use super::*;
 use crate::directory::{read_json, write_json};
 use crate::processes::{self, Process};
 use bytes::Bytes;
 use rustix::process::Signal;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -89,7 +91,10 @@ impl Task {
                 .as_ref()
                 .is_err_and(|error| matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound));
             if let Ok(socket) = connected {
-                self.listen(socket, &progress).await;
+                tokio::select! {
+                    () = self.listen(socket, &progress) => {}
+                    never = keep_running(record.supervisor) => match never {},
+                }
             }
             match Task::recorded_exit(&self.directory) {
                 Some(exit) => break exit,
@@ -175,6 +180,36 @@ impl Task {
             exit.unwrap_or(Exit { end, stopped: None, duration: None, ended_at, warnings, ran_out_of_memory: false });
         let _ = write_json(&self.directory.join("exit.json"), &exit);
         exit
+    }
+
+    fn connect(&self) -> io::Result<std::os::unix::net::UnixStream> {
+        std::os::unix::net::UnixStream::connect(socket_path(&File::open(&self.directory)?))
+    }
+
+    /// Lets a shell outlive this agent.
+    pub fn deposit_console(&self, console: &[BorrowedFd<'_>]) {
+        let _ = self.connect().and_then(|socket| files::send(socket, console));
+    }
+
+    pub fn close_input(&self) {
+        let _ = self.connect().and_then(|mut socket| socket.write_all(&[CLOSE_INPUT]));
+    }
+
+    /// What an earlier agent deposited.
+    pub async fn borrow_console(&self) -> io::Result<Vec<OwnedFd>> {
+        let mut socket = self.connect()?;
+        let borrow = move || {
+            socket.write_all(&[LEND_CONSOLE])?;
+            socket.set_read_timeout(Some(STUCK_AFTER))?;
+            let mut heard = [0; 64];
+            loop {
+                let (length, console) = files::receive(&socket, &mut heard)?;
+                if length == 0 || heard[..length].contains(&CONSOLE) {
+                    return Ok(console);
+                }
+            }
+        };
+        tokio::task::spawn_blocking(borrow).await?
     }
 
     pub fn stop(&self) {

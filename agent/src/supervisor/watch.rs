@@ -69,7 +69,8 @@ impl<'a> Watch<'a> {
         loop {
             let next_step = kill_at.or(stop_at).map(|at: Instant| at.saturating_duration_since(Instant::now()));
             let next_phase = fence.and_then(|fence| fence.until_next_phase(time_since_boot()));
-            let next_look = (fence.is_some() || self.spool.is_behind()).then_some(LOOK_AGAIN);
+            let is_waiting = fence.is_some() || self.spool.is_behind() || !self.agents.console.is_empty();
+            let next_look = is_waiting.then_some(LOOK_AGAIN);
             let wait =
                 [next_step, next_phase, next_look].into_iter().flatten().min().and_then(|wait| wait.try_into().ok());
             let sources = [exits.as_fd()].into_iter().chain(output.iter().map(AsFd::as_fd)).chain(self.agents.files());
@@ -114,7 +115,8 @@ impl<'a> Watch<'a> {
             let phase = fence.map_or(Phase::Run, |fence| fence.phase(time_since_boot()));
             let causes = [
                 (
-                    self.agents.ask_to_stop || (self.agents.one_has_left && self.launch.streams.is_some()),
+                    self.agents.ask_to_stop
+                        || (self.launch.streams.is_some() && self.agents.have_abandoned_the_streams()),
                     StopCause::Asked,
                 ),
                 (stop_at.is_some_and(|at| at <= now), StopCause::Timeout),
@@ -123,6 +125,8 @@ impl<'a> Watch<'a> {
             ];
             if let Some((_, cause)) = causes.into_iter().find(|(holds, _)| *holds && kill_at.is_none()) {
                 self.stopped = result.is_none().then_some(cause);
+                // An interactive shell ignores SIGTERM, but ends when its terminal is hung up.
+                self.agents.console.clear();
                 let all = descendants();
                 processes::signal_groups(&all, Signal::from_named_raw(self.launch.stop_signal).unwrap_or(Signal::TERM));
                 // A stopped process acts on the signal only once it runs again.

@@ -6,6 +6,7 @@ use crate::books::Handle;
 use crate::directory::replace;
 use crate::gpu::Owner;
 use crate::ledger::Stop;
+use crate::masking::Masker;
 use crate::shipping::{self, Keep};
 use crate::supervisor::{Exit, Task};
 use crate::{Node, lock, outputs};
@@ -87,11 +88,17 @@ impl Allocation {
             if let Some(earlier) = inherited.take().filter(|earlier| *earlier != start.attempt) {
                 self.see_out(earlier).await;
             }
+            let mut masker = start.environment.as_ref().map_or(Masker::new(Vec::new()), Masker::of);
             let mut report = self.run_attempt(start).await;
+            if let Some(holding) = self.holding.as_ref().filter(|_| report.keeps_server) {
+                // The last try, at the release, is the one that says so.
+                report.keeps_server = holding.keep_changes(&self.node, false).await.is_none();
+            }
             if !report.keeps_server {
-                report.warnings.extend(self.release().await);
+                self.release(&mut report).await;
             }
             outputs::hand_in(&self.node, &mut report).await;
+            finish(&mut report, &mut masker);
             if report.outcome() == Outcome::Declined {
                 if !report.reason.is_empty() {
                     self.node.directory.note_full(&report.reason);
@@ -114,7 +121,17 @@ impl Allocation {
         if let Some(earlier) = inherited {
             self.see_out(earlier).await;
         }
-        self.release().await;
+        // What a server writes as it stops goes with its last attempt.
+        let last = self
+            .holding
+            .as_ref()
+            .and_then(|holding| Some((holding.record.attempt, holding.record.output_dir.clone()?)));
+        let modified = |directory: &Path| directory.metadata().and_then(|found| found.modified()).ok();
+        let before = last.as_ref().and_then(|(_, directory)| modified(directory));
+        self.release(&mut v1::AttemptEnded::default()).await;
+        if let Some((attempt, directory)) = last.filter(|(_, directory)| modified(directory) != before) {
+            outputs::ship(&self.node, attempt, directory, None);
+        }
         self.close();
     }
 
@@ -157,8 +174,8 @@ impl Allocation {
         super::guests::close_venue(&self.node, attempt).await;
     }
 
-    /// Stops the server and gives everything back. Gives the warnings.
-    async fn release(&mut self) -> Vec<String> {
+    /// Stops the server and gives everything back. What goes wrong is added to the report.
+    async fn release(&mut self, report: &mut v1::AttemptEnded) {
         self.attach_server();
         // A reset is still there only if an earlier agent left it.
         let reset = self.holding.as_ref().map(|holding| self.node.directory.reset_task(holding.record.attempt));
@@ -167,11 +184,18 @@ impl Allocation {
             task.exit().await;
         }
         reset.map(std::fs::remove_dir_all);
-        let warnings = self.node.gpus.restore_settings(&self.node.directory.settings(self.id)).await;
+        report.warnings.extend(self.restore_settings().await);
         if let Some(holding) = self.holding.take() {
-            holding.release(&self.node, self.id).await;
+            let left_behind = holding.keep_changes(&self.node, true).await;
+            holding.release(&self.node, self.id, left_behind.is_some()).await;
+            report.outputs_left_out.extend(left_behind);
         }
-        warnings
+    }
+
+    /// Gives the warnings.
+    pub async fn restore_settings(&self) -> Vec<String> {
+        let uuids = self.holding.as_ref().map_or(&[][..], |holding| &holding.record.gpu_uuids);
+        self.node.gpus.restore_settings(&self.node.directory.settings(self.id), uuids).await
     }
 
     fn close(self) {
@@ -179,6 +203,16 @@ impl Allocation {
         let _ = std::fs::remove_file(self.node.directory.allocation(self.id));
         self.node.books.close(self.id);
     }
+}
+
+/// Whatever made its text, a report has no secret and a bounded size.
+fn finish(report: &mut v1::AttemptEnded, masker: &mut Masker) {
+    if masker.has_secrets() {
+        for text in report.warnings.iter_mut().chain(&mut report.outputs_left_out).chain([&mut report.reason]) {
+            *text = masker.mask(text);
+        }
+    }
+    report.bound();
 }
 
 pub async fn cancelled(mut stop: watch::Receiver<Stop>) {

@@ -1,20 +1,21 @@
 //! What a user opens beside a running attempt: its own shell, further commands, and its ports.
 
 use super::environment::{Runnable, Setting};
+use super::shell::{User, Users};
 use super::verdict::Failure;
+use crate::Node;
 use crate::console::Console;
 use crate::directory::remove_tree;
 use crate::supervisor::{Launch, Task};
 use crate::tunnel::Tunnel;
-use crate::{Node, lock};
 use berth_proto::Dialer;
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, opening::Kind};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::TcpStream;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, watch};
 
 const ENDED: &str = "the job has ended";
 
@@ -22,23 +23,19 @@ const ENDED: &str = "the job has ended";
 pub struct Venue {
     setting: Arc<Setting>,
     lease: watch::Receiver<Duration>,
-    /// For an interactive job, until its user has come.
-    main: Mutex<Option<oneshot::Sender<(v1::Opening, Tunnel)>>>,
+    /// For an interactive job, each time that its user attaches.
+    main: mpsc::Sender<User>,
     /// By directory; `None` once closed. Held during a launch, so that none slips past the end of the attempt.
     guests: tokio::sync::Mutex<Option<BTreeMap<PathBuf, Task>>>,
 }
 
-/// Gives the interactive job's user, when they come.
-pub fn open_venue(
-    node: &Node,
-    setting: Arc<Setting>,
-    lease: watch::Receiver<Duration>,
-) -> oneshot::Receiver<(v1::Opening, Tunnel)> {
-    let (main, user) = oneshot::channel();
-    let (attempt, main) = (setting.start.attempt, Mutex::new(setting.start.interactive.then_some(main)));
+/// Gives the interactive job's user, each time that they come.
+pub fn open_venue(node: &Node, setting: Arc<Setting>, lease: watch::Receiver<Duration>) -> Users {
+    let (main, users) = mpsc::channel(1);
+    let attempt = setting.start.attempt;
     let venue = Venue { setting, lease, main, guests: Some(BTreeMap::new()).into() };
     node.books.lock().venues.insert(attempt, Arc::new(venue));
-    user
+    users
 }
 
 /// Returns once the guests' processes are gone, also those that an earlier agent let in.
@@ -77,11 +74,7 @@ pub async fn receive(node: Arc<Node>, dialer: Dialer, v1::OpenTunnel { tunnel, a
     };
     let Some(venue) = venue else { return tunnel.fail(ENDED.to_owned()).await };
     match &opening.kind {
-        Some(Kind::Main(_)) => {
-            if let Some(main) = lock(&venue.main).take() {
-                let _ = main.send((opening, tunnel));
-            }
-        }
+        Some(Kind::Main(_)) => drop(venue.main.try_send((opening, tunnel))),
         Some(Kind::Exec(exec)) => match venue.exec(&node, &exec.words, &opening).await {
             Ok((console, task)) => tunnel.lead_to_task(console, task).await,
             Err(failure) => tunnel.fail(failure.reason).await,
@@ -118,7 +111,7 @@ impl Venue {
         };
         let directory = node.directory.exec_tasks(start.attempt).join(berth_proto::random_id().map_err(failed)?);
         let command = v1::Command { words: words.to_vec(), shell: false };
-        let runnable = Runnable { command: &command, image, beside: Some(beside), term: &opening.term };
+        let runnable = Runnable { command: &command, image, beside: Some(beside), term: &opening.term, has_user: true };
         let mut launch = self.setting.launch(runnable, directory.clone()).await?;
         let console = add_console(&mut launch, opening, &self.setting)?;
         let launch = Launch { fence: self.setting.fence(*self.lease.borrow()), ..launch };

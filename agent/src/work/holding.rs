@@ -3,8 +3,8 @@
 use super::verdict::Failure;
 use crate::Node;
 use crate::account::Account;
-use crate::directory::write_json;
-use crate::errand;
+use crate::directory::{write_json, write_json_durably};
+use crate::errand::{self, Errand};
 use crate::gpu::{Gpu, Holder, Verdict};
 use crate::locks::{Locks, gpu_offset};
 use berth_proto::v1::{self, attempt_ended::Outcome};
@@ -38,6 +38,8 @@ pub struct Record {
     /// Of a user's job.
     #[serde(default)]
     pub account: Option<Account>,
+    /// Of the latest attempt, if the job has `sync`.
+    pub output_dir: Option<PathBuf>,
 }
 
 pub struct Holding {
@@ -75,7 +77,7 @@ impl Holding {
         match holding.claim(node, start) {
             Ok(()) => Ok(holding),
             Err(failure) => {
-                holding.release(node, start.allocation).await;
+                holding.release(node, start.allocation, false).await;
                 Err(failure)
             }
         }
@@ -134,17 +136,45 @@ impl Holding {
         self.record.attempt = start.attempt;
         self.record.cgroups =
             BTreeSet::from_iter(self.record.cgroups.iter().chain(cgroups).cloned()).into_iter().collect();
-        write_json(&node.directory.allocation(start.allocation), &self.record)
+        // The GPUs' earlier settings are found through this record.
+        let changes_settings =
+            start.work.as_ref().is_some_and(|work| work.power_limit_mw.or(work.gpu_clock_mhz).is_some());
+        let write = if changes_settings { write_json_durably } else { write_json };
+        write(&node.directory.allocation(start.allocation), &self.record)
             .map_err(|error| Failure::io("write to the data directory", error))
     }
 
+    /// For a record that a power cut has emptied. Its GPUs may still have the job's settings.
+    pub fn recover_gpus(&mut self, node: &Node, start: &v1::Start) {
+        if self.record.boot_id.is_empty() {
+            let gpus = start.gpu_ids.iter().filter_map(|index| node.gpus.by_index(*index));
+            self.record.gpu_uuids = gpus.map(|gpu| gpu.info.uuid.clone()).collect();
+        }
+    }
+
+    /// Puts what has changed in a synced directory into the output directory. If that fails, the scratch directory stays
+    /// until the job is removed, and this says so.
+    pub async fn keep_changes(&self, node: &Node, is_last: bool) -> Option<String> {
+        let Record { scratch, account, attempt, .. } = &self.record;
+        let errand =
+            Errand::KeepChanges { scratch: scratch.clone(), output_dir: self.record.output_dir.clone()?, is_last };
+        let account = account.clone();
+        let kept = tokio::task::spawn_blocking(move || errand.run(account.as_ref(), None, io::sink())).await;
+        let error = kept.map_err(io::Error::from).flatten().err()?;
+        let _ = std::os::unix::fs::symlink(scratch, node.directory.kept_scratch(*attempt));
+        Some(format!(
+            "what it wrote in its synced directory stays in {} ({error})",
+            crate::workdir::within(scratch).display()
+        ))
+    }
+
     /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.
-    pub async fn release(self, node: &Node, allocation: u64) {
+    pub async fn release(self, node: &Node, allocation: u64, keeps_scratch: bool) {
         let Holding { record: Record { gpu_uuids, scratch, cgroups, account, .. }, pids, locks } = self;
         for cgroup in cgroups {
             crate::limits::remove(&cgroup).await;
         }
-        if fs::remove_dir(&scratch).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+        if !keeps_scratch && fs::remove_dir(&scratch).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
             let _ = tokio::task::spawn_blocking(move || errand::remove(&scratch, account.as_ref())).await;
         }
         drop(locks);

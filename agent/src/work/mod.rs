@@ -12,7 +12,8 @@ mod holding;
 pub mod interpreter;
 pub mod metric_files;
 mod readiness;
-mod snapshot;
+mod shell;
+pub mod snapshot;
 pub mod verdict;
 
 use crate::books::Handle;
@@ -39,7 +40,8 @@ fn spawn(node: &Arc<Node>, id: u64, holding: Option<Holding>) -> Handle {
 pub fn resume(node: &Arc<Node>) -> Result<()> {
     let mut claimed = HashSet::new();
     for id in node.directory.allocations()? {
-        let record = read_json::<Record>(&node.directory.allocation(id)).unwrap_or_default();
+        // A power cut may have emptied it. An allocation has the id of its first attempt.
+        let record = read_json(&node.directory.allocation(id)).unwrap_or(Record { attempt: id, ..Record::default() });
         let mut entries = node.books.lock();
         match entries.ledger.recover(id, record.attempt) {
             Leftover::Nothing => {

@@ -7,18 +7,42 @@ use crate::errand::Errand;
 use anyhow::Result;
 use berth_proto::Connection;
 use berth_proto::v1::{ReadSnapshotRequest, agents_client::AgentsClient, attempt_ended::Outcome};
-use std::fs::{self, File};
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-const UNUSED_FOR: Duration = Duration::from_secs(3600);
+const UNUSED_FOR: Duration = Duration::from_secs(600);
+
+/// Archives by name, each with when it was last used. They may hold secrets, so they are files without a name, and go
+/// with the agent. The lock is held while one is fetched.
+#[derive(Default)]
+pub struct Cache(tokio::sync::Mutex<BTreeMap<String, (File, Instant)>>);
+
+impl Cache {
+    pub async fn forget_all(&self) {
+        // A fetch may wait long for the controller, and what it brings expires anyway.
+        if let Ok(mut archives) = tokio::time::timeout(Duration::from_secs(1), self.0.lock()).await {
+            archives.clear();
+        }
+    }
+}
+
+pub async fn forget_unused(node: Arc<Node>) {
+    loop {
+        tokio::time::sleep(UNUSED_FOR / 10).await;
+        node.snapshots.0.lock().await.retain(|_, (_, used_at)| used_at.elapsed() < UNUSED_FOR);
+    }
+}
 
 /// The outer error is worth another try.
-async fn download(connection: Connection, name: &str, path: &Path) -> Result<Result<(), Failure>> {
+async fn download(connection: Connection, name: &str, directory: &Path) -> Result<Result<File, Failure>> {
     let unwritable = |error| Ok(Err(Failure::io("store its synced directory", error)));
-    let mut staged = match tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path)) {
-        Ok(staged) => staged,
+    let mut archive = match tempfile::tempfile_in(directory) {
+        Ok(archive) => archive,
         Err(error) => return unwritable(error),
     };
     let mut chunks =
@@ -28,39 +52,26 @@ async fn download(connection: Connection, name: &str, path: &Path) -> Result<Res
             Err(status) if status.code() == tonic::Code::NotFound => {
                 return Ok(Err(Failure::new(Outcome::Failed, status.message())));
             }
-            Ok(None) => break,
-            chunk => staged.write_all(&chunk?.unwrap_or_default().data),
+            Ok(None) => return Ok(Ok(archive)),
+            chunk => archive.write_all(&chunk?.unwrap_or_default().data),
         };
         if let Err(error) = written {
             return unwritable(error);
         }
     }
-    staged.as_file().sync_data().and_then(|()| Ok(staged.persist(path)?)).map_or_else(unwritable, |_| Ok(Ok(())))
 }
 
 async fn fetch(node: &Node, name: &str) -> Result<File, Failure> {
-    let (_turn, path) = (node.snapshots.lock().await, node.directory.snapshots().join(name));
-    if !path.exists() {
-        let is_unused = |entry: &fs::DirEntry| {
-            entry
-                .metadata()
-                .and_then(|file| file.modified())
-                .is_ok_and(|at| at.elapsed().is_ok_and(|age| age > UNUSED_FOR))
-        };
-        fs::read_dir(node.directory.snapshots())
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(is_unused)
-            .for_each(|entry| _ = fs::remove_file(entry.path()));
-        node.shipping.deliver(|connection| download(connection, name, &path)).await?;
-    }
-    let file = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()).map(|()| file));
-    file.map_err(|error| Failure::io("read its synced directory", error))
-}
-
-pub fn directory(scratch: &Path) -> PathBuf {
-    scratch.join("workdir")
+    let mut archives = node.snapshots.0.lock().await;
+    let directory = node.directory.snapshots();
+    let archive = match archives.remove(name) {
+        Some((archive, _)) => archive,
+        None => node.shipping.deliver(|connection| download(connection, name, &directory)).await?,
+    };
+    // Opened anew, it has an offset of its own.
+    let opened = File::open(format!("/proc/self/fd/{}", archive.as_raw_fd()));
+    archives.insert(name.to_owned(), (archive, Instant::now()));
+    opened.map_err(|error| Failure::io("read its synced directory", error))
 }
 
 /// The result unpacks it, which mustn't be broken off.
@@ -69,9 +80,9 @@ pub async fn prepare(
     setting: &Setting,
 ) -> Result<impl Future<Output = Result<(), Failure>> + use<>, Failure> {
     let archive = fetch(node, &setting.start.snapshot).await?;
-    let (account, directory) = (setting.account.clone(), directory(&setting.scratch));
+    let (account, scratch) = (setting.account.clone(), setting.scratch.clone());
     Ok(async move {
-        let unpack = move || Errand::Unpack(directory).run(account.as_ref(), Some(archive), io::sink());
+        let unpack = move || Errand::Unpack(scratch).run(account.as_ref(), Some(archive), io::sink());
         let unpacked = tokio::task::spawn_blocking(unpack).await.map_err(io::Error::from).flatten();
         unpacked.map_err(|error| Failure::io("unpack its synced directory", error))
     })

@@ -60,6 +60,7 @@ impl Failure {
         match (&exit.end, exit.stopped) {
             (End::Rebooted, _) => Failure::rebooted(),
             (_, Some(StopCause::Fenced)) => Failure::fenced(),
+            (End::Lost(reason), None) => Failure::new(Outcome::Lost, format!("{what_happened}: {reason}")),
             (_, Some(StopCause::Timeout)) => {
                 Failure::with_last_lines(outcome, &format!("{what_happened} (timed out)"), task)
             }
@@ -80,7 +81,7 @@ fn describe(end: &End) -> String {
         ),
         End::Exited(code) => format!("exit status {code}"),
         End::Killed(signal) => format!("killed by {}", show_signal(*signal)),
-        End::NotStarted { reason, .. } => reason.clone(),
+        End::NotStarted { reason, .. } | End::Lost(reason) => reason.clone(),
         End::SupervisorDied => "its supervisor was killed".to_owned(),
         End::Rebooted => "the node restarted".to_owned(),
     }
@@ -92,7 +93,7 @@ pub fn judge(task: &Task, exit: &Exit, timeout: Option<Duration>) -> Result<(), 
         End::Exited(code) => Some(code),
         End::Killed(signal) => Some(128 + signal),
         End::NotStarted { exit_code, .. } => exit_code,
-        End::SupervisorDied | End::Rebooted => None,
+        End::Lost(_) | End::SupervisorDied | End::Rebooted => None,
     };
     let failure = |outcome, reason| Err(Failure { outcome, reason, exit_code });
     match (exit.stopped, &exit.end) {
@@ -110,7 +111,7 @@ pub fn judge(task: &Task, exit: &Exit, timeout: Option<Duration>) -> Result<(), 
             format!("{}: {}", describe(end), task.last_lines(1)).trim_end_matches(": ").to_owned(),
         ),
         (None, End::Rebooted) => Err(Failure::rebooted()),
-        (None, end @ End::SupervisorDied) => failure(Outcome::Lost, describe(end)),
+        (None, end @ (End::SupervisorDied | End::Lost(_))) => failure(Outcome::Lost, describe(end)),
         (None, end) => failure(Outcome::Failed, describe(end)),
     }
 }

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// No protobuf message starts with a zero.
-const TOMBSTONE: Bytes = Bytes::from_static(&[0]);
+pub(crate) const TOMBSTONE: Bytes = Bytes::from_static(&[0]);
 const CACHED_SEGMENTS: usize = 8;
 
 pub struct Archive {

@@ -6,7 +6,6 @@ use crate::store::{MAX_KEYS_AT_ONCE, Unit};
 use anyhow::Result;
 use berth_proto::store::v1::{ClusterRecord, Entry, Segment, SegmentRecord};
 use bytes::Bytes;
-use futures_util::TryStreamExt;
 use prost::Message;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -133,8 +132,7 @@ impl Archive {
 
     /// The segments that nothing points to. If leadership is confirmed after this, nothing ever will.
     pub async fn unused_segments(&self) -> Result<BTreeSet<String>> {
-        let names = self.objects.list(SEGMENTS).map_ok(|object| object.location.to_string());
-        let mut names: BTreeSet<String> = names.try_collect().await?;
+        let mut names = self.objects.names(SEGMENTS).await?;
         let own = self.own_segments().await?;
         names.retain(|name| name.starts_with(&own));
         self.pointers().await?.values().for_each(|pointer| _ = names.remove(&pointer.object));

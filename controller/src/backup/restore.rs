@@ -2,7 +2,7 @@
 
 use super::{TITLE, VERSION};
 use crate::keys::Keys;
-use crate::records::{self, CLUSTER, FORMAT, LIVE, put};
+use crate::records::{self, CLUSTER, FORMAT, LIVE, USERS, put};
 use crate::storage::{self, StorageConfig, WrongStore};
 use crate::store::{Store, Term};
 use anyhow::{Context, Result, bail, ensure};
@@ -19,13 +19,18 @@ const MAX_PART_BYTES: u32 = 16 << 20;
 const COMMIT_RECORDS: usize = 500;
 /// More attempts than the old cluster can have started since its backup, whatever the clocks say.
 const ATTEMPT_GAP: u64 = 1 << 32;
+/// So that no id which the old cluster gave out after its backup comes to mean another job.
+const JOB_GAP: u64 = 1_000_000;
 /// Longer than the lease of a controller that has just been killed.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Restored {
     pub last_job: u64,
+    pub next_job: u64,
     pub running_points: u64,
+    /// Those whose tokens work.
+    pub users: Vec<String>,
 }
 
 struct Reader {
@@ -68,17 +73,24 @@ impl Reader {
 /// Reads the whole file, so that a bad one changes nothing.
 fn survey(path: &Path) -> Result<(Keys, ClusterRecord, Restored)> {
     let (mut reader, mut key_file, mut cluster, mut live) = (Reader::open(path)?, None, None, Vec::new());
+    let mut users = Vec::new();
     while let Some(part) = reader.next()? {
         match part {
             Kind::KeyFile(contents) => key_file = Some(contents),
             Kind::Record(Entry { key, value }) if key == CLUSTER => cluster = Some(value),
             Kind::Record(entry) if entry.key.starts_with(LIVE) => live.push(entry),
+            Kind::Record(entry) => users.extend(entry.key.strip_prefix(USERS).map(str::to_owned)),
             _ => {}
         }
     }
     let cluster: ClusterRecord = records::decode(CLUSTER, cluster.context("it holds no cluster")?)?;
     ensure!(cluster.format <= FORMAT, WrongStore::Newer(cluster.format));
-    let mut restored = Restored { last_job: cluster.next_job.saturating_sub(1), running_points: 0 };
+    let mut restored = Restored {
+        last_job: cluster.next_job.saturating_sub(1),
+        next_job: cluster.next_job + JOB_GAP,
+        running_points: 0,
+        users,
+    };
     for Entry { key, value } in live {
         restored.running_points +=
             u64::from(records::decode::<JobRecord>(&key, value)?.points.unwrap_or_default().running);
@@ -119,6 +131,10 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
     let mut cluster = ClusterRecord {
         format: FORMAT,
         object_store,
+        next_job: restored.next_job,
+        // The old cluster may still be deleting under the names that would come next.
+        blob_generation: cluster.blob_generation + ATTEMPT_GAP,
+        snapshot_generation: cluster.snapshot_generation + ATTEMPT_GAP,
         next_attempt,
         restored_below: next_attempt,
         is_being_restored: true,
@@ -150,6 +166,6 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
     units.push(vec![put(CLUSTER.to_owned(), &cluster)]);
     term.commit(units).await?;
     store.resign().await;
-    keys.publish(&config.data_dir, cluster.join_generation)?;
+    keys.publish(&config.data_dir, &cluster)?;
     Ok(restored)
 }

@@ -2,11 +2,13 @@
 
 use super::Leader;
 use berth_proto::v1;
+use prost::Message;
 use std::time::Duration;
 use tonic::Status;
 
 /// After an election, a node's own agent gets this long to come back before another may take its name.
 const FIRST_REFUSAL: Duration = Duration::from_secs(5);
+const MAX_INVENTORY_BYTES: usize = 256 << 10;
 
 impl Leader {
     /// ABORTED means that the obstacle may be only a connection whose end hasn't been noticed yet.
@@ -33,16 +35,20 @@ impl Leader {
             }
         }
         let inventory = hello.status.as_ref().and_then(|status| status.inventory.as_ref());
-        inventory.map_or(Ok(()), |inventory| self.check_gpus_are_its_own(name, &hello.boot_id, inventory))
+        inventory.map_or(Ok(()), |inventory| self.check_inventory(name, &hello.boot_id, inventory))
+    }
+
+    pub(super) fn check_inventory(&self, name: &str, boot_id: &str, offered: &v1::Inventory) -> Result<(), Status> {
+        if offered.encoded_len() > MAX_INVENTORY_BYTES {
+            return Err(Status::permission_denied(
+                "the node's labels and GPUs take more than the limit of 256 KiB: give it fewer labels",
+            ));
+        }
+        self.check_gpus_are_its_own(name, boot_id, offered)
     }
 
     /// Only on one machine, since some GPUs are known by nothing but their PCI address.
-    pub(super) fn check_gpus_are_its_own(
-        &self,
-        name: &str,
-        boot_id: &str,
-        offered: &v1::Inventory,
-    ) -> Result<(), Status> {
+    fn check_gpus_are_its_own(&self, name: &str, boot_id: &str, offered: &v1::Inventory) -> Result<(), Status> {
         let neighbours = self.nodes.iter().filter(|(other, node)| &***other != name && node.record.boot_id == boot_id);
         for (other, node) in neighbours.filter(|_| !offered.simulated) {
             let is_offered =

@@ -13,11 +13,19 @@ use prost::Message;
 /// Past this size, a point's older attempts give up their details, so that its record fits the store.
 const MAX_RECORD_BYTES: usize = crate::store::MAX_VALUE_BYTES / 2;
 
+/// Even without their details, no more fit.
+const MAX_ATTEMPTS: usize = 2000;
+
 /// All of a job's warm-ups share one record, which keeps the latest of them.
 const MAX_WARMUPS: usize = 1000;
 
 /// Or a user could keep GPUs through a timeout, a preemption and the admin's cancel.
 const LONGEST_USERS_GRACE_MS: u64 = 15 * 60 * 1000;
+
+/// Whether the point can have no further attempt.
+pub(super) fn is_full(point: &PointRecord) -> bool {
+    point.attempts.len() >= MAX_ATTEMPTS || point.encoded_len() > MAX_RECORD_BYTES * 3 / 2
+}
 
 impl Leader {
     pub(super) fn change_point(&mut self, point: PointId, change: impl FnOnce(&mut PointRecord)) {
@@ -28,11 +36,13 @@ impl Leader {
 
     pub(super) fn change_attempt(&mut self, point: PointId, id: AttemptId, change: impl FnOnce(&mut v1::Attempt)) {
         self.change_point(point, |record| {
-            record.attempts.iter_mut().find(|attempt| attempt.id == id.0).map(change);
+            if let Some(attempt) = record.attempts.iter_mut().find(|attempt| attempt.id == id.0) {
+                change(attempt);
+                attempt.bound();
+            }
             if record.encoded_len() > MAX_RECORD_BYTES {
                 for older in record.attempts.iter_mut().filter(|attempt| attempt.id != id.0) {
-                    (older.metrics, older.warnings) = Default::default();
-                    older.reason.truncate(older.reason.floor_char_boundary(100));
+                    older.drop_details();
                 }
             }
         });
@@ -87,6 +97,9 @@ impl Leader {
             {
                 Some(format!("its server isn't ready yet; `ctl logs {id} --server` shows its output"))
             }
+            None if self.is_orphan(&job.record) && self.scheduler.pending_points(id) > 0 => {
+                Some(format!("its user has been removed, so nothing more of it starts; `ctl cancel {id}` ends it"))
+            }
             None => self.scheduler.why_waiting(id, point, known),
         }
     }
@@ -96,7 +109,9 @@ impl Leader {
         let inventory = self.nodes.get(&node).and_then(|node| node.record.inventory.as_ref());
         let granted = inventory.iter().flat_map(|inventory| &inventory.gpus).filter(|gpu| gpus.contains(&gpu.index));
         let models: std::collections::BTreeSet<&str> = granted.map(|gpu| gpu.model.as_str()).collect();
+        let holding = self.scheduler.holding(allocation);
         let attempt = v1::Attempt {
+            node_gpus: holding.as_ref().and_then(|held| held.node_gpus).unwrap_or(0),
             id: id.0,
             allocation: allocation.0,
             node: node.to_string(),
@@ -114,7 +129,7 @@ impl Leader {
         self.running.insert(id, point);
         self.batch.begun.insert(id.0);
         self.extend_lease(point.job, allocation);
-        let fills_in = self.scheduler.holding(allocation).is_some_and(|held| held.fills_in);
+        let fills_in = holding.is_some_and(|held| held.fills_in);
         self.change_point(point, |record| {
             // Most points have one attempt, and a vector would make room for four.
             record.attempts.reserve_exact(1);

@@ -165,9 +165,11 @@ impl Leader {
 
     fn publish_and_forget(&mut self, id: JobId, changed: BTreeSet<u32>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        self.live.publish(id.0, || JobChange {
-            job: job.record.clone(),
-            points: changed.iter().filter_map(|number| Some((*number, job.points.get(number)?.clone()))).collect(),
+        let points = || changed.iter().filter_map(|number| Some((*number, job.points.get(number)?.clone())));
+        self.live.publish(id.0, || JobChange { job: job.record.clone(), points: points().collect() });
+        self.storage.note_change(id.0, |changes| {
+            changes.record = Some(job.record.clone());
+            changes.points.extend(points());
         });
         if job.record.final_state().has_ended() {
             self.jobs.remove(&id);

@@ -1,14 +1,18 @@
-//! What clients ask for: submit, cancel, retry and remove. Each reads all that it needs before it changes anything.
+//! What clients ask for: submit, cancel and retry. Each reads all that it needs before it changes anything.
 
 use super::Leader;
+use super::attempts::is_full;
 use crate::access::Role;
-use crate::service::{check_target, no_such_job, store_failed};
+use crate::recall::{Recalled, WholeJob};
+use crate::records;
+use crate::service::{check_target, no_such_job, nothing_done, store_failed};
+use crate::storage::Generation;
 use crate::store::Unit;
-use crate::{convert, records};
 use berth_proto::store::v1::{JobRecord, PointRecord, RequestRecord};
 use berth_proto::v1::{self, State, submit_response::Refusal};
 use berth_scheduler::{Event, JobId, PointId};
-use berth_spec::Plan;
+use berth_spec::{Plan, WARMUP_POINT};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use tonic::Status;
 
@@ -23,6 +27,22 @@ pub struct NewJob {
     pub blobs: Vec<Unit>,
     pub reused: Vec<(u32, PointRecord)>,
     pub allow_unplaceable: bool,
+    pub role: Role,
+    /// That of its blobs and its snapshot.
+    pub generation: Generation,
+    /// The jobs that it comes after.
+    pub earlier: BTreeMap<u64, Recalled>,
+    /// The job whose logs and outputs `reused` shares.
+    pub reused_from: Option<(u64, Recalled)>,
+}
+
+pub struct Retry {
+    pub role: Role,
+    pub target: v1::Target,
+    pub key: String,
+    pub job: WholeJob,
+    /// The jobs that it comes after.
+    pub earlier: BTreeMap<u64, Recalled>,
 }
 
 fn refuse(field: &str, message: String, hint: String) -> Answer<v1::SubmitResponse> {
@@ -30,10 +50,11 @@ fn refuse(field: &str, message: String, hint: String) -> Answer<v1::SubmitRespon
 }
 
 impl Leader {
-    async fn find_job(&self, id: u64) -> Answer<Option<JobRecord>> {
+    /// `None` if there is no such job.
+    fn final_state(&self, id: u64, recalled: &BTreeMap<u64, Recalled>) -> Option<State> {
         match self.jobs.get(&JobId(id)) {
-            Some(job) => Ok(Some(job.record.clone())),
-            None => records::get_job(&self.storage.archive, id).await.map_err(store_failed),
+            Some(job) => Some(job.record.final_state()),
+            None => Some(recalled.get(&id)?.record()?.final_state()),
         }
     }
 
@@ -49,33 +70,48 @@ impl Leader {
         self.batch.answers.insert(key, RequestRecord { job, points, made_at_ms: self.now.unix_ms });
     }
 
-    async fn failed_dependency(&self, plan: &Plan) -> Answer<Option<JobId>> {
-        for other in &plan.spec.after {
-            let state = self.find_job(*other).await?.map(|record| record.final_state());
-            if state.is_some_and(|state| state.has_ended() && state != State::Succeeded) {
-                return Ok(Some(JobId(*other)));
-            }
-        }
-        Ok(None)
+    fn failed_dependency(&self, plan: &Plan, earlier: &BTreeMap<u64, Recalled>) -> Option<JobId> {
+        let has_failed = |other: &u64| {
+            self.final_state(*other, earlier).is_some_and(|state| state.has_ended() && state != State::Succeeded)
+        };
+        plan.spec.after.iter().copied().find(has_failed).map(JobId)
     }
 
     pub(super) async fn submit(&mut self, job: NewJob) -> Answer<v1::SubmitResponse> {
-        let NewJob { key, mut record, plan, environment, blobs, reused, allow_unplaceable } = job;
+        let NewJob {
+            key,
+            mut record,
+            plan,
+            environment,
+            blobs,
+            reused,
+            allow_unplaceable,
+            role,
+            generation,
+            earlier,
+            reused_from,
+        } = job;
         // So that one user's key can never answer another's submit.
         let key = if record.owner.is_empty() { key } else { format!("{}/{key}", record.owner) };
         if let Some(RequestRecord { job, points, .. }) = self.earlier_answer(&key).await? {
             return Ok(v1::SubmitResponse { job, reused_points: points, ..Default::default() });
         }
-        if !record.owner.is_empty() {
-            let user = self
-                .users
-                .get(record.owner.as_str())
-                .ok_or_else(|| Status::unauthenticated("this token has been revoked"))?;
-            record.unix_account = user.unix_account.clone();
+        if generation != Generation::of(&self.cluster) {
+            return Err(nothing_done(
+                "the data of removed jobs was deleted during the submit, and it may have shared some",
+            ));
+        } else if let Some((old, _)) = reused_from.filter(|(_, old)| old.record().is_none()) {
+            return Err(no_such_job(old));
+        }
+        record.id = self.cluster.next_job;
+        if role != Role::Admin {
+            let user = self.users.get(role.owner()).filter(|user| user.first_job == role.first_job());
+            record.unix_account =
+                user.ok_or_else(|| Status::unauthenticated("this token has been revoked"))?.unix_account.clone();
         }
         for (field, others) in [("after", &plan.spec.after), ("after_any", &plan.spec.after_any)] {
             for other in others {
-                if self.find_job(*other).await?.is_none() {
+                if self.final_state(*other, &earlier).is_none() {
                     return refuse(
                         field,
                         format!("there is no job {other} to wait for"),
@@ -85,14 +121,14 @@ impl Leader {
             }
         }
         if let Some(refusal) =
-            (!allow_unplaceable).then(|| self.scheduler.refusal(&plan, &convert::settings(&record, &plan))).flatten()
+            (!allow_unplaceable).then(|| self.scheduler.refusal(&plan, &self.settings(&record, &plan))).flatten()
         {
             return refuse(refusal.field, refusal.message, refusal.hint);
         }
-        let failed_dependency = self.failed_dependency(&plan).await?;
-        let id = JobId(self.cluster.next_job);
+        let failed_dependency = self.failed_dependency(&plan, &earlier);
+        let id = JobId(record.id);
         self.cluster.next_job += 1;
-        (record.id, record.submitted_at_ms) = (id.0, self.now.unix_ms);
+        record.submitted_at_ms = self.now.unix_ms;
         let reused_points = reused.len() as u32;
         self.batch.first.extend(blobs);
         self.batch
@@ -103,15 +139,12 @@ impl Leader {
         Ok(v1::SubmitResponse { job: id.0, reused_points, ..Default::default() })
     }
 
-    pub(super) async fn find_target(&self, role: &Role, target: v1::Target) -> Answer<JobRecord> {
-        let record = self.find_job(target.job).await?.ok_or_else(|| no_such_job(target.job))?;
-        role.check_owns(&record)?;
-        check_target(&record, target).map(|()| record)
-    }
-
-    pub(super) async fn cancel(&mut self, role: &Role, target: v1::Target) -> Answer<v1::CancelResponse> {
-        self.find_target(role, target).await?;
+    pub(super) fn cancel(&mut self, role: &Role, target: v1::Target) -> Answer<v1::CancelResponse> {
         let id = JobId(target.job);
+        if let Some(job) = self.jobs.get(&id) {
+            role.check_owns(&job.record)?;
+            check_target(&job.record, target)?;
+        }
         let had_ended = match target.point {
             None => !self.jobs.contains_key(&id),
             Some(point) => self.scheduler.point_state(PointId { job: id, point }).is_none_or(|state| state.has_ended()),
@@ -122,18 +155,35 @@ impl Leader {
         Ok(v1::CancelResponse { had_ended })
     }
 
-    pub(super) async fn retry(&mut self, role: &Role, target: v1::Target, key: String) -> Answer<v1::RetryResponse> {
+    pub(super) async fn retry(&mut self, retry: Retry) -> Answer<v1::RetryResponse> {
+        let Retry { role, target, key, mut job, earlier } = retry;
         if let Some(RequestRecord { points, .. }) = self.earlier_answer(&key).await? {
             return Ok(v1::RetryResponse { points });
         }
-        let (id, record) = (JobId(target.job), self.find_target(role, target).await?);
-        let (plan, environment, stored) = self.read_job(&record).await.map_err(store_failed)?;
+        let id = JobId(target.job);
+        let record = self.jobs.get(&id).map(|job| job.record.clone()).or_else(|| job.recalled.record());
+        let record = record.ok_or_else(|| no_such_job(target.job))?;
+        role.check_owns(&record)?;
+        check_target(&record, target)?;
         // A deposed leader may have read its successor's job, which would clash with its own ids.
         self.term.confirm().await.map_err(store_failed)?;
-        if let Some(other) = self.failed_dependency(&plan).await? {
-            return Err(Status::failed_precondition(format!(
-                "job {id} comes after job {other}, which hasn't succeeded: retry that first"
-            )));
+        let stored = job.take_points();
+        let WholeJob { plan, environment, .. } = job;
+        let is_chosen = |number: u32| number != WARMUP_POINT && target.point.is_none_or(|only| only == number);
+        let full = stored
+            .iter()
+            .find(|(number, point)| is_chosen(*number) && point.state() != State::Succeeded && is_full(point));
+        let obstacle = if let Some(other) = self.failed_dependency(&plan, &earlier) {
+            Some(format!("job {id} comes after job {other}, which hasn't succeeded: retry that first"))
+        } else if self.is_orphan(&record) {
+            Some(format!("the user of job {id} has been removed, so it can't run again"))
+        } else {
+            full.map(|(number, point)| {
+                format!("point {id}.{number} has had the limit of {} attempts: submit it anew", point.attempts.len())
+            })
+        };
+        if let Some(obstacle) = obstacle {
+            return Err(Status::failed_precondition(obstacle));
         }
         let finished_at_ms = record.finished_at_ms;
         if self.jobs.contains_key(&id) {
@@ -158,29 +208,5 @@ impl Leader {
         }
         self.note_answer(key, id.0, points);
         Ok(v1::RetryResponse { points })
-    }
-
-    pub(super) async fn remove_jobs(&mut self, role: &Role, jobs: Vec<u64>, key: String) -> Answer<Vec<v1::Attempt>> {
-        if self.earlier_answer(&key).await?.is_some() {
-            return Ok(Vec::new());
-        }
-        let archive = &self.storage.archive;
-        let deletion = archive.deletion().await.map_err(store_failed)?;
-        let (mut keys, mut attempts) = (Vec::new(), Vec::new());
-        for job in jobs {
-            self.find_target(role, v1::Target { job, point: None }).await?;
-            if self.jobs.contains_key(&JobId(job)) {
-                return Err(Status::failed_precondition(format!("job {job} hasn't ended: `ctl cancel {job}` first")));
-            }
-            // The job goes first, so that none is ever seen without its results.
-            keys.push(records::job_key(records::ENDED, job));
-            for (number, point) in records::get_points(archive, job).await.map_err(store_failed)? {
-                keys.push(records::point_key(job, number));
-                attempts.extend(point.attempts);
-            }
-        }
-        self.batch.first.extend(keys.into_iter().map(|key| vec![(key, deletion.clone())]));
-        self.note_answer(key, 0, 0);
-        Ok(attempts)
     }
 }

@@ -38,7 +38,7 @@ impl Leader {
         let (holdings, heartbeat) = (self.scheduler.holdings(name), self.live.heartbeat(name));
         let reachable = node.session.is_some();
         let gpu = |(position, gpu): (usize, &v1::GpuInfo)| {
-            let holder = holdings.iter().find(|held| held.gpus.contains(&gpu.index));
+            let holder = holdings.iter().find(|held| held.node_gpus.is_some() || held.gpus.contains(&gpu.index));
             let holder = holder.map(|held| self.holder(held.point));
             let condition = node.conditions.get(position).filter(|_| reachable);
             let (state, reason) = match (

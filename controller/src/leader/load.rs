@@ -2,13 +2,14 @@
 
 use super::nodes::NodeEntry;
 use super::{Leader, LiveJob, Now};
+use crate::blobs::Unreadable;
 use crate::convert;
 use crate::live::Live;
-use crate::records::{self, CLUSTER, FORMAT, LIVE, NODES, Pages, PointReader};
-use crate::storage::Storage;
+use crate::records::{self, CLUSTER, ENDED, FORMAT, LIVE, NODES, Pages, PointReader};
+use crate::storage::{Generation, Storage};
 use crate::store::{MAX_KEYS_AT_ONCE, Term};
-use anyhow::Result;
-use berth_proto::store::v1::{ClusterRecord, JobRecord, NodeRecord, PointRecord};
+use anyhow::{Result, anyhow};
+use berth_proto::store::v1::{ClusterRecord, JobRecord, NodeRecord, PointRecord, job_record};
 use berth_proto::v1::{self, State};
 use berth_scheduler::{AllocationId, AttemptId, Event, JobEntry, JobId, Placement, PointId, Scheduler};
 use berth_spec::{Plan, WARMUP_POINT};
@@ -51,6 +52,7 @@ impl Leader {
         if stored.as_ref() != Some(&cluster) {
             term.commit(vec![vec![records::put(CLUSTER.to_owned(), &cluster)]]).await?;
         }
+        storage.generation.send_replace(Generation::of(&cluster));
         let mut leader = Leader {
             storage: storage.clone(),
             live,
@@ -100,8 +102,16 @@ impl Leader {
         let mut parts = parts.map_ok(with_plans).try_buffered(PARTS_AT_ONCE).boxed();
         while let Some(part) = parts.try_next().await? {
             for (record, plan) in part {
-                let (environment, points) = (self.environment_of(&record).await?, points.of(record.id).await?);
-                self.add_job(record, plan, environment, points, None);
+                let points = points.of(record.id).await?;
+                match (plan, self.environment_of(&record).await) {
+                    (Ok(plan), Ok(environment)) => self.add_job(record, plan, environment, points, None),
+                    (Err(error), _) | (_, Err(error)) => {
+                        let cause = error.downcast::<Unreadable>()?;
+                        // Everything is missing from an object store whose mount has gone.
+                        storage.check_objects().await.map_err(|error| anyhow!("{error:#}"))?;
+                        self.fail_unreadable_job(record, points, cause);
+                    }
+                }
             }
         }
         Ok(())
@@ -114,12 +124,31 @@ impl Leader {
         }
     }
 
-    pub(super) async fn read_job(
-        &self,
-        record: &JobRecord,
-    ) -> Result<(Arc<Plan>, Arc<v1::Environment>, Vec<(u32, PointRecord)>)> {
-        let (plan, environment) = (self.storage.plan(&record.definition).await?, self.environment_of(record).await?);
-        Ok((plan, environment, records::get_points(&self.storage.archive, record.id).await?))
+    /// One job mustn't keep the cluster down. What runs of it goes on, as work that the controller doesn't know.
+    fn fail_unreadable_job(&mut self, mut record: JobRecord, points: Vec<(u32, PointRecord)>, cause: Unreadable) {
+        let mut reason = format!("the controller can't read this job any more: {cause}");
+        berth_proto::bounds::shorten_reason(&mut reason);
+        tracing::error!("job {} has failed, since the controller can't read it", record.id);
+        for (number, mut point) in points {
+            let mut has_changed = false;
+            for attempt in point.attempts.iter_mut().filter(|attempt| attempt.state() == State::Running) {
+                attempt.set_state(State::Lost);
+                attempt.finished_at_ms = self.now.unix_ms;
+                has_changed = true;
+            }
+            if has_changed {
+                point.set_state(State::Failed);
+                point.reason = reason.clone();
+                self.batch.first.push(vec![records::put(records::point_key(record.id, number), &point)]);
+            }
+        }
+        let counts = record.points.get_or_insert_default();
+        counts.failed += std::mem::take(&mut counts.pending) + std::mem::take(&mut counts.running);
+        record.halt = Some(job_record::Halt { state: State::Failed.into(), reason });
+        record.set_final_state(State::Failed);
+        record.finished_at_ms = self.now.unix_ms;
+        let ended = records::put(records::job_key(ENDED, record.id), &record);
+        self.batch.first.push(vec![ended, (records::job_key(LIVE, record.id), None)]);
     }
 
     pub(super) fn add_job(
@@ -135,7 +164,7 @@ impl Leader {
         let mut entry = JobEntry {
             id,
             plan: plan.clone(),
-            settings: convert::settings(&record, &plan),
+            settings: self.settings(&record, &plan),
             progress: convert::progress(&record),
             points: points.iter().map(|(number, point)| (*number, convert::point_status(point))).collect(),
             running: Vec::new(),

@@ -1,7 +1,8 @@
 //! The state, and all that changes it. A step takes the commands that are waiting, lets the scheduler decide, commits
 //! once, and only then answers clients and tells agents. After any error the leader must be loaded anew.
 //!
-//! It reads no clock and knows no network, so the simulation drives it as the controller does.
+//! It reads no clock and knows no network, so the simulation drives it as the controller does. Once it is loaded, it
+//! waits for the store alone: what may be in the object store comes with the command.
 
 mod admin;
 mod admission;
@@ -14,12 +15,13 @@ mod load;
 mod nodes;
 mod observation;
 mod overview;
+mod removal;
 mod rivals;
 mod updates;
 mod users;
 mod verdicts;
 
-pub use jobs::NewJob;
+pub use jobs::{NewJob, Retry};
 pub use nodes::Session;
 pub(crate) use observation::{Backlog, Census, JobName, Milestone, Reached};
 
@@ -28,7 +30,7 @@ use crate::archive::Move;
 use crate::live::Live;
 use crate::shared_values::SharedValues;
 use crate::storage::Storage;
-use crate::store::Term;
+use crate::store::{Term, Unit};
 use anyhow::Result;
 use batch::Batch;
 use berth_proto::store::v1::{ClusterRecord, JobRecord, PointRecord, UsageRecord, UserRecord};
@@ -46,20 +48,24 @@ pub type Reply<T> = oneshot::Sender<Result<T, Status>>;
 /// The text is a request's key, which makes it safe to send twice.
 pub enum Command {
     Submit(Box<NewJob>, Reply<v1::SubmitResponse>),
+    /// This and `Update` know only live jobs. The caller finds out whether any other exists.
     Cancel(Role, v1::Target, Reply<v1::CancelResponse>),
-    Retry(Role, v1::Target, String, Reply<v1::RetryResponse>),
     Update(Role, v1::UpdateJobRequest, Reply<v1::UpdateJobResponse>),
-    /// Answered with the jobs' attempts.
-    RemoveJobs(Role, Vec<u64>, String, Reply<Vec<v1::Attempt>>),
+    Retry(Box<Retry>, Reply<v1::RetryResponse>),
+    /// The caller may remove them.
+    RemoveJobs(Vec<JobRecord>, String, Reply<()>),
+    /// Raises the generation of blobs and, if true, that of snapshots.
+    NextGeneration(bool, Reply<()>),
     ChangeUser(v1::ChangeUserRequest, Reply<v1::ChangeUserResponse>),
-    RotateJoinToken(String, Reply<v1::RotateJoinTokenResponse>),
+    /// Replaces the token of the admin or the agents, and is answered with the new one.
+    RotateToken(Role, String, Reply<String>),
     Drain(v1::DrainRequest, Reply<v1::Node>),
     RemoveNode(v1::RemoveNodeRequest, Reply<v1::RemoveNodeResponse>),
     MoveOut(Move, Reply<()>),
     /// Is answered only if this controller still leads.
     Confirm(Reply<()>),
-    /// Deletes keys that have never moved out.
-    Delete(Vec<String>, Reply<()>),
+    /// Housekeeping's, to records that the leader doesn't hold.
+    Write(Vec<Unit>, Reply<()>),
     /// Reads the state as the last commit left it.
     Inspect(Box<dyn FnOnce(&Leader) + Send>),
     Connect(v1::Hello, Session, Reply<()>),
@@ -135,29 +141,28 @@ impl Leader {
                 self.batch.reply(reply, answer)
             }
             Command::Cancel(role, target, reply) => {
-                let answer = self.cancel(&role, target).await;
+                let answer = self.cancel(&role, target);
                 self.batch.reply(reply, answer)
             }
-            Command::Retry(role, target, key, reply) => {
-                let answer = self.retry(&role, target, key).await;
+            Command::Retry(retry, reply) => {
+                let answer = self.retry(*retry).await;
                 self.batch.reply(reply, answer)
             }
-            Command::RemoveJobs(role, jobs, key, reply) => {
-                let answer = self.remove_jobs(&role, jobs, key).await;
-                self.batch.reply(reply, answer);
-                // Later commands read the store, and mustn't find these jobs there.
-                self.finish_batch().await?
+            Command::RemoveJobs(jobs, key, reply) => self.remove_jobs(jobs, key, reply).await?,
+            Command::NextGeneration(of_snapshots, reply) => {
+                self.next_generation(of_snapshots);
+                self.batch.reply(reply, Ok(()))
             }
             Command::Update(role, request, reply) => {
-                let answer = self.update(&role, request).await;
+                let answer = self.update(&role, request);
                 self.batch.reply(reply, answer)
             }
             Command::ChangeUser(request, reply) => {
                 let answer = self.change_user(request).await;
                 self.batch.reply(reply, answer)
             }
-            Command::RotateJoinToken(key, reply) => {
-                let answer = self.rotate_join_token(key).await;
+            Command::RotateToken(whose, key, reply) => {
+                let answer = self.rotate_token(whose, key).await;
                 self.batch.reply(reply, answer)
             }
             Command::Drain(request, reply) => {
@@ -173,8 +178,8 @@ impl Leader {
                 self.batch.reply(reply, Ok(()))
             }
             Command::Confirm(reply) => self.batch.reply(reply, Ok(())),
-            Command::Delete(keys, reply) => {
-                self.batch.first.extend(keys.into_iter().map(|key| vec![(key, None)]));
+            Command::Write(units, reply) => {
+                self.batch.first.extend(units);
                 self.batch.reply(reply, Ok(()))
             }
             Command::Connect(hello, session, reply) => {

@@ -162,7 +162,7 @@ impl Leader {
             }
             report::Kind::Released(allocation) => self.apply(Event::Released(AllocationId(allocation))),
             report::Kind::Renew(renewal) => self.renew(name, renewal),
-            report::Kind::Hello(_) | report::Kind::Heartbeat(_) => {}
+            report::Kind::Hello(_) | report::Kind::Heartbeat(_) | report::Kind::Purged(_) => {}
         }
     }
 
@@ -173,7 +173,7 @@ impl Leader {
         // A driver that came up late. The agent hears why when it connects again.
         if let Some(session) = node.session.as_ref().map(|session| session.id)
             && is_new
-            && self.check_gpus_are_its_own(name, &node.record.boot_id, &inventory).is_err()
+            && self.check_inventory(name, &node.record.boot_id, &inventory).is_err()
         {
             return self.disconnect(name, session);
         }

@@ -38,6 +38,7 @@ pub(crate) struct Backlog {
 
 #[derive(Default)]
 pub(crate) struct Census {
+    pub has_users: bool,
     pub nodes: Vec<v1::Node>,
     pub users: Vec<(Usage, Backlog)>,
     /// What running attempts have printed so far, the latest to start last.
@@ -82,6 +83,7 @@ impl Leader {
             }));
         }
         Census {
+            has_users: self.has_users(),
             nodes: self.list_nodes(),
             users: users.into_values().collect(),
             progress: progress.into_values().collect(),

@@ -7,47 +7,85 @@ use crate::convert;
 use crate::service::store_failed;
 use berth_proto::store::v1::{JobRecord, PointRecord};
 use berth_proto::v1;
-use berth_scheduler::{AttemptId, Event, JobId, PointId};
+use berth_scheduler::{AllocationId, AttemptId, Event, JobId, PointId, Settings};
+use berth_spec::Plan;
 use tonic::Status;
 
+/// For a limit of which 0 is none.
+fn exceeds(new: u64, limit: u64) -> bool {
+    limit > 0 && (new == 0 || new > limit)
+}
+
 impl Leader {
-    pub(super) async fn update(&mut self, role: &Role, request: v1::UpdateJobRequest) -> Answer<v1::UpdateJobResponse> {
-        let (id, mut record) =
-            (JobId(request.job), self.find_target(role, v1::Target { job: request.job, point: None }).await?);
-        let Some(plan) = self.jobs.get(&id).map(|job| job.plan.clone()) else {
+    pub(super) fn settings(&self, record: &JobRecord, plan: &Plan) -> Settings {
+        let mut settings = convert::settings(record, plan);
+        settings.is_held |= self.is_orphan(record);
+        settings
+    }
+
+    pub(super) fn apply_settings(&mut self, id: JobId) {
+        if let Some(job) = self.jobs.get(&id) {
+            self.apply(Event::Update(id, self.settings(&job.record, &job.plan)));
+        }
+    }
+
+    /// Why a user can't make this change, though the admin can.
+    fn admins_only(&self, id: JobId, request: &v1::UpdateJobRequest) -> Option<String> {
+        let LiveJob { record, plan, points, .. } = &*self.jobs[&id];
+        let is_above = |new: Option<u64>, limit| new.is_some_and(|new| exceeds(new, limit));
+        let lifted = if is_above(request.timeout_ms, record.timeout_ms_from_admin) {
+            Some("timeout")
+        } else if is_above(request.max_parallel.map(u64::from), record.max_parallel_from_admin.into()) {
+            Some("`max_parallel`")
+        } else if request.priority.zip(record.priority_from_admin).is_some_and(|(new, limit)| new > limit) {
+            Some("priority")
+        } else {
+            None
+        };
+        if let Some(setting) = lifted {
+            return Some(format!("the admin has set the {setting} of job {id}, so only the admin can raise it"));
+        } else if request.held == Some(false) && record.is_held_by_admin {
+            return Some(format!("the admin has held job {id}, so only the admin can release it"));
+        }
+        let rank = convert::settings(record, plan).rank;
+        let gains_rank = plan.spec.preemptible && request.priority.is_some_and(|new| new.min(0) > rank);
+        for (point, attempt) in self.running_attempts(id) {
+            let planned = || Some(plan.point(point).ok()?.limits.timeout?.as_millis() as u64);
+            let gains_time = is_above(request.timeout_ms, record.timeout_ms.or_else(planned).unwrap_or(0));
+            if (gains_time || gains_rank) && points.get(&point).is_some_and(|record| record.fills_in) {
+                return Some(format!(
+                    "job {id} was let ahead of another because of its timeout or its low priority, so only the admin can raise that"
+                ));
+            } else if gains_time && let Some(other) = self.scheduler.awaited_by(AllocationId(attempt.allocation)) {
+                return Some(format!(
+                    "job {other} has reserved the GPUs of job {id}, so only the admin can extend its timeout"
+                ));
+            }
+        }
+        None
+    }
+
+    pub(super) fn update(&mut self, role: &Role, request: v1::UpdateJobRequest) -> Answer<v1::UpdateJobResponse> {
+        let id = JobId(request.job);
+        let Some(mut record) = self.jobs.get(&id).map(|job| job.record.clone()) else {
             return Err(Status::failed_precondition(format!("job {id} has ended, so there is nothing to change")));
         };
-        let running = self.running_attempts(id);
-        let job = &self.jobs[&id];
-        let gains = |point: &u32| {
-            let timeout_ms =
-                record.timeout_ms.or_else(|| Some(plan.point(*point).ok()?.limits.timeout?.as_millis() as u64));
-            let rank = convert::settings(&record, &plan).rank;
-            request.timeout_ms.zip(timeout_ms).is_some_and(|(new, old)| old > 0 && (new == 0 || new > old))
-                || (plan.spec.preemptible && request.priority.is_some_and(|new| new.min(0) > rank))
-        };
-        let mut filling_in = running
-            .iter()
-            .map(|(point, _)| point)
-            .filter(|point| job.points.get(point).is_some_and(|record| record.fills_in));
-        if *role != Role::Admin && filling_in.any(gains) {
-            return Err(Status::permission_denied(format!(
-                "job {id} was let ahead of another because of its timeout or its low priority, so only the admin can raise that"
-            )));
+        role.check_owns(&record)?;
+        if *role == Role::Admin {
+            record.is_held_by_admin = request.held.unwrap_or(record.is_held_by_admin);
+            record.priority_from_admin = request.priority.or(record.priority_from_admin);
+            record.timeout_ms_from_admin = request.timeout_ms.unwrap_or(record.timeout_ms_from_admin);
+            record.max_parallel_from_admin = request.max_parallel.unwrap_or(record.max_parallel_from_admin);
+        } else if let Some(why) = self.admins_only(id, &request) {
+            return Err(Status::permission_denied(why));
         }
-        if request.held == Some(false) && record.is_held_by_admin && *role != Role::Admin {
-            return Err(Status::permission_denied(format!(
-                "the admin has held job {id}, so only the admin can release it"
-            )));
-        }
-        record.is_held_by_admin = request.held.filter(|_| *role == Role::Admin).unwrap_or(record.is_held_by_admin);
         record.is_held = request.held.unwrap_or(record.is_held);
         record.priority = request.priority.or(record.priority);
-        record.priority_from_admin = request.priority.filter(|_| *role == Role::Admin).or(record.priority_from_admin);
         record.timeout_ms = request.timeout_ms.or(record.timeout_ms);
         record.max_parallel = request.max_parallel.or(record.max_parallel);
-        self.apply(Event::Update(id, convert::settings(&record, &plan)));
         self.jobs.entry(id).and_modify(|job| job.record = record);
+        self.apply_settings(id);
+        let running = self.running_attempts(id);
         for (point, attempt) in running.into_iter().filter(|_| request.timeout_ms.is_some()) {
             let order = self.start_order(PointId { job: id, point }, AttemptId(attempt.id)).map_err(store_failed)?;
             self.batch.orders.push((attempt.node.into(), order));
@@ -95,11 +133,9 @@ impl Leader {
         later.take(most).map(|(_, job)| (job.record.clone(), only_point(job))).collect()
     }
 
-    pub(crate) fn interactive_jobs(&self) -> Vec<u64> {
-        self.jobs.values().filter(|job| job.record.is_interactive).map(|job| job.record.id).collect()
-    }
-
-    pub(crate) fn snapshots_in_use(&self) -> Vec<String> {
-        self.jobs.values().filter(|job| job.plan.spec.sync).map(|job| job.record.snapshot.clone()).collect()
+    /// Each with whether it has begun.
+    pub(crate) fn interactive_jobs(&self) -> Vec<(u64, bool)> {
+        let shells = self.jobs.values().map(|job| &job.record).filter(|job| job.is_interactive);
+        shells.map(|job| (job.id, job.started_at_ms > 0)).collect()
     }
 }

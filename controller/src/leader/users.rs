@@ -2,12 +2,12 @@
 
 use super::Leader;
 use super::jobs::Answer;
-use crate::access::ADMIN;
+use crate::access::{ADMIN, Role};
 use crate::records::{self, USAGE, USERS, put};
 use anyhow::Result;
-use berth_proto::store::v1::{UsageRecord, UserRecord};
+use berth_proto::store::v1::{JobRecord, UsageRecord, UserRecord};
 use berth_proto::v1::{self, change_user_request::Change, get_usage_response::Usage};
-use berth_scheduler::{Event, Owner, decayed};
+use berth_scheduler::{Event, JobId, Owner, decayed};
 use std::collections::BTreeMap;
 use std::time::Duration;
 use tonic::Status;
@@ -21,9 +21,20 @@ fn check_name(what: &str, name: &str) -> Answer<()> {
 }
 
 fn add(usage: &mut UsageRecord, attempt: &v1::Attempt, until_ms: u64) {
-    let gpu_seconds = until_ms.saturating_sub(attempt.started_at_ms) as f64 / 1e3 * attempt.gpu_ids.len() as f64;
+    let gpu_seconds = until_ms.saturating_sub(attempt.started_at_ms) as f64 / 1e3 * f64::from(attempt.charged_gpus());
     usage.gpu_seconds += gpu_seconds;
     usage.decayed_gpu_seconds += gpu_seconds;
+}
+
+fn add_energy(usage: &mut UsageRecord, energy_j: Option<f64>) {
+    if let Some(joules) = energy_j {
+        *usage.energy_j.get_or_insert(0.0) += joules;
+    }
+}
+
+/// No user can have such a name.
+fn former(name: &str) -> Owner {
+    format!("{name} (removed)").into()
 }
 
 fn aged(usage: UsageRecord, now_ms: u64) -> UsageRecord {
@@ -48,9 +59,41 @@ impl Leader {
     }
 
     pub(super) fn publish_tokens(&self) {
-        let hashes =
-            self.users.iter().filter_map(|(name, user)| Some((name.clone(), user.token_sha256[..].try_into().ok()?)));
-        self.live.access.set(&self.storage.keys, self.cluster.join_generation, hashes);
+        let role = |(name, user): (&Owner, &UserRecord)| {
+            Some((user.token_sha256[..].try_into().ok()?, Role::User(name.clone(), user.first_job)))
+        };
+        self.live.access.set(&self.storage.keys, &self.cluster, self.users.iter().filter_map(role));
+    }
+
+    /// Whether its user has been removed, whoever has the name now.
+    pub(super) fn is_orphan(&self, job: &JobRecord) -> bool {
+        !job.owner.is_empty() && self.users.get(job.owner.as_str()).is_none_or(|user| job.id < user.first_job)
+    }
+
+    pub(crate) fn has_users(&self) -> bool {
+        !self.users.is_empty()
+    }
+
+    /// The name under which the job's use is counted.
+    fn payer(&self, job: &JobRecord) -> Owner {
+        match self.users.get(job.owner.as_str()) {
+            Some(user) if job.id < user.first_job => former(&job.owner),
+            _ => job.owner.as_str().into(),
+        }
+    }
+
+    /// A new user of a name starts with nothing used.
+    fn set_usage_aside(&mut self, name: &Owner) {
+        let Some(usage) = self.usage.remove(name) else { return };
+        let usage = aged(usage, self.now.unix_ms);
+        self.apply(Event::Used(name.clone(), -usage.decayed_gpu_seconds));
+        let sum = self.usage.entry(former(name)).or_default();
+        *sum = aged(*sum, self.now.unix_ms);
+        sum.gpu_seconds += usage.gpu_seconds;
+        sum.decayed_gpu_seconds += usage.decayed_gpu_seconds;
+        add_energy(sum, usage.energy_j);
+        self.batch.charged.remove(name);
+        self.batch.first.push(vec![put(format!("{USAGE}{}", former(name)), sum), (format!("{USAGE}{name}"), None)]);
     }
 
     pub(super) async fn change_user(&mut self, request: v1::ChangeUserRequest) -> Answer<v1::ChangeUserResponse> {
@@ -68,19 +111,28 @@ impl Leader {
             }
             (Change::Add, Some(user)) if user.token_sha256 != token_sha256 => {
                 return Err(Status::failed_precondition(format!(
-                    "there is a user {name} already: `ctl users update {name}`, or for a new token remove and add them"
+                    "there is a user {name} already: `ctl users update {name}`, or for a new token `ctl users rotate {name}`"
                 )));
             }
-            (Change::Add, _) => {
+            (Change::Add, Some(user)) => {
                 response.token = token.reveal();
-                Some(UserRecord { token_sha256, unix_account, max_gpus })
+                Some(user.clone())
+            }
+            (Change::Add, None) => {
+                response.token = token.reveal();
+                self.set_usage_aside(&name);
+                Some(UserRecord { token_sha256, unix_account, max_gpus, first_job: self.cluster.next_job })
+            }
+            (Change::Rotate, Some(user)) => {
+                response.token = token.reveal();
+                Some(UserRecord { token_sha256, ..user.clone() })
             }
             (Change::Update, Some(user)) => Some(UserRecord { unix_account, max_gpus, ..user.clone() }),
             (Change::Remove, _) if let Some(earlier) = self.earlier_answer(&request.key).await? => {
                 return Ok(v1::ChangeUserResponse { live_jobs: earlier.points, ..response });
             }
             (Change::Remove, Some(_)) => {
-                response.live_jobs = self.jobs.values().filter(|job| *job.record.owner == *name).count() as u32;
+                response.live_jobs = self.live_ids(|job| *job.owner == *name && !self.is_orphan(job)).len() as u32;
                 self.note_answer(request.key, 0, response.live_jobs);
                 None
             }
@@ -93,20 +145,31 @@ impl Leader {
         self.batch.first.push(vec![record.as_ref().map_or((key.clone(), None), |record| put(key, record))]);
         self.batch.tokens_changed = true;
         self.apply(Event::Cap(name.clone(), record.as_ref().and_then(|record| record.max_gpus)));
-        match record {
-            Some(record) => self.users.insert(name, record),
-            None => self.users.remove(&name),
-        };
+        if let Some(record) = record {
+            self.users.insert(name, record);
+        } else {
+            self.users.remove(&name);
+            for job in self.live_ids(|job| *job.owner == *name) {
+                self.apply_settings(JobId(job));
+            }
+        }
         Ok(response)
     }
 
-    pub(super) async fn rotate_join_token(&mut self, key: String) -> Answer<v1::RotateJoinTokenResponse> {
+    pub(super) async fn rotate_token(&mut self, whose: Role, key: String) -> Answer<String> {
         if self.earlier_answer(&key).await?.is_none() {
-            self.cluster.join_generation += 1;
+            match whose {
+                Role::Admin => self.cluster.admin_generation += 1,
+                _ => self.cluster.join_generation += 1,
+            }
             self.batch.tokens_changed = true;
             self.note_answer(key, 0, 0);
         }
-        Ok(v1::RotateJoinTokenResponse { token: self.storage.keys.join_token(self.cluster.join_generation).reveal() })
+        let token = match whose {
+            Role::Admin => self.storage.keys.admin_token(self.cluster.admin_generation),
+            _ => self.storage.keys.join_token(self.cluster.join_generation),
+        };
+        Ok(token.reveal())
     }
 
     pub(crate) fn list_users(&self) -> Vec<v1::User> {
@@ -118,33 +181,34 @@ impl Leader {
         self.users.iter().map(describe).collect()
     }
 
-    pub(super) fn charge(&mut self, owner: &str, attempt: &v1::Attempt, energy_j: Option<f64>) {
-        if !attempt.gpu_ids.is_empty() {
-            let usage = self.usage.entry(owner.into()).or_default();
+    pub(super) fn charge(&mut self, job: JobId, attempt: &v1::Attempt, energy_j: Option<f64>) {
+        if attempt.charged_gpus() > 0 {
+            let payer = self.payer(&self.jobs[&job].record);
+            let usage = self.usage.entry(payer.clone()).or_default();
             *usage = aged(*usage, self.now.unix_ms);
             add(usage, attempt, attempt.finished_at_ms);
-            usage.energy_j = energy_j.map(|joules| joules + usage.energy_j.unwrap_or(0.0)).or(usage.energy_j);
-            self.batch.charged.insert(owner.into());
+            add_energy(usage, energy_j);
+            self.batch.charged.insert(payer);
         }
     }
 
     pub(crate) fn list_usage(&self) -> Vec<Usage> {
-        let known = self.users.keys().map(|name| (&**name, Default::default()));
-        let mut all: BTreeMap<&str, (UsageRecord, u32)> = known.collect();
-        all.extend(self.usage.iter().map(|(name, usage)| (&**name, (aged(*usage, self.now.unix_ms), 0))));
+        let known = self.users.keys().map(|name| (name.clone(), Default::default()));
+        let mut all: BTreeMap<Owner, (UsageRecord, u32)> = known.collect();
+        all.extend(self.usage.iter().map(|(name, usage)| (name.clone(), (aged(*usage, self.now.unix_ms), 0))));
         for (id, point) in &self.running {
             let Some((_, attempt)) = self.attempt(*point, *id) else { continue };
-            let (usage, gpus_now) = all.entry(&self.jobs[&point.job].record.owner).or_default();
+            let (usage, gpus_now) = all.entry(self.payer(&self.jobs[&point.job].record)).or_default();
             add(usage, attempt, self.now.unix_ms);
-            *gpus_now += attempt.gpu_ids.len() as u32;
+            *gpus_now += attempt.charged_gpus();
         }
-        let describe = |(name, (usage, gpus_now)): (&str, (UsageRecord, u32))| Usage {
-            user: if name.is_empty() { ADMIN } else { name }.to_owned(),
+        let describe = |(name, (usage, gpus_now)): (Owner, (UsageRecord, u32))| Usage {
+            user: if name.is_empty() { ADMIN } else { &name }.to_owned(),
             gpu_hours: usage.gpu_seconds / 3600.0,
             decayed_gpu_hours: usage.decayed_gpu_seconds / 3600.0,
             energy_j: usage.energy_j,
             gpus_now,
-            max_gpus: self.users.get(name).and_then(|user| user.max_gpus),
+            max_gpus: self.users.get(&name).and_then(|user| user.max_gpus),
         };
         all.into_iter().map(describe).collect()
     }

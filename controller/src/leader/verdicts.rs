@@ -1,10 +1,13 @@
 //! What the report of an attempt's end makes of its point.
 
+use super::attempts::is_full;
 use super::{Leader, LiveJob, Reached};
 use crate::convert;
 use berth_proto::v1::{self, State, attempt_ended::Outcome as Reported};
 use berth_scheduler::{AllocationId, AttemptEnd, AttemptId, Event, JobId, Outcome, PointId};
 use berth_spec::{Metrics, WARMUP_POINT, check_unit};
+
+const MAX_UNITS: usize = 2 * berth_spec::MAX_METRICS;
 
 impl LiveJob {
     /// Makes null each metric that is in another unit than on earlier rows, and gives the warnings for that.
@@ -12,6 +15,10 @@ impl LiveJob {
         let mut warnings = Vec::new();
         for (name, value) in metrics.iter_mut().filter(|(_, value)| value.is_some()) {
             let unit = report.units.get(name).map_or("", String::as_str);
+            // Points may each bring names of their own, and the job's record must stay small.
+            if self.record.metric_units.len() >= MAX_UNITS && !self.record.metric_units.contains_key(name) {
+                continue;
+            }
             if let Err(warning) = check_unit(&mut self.record.metric_units, name, unit) {
                 *value = None;
                 warnings.push(warning);
@@ -42,6 +49,7 @@ impl LiveJob {
 
 impl Leader {
     pub(super) fn end_attempt(&mut self, node: &str, mut report: v1::AttemptEnded) {
+        report.bound();
         let id = AttemptId(report.attempt);
         let Some((point, mut attempt)) = self.running_on(node, id).map(|(point, known)| (point, known.clone())) else {
             return;
@@ -100,6 +108,7 @@ impl Leader {
             telemetry.git_commit = job.synced_commit(point.point).unwrap_or_default();
         }
 
+        berth_proto::bounds::shorten_reason(&mut reason);
         if outcome == Outcome::Declined {
             self.forget_attempt(point, id);
         } else {
@@ -108,6 +117,7 @@ impl Leader {
             (attempt.metrics, attempt.warnings) = (convert::wire_metrics(verdict.metrics), warnings);
             (attempt.telemetry, attempt.output_dir) = (report.telemetry, report.output_dir);
             (attempt.log_bytes, attempt.has_outputs) = (report.log_bytes, report.has_outputs);
+            attempt.outputs_left_out = report.outputs_left_out;
             self.record_end(point, attempt, report.run_energy_j);
         }
         if goes_serial {
@@ -115,6 +125,13 @@ impl Leader {
         }
         let keeps_server = report.keeps_server;
         self.apply(Event::AttemptEnded(AttemptEnd { attempt: id, outcome, reason, cutoff, keeps_server }));
+        let is_full = self.jobs.get(&point.job).and_then(|job| job.points.get(&point.point)).is_some_and(is_full);
+        if is_full && self.scheduler.point_state(point) == Some(berth_scheduler::State::Pending) {
+            self.apply(Event::Cancel(point.job, Some(point.point)));
+            self.change_attempt(point, id, |last| {
+                last.warnings.push("the point has had its limit of attempts".to_owned())
+            });
+        }
     }
 
     fn forget_attempt(&mut self, point: PointId, id: AttemptId) {
@@ -134,16 +151,14 @@ impl Leader {
             record.run_ms += ended.finished_at_ms - ended.started_at_ms;
             record.runs += 1;
         }
-        let owner = record.owner.clone();
-        self.charge(&owner, &ended, energy_j);
+        self.charge(point.job, &ended, energy_j);
         self.note_milestone(point.job, Reached::AttemptEnded { point: point.point, attempt: ended });
     }
 
     fn run_one_at_a_time(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.record.max_parallel = Some(1);
-        let settings = convert::settings(&job.record, &job.plan);
-        self.apply(Event::Update(id, settings));
+        self.apply_settings(id);
     }
 }
 

@@ -2,19 +2,23 @@
 //!
 //! The agent keeps its copy until then, so a new leader with an empty staging directory is simply sent it again.
 
+mod abandoned;
 mod names;
 mod upload;
 mod view;
 
-pub(crate) use names::{LOGS, OUTPUTS, SNAPSHOTS, is_berths, outputs_name, snapshot_name};
+pub(crate) use names::{
+    LOGS, OUTPUTS, SNAPSHOTS, is_berths, log_of, outputs_name, plain_snapshot_name, snapshot_name, snapshot_of,
+};
 pub(crate) use upload::Upload;
 pub(crate) use view::View;
 
 use crate::objects::Objects;
 use crate::shared_values::SharedValues;
 use anyhow::Result;
-use berth_proto::v1::{LogId, log_id::Kind};
+use berth_proto::v1::LogId;
 use names::{object_name, partial_name};
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -23,14 +27,13 @@ use std::time::Duration;
 use tokio::sync::watch;
 use view::Source;
 
-/// How long an upload may be broken off before what has arrived is stored for every controller to read.
-const ABANDONED_AFTER: Duration = Duration::from_secs(10);
-
 pub(crate) struct Logs {
     staging: PathBuf,
     objects: Objects,
     growth: SharedValues<LogId, watch::Sender<()>>,
     uploads: SharedValues<LogId, ()>,
+    /// By attempt, for as long as its outputs are being received.
+    pub outputs: SharedValues<u64, ()>,
     /// Why the last upload couldn't be stored.
     pub problem: watch::Sender<Option<String>>,
 }
@@ -53,8 +56,8 @@ impl Logs {
             Some(entry?.path()).filter(|path| *path != staging).map_or(Ok(()), fs::remove_dir_all)?;
         }
         staged_archives(&staging)?.try_for_each(fs::remove_file)?;
-        let (growth, uploads, problem) = Default::default();
-        Ok(Logs { staging, objects, growth, uploads, problem })
+        let (growth, uploads, outputs, problem) = Default::default();
+        Ok(Logs { staging, objects, growth, uploads, outputs, problem })
     }
 
     /// Signals each time that the log grows or is completed, for as long as the caller keeps it.
@@ -77,16 +80,19 @@ impl Logs {
         self.stage(&format!("{}.tar", berth_proto::random_id()?), None)
     }
 
-    pub async fn complete(&self, log: LogId, upload: Upload) -> Result<()> {
-        let (mut upload, partial) = (upload, self.stored(partial_name(log), false).await?);
-        // A power cut has taken the end of the node's own copy.
-        let mut offset = upload.offset;
-        while let Some(partial) = &partial
-            && let Some(chunk) = partial.next(&mut offset).await?
-        {
-            upload.append(chunk).await?;
+    /// A power cut can take the end of the node's copy, or leave zeros in it, so what had arrived before counts first.
+    pub async fn complete(&self, log: LogId, mut upload: Upload) -> Result<()> {
+        let (complete, partial) =
+            tokio::try_join!(self.stored(object_name(log), true), self.stored(partial_name(log), false))?;
+        let length = upload.offset.max(partial.as_ref().map_or(0, |partial| partial.length));
+        if complete.as_ref().is_some_and(|complete| complete.length >= length) {
+            fs::remove_file(&upload.path)?;
+        } else {
+            for earlier in partial.iter().chain(&complete) {
+                upload.overwrite_with(earlier).await?;
+            }
+            self.objects.move_in(&object_name(log), &upload.path).await?;
         }
-        self.objects.move_in(&object_name(log), &upload.path).await?;
         drop(upload);
         self.growth(log).send_replace(());
         if partial.is_some() {
@@ -95,7 +101,11 @@ impl Logs {
         Ok(())
     }
 
+    /// One that is there already stays, unless this one has more.
     pub async fn complete_archive(&self, name: &str, upload: Upload) -> Result<()> {
+        if self.objects.describe(name).await?.is_some_and(|present| present.size >= upload.offset) {
+            return Ok(());
+        }
         self.objects.move_in(name, &upload.path).await
     }
 
@@ -104,42 +114,65 @@ impl Logs {
         Ok(length.map(|length| View { source: Some(Source::Object(self.objects.clone(), name)), length, is_complete }))
     }
 
+    fn view_staged(&self, log: LogId) -> Result<View> {
+        match File::open(self.staging.join(log.file_name())) {
+            Ok(file) => Ok(View {
+                length: file.metadata()?.len(),
+                source: Some(Source::Staged(file.into())),
+                is_complete: false,
+            }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(View::default()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// For an attempt that runs. While its node is sending, this doesn't ask the object store.
+    pub async fn view_growing(&self, log: LogId) -> Result<View> {
+        let staged = self.view_staged(log)?;
+        if staged.source.is_some() && self.uploads.get(&log).is_some() { Ok(staged) } else { self.view(log).await }
+    }
+
+    /// The longest copy that there is.
     pub async fn view(&self, log: LogId) -> Result<View> {
         // Opened first, since it may become the complete log at any moment.
-        let staged = match File::open(self.staging.join(log.file_name())) {
-            Ok(file) => {
-                View { length: file.metadata()?.len(), source: Some(Source::Staged(file.into())), is_complete: false }
+        let staged = self.view_staged(log)?;
+        let stored = async {
+            match self.stored(object_name(log), true).await? {
+                None => self.stored(partial_name(log), false).await,
+                complete => Ok(complete),
             }
-            Err(error) if error.kind() == io::ErrorKind::NotFound => View::default(),
-            Err(error) => return Err(error.into()),
         };
-        if staged.source.is_some() && self.uploads.get(&log).is_some() {
-            return Ok(staged);
-        } else if let Some(complete) = self.stored(object_name(log), true).await? {
-            return Ok(complete);
+        match stored.await {
+            Ok(Some(stored)) if stored.is_complete || stored.length > staged.length => Ok(stored),
+            Err(error) if staged.source.is_none() => Err(error),
+            _ => Ok(staged),
         }
-        Ok(self
-            .stored(partial_name(log), false)
-            .await?
-            .filter(|partial| partial.length > staged.length)
-            .unwrap_or(staged))
     }
 
     pub async fn view_archive(&self, name: String) -> Result<View> {
         Ok(self.stored(name, true).await?.unwrap_or_default())
     }
 
-    pub async fn delete(&self, log: LogId) -> Result<()> {
-        let _ = fs::remove_file(self.staging.join(log.file_name()));
-        let outputs = (log.kind() == Kind::Run).then(|| outputs_name(log.owner));
-        for name in [object_name(log), partial_name(log)].into_iter().chain(outputs) {
-            self.objects.delete(&name).await?;
+    pub fn is_receiving(&self, log: LogId) -> bool {
+        self.uploads.get(&log).is_some() || self.outputs.get(&log.owner).is_some()
+    }
+
+    /// With the outputs of their attempts. Listing first spares a call for each object that could exist.
+    pub async fn delete(&self, logs: &HashSet<LogId>) -> Result<()> {
+        for log in logs {
+            let _ = fs::remove_file(self.staging.join(log.file_name()));
+        }
+        for shelf in BTreeSet::from_iter(logs.iter().copied().flat_map(names::shelves)) {
+            let mut names = self.objects.names(&shelf).await?;
+            names.retain(|name| log_of(name).is_some_and(|log| logs.contains(&log)));
+            self.objects.delete_all(names).await?;
         }
         Ok(())
     }
 
-    fn staged(&self) -> io::Result<Vec<(LogId, fs::DirEntry)>> {
-        let named = |entry: fs::DirEntry| match entry.file_name().to_str()?.split_once('.')? {
+    /// The logs whose files end in `suffix`, after their kind.
+    fn staged(&self, suffix: &str) -> io::Result<Vec<(LogId, fs::DirEntry)>> {
+        let named = |entry: fs::DirEntry| match entry.file_name().to_str()?.strip_suffix(suffix)?.split_once('.')? {
             (owner, "run") => Some((LogId::run(owner.parse().ok()?), entry)),
             (owner, "server") => Some((LogId::server(owner.parse().ok()?), entry)),
             _ => None,
@@ -150,7 +183,7 @@ impl Logs {
     /// As objects: what has arrived of the logs that aren't complete.
     pub async fn unfinished(&self) -> Result<Vec<(String, View)>> {
         let mut views = Vec::new();
-        for (log, _) in self.staged()? {
+        for (log, _) in self.staged("")? {
             views.extend(
                 Some(self.view(log).await?)
                     .filter(|view| matches!(view.source, Some(Source::Staged(_))))
@@ -171,26 +204,5 @@ impl Logs {
             }
         };
         tokio::time::timeout(patience, settled).await.is_ok()
-    }
-
-    /// Keeps what has arrived of the logs whose nodes have gone silent, which may be for good.
-    pub async fn store_abandoned(&self) -> Result<()> {
-        for (log, entry) in self.staged()? {
-            let Ok(staged) = entry.metadata() else { continue };
-            if self.uploads.get(&log).is_some() || staged.modified()?.elapsed().is_ok_and(|age| age < ABANDONED_AFTER) {
-                continue;
-            }
-            let is_best = matches!(self.view(log).await?.source, Some(Source::Staged(_)));
-            // Under another name, so that an upload which resumes meanwhile starts a new file.
-            let taken = entry.path().with_extension("tar");
-            if self.uploads.while_absent(&log, || fs::rename(entry.path(), &taken)).transpose()?.is_none() {
-                continue;
-            }
-            let moved = if is_best { self.objects.move_in(&partial_name(log), &taken).await } else { Ok(()) };
-            let _ = moved.as_ref().map_err(|_| fs::hard_link(&taken, entry.path()));
-            let _ = fs::remove_file(taken);
-            moved?;
-        }
-        Ok(())
     }
 }

@@ -19,16 +19,37 @@ pub(crate) fn outputs_name(attempt: u64) -> String {
 }
 
 pub(crate) fn snapshot_name(name: &str) -> String {
+    format!("{SNAPSHOTS}{name}.sealed")
+}
+
+/// As store format 2 first had them, until housekeeping has encrypted them.
+pub(crate) fn plain_snapshot_name(name: &str) -> String {
     format!("{SNAPSHOTS}{name}.tar")
+}
+
+pub(crate) fn snapshot_of(object: &str) -> Option<&str> {
+    let (name, extension) = object.strip_prefix(SNAPSHOTS)?.split_once('.')?;
+    (matches!(extension, "sealed" | "tar") && name.len() == 40 && hex::decode(name).is_ok()).then_some(name)
+}
+
+/// The folders that a log lies in, and for a run its outputs.
+pub(super) fn shelves(log: LogId) -> [String; 2] {
+    [LOGS, OUTPUTS].map(|folder| format!("{folder}{}/", log.owner >> 12))
+}
+
+/// The log that an object is, or for outputs the log of their attempt.
+pub(crate) fn log_of(object: &str) -> Option<LogId> {
+    let (path, extension) = object.split_once('.')?;
+    let [folder, shelf, id] = path.split('/').collect::<Vec<_>>()[..] else { return None };
+    let id = id.parse::<u64>().ok().filter(|id| (id >> 12).to_string() == shelf)?;
+    match (folder, extension) {
+        ("logs", "run" | "run.partial") | ("outputs", "tar") => Some(LogId::run(id)),
+        ("logs", "server" | "server.partial") => Some(LogId::server(id)),
+        _ => None,
+    }
 }
 
 /// The object store may be a directory in which people keep files of their own.
 pub(crate) fn is_berths(name: &str) -> bool {
-    let Some((path, extension)) = name.split_once('.') else { return name.starts_with(crate::records::BLOBS) };
-    match (&path.split('/').collect::<Vec<_>>()[..], extension) {
-        (["logs", shelf, id], "run" | "server" | "run.partial" | "server.partial")
-        | (["outputs", shelf, id], "tar") => id.parse::<u64>().is_ok_and(|id| (id >> 12).to_string() == *shelf),
-        (["snapshots", hash], "tar") => hash.len() == 40 && hex::decode(hash).is_ok(),
-        _ => false,
-    }
+    log_of(name).is_some() || snapshot_of(name).is_some() || crate::blobs::blob_of(name).is_some()
 }

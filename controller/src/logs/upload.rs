@@ -1,6 +1,6 @@
 //! A staged file that is being written.
 
-use super::blocking;
+use super::{View, blocking};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use std::fs::{self, File};
@@ -20,7 +20,30 @@ pub(crate) struct Upload {
     pub(super) watchers: Option<(Arc<watch::Sender<()>>, Arc<()>)>,
 }
 
+fn check_room(file: &File, bytes: u64) -> Result<()> {
+    let disk = rustix::fs::fstatvfs(file)?;
+    let reserve = RESERVE_BYTES.min(disk.f_blocks * disk.f_frsize / 10);
+    ensure!(disk.f_bavail * disk.f_frsize >= reserve.saturating_add(bytes), "the disk of its data directory is full");
+    Ok(())
+}
+
 impl Upload {
+    /// So that an archive which can't fit doesn't first take the room of all that can.
+    pub fn expect(&self, bytes: u64) -> Result<()> {
+        check_room(&self.file, bytes)
+    }
+
+    /// Replaces its beginning, and adds what is longer.
+    pub(super) async fn overwrite_with(&mut self, earlier: &View) -> Result<()> {
+        let length = std::mem::take(&mut self.offset);
+        let mut offset = 0;
+        while let Some(chunk) = earlier.next(&mut offset).await? {
+            self.append(chunk).await?;
+        }
+        self.offset = self.offset.max(length);
+        Ok(())
+    }
+
     pub fn reopen(&self) -> std::io::Result<File> {
         File::open(&self.path)
     }
@@ -30,12 +53,9 @@ impl Upload {
         let (file, offset) = (self.file.clone(), self.offset);
         self.offset += data.len() as u64;
         blocking(move || {
-            let disk = rustix::fs::fstatvfs(&file)?;
-            let reserve = RESERVE_BYTES.min(disk.f_blocks * disk.f_frsize / 10);
-            ensure!(
-                data.is_empty() || disk.f_bavail * disk.f_frsize >= reserve,
-                "the disk of its data directory is full"
-            );
+            if !data.is_empty() {
+                check_room(&file, 0)?;
+            }
             Ok(file.write_all_at(&data, offset)?)
         })
         .await?;

@@ -26,10 +26,14 @@ pub(super) enum Source {
 impl View {
     /// The bytes at `offset`, which is moved past them.
     pub async fn next(&self, offset: &mut u64) -> Result<Option<Bytes>> {
+        self.next_up_to(offset, u64::MAX).await
+    }
+
+    pub async fn next_up_to(&self, offset: &mut u64, most: u64) -> Result<Option<Bytes>> {
         if *offset >= self.length {
             return Ok(None);
         }
-        let chunk = self.read_until(*offset, self.length).await?;
+        let chunk = self.read_until(*offset, self.length.min(offset.saturating_add(most))).await?;
         *offset += chunk.len() as u64;
         Ok(Some(chunk))
     }

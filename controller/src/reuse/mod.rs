@@ -100,6 +100,7 @@ impl Shared {
                 continue;
             }
             attempt.metrics = convert::wire_metrics(verdict.metrics);
+            attempt.bound();
             let (state, reason) = (attempt.state, format!("reused from {}", attempt.reused_from));
             let ends_series = verdict.cutoff.is_some();
             job.reused.push((

@@ -69,6 +69,14 @@ impl Agents for Service {
         stream(request, |request, _, sink| self.clone().send_snapshot(request.name, sink))
     }
 
+    async fn find_prunable(
+        &self,
+        request: Request<v1::FindPrunableRequest>,
+    ) -> Answer<Response<v1::FindPrunableResponse>> {
+        let attempts = self.find_prunable_outputs(request.into_inner()).await?;
+        Ok(Response::new(v1::FindPrunableResponse { attempts }))
+    }
+
     type TunnelStream = Stream<v1::Frame>;
 
     async fn tunnel(&self, request: Request<Streaming<v1::Frame>>) -> Answer<Response<Self::TunnelStream>> {
@@ -102,7 +110,7 @@ impl Service {
         let (pulses, (reply, admitted)) = (session.orders.downgrade(), oneshot::channel());
         let mut report = next().await?;
         let readings = hello.status.as_ref().map(|status| status.readings.clone()).unwrap_or_default();
-        live.set_heartbeat(&name, v1::Heartbeat { readings, attempts: Vec::new() });
+        live.set_heartbeat(&name, v1::Heartbeat { readings, ..Default::default() });
         leader.send(Command::Connect(hello, session, reply)).await.ok()?;
         admitted.await.ok()?.ok()?;
         loop {
@@ -113,10 +121,11 @@ impl Service {
                     let pulse = v1::Pulse { retain_ms: self.0.retain.map(|period| period.as_millis() as u64) };
                     let _ = orders.try_send(v1::Order { kind: Some(order::Kind::Pulse(pulse)) });
                 }
+                Some(report::Kind::Purged(key)) => self.0.housekeeping.note_purged(key),
                 Some(report) => {
                     if let report::Kind::Status(v1::NodeStatus { readings, .. }) = &report {
-                        let attempts = live.heartbeat(&name).attempts.clone();
-                        live.set_heartbeat(&name, v1::Heartbeat { readings: readings.clone(), attempts });
+                        let earlier = v1::Heartbeat::clone(&live.heartbeat(&name));
+                        live.set_heartbeat(&name, v1::Heartbeat { readings: readings.clone(), ..earlier });
                     }
                     leader.send(Command::Report(name.clone(), id, report)).await.ok()?;
                 }

@@ -1,6 +1,6 @@
 //! The clients' service, call by call.
 
-use super::{Answer, Service, Sink, Stream, store_failed, stream};
+use super::{Answer, Service, Sink, Stream, ask, store_failed, stream};
 use crate::access::{ADMIN, Caller, Role};
 use crate::leader::{Command, Leader};
 use crate::submission::check_key;
@@ -27,13 +27,20 @@ impl Cluster for Service {
 
     async fn cancel(&self, request: Request<v1::Target>) -> Answer<Response<v1::CancelResponse>> {
         let (role, target) = with_role(request)?;
-        self.ask(|reply| Command::Cancel(role, target, reply)).await.map(Response::new)
+        let response = self.ask(|reply| Command::Cancel(role.clone(), target, reply)).await?;
+        if response.had_ended {
+            self.own_job(&role, target).await?;
+        }
+        Ok(Response::new(response))
     }
 
     async fn retry(&self, request: Request<v1::RetryRequest>) -> Answer<Response<v1::RetryResponse>> {
         let (role, v1::RetryRequest { target, key }) = with_role(request)?;
         check_key(&key)?;
-        self.ask(|reply| Command::Retry(role, target.unwrap_or_default(), key, reply)).await.map(Response::new)
+        let (target, leader) = (target.unwrap_or_default(), self.leader()?);
+        self.own_job(&role, target).await?;
+        let retry = self.0.storage.prepare_retry(role, target, key).await?;
+        ask(&leader, |reply| Command::Retry(Box::new(retry), reply)).await.map(Response::new)
     }
 
     async fn get_job(&self, request: Request<v1::GetJobRequest>) -> Answer<Response<v1::Job>> {
@@ -85,8 +92,10 @@ impl Cluster for Service {
         stream(request, |target, role, sink| self.clone().send_readings(target, role, sink))
     }
 
-    async fn list_nodes(&self, _: Request<v1::ListNodesRequest>) -> Answer<Response<v1::ListNodesResponse>> {
-        Ok(Response::new(v1::ListNodesResponse { nodes: self.inspect(Leader::list_nodes).await? }))
+    async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Answer<Response<v1::ListNodesResponse>> {
+        let (role, _) = with_role(request)?;
+        let warnings = if role == Role::Admin { self.0.housekeeping.complaints.borrow().clone() } else { Vec::new() };
+        Ok(Response::new(v1::ListNodesResponse { nodes: self.inspect(Leader::list_nodes).await?, warnings }))
     }
 
     type ReadOutputsStream = Stream<v1::LogChunk>;
@@ -101,12 +110,13 @@ impl Cluster for Service {
     async fn remove_jobs(&self, request: Request<v1::RemoveJobsRequest>) -> Answer<Response<v1::RemoveJobsResponse>> {
         let (role, request) = with_role(request)?;
         check_key(&request.key)?;
-        self.remove(request, role).await.map(|()| Response::new(v1::RemoveJobsResponse {}))
+        self.remove(request, role).await.map(|note| Response::new(v1::RemoveJobsResponse { note }))
     }
 
     async fn update_job(&self, request: Request<v1::UpdateJobRequest>) -> Answer<Response<v1::UpdateJobResponse>> {
         let (role, mut request) = with_role(request)?;
         request.timeout_ms = request.timeout_ms.map(|ms| ms.min(berth_spec::units::MAX_DURATION.as_millis() as u64));
+        self.own_job(&role, v1::Target { job: request.job, point: None }).await?;
         self.ask(|reply| Command::Update(role, request, reply)).await.map(Response::new)
     }
 
@@ -148,11 +158,16 @@ impl Cluster for Service {
         &self,
         request: Request<v1::RotateJoinTokenRequest>,
     ) -> Answer<Response<v1::RotateJoinTokenResponse>> {
-        let key = from_admin(request)?.key;
-        check_key(&key)?;
-        let response = self.ask(|reply| Command::RotateJoinToken(key, reply)).await?;
-        let _ = self.0.publish_tokens().await;
-        Ok(Response::new(response))
+        let token = self.rotate_token(Role::Agent, from_admin(request)?.key).await?;
+        Ok(Response::new(v1::RotateJoinTokenResponse { token }))
+    }
+
+    async fn rotate_admin_token(
+        &self,
+        request: Request<v1::RotateAdminTokenRequest>,
+    ) -> Answer<Response<v1::RotateAdminTokenResponse>> {
+        let token = self.rotate_token(Role::Admin, from_admin(request)?.key).await?;
+        Ok(Response::new(v1::RotateAdminTokenResponse { token }))
     }
 
     async fn drain(&self, request: Request<v1::DrainRequest>) -> Answer<Response<v1::Node>> {
@@ -174,15 +189,25 @@ impl Cluster for Service {
 }
 
 impl Service {
+    async fn rotate_token(&self, whose: Role, key: String) -> Answer<String> {
+        check_key(&key)?;
+        let token = self.ask(|reply| Command::RotateToken(whose, key, reply)).await?;
+        let _ = self.0.publish_tokens().await;
+        Ok(token)
+    }
+
     async fn accept(&self, request: v1::SubmitRequest, role: Role) -> Answer<v1::SubmitResponse> {
+        self.0.live.note_call();
+        let leader = self.leader()?;
         let reuse = request.reuse;
         let mut job = self.0.storage.prepare(request, &role).await?;
         let mut why_none_reused = String::new();
         if let Some(old) = reuse {
+            job.reused_from = Some((old, self.0.storage.recall(old).await.map_err(store_failed)?));
             let old = self.own_job(&role, v1::Target { job: old, point: None }).await?;
             why_none_reused = self.0.reuse_points(&old, &mut job).await.map_err(store_failed)?.unwrap_or_default();
         }
-        let response = self.ask(|reply| Command::Submit(Box::new(job), reply)).await?;
+        let response = ask(&leader, |reply| Command::Submit(Box::new(job), reply)).await?;
         if response.refusal.is_none() {
             tracing::info!("job {} is queued", response.job);
         }
@@ -191,7 +216,7 @@ impl Service {
 
     async fn send_backup(self, role: Role, sink: Sink<v1::LogChunk>) -> Answer<()> {
         role.check_is_admin()?;
-        let _no_housekeeping = self.0.housekeeping.read().await;
+        let _no_housekeeping = self.0.housekeeping.turn.read().await;
         let (chunks, mut written) = tokio::sync::mpsc::channel(2);
         self.ask(Command::Confirm).await?;
         let write = async { crate::backup::write(&self.0.storage, &self.0.logs, chunks).await.map_err(store_failed) };

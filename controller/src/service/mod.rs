@@ -3,6 +3,8 @@
 mod agents;
 mod cluster;
 mod names;
+mod outputs;
+mod pages;
 mod queries;
 mod read_log;
 mod removal;
@@ -11,6 +13,7 @@ mod tunnels;
 mod uploads;
 mod watch;
 
+pub(crate) use outputs::has_expired;
 pub(crate) use tunnels::Tunnels;
 
 use crate::access::{Caller, Role};
@@ -47,7 +50,7 @@ fn stream<R, T: Send + 'static, F>(
 where
     F: Future<Output = Answer<()>> + Send + 'static,
 {
-    let (sender, receiver) = mpsc::channel(2);
+    let (sender, receiver) = mpsc::channel(1);
     let caller = Caller::of(&request)?;
     let producing = produce(request.into_inner(), caller.role.clone(), Sink(sender.clone()));
     tokio::spawn(async move {
@@ -70,6 +73,13 @@ pub(crate) fn store_failed(error: anyhow::Error) -> Status {
 
 fn not_leading() -> Status {
     Status::unavailable("the leader lost its place, or its store, in the middle of the call")
+}
+
+/// The caller may send the same again.
+pub(crate) fn nothing_done(why: impl Into<String>) -> Status {
+    let mut status = Status::unavailable(why);
+    status.metadata_mut().insert(berth_proto::NOTHING_DONE, tonic::metadata::MetadataValue::from_static("1"));
+    status
 }
 
 pub(crate) fn no_such_job(id: u64) -> Status {
@@ -115,13 +125,11 @@ impl Service {
     }
 
     fn leader(&self) -> Answer<mpsc::Sender<Command>> {
-        let mut status = Status::unavailable(match &*self.0.route.borrow() {
+        Err(nothing_done(match &*self.0.route.borrow() {
             Route::Here(leader) => return Ok(leader.clone()),
             Route::There(address) => format!("this controller can't reach the leader at {address}"),
             Route::Nowhere(why) => format!("no controller leads: {why}"),
-        });
-        status.metadata_mut().insert(berth_proto::NOTHING_DONE, tonic::metadata::MetadataValue::from_static("1"));
-        Err(status)
+        }))
     }
 
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {

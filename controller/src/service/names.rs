@@ -8,8 +8,8 @@ use berth_proto::v1;
 use berth_spec::units::joined;
 use tonic::Status;
 
-/// Ended jobs are searched from the latest, this many ids at a time.
-const WINDOW: u64 = 500;
+/// Ended jobs are searched from the latest, this many ids at first. It doubles, since a restore leaves a wide gap.
+const FIRST_WINDOW: u64 = 500;
 const MOST_NAMED: usize = 10;
 
 impl Service {
@@ -21,7 +21,7 @@ impl Service {
             let name = name.clone();
             move |job: &JobRecord| match is_by_name {
                 true => job.name == name && role.may_use(job),
-                false => job.owner == role.owner() && (role != Role::Admin || job.user == user),
+                false => role.has_submitted(job) && (role != Role::Admin || job.user == user),
             }
         };
         let is_wanted = matches.clone();
@@ -40,14 +40,22 @@ impl Service {
             _ => {}
         }
         let latest_live = live.last().copied();
+        let mut window = FIRST_WINDOW;
         while below > latest_live.unwrap_or(0) + 1 {
-            let from = below.saturating_sub(WINDOW);
-            let mut pages = Pages::new(&self.0.storage.archive, ENDED, from).of(WINDOW as usize);
-            let page = pages.next::<JobRecord>().await.map_err(store_failed)?.unwrap_or_default();
-            if let Some((job, _)) = page.into_iter().rfind(|(_, job)| matches(job)) {
+            let from = below.saturating_sub(window);
+            let mut pages = Pages::new(&self.0.storage.archive, ENDED, from);
+            let mut latest = None;
+            while let Some(page) = pages.next::<JobRecord>().await.map_err(store_failed)? {
+                latest = page.iter().rfind(|(_, job)| matches(job)).map(|(id, _)| *id).or(latest);
+                if page.last().is_some_and(|(id, _)| id + 1 >= below) {
+                    break;
+                }
+            }
+            if let Some(job) = latest {
                 return found(job.max(latest_live.unwrap_or(0)));
             }
             below = from;
+            window = window.saturating_mul(2);
         }
         found(latest_live.unwrap_or(0))
     }

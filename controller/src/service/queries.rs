@@ -1,6 +1,6 @@
 //! Reads jobs and points from the store, and asks the leader only why they wait.
 
-use super::{Answer, Service, Sink, store_failed};
+use super::{Answer, Service, Sink, pages, store_failed};
 use crate::access::Role;
 use crate::leader::Command;
 use crate::records::{self, ENDED, Pages, PointReader};
@@ -39,6 +39,7 @@ impl Service {
                 known => known,
             };
             let mut job = views::job(&record, only_point);
+            self.hide_pruned_outputs(&record, &mut job.attempts);
             if !role.may_use(&record) {
                 views::redact(&mut job);
             }
@@ -110,7 +111,9 @@ impl Service {
             let jobs = self.job_views(merged.into_values().take(size).collect(), &role).await?;
             let Some(last) = jobs.last() else { break };
             (after, left) = (last.id, if jobs.len() < size { 0 } else { left - size });
-            sink.send(v1::JobPage { jobs }).await?;
+            for jobs in pages::by_size(jobs) {
+                sink.send(v1::JobPage { jobs }).await?;
+            }
         }
         Ok(())
     }
@@ -118,10 +121,12 @@ impl Service {
     pub(super) async fn send_points(self, target: v1::Target, role: Role, sink: Sink<v1::PointPage>) -> Answer<()> {
         let job = self.own_job(&role, target).await?;
         let plan = self.0.storage.plan(&job.definition).await.map_err(store_failed)?;
-        let view = |number, record| v1::Point {
-            params: convert::pairs(&plan.params(number)),
-            repeat: plan.round(number),
-            ..views::point(&job, number, record)
+        let view = |number, record| {
+            let mut point = views::point(&job, number, record);
+            point.params = convert::pairs(&plan.params(number));
+            point.repeat = plan.round(number);
+            self.hide_pruned_outputs(&job, &mut point.attempts);
+            point
         };
         if let Some(number) = target.point {
             let mut point = view(number, self.point_record(job.id, number).await?);
@@ -135,12 +140,16 @@ impl Service {
         let mut pages = Pages::new(&self.0.storage.archive, records::points_prefix(job.id), 1);
         let mut recorded = BTreeMap::<u64, PointRecord>::new();
         let mut points = Vec::new();
+        let mut bytes = 0;
         for number in 1..=plan.total() {
             if recorded.is_empty() {
                 recorded.extend(pages.next().await.map_err(store_failed)?.unwrap_or_default());
             }
-            points.push(view(number, recorded.remove(&number.into())));
-            if points.len() == PAGE || number == plan.total() {
+            let point = view(number, recorded.remove(&number.into()));
+            bytes += prost::Message::encoded_len(&point);
+            points.push(point);
+            if points.len() == PAGE || bytes > pages::PAGE_BYTES || number == plan.total() {
+                bytes = 0;
                 sink.send(v1::PointPage { points: std::mem::take(&mut points) }).await?;
             }
         }

@@ -1,11 +1,13 @@
 //! Streams a log or outputs from what the controller has stored, so that a reader's pace never reaches the job.
 
-use super::{Answer, Service, Sink, store_failed};
+use super::{Answer, Service, Sink, has_expired, store_failed};
 use crate::access::Role;
 use crate::logs::View;
+use berth_proto::store::v1::JobRecord;
 use berth_proto::v1::{self, State, log_id::Kind};
 use berth_spec::units::show_duration;
 use std::time::Duration;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
@@ -13,6 +15,11 @@ use tonic::Status;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Outputs, and a log that another controller completes, come with no signal.
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
+
+/// What a reader that has stalled keeps in memory is a few of these.
+const MESSAGE_BYTES: usize = 64 << 10;
+/// Large reads spare calls to the object store. When stalled readers hold them all, the others make small ones.
+static LARGE_READS: Semaphore = Semaphore::const_new(8);
 
 enum Length {
     Growing,
@@ -27,37 +34,47 @@ impl Sink<v1::LogChunk> {
     }
 
     async fn send_rest(&self, view: &View, offset: &mut u64) -> Answer<()> {
-        while let Some(data) = view.next(offset).await.map_err(store_failed)? {
-            let offset = *offset - data.len() as u64;
-            self.send(v1::LogChunk { offset, data, note: String::new(), length: view.length }).await?;
+        loop {
+            let large_read = LARGE_READS.try_acquire();
+            let most = if large_read.is_ok() { u64::MAX } else { MESSAGE_BYTES as u64 };
+            let mut start = *offset;
+            let Some(read) = view.next_up_to(offset, most).await.map_err(store_failed)? else { return Ok(()) };
+            for part in read.chunks(MESSAGE_BYTES) {
+                // A slice would keep the whole read in memory.
+                let data = bytes::Bytes::copy_from_slice(part);
+                self.send(v1::LogChunk { offset: start, data, note: String::new(), length: view.length }).await?;
+                start += part.len() as u64;
+            }
         }
-        Ok(())
     }
 }
 
 impl Service {
-    /// Gives the last attempt of the point that `owns` chooses, and whether the job has ended.
+    /// Gives the last attempt of the point that `owns` chooses, and the job.
     async fn find_attempt(
         &self,
         role: &Role,
         target: v1::Target,
         owns: impl Fn(&v1::Attempt) -> bool,
-    ) -> Answer<(Option<v1::Attempt>, bool)> {
+    ) -> Answer<(Option<v1::Attempt>, JobRecord)> {
         let job = self.own_job(role, target).await?;
         let attempts = self.point_record(job.id, target.point.unwrap_or(1)).await?.unwrap_or_default().attempts;
-        Ok((attempts.into_iter().rfind(owns), job.final_state().has_ended()))
+        Ok((attempts.into_iter().rfind(owns), job))
     }
 
     /// For what an ended attempt left that hasn't arrived. Gives a note if it never will, and fails if it is overdue.
     async fn give_up_on(
         &self,
         what: &str,
+        job: &JobRecord,
         attempt: &v1::Attempt,
         since: Instant,
         is_patient: bool,
     ) -> Answer<Option<String>> {
+        // A job that is retried or reuses others may have attempts that were pruned before it began.
         let age = Duration::from_millis(berth_proto::unix_time_ms().saturating_sub(attempt.finished_at_ms));
-        if let Some(period) = self.0.retain.filter(|period| age > *period) {
+        let is_pruned = |period: &Duration| has_expired(job, *period) || (age > *period && since.elapsed() >= PATIENCE);
+        if let Some(period) = self.0.retain.filter(is_pruned) {
             return Ok(Some(format!("{what} isn't kept, since `--retain` is {}", show_duration(period))));
         }
         let (node, problem) = (attempt.node.clone(), self.0.logs.problem.borrow().clone());
@@ -89,13 +106,15 @@ impl Service {
         let mut found = self.find_attempt(&role, target, owns).await?;
         loop {
             // An attempt that was declined leaves no record, and no log.
-            let (Some(attempt), job_has_ended) = &found else { return Ok(()) };
-            let view = logs.view(log).await.map_err(store_failed)?;
+            let (Some(attempt), job) = &found else { return Ok(()) };
+            let is_running = attempt.state() == State::Running;
+            let view = if is_running { logs.view_growing(log).await } else { logs.view(log).await };
+            let view = view.map_err(store_failed)?;
             let length = match log.kind() {
                 _ if view.is_complete => Length::Known(view.length),
-                Kind::Run if attempt.state() != State::Running => Length::Known(attempt.log_bytes),
+                Kind::Run if !is_running => Length::Known(attempt.log_bytes),
                 Kind::Server if attempt.state() == State::Lost => Length::Known(0),
-                Kind::Server if *job_has_ended => Length::Unknown,
+                Kind::Server if job.final_state().has_ended() => Length::Unknown,
                 _ => Length::Growing,
             };
             let is_whole = matches!(length, Length::Known(length) if view.length >= length);
@@ -117,7 +136,7 @@ impl Service {
             if is_whole || (is_growing && !request.follow) {
                 return Ok(());
             } else if !is_growing
-                && let Some(note) = self.give_up_on("the log", attempt, last_news, request.follow).await?
+                && let Some(note) = self.give_up_on("the log", job, attempt, last_news, request.follow).await?
             {
                 return sink.note(offset.unwrap_or_default(), note).await;
             }
@@ -139,7 +158,7 @@ impl Service {
         sink: Sink<v1::LogChunk>,
     ) -> Answer<()> {
         let v1::ReadOutputsRequest { target, attempt: id, mut offset } = request;
-        let (attempt, _) = self.find_attempt(&role, target.unwrap_or_default(), |attempt| attempt.id == id).await?;
+        let (attempt, job) = self.find_attempt(&role, target.unwrap_or_default(), |attempt| attempt.id == id).await?;
         let (Some(attempt), began) = (attempt.filter(|attempt| attempt.has_outputs), Instant::now()) else {
             return Ok(());
         };
@@ -147,7 +166,7 @@ impl Service {
             let view = self.0.logs.view_archive(crate::logs::outputs_name(id)).await.map_err(store_failed)?;
             if view.is_complete {
                 return sink.send_rest(&view, &mut offset).await;
-            } else if let Some(note) = self.give_up_on("the output directory", &attempt, began, false).await? {
+            } else if let Some(note) = self.give_up_on("the output directory", &job, &attempt, began, false).await? {
                 return sink.note(offset, note).await;
             }
             sleep(LOOK_AGAIN).await;

@@ -1,48 +1,49 @@
-//! `ctl rm`: the leader deletes the records, and then the logs and outputs go.
+//! `ctl rm`: the leader commits the removal, and the caller waits a while for housekeeping to carry it out.
 
 use super::{Answer, Service, store_failed};
 use crate::access::Role;
 use crate::leader::Command;
-use crate::records::{self, POINTS};
-use anyhow::Result;
-use berth_proto::store::v1::PointRecord;
-use berth_proto::v1::{self, LogId};
-use std::collections::HashSet;
+use crate::records::{self, REMOVALS};
+use berth_proto::v1;
+use std::time::Duration;
 
-fn logs_of(attempt: &v1::Attempt) -> [LogId; 2] {
-    [LogId::run(attempt.id), LogId::server(attempt.allocation)]
-}
+const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Service {
-    pub(super) async fn remove(
-        &self,
-        v1::RemoveJobsRequest { jobs, key }: v1::RemoveJobsRequest,
-        role: Role,
-    ) -> Answer<()> {
-        let oldest = jobs.iter().copied().min().unwrap_or_default();
-        let attempts = self.ask(|reply| Command::RemoveJobs(role, jobs, key, reply)).await?;
-        let oldest = if attempts.iter().all(|attempt| attempt.reused_from.is_empty()) { oldest } else { 0 };
-        let service = self.clone();
-        // In a task of its own, since a caller that leaves now couldn't ask again.
-        let deleted = tokio::spawn(async move { service.delete_logs(oldest, attempts).await }).await;
-        deleted.map_err(anyhow::Error::from).flatten().map_err(store_failed)
+    /// Gives a note if the jobs' data hasn't all gone yet.
+    pub(super) async fn remove(&self, request: v1::RemoveJobsRequest, role: Role) -> Answer<String> {
+        let v1::RemoveJobsRequest { jobs, key } = request;
+        let store = &self.0.storage.archive.store;
+        if store.get(&records::request_key(&key)).await.map_err(store_failed)?.is_none() {
+            let mut records = Vec::new();
+            for job in &jobs {
+                records.push(self.own_job(&role, v1::Target { job: *job, point: None }).await?);
+            }
+            self.ask(|reply| Command::RemoveJobs(records, key, reply)).await?;
+        }
+        if tokio::time::timeout(PATIENCE, self.until_carried_out(&jobs)).await.is_ok_and(|result| result.is_ok()) {
+            return Ok(String::new());
+        }
+        let cause = self.0.housekeeping.removal_complaint.borrow().clone();
+        let cause = cause.map_or("that takes a while".to_owned(), |cause| format!("so far {cause}"));
+        Ok(format!("the controller goes on deleting their data until it has all gone; {cause}"))
     }
 
-    /// Spares those that another job shares through `--reuse`.
-    async fn delete_logs(&self, oldest: u64, attempts: Vec<v1::Attempt>) -> Result<()> {
-        let mut unused: HashSet<LogId> = attempts.iter().flat_map(logs_of).collect();
-        let mut from = records::points_prefix(oldest).split_off(POINTS.len());
-        while !unused.is_empty()
-            && let page = records::next_page::<PointRecord>(&self.0.storage.archive, POINTS, &mut from).await?
-            && !page.is_empty()
-        {
-            for (_, point) in page {
-                point.attempts.iter().flat_map(logs_of).for_each(|log| _ = unused.remove(&log));
+    async fn until_carried_out(&self, jobs: &[u64]) -> anyhow::Result<()> {
+        let housekeeping = &self.0.housekeeping;
+        let mut rounds = housekeeping.complaints.subscribe();
+        housekeeping.wake.notify_one();
+        let mut left = jobs.to_vec();
+        loop {
+            rounds.changed().await?;
+            while let Some(job) = left.last()
+                && self.0.storage.archive.store.get(&records::job_key(REMOVALS, *job)).await?.is_none()
+            {
+                left.pop();
+            }
+            if left.is_empty() && housekeeping.removal_complaint.borrow().is_none() {
+                return Ok(());
             }
         }
-        for log in unused {
-            self.0.logs.delete(log).await?;
-        }
-        Ok(())
     }
 }

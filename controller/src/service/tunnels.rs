@@ -2,16 +2,17 @@
 
 use super::{Answer, Service, Sink, not_leading};
 use crate::access::Role;
-use crate::leader::Command;
 use crate::shared_values::SharedValues;
 use berth_proto::v1::{self, frame, opening, order};
 use berth_scheduler::JobId;
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use tokio::sync::oneshot;
 use tonic::{Status, Streaming};
 
 const DIAL_BACK_PATIENCE: Duration = Duration::from_secs(10);
+const DIAL_BACK_PAUSE: Duration = Duration::from_millis(100);
 
 /// The node's call, and what it waits on until the tunnel is over.
 type NodeEnd = (Streaming<v1::Frame>, Sink<v1::Frame>, oneshot::Sender<()>);
@@ -21,23 +22,8 @@ pub(crate) struct Tunnels {
     expected: SharedValues<String, Mutex<Option<oneshot::Sender<NodeEnd>>>>,
     /// The interactive jobs that have their client.
     pub attached: SharedValues<u64, ()>,
-}
-
-/// Cancels an interactive job when its client goes, unless its command has ended by itself.
-struct Attendance {
-    service: Service,
-    job: Option<u64>,
-    _attached: Arc<()>,
-}
-
-impl Drop for Attendance {
-    fn drop(&mut self) {
-        if let Some((service, job)) = self.job.map(|job| (self.service.clone(), job)) {
-            tokio::spawn(async move {
-                service.ask(|reply| Command::Cancel(Role::Admin, v1::Target { job, point: None }, reply)).await
-            });
-        }
-    }
+    /// Those that have had one since housekeeping last looked, however briefly.
+    pub visited: Mutex<BTreeSet<u64>>,
 }
 
 impl Service {
@@ -71,10 +57,22 @@ impl Service {
         if !self.inspect(move |leader| leader.send_now(&node, order)).await? {
             return Err(Status::failed_precondition(format!("node {} is unreachable", attempt.node)));
         }
-        let silent = |_| {
-            Status::deadline_exceeded(format!("node {} doesn't answer, or its agent is too old for this", attempt.node))
-        };
+        let silent = |_| Status::deadline_exceeded(format!("node {} doesn't answer", attempt.node));
         tokio::time::timeout(DIAL_BACK_PATIENCE, arrived).await.map_err(silent)?.map_err(|_| not_leading())
+    }
+
+    /// Tries for as long as the job lives: its node may be away, or an attempt may end before it gets that far.
+    async fn open_shell(&self, target: v1::Target, opening: v1::Opening) -> Answer<(NodeEnd, v1::Frame)> {
+        loop {
+            let attempt = self.find_running(target, true).await?;
+            if let Ok(mut node_end) = self.dial_back(attempt, opening.clone()).await
+                && let Ok(Some(first)) = node_end.0.message().await
+                && matches!(first.kind, Some(frame::Kind::Opened(_)))
+            {
+                return Ok((node_end, first));
+            }
+            tokio::time::sleep(DIAL_BACK_PAUSE).await;
+        }
     }
 
     pub(super) async fn attach_client(
@@ -85,26 +83,22 @@ impl Service {
     ) -> Answer<()> {
         let first = requests.message().await?.unwrap_or_default();
         let (target, opening) = (first.target.unwrap_or_default(), first.opening.unwrap_or_default());
-        let (job, is_main) = (self.own_job(&role, target).await?, matches!(opening.kind, Some(opening::Kind::Main(_))));
-        if is_main && (!job.is_interactive || self.0.tunnels.attached.get(&job.id).is_some()) {
+        let job = self.own_job(&role, target).await?;
+        let main = if let Some(opening::Kind::Main(main)) = opening.kind { Some(main) } else { None };
+        let tunnels = &self.0.tunnels;
+        if main.is_some_and(|main| !job.is_interactive || (!main.again && tunnels.attached.get(&job.id).is_some())) {
             return Err(Status::failed_precondition(format!("job {} isn't a shell that waits for its user", job.id)));
         }
-        let attend = || Attendance {
-            service: self.clone(),
-            job: Some(job.id),
-            _attached: self.0.tunnels.attached.share(job.id, Arc::default),
-        };
-        let mut attendance = is_main.then(attend);
-        let (mut from_node, to_node, _open, opened) = loop {
-            let attempt = self.find_running(target, is_main).await?;
-            let (id, (mut from_node, to_node, open)) = (attempt.id, self.dial_back(attempt, opening.clone()).await?);
-            let opened = from_node.message().await?.unwrap_or_default();
-            if !is_main || matches!(opened.kind, Some(frame::Kind::Opened(_))) {
-                break (from_node, to_node, open, opened);
-            }
-            // The attempt ended before it got that far. It may be tried elsewhere, or the job says why not.
-            while self.find_running(target, true).await?.id == id {
-                tokio::time::sleep(Duration::from_millis(20)).await;
+        let _attached = main.map(|_| {
+            tunnels.visited.lock().unwrap_or_else(PoisonError::into_inner).insert(job.id);
+            tunnels.attached.share(job.id, Arc::default)
+        });
+        let ((mut from_node, to_node, _open), opened) = match main {
+            Some(_) => self.open_shell(target, opening).await?,
+            None => {
+                let mut node_end = self.dial_back(self.find_running(target, false).await?, opening).await?;
+                let opened = node_end.0.message().await?.unwrap_or_default();
+                (node_end, opened)
             }
         };
         let up = async {
@@ -117,9 +111,6 @@ impl Service {
         let down = async {
             let mut next = Some(opened);
             while let Some(frame) = next {
-                if let (Some(frame::Kind::ExitCode(_)), Some(attendance)) = (&frame.kind, &mut attendance) {
-                    attendance.job = None;
-                }
                 sink.send(frame).await?;
                 next = from_node.message().await.map_err(|_| Status::aborted("lost the node"))?;
             }

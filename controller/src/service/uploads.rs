@@ -2,6 +2,7 @@
 
 use super::{Answer, Service, Sink};
 use berth_proto::v1;
+use std::sync::Arc;
 use tonic::{Status, Streaming};
 
 pub(super) fn broke_off() -> Status {
@@ -16,10 +17,6 @@ impl Service {
             tracing::error!("{problem}");
         }
         Status::unavailable(problem)
-    }
-
-    fn note_stored(&self) {
-        self.0.logs.problem.send_if_modified(|problem| problem.take().is_some());
     }
 
     pub(super) async fn receive_log(
@@ -38,26 +35,39 @@ impl Service {
             is_last = part.last;
             upload.append(part.data).await.map_err(|error| self.unwritable(error))?;
         }
-        self.0.logs.complete(log, upload).await.map_err(|error| self.unwritable(error))?;
-        self.note_stored();
+        self.store_in_any_case(|service| async move { service.0.logs.complete(log, upload).await }).await?;
         sink.send(v1::LogReceipt { offset: 0, complete: true }).await
     }
 
     pub(super) async fn receive_outputs(&self, mut parts: Streaming<v1::OutputsUpload>) -> Answer<()> {
         self.leader()?;
+        let mut part = parts.message().await?.ok_or_else(broke_off)?;
+        let receiving = self.0.logs.outputs.share(part.attempt, Arc::default);
+        let name = crate::logs::outputs_name(part.attempt);
         let mut upload = self.0.logs.upload_archive().map_err(|error| self.unwritable(error))?;
+        upload.expect(part.expected_bytes).map_err(|error| self.unwritable(error))?;
         loop {
-            let v1::OutputsUpload { attempt, data, last } = parts.message().await?.ok_or_else(broke_off)?;
-            upload.append(data).await.map_err(|error| self.unwritable(error))?;
-            if last {
-                self.0
-                    .logs
-                    .complete_archive(&crate::logs::outputs_name(attempt), upload)
-                    .await
-                    .map_err(|error| self.unwritable(error))?;
-                self.note_stored();
-                return Ok(());
+            upload.append(part.data).await.map_err(|error| self.unwritable(error))?;
+            if part.last {
+                break;
             }
+            part = parts.message().await?.ok_or_else(broke_off)?;
         }
+        self.store_in_any_case(|service| async move {
+            let _receiving = receiving;
+            service.0.logs.complete_archive(&name, upload).await
+        })
+        .await
+    }
+
+    /// A write can land after its caller has left. It is seen to its end, so that a removal can wait for it.
+    async fn store_in_any_case<F>(&self, store: impl FnOnce(Service) -> F) -> Answer<()>
+    where
+        F: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        let stored = tokio::spawn(store(self.clone())).await.map_err(anyhow::Error::from).flatten();
+        stored.map_err(|error| self.unwritable(error))?;
+        self.0.logs.problem.send_if_modified(|problem| problem.take().is_some());
+        Ok(())
     }
 }

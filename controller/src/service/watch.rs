@@ -1,6 +1,6 @@
 //! Streams that follow a job's changes, its GPUs' readings, or the whole cluster.
 
-use super::{Answer, Service, Sink, not_leading, store_failed};
+use super::{Answer, Service, Sink, not_leading, pages, store_failed};
 use crate::access::Role;
 use crate::leader::Command;
 use crate::records::{self, Pages};
@@ -22,6 +22,15 @@ impl Service {
             let (nodes, (records, live)) =
                 self.inspect(|leader| (leader.list_nodes(), leader.foremost_jobs(JOBS_IN_OVERVIEW))).await?;
             let mut jobs = self.job_views(records, &role).await?;
+            // Hundreds of jobs are in one message, so each has only its last attempt, in brief.
+            for job in &mut jobs {
+                job.attempts.drain(..job.attempts.len().saturating_sub(1));
+                for attempt in &mut job.attempts {
+                    attempt.metrics.clear();
+                    attempt.warnings.clear();
+                    attempt.outputs_left_out.clear();
+                }
+            }
             let with_outlooks = self.inspect(move |leader| {
                 jobs.iter_mut().for_each(|job| leader.add_outlook(job));
                 jobs
@@ -54,11 +63,12 @@ impl Service {
                     points = vec![views::point(&job, number, self.point_record(job.id, number).await?)];
                 }
                 let point_has_ended = target.point.is_some() && points.iter().all(|point| point.state().has_ended());
-                sink.send(v1::JobUpdate {
-                    job: Some(self.job_view(&job, &role).await?),
-                    points: std::mem::take(&mut points),
-                })
-                .await?;
+                let mut parts = pages::by_size(std::mem::take(&mut points));
+                let last = parts.pop().unwrap_or_default();
+                for points in parts {
+                    sink.send(v1::JobUpdate { job: None, points }).await?;
+                }
+                sink.send(v1::JobUpdate { job: Some(self.job_view(&job, &role).await?), points: last }).await?;
                 if point_has_ended || job.final_state().has_ended() {
                     return Ok(());
                 }
@@ -82,7 +92,9 @@ impl Service {
         while let Some(page) = pages.next::<PointRecord>().await.map_err(store_failed)? {
             let points =
                 page.into_iter().map(|(number, record)| views::point(job, number as u32, Some(record))).collect();
-            sink.send(v1::JobUpdate { job: None, points }).await?;
+            for points in pages::by_size(points) {
+                sink.send(v1::JobUpdate { job: None, points }).await?;
+            }
         }
         Ok(())
     }

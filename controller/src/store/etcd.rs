@@ -1,6 +1,7 @@
 //! The store in etcd. Every write is conditional on leadership and on a sequence number.
 
 use super::etcd_election::campaign;
+use super::etcd_history::History;
 use super::etcd_leases::{self, Lease};
 use super::etcd_members::{EtcdConfig, Members, Refused};
 use super::{MAX_VALUE_BYTES, Store, Term, Unit, superseded};
@@ -31,8 +32,7 @@ struct Inner {
     /// The latest lease, which the next campaign revokes so that it needn't wait for it. The file has it too.
     lease: AtomicI64,
     lease_file: PathBuf,
-    /// The revision to compact up to next; `None` if that isn't wanted.
-    compactable: Option<AtomicI64>,
+    history: tokio::sync::Mutex<History>,
 }
 
 struct EtcdTerm {
@@ -57,7 +57,7 @@ impl EtcdStore {
             address: address.to_owned(),
             lease: std::fs::read_to_string(&lease_file).ok().and_then(|text| text.parse().ok()).unwrap_or(0).into(),
             lease_file,
-            compactable: config.compact.then(AtomicI64::default),
+            history: History::new(config.compact).into(),
         }));
         while let Err(error) = store.get(crate::records::CLUSTER).await {
             if error.is::<Refused>() {
@@ -178,16 +178,8 @@ impl Store for EtcdStore {
     }
 
     async fn compact(&self) -> Result<()> {
-        let Some(compactable) = &self.0.compactable else { return Ok(()) };
         let (present, _) = self.revisions().await?;
-        if let earlier @ 1.. = compactable.swap(present, Ordering::Relaxed) {
-            // It refuses if that much has been compacted already.
-            let compacted = self.0.members.ask(|mut etcd| async move { etcd.compact(earlier, None).await }).await;
-            compacted
-                .map(drop)
-                .or_else(|error| if error.to_string().contains("compacted") { Ok(()) } else { Err(error) })?;
-        }
-        Ok(())
+        self.0.history.lock().await.trim(&self.0.members, &self.0.prefix, present).await
     }
 }
 

@@ -3,12 +3,13 @@
 mod embedded;
 mod etcd;
 mod etcd_election;
+mod etcd_history;
 mod etcd_leases;
 mod etcd_members;
 
 pub use embedded::RedbStore;
 pub use etcd::EtcdStore;
-pub use etcd_members::EtcdConfig;
+pub use etcd_members::{EtcdConfig, Password};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -56,6 +57,11 @@ pub trait Store: Send + Sync {
 
     /// Lets another controller take over at once. This one is about to exit.
     async fn resign(&self) {}
+
+    /// Has the next `compact` leave no trace of what has been deleted, if the store can see to that.
+    async fn erase_deleted(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Drops the history from before the last call.
     async fn compact(&self) -> Result<()> {

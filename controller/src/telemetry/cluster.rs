@@ -23,6 +23,8 @@ const GPU_STATES: [State; 6] =
 struct View {
     census: Census,
     jobs: Vec<(JobName, Figures)>,
+    /// Those whose results are exported too.
+    jobs_with_results: Vec<(JobName, Figures)>,
 }
 
 struct Source {
@@ -53,7 +55,10 @@ impl View {
             _ => return None,
         }
         let census = answer.recv_timeout(PATIENCE).ok()?;
-        Some(View { jobs: shared.telemetry.recent_jobs.with_progress(&census.progress), census })
+        let jobs = shared.telemetry.recent_jobs.with_progress(&census.progress);
+        let mut jobs_with_results = jobs.clone();
+        jobs_with_results.retain(|(job, _)| shared.telemetry.exports_results(job, census.has_users));
+        Some(View { census, jobs, jobs_with_results })
     }
 
     fn gpus(&self) -> impl Iterator<Item = (Vec<KeyValue>, &GpuInfo, &Gpu)> {
@@ -70,12 +75,10 @@ impl View {
             })
         })
     }
+}
 
-    fn jobs(&self) -> impl Iterator<Item = (Vec<KeyValue>, &Figures)> {
-        self.jobs
-            .iter()
-            .map(|(job, figures)| (with(&with(&[], "berth.user", &job.user), "berth.job.name", &job.name), figures))
-    }
+fn labelled(jobs: &[(JobName, Figures)]) -> impl Iterator<Item = (Vec<KeyValue>, &Figures)> {
+    jobs.iter().map(|(job, figures)| (with(&with(&[], "berth.user", &job.user), "berth.job.name", &job.name), figures))
 }
 
 impl Source {
@@ -183,13 +186,14 @@ impl Source {
             });
         }
         self.add((Counter, "berth.job.gpu.time", "s", "GPU time of ended attempts"), |view, out| {
-            view.jobs().for_each(|(attributes, figures)| out.observe(figures.gpu_seconds, &attributes))
+            labelled(&view.jobs).for_each(|(attributes, figures)| out.observe(figures.gpu_seconds, &attributes))
         });
         self.add((Counter, "berth.job.energy", "J", "Energy of ended runs"), |view, out| {
-            view.jobs().for_each(|(attributes, figures)| out.observe(figures.energy_j, &attributes))
+            labelled(&view.jobs_with_results)
+                .for_each(|(attributes, figures)| out.observe(figures.energy_j, &attributes))
         });
         self.add((Gauge, "berth.job.metric", "", "Latest value of a job's own metric"), |view, out| {
-            for (attributes, figures) in view.jobs() {
+            for (attributes, figures) in labelled(&view.jobs_with_results) {
                 for (name, value) in &figures.latest {
                     out.observe(*value, &with(&attributes, "berth.metric", name));
                 }

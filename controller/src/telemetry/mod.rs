@@ -6,7 +6,8 @@ mod spans;
 
 pub(crate) use cluster::observe;
 
-use crate::leader::{Milestone, Reached};
+use crate::access::ADMIN;
+use crate::leader::{JobName, Leader, Reached};
 use crate::store::{Term, Unit};
 use anyhow::Result;
 use berth_proto::v1::PointCounts;
@@ -33,10 +34,11 @@ pub(crate) struct Telemetry {
     attempts: Counter<u64>,
     elections: Counter<u64>,
     recent_jobs: RecentJobs,
+    export_job_metrics: Option<bool>,
 }
 
 impl Telemetry {
-    pub fn new(address: &str) -> Telemetry {
+    pub fn new(address: &str, export_job_metrics: Option<bool>) -> Telemetry {
         let seconds = |name, description, buckets: [f64; 14]| {
             let meter = meter();
             meter
@@ -55,6 +57,7 @@ impl Telemetry {
             attempts: counter("berth.attempts", "Attempts that have ended"),
             elections: counter("berth.elections", "Times that this controller has begun to lead"),
             recent_jobs: RecentJobs::default(),
+            export_job_metrics,
         };
         // A counter that began at 1 would hide its first step.
         telemetry.elections.add(0, std::slice::from_ref(&telemetry.controller));
@@ -67,6 +70,11 @@ impl Telemetry {
         self.attempts.add(count, &[self.controller.clone(), KeyValue::new("berth.state", state.word())]);
     }
 
+    /// Telemetry asks for no token, so by default it has a job's results only where there is nobody to keep them from.
+    fn exports_results(&self, job: &JobName, has_users: bool) -> bool {
+        self.export_job_metrics.unwrap_or(!has_users && job.user == ADMIN)
+    }
+
     /// Gives the term with its commits timed.
     pub fn begin_term(&self, term: Box<dyn Term>) -> Box<dyn Term> {
         self.elections.add(1, std::slice::from_ref(&self.controller));
@@ -74,9 +82,9 @@ impl Telemetry {
     }
 
     /// For a step that began then, and has just ended.
-    pub fn note(&self, milestones: &[Milestone], began: Instant) {
+    pub fn note(&self, leader: &Leader, began: Instant) {
         let (took, controller) = (began.elapsed(), std::slice::from_ref(&self.controller));
-        for milestone in milestones {
+        for milestone in &leader.milestones {
             match &milestone.reached {
                 Reached::Placed { attempt, is_first, .. } => {
                     self.placements.record(took.as_secs_f64(), controller);
@@ -92,7 +100,7 @@ impl Telemetry {
                 }
                 Reached::JobEnded(_) => {}
             }
-            spans::record(milestone, took);
+            spans::record(milestone, took, self.exports_results(&milestone.name, leader.has_users()));
         }
     }
 }

@@ -53,7 +53,7 @@ impl RecentJobs {
         self.change(name, |figures| {
             let Some(attempt) = ended else { return };
             let seconds = attempt.finished_at_ms.saturating_sub(attempt.started_at_ms) as f64 / 1e3;
-            figures.gpu_seconds += seconds * attempt.gpu_ids.len() as f64;
+            figures.gpu_seconds += seconds * f64::from(attempt.charged_gpus());
             let energy = attempt.metrics.iter().find(|metric| metric.name == "energy_j");
             figures.energy_j += energy.and_then(|metric| metric.value).unwrap_or(0.0);
             figures.take_in(&attempt.metrics);

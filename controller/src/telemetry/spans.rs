@@ -21,7 +21,7 @@ fn describe(point: u32, attempt: &v1::Attempt) -> Vec<KeyValue> {
 }
 
 /// `step` is how long the leader took over it.
-pub(super) fn record(milestone: &Milestone, step: Duration) {
+pub(super) fn record(milestone: &Milestone, step: Duration, with_results: bool) {
     let Milestone { job, name, traceparent, submitted_at_ms, reached } = milestone;
     let parent = if traceparent.is_empty() { Context::new() } else { trace::context(traceparent) };
     if let Reached::JobEnded(state) = reached {
@@ -55,7 +55,9 @@ pub(super) fn record(milestone: &Milestone, step: Duration) {
             attributes.extend(attempt.exit_code.map(|code| KeyValue::new("process.exit.code", i64::from(code))));
             let metric =
                 |metric: &v1::Metric| Some(KeyValue::new(format!("berth.metric.{}", metric.name), metric.value?));
-            attributes.extend(attempt.metrics.iter().filter_map(metric).take(100));
+            if with_results {
+                attributes.extend(attempt.metrics.iter().filter_map(metric).take(100));
+            }
             emit("result", at(attempt.finished_at_ms), now, attributes, Some(attempt.state()));
         }
         Reached::JobEnded(state) => {

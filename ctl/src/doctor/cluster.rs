@@ -50,11 +50,11 @@ pub async fn check() -> Vec<Finding> {
     }
 }
 
-async fn ask(mut api: Api) -> Result<[Finding; 3], Status> {
+async fn ask(mut api: Api) -> Result<Vec<Finding>, Status> {
     let asked_ms = unix_time_ms();
     let usage = api.get_usage(v1::GetUsageRequest {}).await?.into_inner();
     let clocks = clocks(asked_ms, usage.time_ms, unix_time_ms());
-    let nodes = api.list_nodes(v1::ListNodesRequest {}).await?.into_inner().nodes;
+    let v1::ListNodesResponse { nodes, warnings } = api.list_nodes(v1::ListNodesRequest {}).await?.into_inner();
     let needs_account = |node: &v1::Node| {
         node.inventory.iter().flat_map(|inventory| &inventory.enforced).any(|what| what == "accounts")
     };
@@ -66,7 +66,9 @@ async fn ask(mut api: Api) -> Result<[Finding; 3], Status> {
         }
         false => ok("token", format!("you are {name}")),
     };
-    Ok([token, clocks, health(&nodes)])
+    let stores =
+        warnings.into_iter().map(|found| warning("stores", found, "the leading controller tries again every 5 s"));
+    Ok([token, clocks, health(&nodes)].into_iter().chain(stores).collect())
 }
 
 fn clocks(asked_ms: u64, theirs_ms: u64, answered_ms: u64) -> Finding {

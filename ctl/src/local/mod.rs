@@ -9,6 +9,7 @@ use crate::client::Client;
 use crate::node_flags::NodeFlags;
 use crate::output::note;
 use anyhow::{Context, Result};
+use berth_agent::Standing;
 use berth_controller::Controller;
 use berth_spec::units::{duration, plural};
 use home::{Running, Setup};
@@ -60,15 +61,18 @@ pub async fn down(cancel: bool) -> Result<()> {
 pub async fn serve() -> Result<()> {
     let home = Home::find()?;
     let _alive = home.mark_alive()?;
-    let Setup { flags, .. } = home.setup().context("the cluster's flags are missing: run `ctl up`")?;
+    let Setup { flags, on_demand } = home.setup().context("the cluster's flags are missing: run `ctl up`")?;
     let simulated_gpus = flags.simulate_gpus;
     let config = berth_controller::Config {
         listen: "127.0.0.1:0".to_owned(),
         advertise: None,
         retain: flags.retain,
+        export_job_metrics: None,
         storage: berth_controller::StorageConfig { data_dir: home.path("controller"), ..Default::default() },
     };
-    let (controller, agent) = tokio::try_join!(Controller::open(config), flags.open_agent(home.path("agent"), None))?;
+    let standing = if on_demand { Standing::OnDemand } else { Standing::Own };
+    let (controller, agent) =
+        tokio::try_join!(Controller::open(config), flags.open_agent(home.path("agent"), None, standing))?;
     let running = Running { pid: std::process::id(), address: controller.address.to_string(), simulated_gpus };
     let dialer = home.dialer_with(&running, "join.token")?;
     let (handle, mut connected) = (controller.handle(), agent.connected());

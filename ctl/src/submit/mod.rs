@@ -24,6 +24,7 @@ use std::path::Path;
 
 /// Leaves room in a message for the job file and the environment.
 const MAX_JOB_BYTES: usize = berth_proto::MAX_MESSAGE_BYTES - (8 << 20);
+const UPLOADS_AGAIN: usize = 3;
 
 fn read_job_file(path: &Path) -> Result<String> {
     let text = match path == Path::new("-") {
@@ -111,13 +112,20 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
     if let Some(old) = &flags.reuse {
         request.reuse = Some(old.job(&client).await?);
     }
-    if let Some(snapshot) = snapshot {
+    if let Some(snapshot) = &snapshot {
         snapshot.upload(&client).await?;
     }
     // Only a controller that is certain of it says that a job wasn't made.
     let mut is_in_doubt = false;
     let submit = async |mut api: crate::client::Api| {
-        let answer = api.submit(request.clone()).await;
+        let mut answer = api.submit(request.clone()).await;
+        // A removal of other jobs may have just taken the synced directory.
+        for _ in 0..UPLOADS_AGAIN {
+            let is_missing = answer.as_ref().is_err_and(|status| status.code() == tonic::Code::FailedPrecondition);
+            let Some(snapshot) = snapshot.as_ref().filter(|_| is_missing) else { break };
+            snapshot.upload(&client).await?;
+            answer = api.submit(request.clone()).await;
+        }
         is_in_doubt |= answer.as_ref().is_err_and(crate::client::leaves_doubt);
         Ok(answer?.into_inner())
     };

@@ -11,13 +11,13 @@ use super::allocation::{Allocation, cancelled};
 use super::environment::{Runnable, Setting};
 use super::guests;
 use super::holding::Holding;
+use super::shell::{self, User, Users};
 use super::verdict::{Failure, judge};
 use crate::Node;
 use crate::fence::{Fence, Phase};
 use crate::gpu::{Gpu, Meter};
 use crate::ledger::Stop;
 use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
-use crate::tunnel::Tunnel;
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use berth_spec::WARMUP_POINT;
 use outset::Outset;
@@ -64,7 +64,7 @@ impl<'a> Attempt<'a> {
         let reason = self.blame_memory(outcome, reason);
         let mut keeps_server = self.report.keeps_server && *self.allocation.stop.borrow() == Stop::No;
         if keeps_server {
-            let unrestored = self.node.gpus.restore_settings(&self.node.directory.settings(self.allocation.id)).await;
+            let unrestored = self.allocation.restore_settings().await;
             // The next point would take this one's limit for the earlier one.
             keeps_server = unrestored.is_empty();
             self.report.warnings.extend(unrestored);
@@ -137,6 +137,7 @@ impl<'a> Attempt<'a> {
             }
         };
         let holding = self.allocation.holding.insert(holding);
+        holding.recover_gpus(&node, &self.start);
         let account = match preparation::account(&self.start).await {
             // What runs already must be seen to its end, with no more rights than it has.
             Err(_) if inherited_run.is_some() && holding.record.account.is_some() => holding.record.account.clone(),
@@ -145,9 +146,15 @@ impl<'a> Attempt<'a> {
         holding.record.account = account.clone();
         let setting = Arc::new(Setting::new(&node, &self.start, holding, &self.allocation.owner.marker, account)?);
         self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
+        if !self.start.snapshot.is_empty() && holding.record.scratch.is_absolute() {
+            holding.record.output_dir = Some(setting.output_dir.clone());
+        }
         if let Some(run) = inherited_run {
-            drop(guests::open_venue(&node, setting.clone(), self.allocation.lease.clone()));
             let gpus = holding.gpus(&node);
+            let users = guests::open_venue(&node, setting.clone(), self.allocation.lease.clone());
+            if self.start.interactive {
+                tokio::spawn(shell::adopt(run.clone(), users, self.allocation.stop.clone()));
+            }
             let window = self.window(&gpus).inherited();
             return self.finish_run(run, window, &setting).instrument(info_span!("run")).await;
         }
@@ -165,11 +172,11 @@ impl<'a> Attempt<'a> {
             self.unless_cancelled(pods.admit(!gpus.is_empty())).await?;
         }
         self.prepare(&setting, is_new).await?;
-        let user = guests::open_venue(&node, setting.clone(), self.allocation.lease.clone());
+        let mut users = guests::open_venue(&node, setting.clone(), self.allocation.lease.clone());
 
         let settings = node.directory.settings(self.allocation.id);
         // An earlier agent may have got part of the way.
-        if !node.gpus.restore_settings(&settings).await.is_empty() {
+        if !self.allocation.restore_settings().await.is_empty() {
             return Err(Failure::declined());
         }
         let applied =
@@ -198,7 +205,9 @@ impl<'a> Attempt<'a> {
             }
         }
         let user = match self.start.interactive {
-            true => Some(self.unless_cancelled(async { user.await.map_err(|_| Failure::cancelled()) }).await?),
+            true => {
+                Some((self.unless_cancelled(async { users.recv().await.ok_or_else(Failure::cancelled) }).await?, users))
+            }
             false => None,
         };
         self.list_metric_files(&setting).await;
@@ -210,16 +219,16 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    async fn run_command(&mut self, setting: &Setting, gpus: &[Arc<Gpu>], user: Option<(v1::Opening, Tunnel)>) -> Step {
+    async fn run_command(&mut self, setting: &Setting, gpus: &[Arc<Gpu>], user: Option<(User, Users)>) -> Step {
         let (node, settings) = (self.node.clone(), self.node.directory.settings(self.allocation.id));
         let (command, term) =
-            (self.work.run.clone().unwrap_or_default(), user.as_ref().map_or("", |(opening, _)| &opening.term));
-        let runnable = Runnable { term, ..Runnable::new(&command, &self.work.image) };
+            (self.work.run.clone().unwrap_or_default(), user.as_ref().map_or("", |((opening, _), _)| &opening.term));
+        let runnable = Runnable { term, has_user: user.is_some(), ..Runnable::new(&command, &self.work.image) };
         let mut launch = self
             .unless_cancelled(setting.launch(runnable, node.directory.task(LogId::run(self.start.attempt))))
             .await?;
         let console =
-            user.as_ref().map(|(opening, _)| guests::add_console(&mut launch, opening, setting)).transpose()?;
+            user.as_ref().map(|((opening, _), _)| guests::add_console(&mut launch, opening, setting)).transpose()?;
         self.await_lease(setting).await?;
         let mut window = self.window(gpus);
         if !launch.has_container {
@@ -230,8 +239,8 @@ impl<'a> Attempt<'a> {
             .allocation
             .attach_run(self.start.attempt)
             .ok_or_else(|| Failure::new(Outcome::Lost, "its task directory has gone"))?;
-        if let Some(((_, tunnel), console)) = user.zip(console) {
-            tokio::spawn(tunnel.lead_to_task(console, run.clone()));
+        if let Some(((first, users), console)) = user.zip(console) {
+            tokio::spawn(shell::serve(run.clone(), console, Some(first), users, self.allocation.stop.clone()));
         }
         self.finish_run(run, window, setting).await
     }

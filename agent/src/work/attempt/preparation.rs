@@ -19,11 +19,11 @@ impl Attempt<'_> {
     /// `is_new` is whether the allocation has no server yet.
     pub(super) async fn prepare(&mut self, setting: &Setting, is_new: bool) -> Step {
         let (node, output_dir) = (&self.node, &setting.output_dir);
-        std::fs::DirBuilder::new()
-            .recursive(true)
-            .mode(if is_root() { 0o700 } else { 0o777 })
-            .create(output_dir)
-            .map_err(|error| Failure::io("make its output directory", error))?;
+        let make = || {
+            std::fs::DirBuilder::new().recursive(true).mode(if is_root() { 0o700 } else { 0o777 }).create(output_dir)
+        };
+        // A purge may have just removed the empty folder above it.
+        make().or_else(|_| make()).map_err(|error| Failure::io("make its output directory", error))?;
         if let Some(account) = &setting.account {
             let given = account.take_over(output_dir).and_then(|()| node.directory.open_the_way_to(output_dir));
             // Once it is the user's, the user could put a link in its place.

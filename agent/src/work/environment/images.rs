@@ -83,6 +83,7 @@ impl Setting {
         let variables = self.variables_in(runnable.image, of_image)?;
         let container = Container {
             is_running: runnable.beside.is_some(),
+            has_user: runnable.has_user,
             name: container::name_for(runnable.beside.as_ref().unwrap_or(&launch.directory)),
             image: runnable.image.to_owned(),
             command: launch.arguments.clone(),

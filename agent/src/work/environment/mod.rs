@@ -3,12 +3,12 @@
 mod images;
 
 use super::holding::Holding;
-use super::snapshot;
 use super::verdict::Failure;
 use crate::Node;
 use crate::account::Account;
 use crate::fence::Fence;
 use crate::gpu::{Gpu, Vendor};
+use crate::masking::Masker;
 use crate::processes::MARKER;
 use crate::supervisor::{Launch, TOKENS, Task};
 use berth_proto::trace;
@@ -61,11 +61,13 @@ pub struct Runnable<'a> {
     /// The task in whose container or Pod it runs, in place of a new one.
     pub beside: Option<PathBuf>,
     pub term: &'a str,
+    /// Whether a user is on the other end of its streams.
+    pub has_user: bool,
 }
 
 impl<'a> Runnable<'a> {
     pub fn new(command: &'a v1::Command, image: &'a str) -> Self {
-        Runnable { command, image, beside: None, term: "" }
+        Runnable { command, image, beside: None, term: "", has_user: false }
     }
 }
 
@@ -93,7 +95,7 @@ impl Setting {
         let directory = if start.snapshot.is_empty() {
             Path::new("/").join(os(&inherited.directory))
         } else {
-            snapshot::directory(&scratch)
+            crate::workdir::within(&scratch)
         };
         let mut setting = Setting {
             node: node.clone(),
@@ -232,8 +234,7 @@ impl Setting {
 
     /// For text that didn't pass through the log, such as a path that was built from `env`.
     pub fn mask(&self, text: String) -> String {
-        let secrets = self.inherited.secrets.iter().filter_map(|secret| str::from_utf8(&secret.value).ok());
-        secrets.filter(|secret| !secret.is_empty()).fold(text, |text, secret| text.replace(secret, "***"))
+        Masker::of(&self.inherited).mask(&text)
     }
 
     pub fn fence(&self, lease: Duration) -> Option<Fence> {

@@ -1,11 +1,14 @@
 //! The default store: one redb file.
 
-use super::{Store, Term, Unit, superseded};
+mod rewrite;
+
+use super::{Store, Term, Unit, Write, superseded};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 use tokio::sync::mpsc;
 
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
@@ -19,6 +22,10 @@ struct File {
     path: PathBuf,
     /// Dropped after a failed write, since redb refuses all further work until it is opened again.
     database: Mutex<Option<Arc<Database>>>,
+    /// Held during each write. While the file is being written anew, it collects what the copy has yet to get.
+    journal: Mutex<Option<Vec<Write>>>,
+    /// No rewrite begins before then.
+    resting_until: Mutex<Instant>,
 }
 
 struct RedbTerm {
@@ -26,47 +33,80 @@ struct RedbTerm {
     sequence: u64,
 }
 
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn create(path: &Path) -> Result<Database> {
+    Database::builder()
+        .set_cache_size(CACHE_BYTES)
+        .create(path)
+        .with_context(|| format!("can't open the store {}", path.display()))
+}
+
+fn sequence_of(database: &Database) -> Result<u64> {
+    match database.begin_read()?.open_table(SEQUENCE) {
+        Err(redb::TableError::TableDoesNotExist(_)) => Ok(0),
+        table => Ok(table?.get(())?.map_or(0, |number| number.value())),
+    }
+}
+
+fn commit(database: &Database, sequence: u64, writes: &[Write]) -> Result<()> {
+    let transaction = database.begin_write()?;
+    transaction.open_table(SEQUENCE)?.insert((), sequence)?;
+    let mut records = transaction.open_table(RECORDS)?;
+    for (key, value) in writes {
+        match value {
+            Some(value) => records.insert(&**key, &**value)?,
+            None => records.remove(&**key)?,
+        };
+    }
+    drop(records);
+    Ok(transaction.commit()?)
+}
+
 impl File {
     fn database(&self) -> Result<Arc<Database>> {
-        let mut slot = self.database.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(database) = &*slot {
-            return Ok(database.clone());
+        let mut slot = lock(&self.database);
+        match &*slot {
+            Some(database) => Ok(database.clone()),
+            None => Ok(slot.insert(Arc::new(create(&self.path)?)).clone()),
         }
-        let database = Database::builder().set_cache_size(CACHE_BYTES).create(&self.path);
-        Ok(slot
-            .insert(Arc::new(database.with_context(|| format!("can't open the store {}", self.path.display()))?))
-            .clone())
     }
 
     /// Gives the new sequence number, or `None` if it wasn't at `expected`.
     fn write(&self, expected: Option<u64>, units: Vec<Unit>) -> Result<Option<u64>> {
+        let mut journal = lock(&self.journal);
+        let writes = Vec::from_iter(units.into_iter().flatten());
         let write = || -> Result<_> {
-            let transaction = self.database()?.begin_write()?;
-            let (mut sequence, mut records) = (transaction.open_table(SEQUENCE)?, transaction.open_table(RECORDS)?);
-            let current = sequence.get(())?.map_or(0, |number| number.value());
+            let database = self.database()?;
+            let current = sequence_of(&database)?;
             if expected.is_some_and(|expected| expected != current) {
                 return Ok(None);
             }
-            sequence.insert((), current + 1)?;
-            for (key, value) in units.into_iter().flatten() {
-                match value {
-                    Some(value) => records.insert(&*key, &*value)?,
-                    None => records.remove(&*key)?,
-                };
-            }
-            drop((sequence, records));
-            transaction.commit()?;
-            Ok(Some(current + 1))
+            commit(&database, current + 1, &writes).map(|()| Some(current + 1))
         };
-        write().with_context(|| format!("can't write to {}", self.path.display())).inspect_err(|_| {
-            self.database.lock().unwrap_or_else(PoisonError::into_inner).take();
-        })
+        let result = write();
+        match (&result, journal.as_mut()) {
+            (Ok(Some(_)), Some(journal)) => journal.extend(writes),
+            (Ok(_), _) => {}
+            (Err(_), _) => {
+                *journal = None;
+                lock(&self.database).take();
+            }
+        }
+        result.with_context(|| format!("can't write to {}", self.path.display()))
     }
 }
 
 impl RedbStore {
     pub fn open(path: &Path) -> Result<RedbStore> {
-        let file = File { path: path.to_owned(), database: Mutex::new(None) };
+        let file = File {
+            path: path.to_owned(),
+            database: Mutex::new(None),
+            journal: Mutex::new(None),
+            resting_until: Mutex::new(Instant::now()),
+        };
         if file.database()?.begin_read()?.open_table(RECORDS).is_err() {
             file.write(None, Vec::new())?;
         }
@@ -116,6 +156,14 @@ impl Store for RedbStore {
     async fn lead(&self, _: &(dyn for<'a> Fn(&'a str) + Sync)) -> Result<Box<dyn Term>> {
         let sequence = self.blocking(|file| file.write(None, Vec::new())).await?.ok_or_else(superseded)?;
         Ok(Box::new(RedbTerm { store: self.clone(), sequence }))
+    }
+
+    async fn erase_deleted(&self) -> Result<()> {
+        self.blocking(File::ask_for_a_rewrite).await
+    }
+
+    async fn compact(&self) -> Result<()> {
+        self.blocking(File::rewrite_if_asked).await
     }
 }
 

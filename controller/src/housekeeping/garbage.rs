@@ -1,0 +1,151 @@
+//! Deletes the definitions, environments and synced directories that no job uses. Equal jobs share them, so each goes
+//! with its last job.
+
+use super::Chores;
+use crate::blobs::blob_of;
+use crate::leader::Command;
+use crate::logs::{SNAPSHOTS, plain_snapshot_name, snapshot_name, snapshot_of};
+use crate::records::{self, BLOBS};
+use crate::sealing::Sealer;
+use crate::service::has_expired;
+use anyhow::Result;
+use berth_proto::store::v1::RemovalRecord;
+use std::collections::{BTreeSet, HashSet};
+use std::time::{Duration, SystemTime};
+
+/// A snapshot is stored a moment before its job. One that is deleted too soon is uploaded again.
+const YOUNG: Duration = Duration::from_secs(600);
+/// Few, since each may be half a MiB.
+const PARTS_PER_READ: usize = 64;
+
+#[derive(Default)]
+struct Candidates {
+    /// Parts of blobs in the store.
+    keys: BTreeSet<String>,
+    /// Parts of blobs, and snapshots.
+    objects: BTreeSet<String>,
+}
+
+fn name_of(object: &str) -> Option<&str> {
+    blob_of(object).or(snapshot_of(object))
+}
+
+impl Candidates {
+    fn is_empty(&self) -> bool {
+        self.keys.is_empty() && self.objects.is_empty()
+    }
+}
+
+impl Chores {
+    /// With no removals, it looks for what is left from refused submits, `--retain` and earlier releases.
+    pub(super) async fn collect_garbage(&self, removals: &[(u64, RemovalRecord)]) -> Result<()> {
+        let mut unused = if removals.is_empty() { self.everything().await? } else { self.parts_of(removals).await? };
+        self.drop_what_is_used(&mut unused).await?;
+        if unused.is_empty() {
+            return Ok(());
+        }
+        let has_snapshots = unused.objects.iter().any(|object| snapshot_of(object).is_some());
+        self.ask(|reply| Command::NextGeneration(has_snapshots, reply)).await?;
+        // A job may have come since the first look, but none can from now on.
+        self.drop_what_is_used(&mut unused).await?;
+        self.write(unused.keys.into_iter().map(|key| (key, None)).collect()).await?;
+        let archive = &self.shared.storage.archive;
+        archive.store.erase_deleted().await?;
+        archive.objects.delete_all(unused.objects).await
+    }
+
+    async fn keys_under(&self, prefix: &str) -> Result<Vec<String>> {
+        let mut keys = Vec::new();
+        let mut from = String::new();
+        loop {
+            let page = self.shared.storage.archive.store.scan(prefix, &from, PARTS_PER_READ).await?;
+            keys.extend(page.iter().map(|(key, _)| format!("{prefix}{key}")));
+            let Some((last, _)) = page.get(PARTS_PER_READ - 1) else { return Ok(keys) };
+            from = format!("{last}\0");
+        }
+    }
+
+    async fn parts_of(&self, removals: &[(u64, RemovalRecord)]) -> Result<Candidates> {
+        let mut candidates = Candidates::default();
+        let mut blobs = BTreeSet::new();
+        for (_, removal) in removals {
+            blobs.extend([&removal.definition, &removal.environment]);
+            if !removal.snapshot.is_empty() {
+                candidates.objects.extend([snapshot_name(&removal.snapshot), plain_snapshot_name(&removal.snapshot)]);
+            }
+        }
+        for folder in blobs.into_iter().map(|name| format!("{BLOBS}{name}/")) {
+            candidates.keys.extend(self.keys_under(&folder).await?);
+            candidates.objects.extend(self.shared.storage.archive.objects.names(&folder).await?);
+        }
+        Ok(candidates)
+    }
+
+    async fn everything(&self) -> Result<Candidates> {
+        let storage = &self.shared.storage;
+        let objects = &storage.archive.objects;
+        let mut candidates =
+            Candidates { keys: self.keys_under(BLOBS).await?.into_iter().collect(), ..Candidates::default() };
+        // A restored store may share the object store with its original, whose later jobs it doesn't know.
+        let is_restored = storage.check().await?.is_some_and(|cluster| cluster.restored_below > 0);
+        let mut known = HashSet::new();
+        if is_restored {
+            records::visit_jobs(&storage.archive, |job| _ = known.insert(job.snapshot)).await?;
+        } else {
+            candidates.objects = objects.names(BLOBS).await?;
+        }
+        for object in objects.names(SNAPSHOTS).await? {
+            if !is_restored || snapshot_of(&object).is_some_and(|name| known.contains(name)) {
+                candidates.objects.insert(object);
+            }
+        }
+        self.drop_what_is_used(&mut candidates).await?;
+        for object in candidates.objects.clone().into_iter().filter(|object| snapshot_of(object).is_some()) {
+            let stored_at = objects.describe(&object).await?.map(|found| SystemTime::from(found.last_modified));
+            if stored_at.is_some_and(|at| !at.elapsed().is_ok_and(|age| age > YOUNG)) {
+                candidates.objects.remove(&object);
+            }
+        }
+        Ok(candidates)
+    }
+
+    async fn drop_what_is_used(&self, candidates: &mut Candidates) -> Result<()> {
+        let all = candidates.keys.iter().chain(&candidates.objects);
+        let mut unused = HashSet::<String>::from_iter(all.filter_map(|object| name_of(object)).map(str::to_owned));
+        if !unused.is_empty() {
+            records::visit_jobs(&self.shared.storage.archive, |job| {
+                unused.remove(&job.definition);
+                unused.remove(&job.environment);
+                if !self.shared.retain.is_some_and(|period| has_expired(&job, period)) {
+                    unused.remove(&job.snapshot);
+                }
+            })
+            .await?;
+        }
+        for names in [&mut candidates.keys, &mut candidates.objects] {
+            names.retain(|object| name_of(object).is_some_and(|name| unused.contains(name)));
+        }
+        Ok(())
+    }
+
+    /// Those that an earlier release stored in the clear.
+    pub(super) async fn encrypt_snapshots(&self) -> Result<()> {
+        let (storage, logs) = (&self.shared.storage, &self.shared.logs);
+        for object in storage.archive.objects.names(SNAPSHOTS).await? {
+            let Some(name) = snapshot_of(&object).filter(|name| plain_snapshot_name(name) == object) else { continue };
+            let plain = logs.view_archive(object.clone()).await?;
+            if plain.is_complete {
+                let mut upload = logs.upload_archive()?;
+                let mut sealer = Sealer::new(&storage.keys)?;
+                let mut offset = 0;
+                while let Some(data) = plain.next(&mut offset).await? {
+                    upload.append(sealer.push(&data, false)?).await?;
+                }
+                upload.append(sealer.push(&[], true)?).await?;
+                logs.complete_archive(&snapshot_name(name), upload).await?;
+            }
+            storage.archive.objects.delete(&object).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! Forgets the keys of requests, once nobody can still be sending them again.
+
+use super::Chores;
+use crate::records::{self, REQUESTS};
+use anyhow::Result;
+use berth_proto::store::v1::RequestRecord;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+const REQUEST_LIFE: Duration = Duration::from_secs(24 * 3600);
+/// A key goes only if it was due the time before too, so even a wildly wrong clock leaves it this long.
+pub(super) const REQUEST_SWEEP: Duration = Duration::from_secs(600);
+
+impl Chores {
+    pub(super) async fn forget_requests(&mut self) -> Result<()> {
+        let due = due_requests(&self.shared.storage.archive, berth_proto::unix_time_ms()).await?;
+        let earlier = std::mem::replace(&mut self.due_requests, due);
+        self.write(self.due_requests.intersection(&earlier).map(|key| (key.clone(), None)).collect()).await
+    }
+}
+
+/// The keys of the requests that have outlived their job by a day.
+async fn due_requests(archive: &crate::Archive, now_ms: u64) -> Result<BTreeSet<String>> {
+    let is_old = |time_ms: u64| Duration::from_millis(now_ms.saturating_sub(time_ms)) > REQUEST_LIFE;
+    let (mut due, mut from) = (BTreeSet::new(), String::new());
+    while let page = records::next_page::<RequestRecord>(archive, REQUESTS, &mut from).await?
+        && !page.is_empty()
+    {
+        for (key, request) in page {
+            if is_old(request.made_at_ms)
+                && let job = records::get_job(archive, request.job).await?
+                && job.is_none_or(|job| job.final_state().has_ended() && is_old(job.finished_at_ms))
+            {
+                due.insert(records::request_key(&key));
+            }
+        }
+    }
+    Ok(due)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::records::{ENDED, LIVE, job_key, put, request_key};
+    use crate::store::{RedbStore, Store};
+    use berth_proto::store::v1::JobRecord;
+    use berth_proto::v1::State;
+use std::sync::Arc;
+
+    #[tokio::test]
+    async fn a_requests_key_outlives_its_job_by_a_day() {
+        let (dir, day) = (tempfile::tempdir().unwrap(), REQUEST_LIFE.as_millis() as u64);
+        let store = Arc::new(RedbStore::open(&dir.path().join("store")).unwrap());
+        let ended =
+            |finished_at_ms| JobRecord { final_state: State::Failed.into(), finished_at_ms, ..Default::default() };
+        let mut writes =
+            vec![put(job_key(LIVE, 1), &JobRecord::default()), put(job_key(ENDED, 2), &ended(9 * day + 1))];
+        writes.push(put(job_key(ENDED, 3), &ended(8 * day)));
+        for (key, job, made_at_ms) in
+            [("live", 1, 0), ("just ended", 2, 0), ("old", 3, 0), ("new", 3, 10 * day), ("removed", 4, 0)]
+        {
+            writes.push(put(request_key(key), &RequestRecord { job, points: 0, made_at_ms }));
+        }
+        store.lead(&|_| {}).await.unwrap().commit(vec![writes]).await.unwrap();
+        let archive = crate::Archive::new(store, crate::Objects::in_memory(), false);
+        assert_eq!(due_requests(&archive, 10 * day).await.unwrap(), ["old", "removed"].map(request_key).into());
+    }
+}

@@ -1,0 +1,56 @@
+//! `--retain`: deletes the logs and outputs of jobs that ended long enough ago.
+
+use super::Chores;
+use crate::logs::{LOGS, OUTPUTS, log_of};
+use crate::records::{self, Pages};
+use crate::service::has_expired;
+use anyhow::{Context, Result};
+use berth_proto::store::v1::PointRecord;
+use berth_proto::v1::{Attempt, LogId};
+use futures_util::TryStreamExt;
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+impl Chores {
+    pub(super) async fn prune(&self) -> Result<()> {
+        self.encrypt_snapshots().await?;
+        if let Some(period) = self.shared.retain {
+            self.prune_logs(period).await?;
+        }
+        self.collect_garbage(&[]).await
+    }
+
+    /// An object must be that old by the object store's own clock too, so one wrong clock deletes nothing.
+    async fn prune_logs(&self, period: Duration) -> Result<()> {
+        let archive = &self.shared.storage.archive;
+        let objects = &archive.objects;
+        // On a full disk, which is when pruning is needed most, the last reading serves.
+        let stamped = objects.put("clock", Default::default()).await;
+        let now = objects.describe("clock").await?.with_context(|| format!("{stamped:?}"))?.last_modified;
+        let mut old = HashMap::<LogId, Vec<String>>::new();
+        for folder in [LOGS, OUTPUTS] {
+            let mut all = objects.list(folder);
+            while let Some(object) = all.try_next().await? {
+                if let Some(log) = log_of(object.location.as_ref())
+                    && object.last_modified + period < now
+                {
+                    old.entry(log).or_default().push(object.location.to_string());
+                }
+            }
+        }
+        if old.is_empty() {
+            return Ok(());
+        }
+        let mut recent = BTreeSet::new();
+        records::visit_jobs(archive, |job| recent.extend((!has_expired(&job, period)).then_some(job.id))).await?;
+        for job in recent {
+            let mut pages = Pages::new(archive, records::points_prefix(job), 0);
+            while let Some(page) = pages.next::<PointRecord>().await? {
+                for log in page.iter().flat_map(|(_, point)| &point.attempts).flat_map(Attempt::logs) {
+                    old.remove(&log);
+                }
+            }
+        }
+        objects.delete_all(Vec::from_iter(old.into_values().flatten())).await
+    }
+}
