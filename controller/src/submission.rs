@@ -57,7 +57,7 @@ impl Storage {
         let plan = match self.plans.get(&definition_name) {
             Some(plan) => plan,
             None => {
-                let checked = move || Plan::from_json(&definition.job_json).and_then(|plan| plan.check().map(|_| plan));
+                let checked = move || Plan::from_submitted_json(&definition.job_json);
                 let plan = off_thread(checked).await.map_err(|error| Status::internal(error.to_string()))?;
                 let plan = plan.map_err(|error: Diagnostic| Status::invalid_argument(error.to_string()))?;
                 self.plans.share(definition_name.clone(), || plan.into())

@@ -1,6 +1,7 @@
 //! What a job takes from the machine and the shell that it is submitted from.
 
 use anyhow::{Context, Result};
+use berth_metric_files::{Links, Walker};
 use berth_proto::v1::{Environment, environment::Limit, environment::Variable};
 use berth_spec::{Diagnostic, Spec, Submitter};
 use std::ffi::OsString;
@@ -39,14 +40,8 @@ impl Submitter for ThisMachine {
     }
 
     fn glob(&self, pattern: &str) -> Result<Vec<String>, String> {
-        let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-        let paths = glob::glob_with(pattern, options).map_err(|error| error.msg.to_owned())?;
-        let text = |path: PathBuf| {
-            path.into_os_string().into_string().map_err(|path| format!("{} isn't UTF-8", path.display()))
-        };
-        let paths = paths.take(berth_spec::MAX_POINTS as usize + 1);
-        let mut paths =
-            paths.map(|path| text(path.map_err(|error| error.to_string())?)).collect::<Result<Vec<_>, _>>()?;
+        let paths = Walker::like_a_shell().find(pattern, Links::EveryPath)?;
+        let mut paths = Vec::from_iter(paths.into_iter().map(|path| path.to_string_lossy().into_owned()));
         paths.sort_by(|a, b| natord::compare(a, b));
         Ok(paths)
     }

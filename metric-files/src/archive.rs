@@ -1,75 +1,109 @@
 //! Metrics from an output directory that was stored as a tar archive.
 
 use crate::{Contents, Finding, Source, without_value};
-use berth_spec::claim::WITHIN_A_DIRECTORY;
+use berth_spec::Glob;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 
+/// The links that match a pattern are held until the files that they lead to have been found.
+const MAX_LINK_BYTES: usize = 16 << 20;
+
 #[derive(Clone)]
 struct Member<'a> {
-    path: PathBuf,
+    path: String,
     modified: u64,
     contents: Contents<'a>,
 }
 
-/// The files that any of the patterns matches. A link stands for the file in the archive that it leads to.
-fn members<'a>(mut archive: &'a File, patterns: &[glob::Pattern]) -> io::Result<Vec<Member<'a>>> {
-    let is_wanted = |path: &Path| patterns.iter().any(|pattern| pattern.matches_path_with(path, WITHIN_A_DIRECTORY));
-    let mut files = BTreeMap::new();
-    let mut links = Vec::new();
-    archive.rewind()?;
-    for entry in tar::Archive::new(archive).entries_with_seek()? {
-        let entry = entry?;
-        let path = entry.path()?.into_owned();
-        if entry.header().entry_type().is_file() {
-            let start = entry.raw_file_position();
-            let contents = Contents { file: archive, start, end: start + entry.size() };
-            files.insert(path.clone(), Member { path, modified: entry.header().mtime()?, contents });
-        } else if let Some(target) = entry.link_name()? {
-            links.push((path.with_file_name(&*target), path));
-        }
-    }
-    let mut wanted = Vec::from_iter(files.values().filter(|file| is_wanted(&file.path)).cloned());
-    for (target, path) in links.into_iter().filter(|(_, path)| is_wanted(path)) {
-        wanted.extend(files.get(&target).map(|file| Member { path, ..file.clone() }));
-    }
-    Ok(wanted)
+/// One pattern's search. Only its newest match is kept, however many files the archive has.
+struct Search<'a> {
+    glob: Glob,
+    newest: Option<Member<'a>>,
+    /// Another file that is as new, since an archive has whole seconds.
+    rival: Option<String>,
 }
 
-fn newest<'a>(members: &'a [Member<'_>], pattern: &glob::Pattern) -> Result<&'a Path, String> {
-    let matches = || members.iter().filter(|file| pattern.matches_path_with(&file.path, WITHIN_A_DIRECTORY));
-    let newest = matches().max_by_key(|file| file.modified);
-    let newest = newest.ok_or_else(|| format!("no file matches `{pattern}` in the stored output directory"))?;
-    // An archive has whole seconds.
-    match matches().find(|file| file.modified == newest.modified && file.contents.start != newest.contents.start) {
-        Some(other) => Err(format!("{} and {} are equally new: name one", other.path.display(), newest.path.display())),
-        None => Ok(&newest.path),
+impl<'a> Search<'a> {
+    fn new(pattern: &str) -> Result<Self, String> {
+        let steps = pattern.split('/').filter(|step| !matches!(*step, "" | "."));
+        let root = if pattern.starts_with('/') { "/" } else { "" };
+        let glob = Glob::new(&format!("{root}{}", Vec::from_iter(steps).join("/")));
+        let glob = glob.map_err(|cause| format!("`{pattern}` isn't a pattern: {cause}"))?;
+        Ok(Search { glob, newest: None, rival: None })
     }
+
+    fn offer(&mut self, file: &Member<'a>) {
+        match &self.newest {
+            Some(newest) if newest.modified > file.modified => {}
+            _ if !self.glob.matches(&file.path) => {}
+            Some(newest) if newest.modified == file.modified => {
+                if newest.contents.start != file.contents.start {
+                    self.rival = Some(file.path.clone());
+                }
+            }
+            _ => (self.newest, self.rival) = (Some(file.clone()), None),
+        }
+    }
+
+    fn found(&self, pattern: &str) -> Result<&Member<'a>, String> {
+        match (&self.newest, &self.rival) {
+            (None, _) => Err(format!("no file matches `{pattern}` in the stored output directory")),
+            (Some(newest), Some(rival)) => Err(format!("{} and {rival} are equally new: name one", newest.path)),
+            (Some(newest), None) => Ok(newest),
+        }
+    }
+}
+
+fn for_each_entry(mut archive: &File, mut take: impl FnMut(tar::Entry<'_, &File>) -> io::Result<()>) -> io::Result<()> {
+    archive.rewind()?;
+    tar::Archive::new(archive).entries_with_seek()?.try_for_each(|entry| take(entry?))
+}
+
+/// A link stands for the file in the archive that it leads to.
+fn search<'a>(archive: &'a File, searches: &mut [&mut Search<'a>]) -> io::Result<()> {
+    let (mut links, mut link_bytes) = (BTreeMap::<PathBuf, Vec<String>>::new(), 0);
+    for_each_entry(archive, |entry| {
+        let Some(target) = entry.link_name()? else { return Ok(()) };
+        let path = entry.path()?.to_string_lossy().into_owned();
+        if searches.iter().any(|search| search.glob.matches(&path)) {
+            link_bytes += 2 * path.len() + target.as_os_str().len();
+            if link_bytes > MAX_LINK_BYTES {
+                return Err(io::Error::other("the matching links take more than the limit of 16 MiB: narrow `file`"));
+            }
+            links.entry(Path::new(&path).with_file_name(&*target)).or_default().push(path);
+        }
+        Ok(())
+    })?;
+    for_each_entry(archive, |entry| {
+        if !entry.header().entry_type().is_file() {
+            return Ok(());
+        }
+        let (own, start, modified) = (entry.path()?, entry.raw_file_position(), entry.header().mtime()?);
+        let contents = Contents { file: archive, start, end: start + entry.size() };
+        for path in links.remove(&*own).into_iter().flatten().chain([own.to_string_lossy().into_owned()]) {
+            let file = Member { path, modified, contents };
+            searches.iter_mut().for_each(|search| search.offer(&file));
+        }
+        Ok(())
+    })
 }
 
 /// Each glob counts from the output directory. It blocks.
 pub fn read_archive(archive: &File, sources: &[Source]) -> io::Result<Vec<Finding>> {
-    let compile = |source: &Source| {
-        let steps = source.glob.split('/').filter(|step| !matches!(*step, "" | "."));
-        let root = if source.glob.starts_with('/') { "/" } else { "" };
-        glob::Pattern::new(&format!("{root}{}", Vec::from_iter(steps).join("/")))
-            .map_err(|error| format!("`{}` isn't a pattern: {}", source.glob, error.msg))
-    };
-    let members = members(archive, &Vec::from_iter(sources.iter().flat_map(compile)))?;
+    let mut searches = BTreeMap::from_iter(sources.iter().map(|source| (&source.glob, Search::new(&source.glob))));
+    search(archive, &mut Vec::from_iter(searches.values_mut().flatten()))?;
     let mut findings = Vec::new();
-    let mut by_file = BTreeMap::<&Path, Vec<&Source>>::new();
+    let mut by_file = BTreeMap::<&str, (Contents<'_>, Vec<&Source>)>::new();
     for source in sources {
-        match compile(source).and_then(|pattern| newest(&members, &pattern)) {
-            Ok(path) => by_file.entry(path).or_default().push(source),
+        match searches[&source.glob].as_ref().map_err(String::clone).and_then(|search| search.found(&source.glob)) {
+            Ok(file) => by_file.entry(&file.path).or_insert((file.contents, Vec::new())).1.push(source),
             Err(cause) => findings.push(without_value(&source.name, &cause)),
         }
     }
-    for member in &members {
-        if let Some(sources) = by_file.remove(member.path.as_path()) {
-            findings.extend(member.contents.read_metrics(&member.path.to_string_lossy(), &sources));
-        }
+    for (path, (contents, sources)) in by_file {
+        findings.extend(contents.read_metrics(path, &sources));
     }
     Ok(findings)
 }

@@ -1,23 +1,22 @@
 //! Walks a JSON file once, and keeps only what was asked for. Of JSON Lines, the last line counts.
 
-use crate::python::WithNulls;
-use crate::{Contents, Field, Lookup, MAX_RECORD_BYTES, no_such_key};
+use crate::tamed::Tamed;
+use crate::{Contents, Field, Known, Lookup, MAX_RECORD_BYTES};
 use berth_spec::MAX_NAME_BYTES;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::io::{BufReader, Read};
 
-/// How many of a file's numbers are searched for the one that a wrong key may mean.
-const KEYS_FOR_A_HINT: usize = 2000;
-const MAX_TEXT_CHARS: usize = 400;
+/// What is found in that many of the latest items is kept, until a list ends.
+const MAX_FROM_THE_END: u64 = 1000;
 
 /// What the seed makes of the text's last value.
 fn last_value<S, T>(text: impl Read, seed: &S) -> serde_json::Result<T>
 where
     S: for<'de> DeserializeSeed<'de, Value = T> + Clone,
 {
-    let mut parser = serde_json::Deserializer::from_reader(BufReader::with_capacity(64 << 10, WithNulls::new(text)));
+    let mut parser = serde_json::Deserializer::from_reader(BufReader::with_capacity(64 << 10, Tamed::new(text)));
     loop {
         let value = seed.clone().deserialize(&mut parser)?;
         if parser.end().is_ok() {
@@ -27,8 +26,8 @@ where
 }
 
 fn last_line(contents: Contents<'_>) -> Option<Vec<u8>> {
-    let mut tail = Vec::new();
     let start = contents.start.max(contents.end.saturating_sub(MAX_RECORD_BYTES));
+    let mut tail = Vec::with_capacity((contents.end - start) as usize);
     Contents { start, ..contents }.read_to_end(&mut tail).ok()?;
     let tail = tail.trim_ascii_end();
     let line = &tail[tail.iter().rposition(|byte| *byte == b'\n')? + 1..];
@@ -50,31 +49,37 @@ where
 }
 
 pub fn look_up(contents: Contents<'_>, keys: &[&str]) -> Result<Vec<Lookup>, String> {
-    let mut wanted = Vec::new();
-    for (position, key) in keys.iter().enumerate() {
-        wanted.push((position, Some(*key)));
-    }
+    let mut wanted = Vec::from_iter(keys.iter().enumerate().map(|(position, key)| (Some(*key), position)));
+    wanted.sort();
     let mut fields = vec![None; keys.len()];
-    for (position, field) in read(contents, &Pick { wanted, is_root: true })? {
+    for (position, field) in read(contents, &Pick { wanted: &wanted, is_root: true })? {
         fields[position] = Some(field);
     }
     let known = match fields.iter().all(Option::is_some) {
         true => Vec::new(),
-        false => numbers(contents, KEYS_FOR_A_HINT)?.into_list(),
+        false => numbers(contents, Known::MOST)?.into_list(),
     };
-    let known: Vec<&str> = known.iter().map(|(path, _)| path.as_str()).collect();
-    Ok(keys.iter().zip(fields).map(|(key, field)| field.ok_or_else(|| no_such_key("key", key, &known))).collect())
+    let mut known = Known::new("key", known.iter().map(|(path, _)| path.as_str()));
+    let is_too_far = |step: &str| step.parse::<i64>().is_ok_and(|index| index < -(MAX_FROM_THE_END as i64));
+    let mut missing = |key: &str| match key.split('.').any(is_too_far) {
+        true => format!("isn't searched for `{key}`, which counts past the limit of 1,000 from the end of a list"),
+        false => known.lacks(key),
+    };
+    Ok(keys.iter().zip(fields).map(|(key, field)| field.ok_or_else(|| missing(key))).collect())
 }
 
+/// What is left of a key below a value, or `None` if this is its value; and the number by which it is asked for.
+type Wanted<'a> = (Option<&'a str>, usize);
+
 /// Finds the fields at dotted keys such as `a.b.0` and `runs.-1.x`. A name with dots of its own is found too.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 struct Pick<'a> {
-    /// Each key's position, and what is left of it below this value; `None` if this is its value.
-    wanted: Vec<(usize, Option<&'a str>)>,
+    /// Sorted, so that a value which no key concerns costs about the same however many there are.
+    wanted: &'a [Wanted<'a>],
     is_root: bool,
 }
 
-type Picked = Vec<(usize, Field)>;
+type Picked = BTreeMap<usize, Field>;
 
 fn first_step(key: &str) -> (&str, Option<&str>) {
     key.split_once('.').map_or((key, None), |(step, rest)| (step, Some(rest)))
@@ -82,23 +87,30 @@ fn first_step(key: &str) -> (&str, Option<&str>) {
 
 impl<'a> Pick<'a> {
     fn here(&self, field: &Field) -> Picked {
-        let ending_here = self.wanted.iter().filter(|(_, rest)| rest.is_none());
-        ending_here.map(|(position, _)| (*position, field.clone())).collect()
+        let ending_here = self.wanted.iter().take_while(|(rest, _)| rest.is_none());
+        ending_here.map(|(_, position)| (*position, field.clone())).collect()
     }
 
-    fn below(&self, name: &str) -> Pick<'a> {
+    /// What is left of the keys that start with `prefix`.
+    fn after(&self, prefix: &str) -> impl Iterator<Item = Wanted<'a>> {
+        let first = self.wanted.partition_point(|(key, _)| *key < Some(prefix));
+        self.wanted[first..]
+            .iter()
+            .map_while(move |(key, position)| Some((Some((*key)?.strip_prefix(prefix)?), *position)))
+    }
+
+    fn below(&self, mut name: String) -> Vec<Wanted<'a>> {
+        // This object is the last line, which is what `-1` means in JSON Lines.
+        let mut in_last_line = self.is_root.then(|| format!("-1.{name}"));
         let mut wanted = Vec::new();
-        for (position, key) in &self.wanted {
-            let Some(key) = *key else { continue };
-            // This object is the last line, which is what `-1` means in JSON Lines.
-            let in_last_line = key.strip_prefix("-1.").filter(|_| self.is_root);
-            for rest in [Some(key), in_last_line].into_iter().flatten().filter_map(|key| key.strip_prefix(name)) {
-                if rest.is_empty() || rest.starts_with('.') {
-                    wanted.push((*position, rest.strip_prefix('.')));
-                }
-            }
+        for name in [&mut name].into_iter().chain(&mut in_last_line) {
+            wanted
+                .extend(self.after(name).map_while(|(rest, position)| (rest == Some("")).then_some((None, position))));
+            name.push('.');
+            wanted.extend(self.after(name));
         }
-        Pick { wanted, is_root: false }
+        wanted.sort();
+        wanted
     }
 }
 
@@ -107,7 +119,7 @@ impl<'de> DeserializeSeed<'de> for Pick<'_> {
 
     fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Picked, D::Error> {
         if self.wanted.is_empty() {
-            parser.deserialize_ignored_any(IgnoredAny).map(|_| Vec::new())
+            parser.deserialize_ignored_any(IgnoredAny).map(|_| Picked::new())
         } else {
             parser.deserialize_any(self)
         }
@@ -142,52 +154,51 @@ impl<'de> Visitor<'de> for Pick<'_> {
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Picked, E> {
-        Ok(self.here(&if text.len() > MAX_TEXT_CHARS { Field::Other } else { Field::Text(text.to_owned()) }))
+        Ok(self.here(&Field::text(text)))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Picked, A::Error> {
         let mut picked = self.here(&Field::Other);
         while let Some(name) = entries.next_key::<String>()? {
-            for (position, field) in entries.next_value_seed(self.below(&name))? {
-                picked.retain(|(earlier, _)| *earlier != position);
-                picked.push((position, field));
-            }
+            picked.extend(entries.next_value_seed(Pick { wanted: &self.below(name), is_root: false })?);
         }
         Ok(picked)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Picked, A::Error> {
-        /// A key that goes on into this array, and what it has found in the latest items that may be its own.
-        struct Step<'a> {
-            position: usize,
-            index: i64,
-            rest: Option<&'a str>,
-            latest: VecDeque<Option<Field>>,
-        }
-        let mut steps = Vec::new();
-        for (position, key) in &self.wanted {
-            if let Some((step, rest)) = key.map(first_step)
-                && let Ok(index) = step.parse()
-            {
-                steps.push(Step { position: *position, index, rest, latest: VecDeque::new() });
+        // Any item may be the one that is counted from the end. It is asked once for each different rest of such
+        // a key, under the number of the first that has it.
+        let (mut rests, mut steps) = (BTreeMap::new(), Vec::new());
+        let mut by_index = BTreeMap::<u64, Vec<Wanted<'_>>>::new();
+        for (key, position) in self.wanted {
+            let Some((Ok(index), rest)) = key.map(first_step).map(|(step, rest)| (step.parse::<i64>(), rest)) else {
+                continue;
+            };
+            if index >= 0 {
+                by_index.entry(index.unsigned_abs()).or_default().push((rest, *position));
+            } else if index.unsigned_abs() <= MAX_FROM_THE_END {
+                steps.push((index.unsigned_abs() as usize, *rests.entry(rest).or_insert(*position), *position));
             }
         }
-        let needed = |step: &Step<'_>| if step.index < 0 { step.index.unsigned_abs() } else { 1 };
+        let of_any = Vec::from_iter(rests);
+        let reach = steps.iter().map(|(from_the_end, ..)| *from_the_end).max().unwrap_or(0);
+        let (mut picked, mut latest) = (self.here(&Field::Other), VecDeque::new());
         for index in 0.. {
-            let may_be_it = |step: &Step<'_>| step.index < 0 || step.index == index;
-            let wanted = steps.iter().filter(|step| may_be_it(step)).map(|step| (step.position, step.rest)).collect();
-            let Some(found) = items.next_element_seed(Pick { wanted, is_root: false })? else { break };
-            for step in steps.iter_mut().filter(|step| may_be_it(step)) {
-                let field = found.iter().find(|(position, _)| *position == step.position);
-                step.latest.push_back(field.map(|(_, field)| field.clone()));
-                if step.latest.len() as u64 > needed(step) {
-                    step.latest.pop_front();
-                }
+            let mut own = by_index.remove(&index).unwrap_or_default();
+            let positions = Vec::from_iter(own.iter().map(|(_, position)| *position));
+            if !own.is_empty() {
+                own.extend(&of_any);
+                own.sort();
             }
+            let wanted = if own.is_empty() { &of_any } else { &own };
+            let Some(mut found) = items.next_element_seed(Pick { wanted, is_root: false })? else { break };
+            picked.extend(positions.iter().filter_map(|position| found.remove_entry(position)));
+            latest.push_front(found);
+            latest.truncate(reach);
         }
-        let mut picked = self.here(&Field::Other);
-        for mut step in steps.into_iter().filter(|step| step.latest.len() as u64 == needed(step)) {
-            picked.extend(step.latest.pop_front().flatten().map(|field| (step.position, field)));
+        for (from_the_end, asked_as, position) in steps {
+            let field = latest.get(from_the_end - 1).and_then(|found| found.get(&asked_as));
+            picked.extend(field.map(|field| (position, field.clone())));
         }
         Ok(picked)
     }

@@ -4,20 +4,30 @@
 
 mod archive;
 mod json;
-mod python;
 mod table;
+mod tamed;
+mod walk;
 
 pub use archive::read_archive;
+pub use walk::{Links, Walker};
 
-use berth_spec::{Quantity, parse_quantity};
+use berth_spec::units::shortened;
+use berth_spec::{MAX_NAME_BYTES, Quantity, parse_quantity};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 /// The most that one row of CSV may have, and the last line of a file that isn't JSON throughout.
 const MAX_RECORD_BYTES: u64 = 16 << 20;
+/// A longer text is no number.
+const MAX_TEXT_BYTES: usize = 400;
+/// A warning may quote any key or pattern.
+const MAX_CAUSE_BYTES: usize = 600;
+/// So many of a file's missing keys are told the nearest one, since that search is slow.
+const MAX_SUGGESTIONS: usize = 16;
 
 /// A `file` metric, with its variables filled in.
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,7 +41,7 @@ pub struct Source {
 pub type Finding = (String, Result<Quantity, String>);
 
 pub fn without_value(name: &str, cause: &str) -> Finding {
-    (name.to_owned(), Err(format!("metric `{name}`: {cause}")))
+    (name.to_owned(), Err(format!("metric `{name}`: {}", shortened(cause, MAX_CAUSE_BYTES))))
 }
 
 /// A file, or the part of an archive that holds one.
@@ -55,8 +65,14 @@ impl Read for Contents<'_> {
 #[derive(Clone)]
 enum Field {
     Number(f64),
-    Text(String),
+    Text(Rc<str>),
     Other,
+}
+
+impl Field {
+    fn text(text: &str) -> Field {
+        if text.len() > MAX_TEXT_BYTES { Field::Other } else { Field::Text(text.into()) }
+    }
 }
 
 /// A field, or the end of a sentence that begins with the file's name.
@@ -99,16 +115,34 @@ impl<'a> Contents<'a> {
     }
 }
 
-/// Says that there is no such key, and what there is.
-fn no_such_key(noun: &str, key: &str, known: &[&str]) -> String {
-    const LISTED: usize = 8;
-    let known = Vec::from_iter(known.iter().copied().filter(|known| !known.is_empty()));
-    let last_part = key.rsplit('.').next().unwrap_or(key);
-    let near = [key, last_part].into_iter().find_map(|word| berth_spec::suggest(word, known.iter().copied()));
-    match near {
-        Some(near) => format!("has no {noun} `{key}`: did you mean `{near}`?"),
-        None if known.is_empty() => format!("has no {noun} `{key}`"),
-        None if known.len() > LISTED => format!("has no {noun} `{key}`, but {}, …", known[..LISTED].join(", ")),
-        None => format!("has no {noun} `{key}`, but {}", known.join(", ")),
+/// What a file has, for telling that to a metric whose key it lacks.
+struct Known<'a> {
+    noun: &'a str,
+    names: Vec<&'a str>,
+    misses: usize,
+}
+
+impl<'a> Known<'a> {
+    /// How many of a file's names are searched for the one that a wrong key may mean.
+    const MOST: usize = 2000;
+
+    fn new(noun: &'a str, names: impl Iterator<Item = &'a str>) -> Self {
+        let names = names.filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len())).take(Self::MOST).collect();
+        Known { noun, names, misses: 0 }
+    }
+
+    /// Says that there is no such key, and what there is.
+    fn lacks(&mut self, key: &str) -> String {
+        const LISTED: usize = 8;
+        self.misses += 1;
+        let Known { noun, names, misses } = self;
+        let last_part = key.rsplit('.').next().unwrap_or(key);
+        let mut words = [key, last_part].into_iter().filter(|_| *misses <= MAX_SUGGESTIONS);
+        match words.find_map(|word| berth_spec::suggest(word, names.iter().copied())) {
+            Some(near) => format!("has no {noun} `{key}`: did you mean `{near}`?"),
+            None if names.is_empty() => format!("has no {noun} `{key}`"),
+            None if names.len() > LISTED => format!("has no {noun} `{key}`, but {}, …", names[..LISTED].join(", ")),
+            None => format!("has no {noun} `{key}`, but {}", names.join(", ")),
+        }
     }
 }

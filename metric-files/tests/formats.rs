@@ -104,3 +104,28 @@ fn an_archive_gives_its_newest_match_if_that_is_clear() {
     assert!(read("*.json").unwrap_err().contains("equally new"));
     assert!(read("/b.json").unwrap_err().contains("no file matches"));
 }
+
+#[test]
+fn keys_that_share_a_list_each_get_their_own_item() {
+    let file = file(br#"{"a": [{"x": 1, "y": 2}, {"x": 3}, {"x": 5, "y": 6}], "a-b": 7, "a.0": {"z": 8}}"#);
+    let sources = ["a.-1.x", "a.-3.x", "a.0.x", "a.-3.y", "a.2.y", "a.-1.x", "a-b", "a.0.z"].map(|key| source("", key));
+    let findings = Contents::of(&file).unwrap().read_metrics("r", &Vec::from_iter(&sources));
+    let values = Vec::from_iter(findings.into_iter().map(|(_, found)| found.unwrap().value));
+    assert_eq!(values, [5.0, 1.0, 1.0, 2.0, 6.0, 5.0, 7.0, 8.0]);
+}
+
+#[test]
+fn what_would_have_to_be_held_in_memory_meets_a_limit() {
+    let list = format!("[7{}]", ",1".repeat(999));
+    assert_eq!(read("r", &list, "-1000"), Ok(7.0));
+    assert!(read("r", &list, "-1001").unwrap_err().contains("limit of 1,000"));
+    let beside = |value: String| read("r", format!(r#"{{"a": {value}, "x": 7}}"#), "x");
+    assert_eq!(beside(format!(r#""{}""#, r#"\ud83d\ude00\""#.repeat(50_000))), Ok(7.0));
+    assert_eq!(beside("[".repeat(9999) + &"]".repeat(9999)), Ok(7.0));
+    assert!(beside("[".repeat(10_000) + &"]".repeat(10_000)).unwrap_err().contains("limit of 10,000"));
+    assert!(beside("1".repeat(70_000)).unwrap_err().contains("limit of 64 KiB"));
+    assert_eq!(read("r.csv", format!("x,y\n7,{}\n", "a".repeat(15 << 20)), "x"), Ok(7.0));
+    for long in ["a".repeat(17 << 20), ",".repeat(1_100_000)] {
+        assert!(read("r.csv", format!("x,y\n7,{long}\n"), "x").unwrap_err().contains("over the limit"));
+    }
+}

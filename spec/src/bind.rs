@@ -1,11 +1,13 @@
 //! Folds the submitter's files and variables into a job, so that it means the same on every machine.
 
+use crate::check::size::{self, MAX_FIELDS_BYTES, MAX_JOB_BYTES, MAX_VARIABLES};
 use crate::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::draft::{Axis, Submitter};
 use crate::field::Field;
 use crate::node::{Kind, Node};
 use crate::params::Params;
 use crate::plan::{MAX_POINTS, too_many_points};
+use crate::rows::Packer;
 use crate::server::is_address;
 use crate::server_scripts;
 use crate::spec::entries;
@@ -14,16 +16,24 @@ use crate::sweep::{Sweep, file_source, holds_cases, is_range};
 use crate::template::{Part, Template};
 use crate::variables::is_set_by_berth;
 use crate::vocabulary::{self, JOB, REQUEST, RUN};
+use crate::yaml::MAX_EXPANDED_BYTES;
+use indexmap::{IndexMap, IndexSet};
 use std::cell::Cell;
+use std::collections::HashSet;
 
-/// Bounds the work on `env` entries that name each other many times over.
-const MAX_BOUND_PARTS: usize = 100_000;
+/// Of `env` entries and defaults within each other, each of which takes a frame of the stack.
+const MAX_DEPTH: usize = 256;
 
 const PATH_HINT: &str = "the path counts from the directory that you submit from";
 
 fn unreadable(path: &str, cause: &str, span: Span) -> Diagnostic {
     let error = Diagnostic::new(span, format!("can't read `{path}`: {cause}"));
     if cause.to_lowercase().contains("no such file") { error.hint(PATH_HINT) } else { error }
+}
+
+fn too_many_copies(span: Span) -> Diagnostic {
+    Diagnostic::new(span, "put into each case, these values expand the job past the limit of 64 MiB")
+        .hint("take the parameter out of the cases")
 }
 
 /// When a field's value is needed, which decides what it may name.
@@ -36,32 +46,56 @@ enum Stage {
 
 struct Binder<'a, S> {
     submitter: &'a S,
-    params: Vec<String>,
+    params: IndexSet<String>,
     constants: Params,
-    env: Vec<Field>,
-    secrets: Vec<String>,
+    env: IndexMap<String, Field>,
+    secrets: HashSet<String>,
     is_for_slurm: bool,
-    parts: Cell<usize>,
+    /// These bound the work on `env` entries that name each other, and on files that are named many times over.
+    variables: Budget,
+    text_bytes: Budget,
+    file_bytes: Budget,
+}
+
+/// What is left of a limit, and the error for going past it.
+struct Budget(Cell<usize>, fn(Span) -> Diagnostic);
+
+impl Budget {
+    fn spend(&self, amount: usize, span: Span) -> Result<()> {
+        self.0.get().checked_sub(amount).map(|left| self.0.set(left)).ok_or_else(|| self.1(span))
+    }
+}
+
+/// Where a template stands.
+#[derive(Clone, Copy, Default)]
+struct Within {
+    /// The position of the `env` entry that it comes from, if it does.
+    env: Option<usize>,
+    depth: usize,
 }
 
 pub(crate) fn bind(root: &mut Node, axes: &[Axis], submitter: &impl Submitter) -> Result<()> {
-    let env = entries(root, "env")?.iter().filter_map(|entry| Field::new(&entry.key, &entry.value).ok()).collect();
+    let env = entries(root, "env")?.iter().filter_map(|entry| Field::new(&entry.key, &entry.value).ok());
+    let env = env.map(|field| (field.name.clone(), field)).collect();
     let secrets = root.get("secrets").map_or(&[][..], Node::items).iter().filter_map(|item| item.text("").ok());
     let secrets = secrets.flat_map(|names| names.split(',')).map(|name| name.trim().to_owned()).collect();
     let is_for_slurm = root.get("slurm").is_some();
     let mut binder = Binder {
         submitter,
-        params: Vec::new(),
+        params: IndexSet::new(),
         constants: Params::default(),
         env,
         secrets,
         is_for_slurm,
-        parts: Cell::new(0),
+        variables: Budget(MAX_VARIABLES.into(), size::too_many_variables),
+        text_bytes: Budget(MAX_FIELDS_BYTES.into(), size::fields_too_large),
+        file_bytes: Budget(MAX_JOB_BYTES.into(), size::job_too_large),
     };
 
     // A flag may replace a spreadsheet's column, and the name of a file that isn't there.
     root.get_mut("sweep").map_or(Ok(()), |sweep| binder.spreadsheets(sweep))?;
-    axes.iter().for_each(|axis| axis.lay_over(root));
+    let copies = Budget(MAX_EXPANDED_BYTES.into(), too_many_copies);
+    axes.iter().try_for_each(|axis| axis.lay_over(root, &|bytes| copies.spend(bytes, axis.name_span)))?;
     if let Some(sweep) = root.get_mut("sweep") {
         binder.spreadsheets(sweep)?;
         binder.sweep(sweep)?;
@@ -96,39 +130,40 @@ impl<S: Submitter> Binder<'_, S> {
 
     fn node(&self, field: &str, node: &mut Node, stage: Stage) -> Result<()> {
         match &mut node.kind {
-            Kind::Empty => Ok(()),
+            Kind::Empty | Kind::Rows(_) | Kind::Cell(_) => Ok(()),
             Kind::List(items) => items.iter_mut().try_for_each(|item| self.node(field, item, stage)),
             Kind::Map(entries) => entries.iter_mut().try_for_each(|entry| self.node(field, &mut entry.value, stage)),
             Kind::Text(_) => {
                 let field = Field::new(field, node)?;
-                node.kind = Kind::Text(self.template(&field, &field.template, stage, None)?.to_string());
+                node.kind = Kind::Text(self.template(&field, &field.template, stage, Within::default())?.to_string());
                 Ok(())
             }
         }
     }
 
-    /// `within_env` is the position of the `env` entry that `template` comes from, if it does.
-    fn template(
-        &self,
-        field: &Field,
-        template: &Template,
-        stage: Stage,
-        within_env: Option<usize>,
-    ) -> Result<Template> {
+    fn template(&self, field: &Field, template: &Template, stage: Stage, within: Within) -> Result<Template> {
+        if within.depth > MAX_DEPTH {
+            let message = format!("`{}` leads through more than the limit of {MAX_DEPTH} `env` entries", field.name);
+            return Err(Diagnostic::new(field.span, message).hint("write the value out"));
+        }
+        let below = |env| Within { env, depth: within.depth + 1 };
+        let text = |text: &str| self.text_bytes.spend(text.len(), field.span).map(|()| Part::Text(text.to_owned()));
         let mut bound = Vec::new();
         for part in &template.0 {
-            if self.parts.replace(self.parts.get() + 1) > MAX_BOUND_PARTS {
-                return Err(Diagnostic::new(field.span, "this expands to too much text").hint("name fewer variables"));
-            }
-            let Part::Name { name, default } = part else {
-                bound.push(part.clone());
-                continue;
+            let (name, default) = match part {
+                Part::Name { name, default } => (name, default),
+                Part::Text(literal) => {
+                    self.variables.spend(usize::from(literal == "$"), field.span)?;
+                    bound.push(text(literal)?);
+                    continue;
+                }
             };
+            self.variables.spend(1, field.span)?;
+            self.text_bytes.spend(name.len(), field.span)?;
             let error = |message: String| Diagnostic::new(field.span, message).focus(name);
             let default =
-                || default.as_ref().map(|default| self.template(field, default, stage, within_env)).transpose();
-            let earlier = &self.env[..within_env.unwrap_or(self.env.len())];
-            let entry = earlier.iter().position(|entry| entry.name == *name);
+                || default.as_ref().map(|default| self.template(field, default, stage, below(within.env))).transpose();
+            let entry = self.env.get_index_of(name).filter(|position| within.env.is_none_or(|own| *position < own));
             let is_param = self.params.contains(name);
             let is_slurms = self.is_for_slurm && name.starts_with("SLURM");
             if self.secrets.contains(name) {
@@ -142,15 +177,15 @@ impl<S: Submitter> Binder<'_, S> {
             } else if is_param {
                 let varies = || error(format!("`{}` is one for the whole job, but `{name}` can vary", field.name));
                 let value = self.constants.get(name).ok_or_else(|| varies().hint("name only constants here"))?;
-                bound.push(Part::Text(value.to_owned()));
+                bound.push(text(value)?);
             } else if is_set_by_berth(name) {
                 return Err(error(format!("`${name}` isn't known until the job runs")).hint("use it in `run` or `env`"));
             } else if let Some(position) = entry {
-                bound.extend(self.template(field, &self.env[position].template, stage, Some(position))?.0);
+                bound.extend(self.template(field, &self.env[position].template, stage, below(Some(position)))?.0);
             } else {
                 match (self.submitter.variable(name).filter(|value| !value.is_empty()), default()) {
-                    (Some(value), _) => bound.push(Part::Text(value)),
-                    (None, Ok(None)) if within_env.is_none() && self.submitter.variable(name).is_none() => {
+                    (Some(value), _) => bound.push(text(&value)?),
+                    (None, Ok(None)) if within.env.is_none() && self.submitter.variable(name).is_none() => {
                         return Err(self.unknown(error(format!("unknown name `${name}` in `{}`", field.name)), name));
                     }
                     (None, default) => bound.extend(default?.unwrap_or_default().0),
@@ -161,7 +196,7 @@ impl<S: Submitter> Binder<'_, S> {
     }
 
     fn unknown(&self, error: Diagnostic, name: &str) -> Diagnostic {
-        let known = self.params.iter().map(String::as_str).chain(self.env.iter().map(|entry| entry.name.as_str()));
+        let known = self.params.iter().chain(self.env.keys()).map(String::as_str);
         match suggest(name, known.chain(["BERTH_PORT", "BERTH_OUTPUT_DIR"])) {
             Some(near) => error.hint(format!("did you mean `${near}`?")),
             None => error.hint(format!("add `{name}` to `sweep`, export it, or give a default: `${{{name}:-value}}`")),
@@ -170,7 +205,7 @@ impl<S: Submitter> Binder<'_, S> {
 
     fn constant(&self, name: &str, node: &Node) -> Result<String> {
         let mut field = Field::new(name, node)?;
-        field.template = self.template(&field, &field.template, Stage::Submit, None)?;
+        field.template = self.template(&field, &field.template, Stage::Submit, Within::default())?;
         field.expand(&Params::default())
     }
 
@@ -178,8 +213,7 @@ impl<S: Submitter> Binder<'_, S> {
     fn spreadsheets(&self, node: &mut Node) -> Result<()> {
         if let Some(source) = spreadsheet::source(node) {
             let path = self.constant("csv", source)?;
-            let text = self.submitter.read(&path).map_err(|cause| unreadable(&path, &cause, source.span))?;
-            *node = spreadsheet::cases(&path, &text, source.span)?;
+            *node = spreadsheet::cases(&path, &self.read(&path, source.span)?, source.span)?;
             return Ok(());
         }
         let is_list = holds_cases(node);
@@ -188,7 +222,7 @@ impl<S: Submitter> Binder<'_, S> {
             _ => std::slice::from_mut(node),
         };
         for case in cases {
-            if let Kind::Map(entries) = &mut case.kind {
+            if let Kind::Map(entries) = &mut case.common_mut().kind {
                 entries.iter_mut().try_for_each(|entry| self.spreadsheets(&mut entry.value))?;
             }
         }
@@ -197,7 +231,7 @@ impl<S: Submitter> Binder<'_, S> {
 
     fn sweep(&self, sweep: &mut Node) -> Result<()> {
         match &mut sweep.kind {
-            Kind::List(cases) => cases.iter_mut().try_for_each(|case| self.sweep(case)),
+            Kind::List(cases) => cases.iter_mut().try_for_each(|case| self.sweep(case.common_mut())),
             Kind::Map(entries) => entries.iter_mut().try_for_each(|entry| match holds_cases(&entry.value) {
                 true => self.sweep(&mut entry.value),
                 false => self.axis(&mut entry.value),
@@ -211,11 +245,19 @@ impl<S: Submitter> Binder<'_, S> {
         if !axis.items().iter().any(|item| is_range(item) || file_source(item).is_some()) {
             return Ok(());
         }
-        let mut values = Vec::new();
+        let mut values = Packer::default();
         for item in axis.items() {
             if let Some(source) = file_source(item) {
-                let found = self.read(&source.key, &self.constant(&source.key, &source.value)?, source.value.span)?;
-                values.extend(found.into_iter().map(|value| Node::text_at(item.span, value)));
+                let (path, span) = (self.constant(&source.key, &source.value)?, source.value.span);
+                if source.key == "glob" {
+                    let paths = self.submitter.glob(&path).map_err(|cause| unreadable(&path, &cause, span))?;
+                    self.file_bytes.spend(paths.iter().map(String::len).sum(), span)?;
+                    add_values(&mut values, paths.iter().map(String::as_str), &path, (item.span, span))?;
+                } else {
+                    let text = self.read(&path, span)?;
+                    let lines = text.lines().filter(|line| !line.trim().is_empty());
+                    add_values(&mut values, lines, &path, (item.span, span))?;
+                }
             } else {
                 let mut value = item.clone();
                 if let (true, Kind::Map(ends)) = (is_range(item), &mut value.kind) {
@@ -223,24 +265,28 @@ impl<S: Submitter> Binder<'_, S> {
                 }
                 values.push(value);
             }
-            if values.len() > MAX_POINTS as usize {
-                return Err(too_many_points(item.span));
-            }
         }
-        axis.kind = Kind::List(values);
+        axis.kind = Kind::List(values.finish());
         Ok(())
     }
 
-    fn read(&self, kind: &str, path: &str, span: Span) -> Result<Vec<String>> {
-        let lines = |text: String| {
-            let lines = text.lines().filter(|line| !line.trim().is_empty());
-            lines.take(MAX_POINTS as usize + 1).map(str::to_owned).collect()
-        };
-        let found = if kind == "glob" { self.submitter.glob(path) } else { self.submitter.read(path).map(lines) };
-        match found {
-            Ok(values) if !values.is_empty() => Ok(values),
-            Ok(_) => Err(Diagnostic::new(span, format!("the axis is empty: `{path}` gives no values")).hint(PATH_HINT)),
-            Err(cause) => Err(unreadable(path, &cause, span)),
-        }
+    fn read(&self, path: &str, span: Span) -> Result<String> {
+        let text = self.submitter.read(path).map_err(|cause| unreadable(path, &cause, span))?;
+        self.file_bytes.spend(text.len(), span).map(|()| text)
     }
+}
+
+fn add_values<'a>(
+    values: &mut Packer,
+    found: impl Iterator<Item = &'a str> + Clone,
+    path: &str,
+    (item, path_span): (Span, Span),
+) -> Result<()> {
+    if found.clone().next().is_none() {
+        return Err(Diagnostic::new(path_span, format!("the axis is empty: `{path}` gives no values")).hint(PATH_HINT));
+    } else if found.clone().nth(MAX_POINTS as usize).is_some() {
+        return Err(too_many_points(item));
+    }
+    found.for_each(|value| _ = values.push(Node::text_at(item, value)));
+    Ok(())
 }

@@ -1,16 +1,21 @@
 //! What a new submit may not do, and what it is warned about. Stored jobs aren't held to this.
 
+pub(crate) mod size;
+
 use crate::command::Command;
 use crate::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::expr::Expr;
 use crate::field::Field;
+use crate::json;
 use crate::metric::{MEASURED_S, MetricSource};
+use crate::node::Node;
 use crate::plan::Plan;
+use crate::regexes::Compiler;
 use crate::server::Ready;
-use crate::spec::Spec;
+use crate::spec::{Spec, check_keys};
 use crate::template::is_name;
 use crate::variables::{is_set_by_berth, is_unfit_for_a_parameter};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 fn check_spelling(what: &str, name: &str, span: Span) -> Result<()> {
     if is_name(name) {
@@ -23,7 +28,7 @@ fn check_spelling(what: &str, name: &str, span: Span) -> Result<()> {
 }
 
 impl Spec {
-    pub(crate) fn check_names(&self) -> Result<()> {
+    fn check_names(&self) -> Result<()> {
         let swept = self.swept.iter().map(|(name, span)| (&**name, *span, None));
         let mut params = Vec::new();
         for (name, span, expr) in swept.chain(self.derive.iter().map(|(name, span, expr)| (&**name, *span, Some(expr))))
@@ -108,10 +113,20 @@ impl Spec {
         }
     }
 
+    fn check_regexes(&self) -> Result<()> {
+        let mut compiler = Compiler::new(self.metrics.len());
+        self.metrics.iter().try_for_each(|metric| metric.check_regex(&mut compiler))?;
+        self.measure.iter().try_for_each(|measure| measure.check(&mut compiler))?;
+        match self.server.as_ref().map(|server| (&server.ready, server.ready_span)) {
+            Some((Some(Ready::Regex(pattern)), span)) => compiler.compile(pattern, span).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     fn check_metrics(&self, params: &[&str]) -> Result<()> {
         let mut known = [params, &self.built_in_metrics()].concat();
         for metric in &self.metrics {
-            metric.check()?;
+            metric.check_name()?;
             if known.contains(&metric.name.as_str()) {
                 return Err(Diagnostic::new(metric.name_span, format!("the name `{}` is taken", metric.name))
                     .hint("a parameter or one of Berth's own metrics has it: rename this one"));
@@ -146,9 +161,30 @@ impl Spec {
 }
 
 impl Plan {
-    /// Refuses what a new job may not do, and gives the warnings.
-    pub fn check(&self) -> Result<Vec<Diagnostic>> {
-        self.spec.check_names()?;
+    /// Reads what [`crate::Submission::json`] or any other client wrote, and refuses what a new job may not do.
+    pub fn from_submitted_json(json: &str) -> Result<Plan> {
+        if json.len() > size::MAX_JOB_BYTES {
+            return Err(size::job_too_large(Span::default()));
+        }
+        Plan::checked(&json::parse(json, size::MAX_NODES)?).map(|(plan, _)| plan)
+    }
+
+    /// Also gives the warnings. Each limit is checked before the work that it bounds.
+    pub(crate) fn checked(root: &Node) -> Result<(Plan, Vec<Diagnostic>)> {
+        check_keys(root)?;
+        size::check_fields(root)?;
+        let spec = Spec::parse(root)?;
+        spec.check_counts()?;
+        // A wrong name is the better explanation of whatever planning would trip over.
+        spec.check_names()?;
+        spec.check_expansion()?;
+        spec.check_regexes()?;
+        let plan = Plan::new(spec)?;
+        let warnings = plan.check()?;
+        Ok((plan, warnings))
+    }
+
+    fn check(&self) -> Result<Vec<Diagnostic>> {
         let mut warnings = self.spec.unused_parameters();
         warnings.extend(self.check_per()?.into_iter().chain(self.spec.variable_without_a_shell()));
         warnings.extend(self.check_readiness()?.into_iter().chain(self.cutoff_without_series()));
@@ -211,7 +247,7 @@ impl Plan {
         if implied.is_empty() {
             return Ok(None);
         }
-        let mut stated: Vec<&str> = per.iter().map(String::as_str).collect();
+        let mut stated: BTreeSet<&str> = per.iter().map(String::as_str).collect();
         stated.extend(spec.field("workdir").iter().flat_map(|field| field.template.names()));
         let requests: Vec<_> = self.lanes().iter().map(|lane| lane.request.without_settings()).collect();
         let mut first_of_group = BTreeMap::new();

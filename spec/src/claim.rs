@@ -4,12 +4,14 @@
 //! and all that is known of that is each point's pattern, and the paths that its command writes to.
 
 use crate::command::Command;
+use crate::globs::{Glob, MAX_PATH_BYTES};
 use crate::metric::MetricSource;
 use crate::point::{Mount, Point};
 use crate::spec::Spec;
-use crate::template::Template;
-use glob::{MatchOptions, Pattern};
+use crate::template::{MAX_POINT_BYTES, MAX_VALUE_BYTES, Template};
+use glob::Pattern;
 use regex::Regex;
+use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -18,10 +20,9 @@ const UNKNOWN: &str = "\u{1}";
 /// Stands for a directory that no other attempt writes to.
 const PRIVATE: &str = "\u{2}";
 const MAX_WRITTEN_PATHS: usize = 32;
-
-/// As a shell matches, and as the agent does on the node.
-pub const WITHIN_A_DIRECTORY: MatchOptions =
-    MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: false };
+/// Bounds the sum of pattern × path, in bytes, which is what matching them can cost. Past it no file is known as a
+/// point's own by its name, which errs on the safe side.
+const MAX_MATCHING_WORK: usize = 100_000_000;
 
 /// The word after `>`, `tee`, `-o`, an option such as `--output-json`, or an assignment such as `out=`; and the last
 /// word of a `cp` or an `mv`.
@@ -142,12 +143,9 @@ enum Narrowing {
 }
 
 impl Narrowing {
-    fn find(glob: &str, written: &str) -> Option<Narrowing> {
-        let matches =
-            |glob: &str, path: &str| Pattern::new(glob).is_ok_and(|it| it.matches_with(path, WITHIN_A_DIRECTORY));
-        let start = Path::new(glob).ancestors().position(|start| matches(&start.to_string_lossy(), written));
-        let is_named_alike = || matches(file_name(glob), file_name(written));
-        start.map(Narrowing::Start).or_else(|| is_named_alike().then_some(Narrowing::FileName))
+    fn find(glob: &Glob, written: &str) -> Option<Narrowing> {
+        let is_named_alike = || glob.steps.last().is_some_and(|last| last.matches(file_name(written), false));
+        glob.steps_left_after(written).map(Narrowing::Start).or_else(|| is_named_alike().then_some(Narrowing::FileName))
     }
 
     fn apply(self, glob: &str, written: &str) -> String {
@@ -203,17 +201,15 @@ impl<'a> Variables<'a> {
             };
             value.unwrap_or_else(|| UNKNOWN.to_owned())
         };
-        let find = move |env: &[(&str, String)], name: &str| {
-            Some(
-                env.iter()
-                    .find(|(known, _)| *known == name)
-                    .map_or_else(|| before_env(name), |(_, value)| value.clone()),
-            )
+        let find = move |env: &HashMap<&str, String>, name: &str| {
+            Some(env.get(name).cloned().unwrap_or_else(|| before_env(name)))
         };
-        let mut env = Vec::new();
+        let (mut env, mut bytes) = (HashMap::new(), 0);
         for (name, template) in self.spec.env() {
-            let value = template.expand(&|name| find(&env, name)).unwrap_or_else(|_| UNKNOWN.to_owned());
-            env.push((name, value));
+            // Past the limit the attempt fails on its node, and writes no file.
+            let value = (bytes <= MAX_POINT_BYTES).then(|| template.expand(&|name| find(&env, name)).ok()).flatten();
+            bytes += value.as_ref().map_or(MAX_VALUE_BYTES, String::len);
+            env.insert(name, value.unwrap_or_else(|| UNKNOWN.to_owned()));
         }
         move |name| find(&env, name)
     }
@@ -227,7 +223,7 @@ impl<'a> Variables<'a> {
     }
 
     /// The words that `run` writes to, and the variables that it sets itself.
-    fn written_paths(&self) -> (Vec<Template>, Vec<String>) {
+    fn written_paths(&self) -> (Vec<Template>, HashSet<String>) {
         let as_variables = self.point.params.iter().map(|(name, _)| (name, format!("${{{name}}}"))).collect();
         let run = self.spec.run.as_ref().map(|run: &Command| run.for_point(&as_variables).words().join(" "));
         let script = self.spec.slurm.as_ref().and_then(|slurm| slurm.script.as_deref());
@@ -261,7 +257,9 @@ impl<'a> Variables<'a> {
         let copy = PathBuf::from(format!("/{PRIVATE}"));
         let locate = |template: &Template, value: &dyn Fn(&str) -> Option<String>| {
             let glob = template.expand(&|name| Some(Pattern::escape(&value(name)?))).ok()?;
-            if glob.starts_with(UNKNOWN) {
+            if glob.len() > MAX_PATH_BYTES {
+                return None;
+            } else if glob.starts_with(UNKNOWN) {
                 return Some(glob);
             }
             let mut path = pattern_on_the_node(&glob, &workdir, directory, &point.mounts);
@@ -279,26 +277,29 @@ impl<'a> Variables<'a> {
         for path in &paths {
             let unless_assigned = |value: &dyn Fn(&str) -> Option<String>| {
                 locate(path, &|name| {
-                    if assigned.iter().any(|it| it == name) { Some(UNKNOWN.into()) } else { value(name) }
+                    if assigned.contains(name) { Some(UNKNOWN.into()) } else { value(name) }
                 })
             };
             written.extend(unless_assigned(&of_this_point).zip(unless_assigned(&of_any_point)));
         }
         let (private, written): (Vec<_>, Vec<_>) = written.into_iter().partition(|(path, _)| path.contains(PRIVATE));
 
-        let mut claims = Vec::<Claim>::new();
+        let written_bytes: usize = written.iter().chain(&private).map(|(path, _)| path.len()).sum();
+        let (mut claims, mut work) = (Vec::<Claim>::new(), 0);
         for (name, glob) in files {
             let glob = with_wildcards(&locate(glob, &of_this_point).unwrap_or_else(|| UNKNOWN.to_owned()));
             if let Some(same) = claims.iter_mut().find(|claim| claim.glob == glob) {
                 same.metrics.push(name.clone());
             } else if !glob.contains(PRIVATE) {
+                work += glob.len() * written_bytes;
+                let pattern = (work <= MAX_MATCHING_WORK).then(|| Glob::new(&glob).ok()).flatten();
+                let find = |path: &str| Narrowing::find(pattern.as_ref()?, path);
                 let narrow = |(path, general): &(String, String)| {
-                    let how = Narrowing::find(&glob, path)?;
+                    let how = find(path)?;
                     Some(OwnFile { glob: how.apply(&glob, path), of_any_point: how.apply(&glob, general) })
                 };
                 let own: Vec<OwnFile> = written.iter().filter_map(narrow).collect();
-                let is_an_output =
-                    own.is_empty() && private.iter().any(|(path, _)| Narrowing::find(&glob, path).is_some());
+                let is_an_output = own.is_empty() && private.iter().any(|(path, _)| find(path).is_some());
                 claims.push(Claim { metrics: vec![name.clone()], glob, own, is_an_output });
             }
         }

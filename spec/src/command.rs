@@ -64,6 +64,19 @@ impl Command {
         program.unwrap_or("job").chars().take(64).collect()
     }
 
+    /// The most bytes that each word can have for a point, given the most that each parameter has.
+    pub(crate) fn longest_words(&self, of_param: impl Fn(&str) -> Option<usize>) -> impl Iterator<Item = usize> {
+        self.words().iter().map(move |word| {
+            let mut bytes = word.len();
+            for piece in word.split('{').skip(1).filter(|_| matches!(self, Command::Exec(_))) {
+                let (name, rest) = piece.split_at(name_length(piece));
+                let value = of_param(name).filter(|_| rest.starts_with('}'));
+                bytes += value.map_or(0, |value| value.saturating_sub(name.len() + "{}".len()));
+            }
+            bytes
+        })
+    }
+
     /// Puts parameters in the place of `{name}`, in a list only. A value is never searched for further names.
     pub fn for_point(&self, params: &Params) -> Command {
         let Command::Exec(arguments) = self else { return self.clone() };

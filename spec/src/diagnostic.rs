@@ -1,7 +1,11 @@
 //! Errors and warnings that point at a place in a job file or a flag.
 
+use crate::units::shortened;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use std::fmt;
+
+/// A message may quote any value, and must fit in a gRPC status.
+const MAX_MESSAGE_BYTES: usize = 1000;
 
 /// A range of bytes in one of the [`Sources`]. The default points nowhere.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,11 +97,11 @@ pub(crate) type Result<T> = std::result::Result<T, Diagnostic>;
 
 impl Diagnostic {
     pub fn new(span: Span, message: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: None, span, focus: None }
+        Self { message: shortened(&message.into(), MAX_MESSAGE_BYTES), hint: None, span, focus: None }
     }
 
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
-        self.hint = Some(hint.into());
+        self.hint = Some(shortened(&hint.into(), MAX_MESSAGE_BYTES));
         self
     }
 

@@ -1,10 +1,13 @@
 //! A job on its way from a file and flags to a submit.
 
 use crate::bind;
+use crate::check::size::{self, MAX_JOB_BYTES};
 use crate::diagnostic::{COMMAND_LINE, Diagnostic, Result, Sources, Span};
+use crate::json;
 use crate::metric::flag_value;
 use crate::node::{Entry, Kind, Node};
 use crate::plan::Plan;
+use crate::rows;
 use crate::spec::{Spec, check_keys};
 use crate::spreadsheet;
 use crate::sweep::holds_cases;
@@ -33,10 +36,18 @@ pub(crate) fn read_script(root: &Node, path: &str, submitter: &impl Submitter) -
 }
 
 pub struct Submission {
-    /// The job with nothing left to read on the submitter's machine. [`Plan::from_json`] reads it.
-    pub json: String,
+    root: Node,
     pub plan: Plan,
     pub warnings: Vec<Diagnostic>,
+}
+
+impl Submission {
+    /// The job with nothing left to read on the submitter's machine. [`Plan::from_json`] reads it.
+    ///
+    /// It is written anew each time, since it can be several times as large as all else.
+    pub fn json(&self) -> String {
+        json::write(&self.root)
+    }
 }
 
 pub struct Draft {
@@ -148,26 +159,32 @@ impl Draft {
     /// `rate=1,2,4` as a row of CSV, or YAML after the `=` if that starts with a bracket: `rate={from: 1, to: 9}`.
     pub fn set_axis(&mut self, assignment: &str) -> Result<()> {
         let (name, name_span, text, span) = self.assignment("sweep", assignment)?;
-        let values = match text {
+        let mut values = match text {
             "" => Node { span: name_span, kind: Kind::Empty },
             _ if text.starts_with(['{', '[']) => yaml::parse(text, span).map_err(|error| {
                 error.hint(r#"values that start with a bracket go in double quotes: 'v="[8,16]","[32,64]"'"#)
             })?,
             _ => spreadsheet::row(text, span)?,
         };
+        // Each case that has the parameter gets a copy, and copies of packed values share their text.
+        if let Kind::List(items) = &mut values.kind
+            && items.iter().all(|item| matches!(item.kind, Kind::Text(_)))
+        {
+            *items = rows::packed(items.drain(..).map(|item| Node { span, ..item }));
+        }
         self.axes.push(Axis { name: name.to_owned(), name_span, values });
         Ok(())
     }
 
     pub fn finish(&self, submitter: &impl Submitter) -> Result<Submission> {
         check_keys(&self.root)?;
+        size::check_fields(&self.root)?;
         let mut root = self.root.clone();
         bind::bind(&mut root, &self.axes, submitter)?;
-        let spec = Spec::parse(&root)?;
-        // A wrong name is the better explanation of whatever planning would trip over.
-        spec.check_names()?;
-        let mut plan = Plan::new(spec)?;
-        let mut warnings = plan.check()?;
+        if json::length(&root, MAX_JOB_BYTES).is_none() {
+            return Err(size::job_too_large(root.get("sweep").map_or(root.span, |sweep| sweep.span)));
+        }
+        let (mut plan, mut warnings) = Plan::checked(&root)?;
         let may_overlap = plan.total() > 1 && plan.spec.max_parallel.is_none();
         if let Some(path) = may_overlap.then(|| plan.spec.path_that_points_share()).flatten() {
             let span = plan.spec.span_of("run");
@@ -181,15 +198,17 @@ impl Draft {
             root.set("max_parallel", span, Node::text_at(span, "1"));
             plan = Plan::new(Spec::parse(&root)?)?;
         }
-        Ok(Submission { json: root.to_json().to_string(), plan, warnings })
+        Ok(Submission { root, plan, warnings })
     }
 }
 
 impl Axis {
-    pub fn lay_over(&self, root: &mut Node) {
+    /// `charge` is given the bytes of each copy of the values, and may refuse it.
+    pub fn lay_over(&self, root: &mut Node, charge: &impl Fn(usize) -> Result<()>) -> Result<()> {
         let Axis { name, name_span, values } = self;
         let mut sweep = root.get_mut("sweep").map_or_else(|| empty_map(*name_span), std::mem::take);
-        if !replace_axis(&mut sweep, name, values) {
+        let bytes = values.measure().0;
+        if !replace_axis(&mut sweep, name, &|| charge(bytes).map(|()| values.clone()))? {
             if let Kind::List(_) = sweep.kind {
                 let cases = Entry { key: "(cases)".to_owned(), key_span: sweep.span, value: sweep };
                 sweep = Node { span: cases.key_span, kind: Kind::Map(vec![cases]) };
@@ -197,24 +216,29 @@ impl Axis {
             sweep.set(name, *name_span, values.clone());
         }
         root.set("sweep", *name_span, sweep);
+        Ok(())
     }
 }
 
-fn replace_axis(sweep: &mut Node, name: &str, values: &Node) -> bool {
+fn replace_axis(sweep: &mut Node, name: &str, values: &impl Fn() -> Result<Node>) -> Result<bool> {
     let mut replaced = false;
     match &mut sweep.kind {
-        Kind::List(cases) => cases.iter_mut().for_each(|case| replaced |= replace_axis(case, name, values)),
+        Kind::List(cases) => {
+            for case in cases {
+                replaced |= replace_axis(case.common_mut(), name, values)?;
+            }
+        }
         Kind::Map(entries) => {
             for entry in entries {
                 if holds_cases(&entry.value) {
-                    replaced |= replace_axis(&mut entry.value, name, values);
+                    replaced |= replace_axis(&mut entry.value, name, values)?;
                 } else if entry.key == name {
-                    entry.value = values.clone();
+                    entry.value = values()?;
                     replaced = true;
                 }
             }
         }
         _ => {}
     }
-    replaced
+    Ok(replaced)
 }

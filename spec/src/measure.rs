@@ -1,11 +1,11 @@
 //! The `measure` field, and finding its two lines in a stream of output.
 
 use crate::diagnostic::{Diagnostic, Result, Span};
-use crate::metric_regex::compile_regex;
 use crate::node::Node;
+use crate::regexes::{Compiled, Compiler};
 use crate::scan::plain_text;
 use crate::vocabulary::{MEASURE, names};
-use regex::bytes::Regex;
+use std::sync::Arc;
 
 /// Of a longer line, only the end is kept while the rest is awaited.
 const MAX_LINE_BYTES: usize = 64 << 10;
@@ -14,21 +14,28 @@ const MAX_LINE_BYTES: usize = 64 << 10;
 pub struct Measure {
     pub from: Option<String>,
     pub to: Option<String>,
+    spans: [Span; 2],
 }
 
 impl Measure {
     pub(crate) fn parse(node: &Node) -> Result<Measure> {
         node.only_keys("`measure`", &names(&[MEASURE]))?;
-        let pattern = |key: &str| {
-            let Some(node) = node.get(key) else { return Ok(None) };
-            let text = node.text(&format!("`{key}`"))?;
-            if compile_regex(text, node.span)?.is_match(b"") {
-                return Err(Diagnostic::new(node.span, format!("`{key}` matches even an empty line"))
+        let pattern = |key: &str| node.get(key).map(|node| Ok(node.text(&format!("`{key}`"))?.to_owned())).transpose();
+        let spans = ["from", "to"].map(|key| node.get(key).map_or(node.span, |pattern| pattern.span));
+        Ok(Measure { from: pattern("from")?, to: pattern("to")?, spans })
+    }
+
+    /// What a new one may not do.
+    pub(crate) fn check<'a>(&'a self, compiler: &mut Compiler<'a>) -> Result<()> {
+        for (key, pattern, span) in [("from", &self.from, self.spans[0]), ("to", &self.to, self.spans[1])] {
+            if let Some(pattern) = pattern
+                && compiler.compile(pattern, span)?.regex.is_match("")
+            {
+                return Err(Diagnostic::new(span, format!("`{key}` matches even an empty line"))
                     .hint("give it words that the line has, with a `\\` before any `|`, `*` or `?` among them"));
             }
-            Ok(Some(text.to_owned()))
-        };
-        Ok(Measure { from: pattern("from")?, to: pattern("to")? })
+        }
+        Ok(())
     }
 }
 
@@ -41,8 +48,8 @@ pub struct Marks {
 
 pub struct MarkScanner {
     /// Until it has matched.
-    from: Option<Regex>,
-    to: Option<Regex>,
+    from: Option<Arc<Compiled>>,
+    to: Option<Arc<Compiled>>,
     unfinished: Vec<u8>,
     /// Whether the unfinished line has made a mark. A line makes one at most.
     is_line_used: bool,
@@ -50,7 +57,8 @@ pub struct MarkScanner {
 
 impl MarkScanner {
     pub fn new(from: Option<&str>, to: Option<&str>) -> Result<MarkScanner> {
-        let compile = |pattern: Option<&str>| pattern.map(|text| compile_regex(text, Span::default())).transpose();
+        let compile =
+            |pattern: Option<&str>| pattern.map(|text| Compiler::new(2).compile(text, Span::default())).transpose();
         Ok(MarkScanner { from: compile(from)?, to: compile(to)?, unfinished: Vec::new(), is_line_used: false })
     }
 
@@ -65,7 +73,7 @@ impl MarkScanner {
         let complete = text.iter().rposition(|byte| matches!(byte, b'\n' | b'\r')).map_or(0, |end| end + 1);
         let lines = plain_text(&text[..complete]);
         // Most output has no mark, which one search of it all shows far sooner.
-        if self.from.iter().chain(&self.to).any(|regex| regex.is_match(&lines)) {
+        if self.from.iter().chain(&self.to).any(|mark| mark.regex.is_match(&*lines)) {
             for line in lines.split_inclusive(|byte| *byte == b'\n') {
                 self.try_line(line, &mut marks);
                 self.is_line_used = false;
@@ -87,7 +95,7 @@ impl MarkScanner {
 
     fn try_line(&mut self, line: &[u8], marks: &mut Marks) {
         let line = line.strip_suffix(b"\n").unwrap_or(line);
-        if self.is_line_used || !self.from.as_ref().or(self.to.as_ref()).is_some_and(|regex| regex.is_match(line)) {
+        if self.is_line_used || !self.from.as_ref().or(self.to.as_ref()).is_some_and(|mark| mark.regex.is_match(line)) {
             return;
         }
         self.is_line_used = true;

@@ -6,8 +6,10 @@ use crate::field::Field;
 use crate::metric_regex::MetricRegex;
 use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
+use crate::regexes::Compiler;
 use crate::spec::{Spec, expression};
 use crate::template::Template;
+use crate::units::shortened;
 use crate::vocabulary::{METRIC, names};
 use crate::yaml;
 use indexmap::IndexMap;
@@ -17,6 +19,9 @@ pub const MAX_NAME_BYTES: usize = 128;
 pub const BUILT_IN_METRICS: [&str; 4] = ["duration_s", "energy_j", "avg_power_w", "peak_memory_mib"];
 /// Berth's own only in a job with `measure`.
 pub const MEASURED_S: &str = "measured_s";
+
+/// How much of an expression, or of the values that it saw, a warning or a reason quotes.
+const QUOTED_BYTES: usize = 400;
 
 /// A point's metrics in column order; `None` is a missing value.
 pub type Metrics = IndexMap<String, Option<f64>>;
@@ -56,7 +61,9 @@ impl Metric {
     /// One from a flag: `NAME=REGEX`, or `NAME={file: GLOB, key: PATH}`.
     pub fn from_flag(name: &str, text: &str, span: Span) -> Result<Metric> {
         let metric = Metric::parse(&Entry { key: name.to_owned(), key_span: span, value: flag_value(text, span)? })?;
-        metric.check().map(|()| metric)
+        metric.check_name()?;
+        metric.check_regex(&mut Compiler::new(1))?;
+        Ok(metric)
     }
 
     fn parse(Entry { key: name, key_span, value }: &Entry) -> Result<Metric> {
@@ -74,25 +81,27 @@ impl Metric {
                 },
             }
         } else {
-            let pattern = value.text(&what)?;
-            MetricRegex::new(name, pattern, value.span)?;
-            MetricSource::Regex(pattern.to_owned())
+            MetricSource::Regex(value.text(&what)?.to_owned())
         };
         Ok(Metric { name: name.clone(), source, name_span: *key_span, source_span: value.span })
     }
 
-    /// What a new metric may not do.
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Its name and its pattern, if it is a regex.
+    pub fn regex(&self) -> Option<(&str, &str)> {
+        if let MetricSource::Regex(pattern) = &self.source { Some((&self.name, pattern)) } else { None }
+    }
+
+    pub(crate) fn check_name(&self) -> Result<()> {
         if self.name.trim().is_empty() || self.name.len() > MAX_NAME_BYTES || self.name.contains(char::is_control) {
             return Err(Diagnostic::new(self.name_span, "this can't be the name of a metric")
                 .hint(format!("give it 1 to {MAX_NAME_BYTES} bytes, on one line")));
         }
-        match &self.source {
-            MetricSource::Regex(pattern) => {
-                MetricRegex::new(&self.name, pattern, self.source_span)?.check_groups(self.source_span)
-            }
-            _ => Ok(()),
-        }
+        Ok(())
+    }
+
+    pub(crate) fn check_regex<'a>(&'a self, compiler: &mut Compiler<'a>) -> Result<()> {
+        let MetricSource::Regex(pattern) = &self.source else { return Ok(()) };
+        MetricRegex::new(&self.name, compiler.compile(pattern, self.source_span)?).check_groups(self.source_span)
     }
 }
 
@@ -138,7 +147,7 @@ impl Spec {
             let MetricSource::Expr(expr) = &metric.source else { continue };
             match expr.eval(&|name| lookup(params, &metrics, name)) {
                 Ok(value) => metrics[&metric.name] = value.number().filter(|number| number.is_finite()),
-                Err(message) => warnings.push(format!("metric `{}`: {message}", metric.name)),
+                Err(message) => warnings.push(format!("metric `{}`: {}", metric.name, quoted(&message))),
             }
         }
         (metrics, warnings)
@@ -157,7 +166,7 @@ impl Spec {
             if let Some(name) = expr.names().into_iter().find(|name| !is_known(name)) {
                 let near = suggest(name, metrics.keys().map(String::as_str));
                 let hint = near.map(|near| format!("; did you mean `{near}`?")).unwrap_or_default();
-                warnings.push(format!("`{}`: the run gave no metric `{name}`{hint}", expr.text));
+                warnings.push(format!("`{}`: the run gave no metric `{}`{hint}", quoted(&expr.text), quoted(name)));
             }
         }
         warnings
@@ -174,10 +183,11 @@ impl Spec {
                 Some(failed) if name == "failed" => Value::from(failed),
                 _ => lookup(params, &metrics, name),
             };
-            let holds = expr.eval(&lookup).map_err(|message| warnings.push(format!("`{}`: {message}", expr.text)));
+            let text = quoted(&expr.text);
+            let holds = expr.eval(&lookup).map_err(|message| warnings.push(format!("`{text}`: {}", quoted(&message))));
             let spell = |name: &&str| format!("{name} = {}", lookup(name).spelled().as_deref().unwrap_or("null"));
             let values = expr.names().iter().map(spell).collect::<Vec<_>>().join(", ");
-            (holds.is_ok_and(|value| value.holds()), format!("`{}` with {values}", expr.text))
+            (holds.is_ok_and(|value| value.holds()), format!("`{text}` with {}", quoted(&values)))
         };
         let check = self.check.as_ref().filter(|_| exited_well).map(|check| test(check, None));
         let failed_check = check.filter(|(holds, _)| !holds).map(|(_, shown)| format!("the check failed: {shown}"));
@@ -186,6 +196,10 @@ impl Spec {
         let cutoff = cutoff.filter(|(holds, _)| *holds).map(|(_, shown)| shown);
         Verdict { metrics, warnings, failed_check, cutoff }
     }
+}
+
+fn quoted(text: &str) -> String {
+    shortened(text, QUOTED_BYTES)
 }
 
 fn lookup(params: &Params, metrics: &Metrics, name: &str) -> Value {

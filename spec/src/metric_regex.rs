@@ -1,13 +1,18 @@
 //! A metric's regex: which of its groups holds the number, and whether that is the whole number.
 
 use crate::diagnostic::{Diagnostic, Result, Span};
-use regex::bytes::{Captures, Regex, RegexBuilder};
-use regex_syntax::hir::{Class, Hir, HirKind};
-use std::sync::LazyLock;
+use crate::regexes::{Compiled, Compiler};
+use crate::units::shortened;
+use regex::bytes::Regex;
+use regex_automata::util::captures::Captures;
+use regex_automata::{Input, Match, PatternID};
+use std::sync::{Arc, LazyLock};
 
 /// How far on either side of a capture the rest of its number is looked for.
 const CONTEXT_BYTES: usize = 24;
 const MAX_CAPTURE_BYTES: usize = 400;
+/// How much of a regex a warning quotes.
+const QUOTED_BYTES: usize = 200;
 
 /// Decimals, an exponent, groups of digits, or the rest of a clock's time. A list such as `1,2,3` is none of these.
 static REST_OF_A_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
@@ -36,19 +41,10 @@ static START_OF_A_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is constant")
 });
 
-pub(crate) fn compile_regex(pattern: &str, span: Span) -> Result<Regex> {
-    RegexBuilder::new(pattern).multi_line(true).size_limit(1 << 20).dfa_size_limit(1 << 20).build().map_err(|error| {
-        let text = error.to_string();
-        let cause = text.rsplit("error: ").next().unwrap_or(&text);
-        Diagnostic::new(span, format!("this regex is wrong: {cause}"))
-            .hint("put it in single quotes, and a `\\` before any bracket that is meant as text")
-    })
-}
-
 #[derive(Clone, Debug)]
 pub struct MetricRegex {
     pub name: String,
-    pub(crate) regex: Regex,
+    compiled: Arc<Compiled>,
 }
 
 /// What a match has in the metric's group.
@@ -62,30 +58,45 @@ pub(crate) enum Capture {
 }
 
 impl MetricRegex {
-    pub fn new(name: &str, pattern: &str, span: Span) -> Result<MetricRegex> {
-        let regex = compile_regex(pattern, span)?;
-        if regex.captures_len() < 2 {
-            return Err(Diagnostic::new(span, "this regex has no group to take the number from")
-                .hint(r"put the number in parentheses: 'Throughput: (\S+)'"));
-        }
-        Ok(MetricRegex { name: name.to_owned(), regex })
+    /// Each is a name and a pattern. They are compiled together, since the limits are on the whole.
+    pub fn compile_all<'a>(metrics: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Vec<MetricRegex>> {
+        let metrics = Vec::from_iter(metrics);
+        let mut compiler = Compiler::new(metrics.len());
+        let compile = |(name, pattern)| Ok(MetricRegex::new(name, compiler.compile(pattern, Span::default())?));
+        metrics.into_iter().map(compile).collect()
+    }
+
+    pub(crate) fn new(name: &str, compiled: Arc<Compiled>) -> MetricRegex {
+        MetricRegex { name: name.to_owned(), compiled }
+    }
+
+    fn groups(&self) -> usize {
+        self.compiled.regex.captures_len() - 1
+    }
+
+    fn group_names(&self) -> impl Iterator<Item = &str> {
+        self.compiled.regex.group_info().pattern_names(PatternID::ZERO).flatten()
     }
 
     fn has_own_group(&self) -> bool {
-        self.regex.capture_names().flatten().any(|group| group == self.name)
+        self.group_names().any(|group| group == self.name)
     }
 
-    /// Refuses a regex from which the wrong group would be taken.
-    pub fn check_groups(&self, span: Span) -> Result<()> {
-        if self.has_own_group() || self.regex.captures_len() == 2 {
+    /// Refuses a regex from which no group, or the wrong one, would be taken.
+    pub(crate) fn check_groups(&self, span: Span) -> Result<()> {
+        if self.groups() == 0 {
+            return Err(Diagnostic::new(span, "this regex has no group to take the number from")
+                .hint(r"put the number in parentheses: 'Throughput: (\S+)'"));
+        }
+        if self.has_own_group() || self.groups() == 1 {
             return Ok(());
         }
-        if self.regex.capture_names().flatten().next().is_some() {
+        if self.group_names().next().is_some() {
             let message = format!("this regex has several groups, and none is named `{}`", self.name);
             return Err(Diagnostic::new(span, message)
                 .hint(format!("write `(?P<{}>…)` for the number, or `(?:…)` for the others", self.name)));
         }
-        match self.groups_of_text().first() {
+        match &self.compiled.group_of_text {
             Some((1, text)) => {
                 Err(Diagnostic::new(span, "the number is taken from the first group, which can hold none")
                     .focus(format!("({text})"))
@@ -97,56 +108,49 @@ impl MetricRegex {
         }
     }
 
-    /// The number and the text of each group that can't hold a digit.
-    fn groups_of_text(&self) -> Vec<(u32, String)> {
-        let Ok(root) = regex_syntax::ParserBuilder::new().utf8(false).build().parse(self.regex.as_str()) else {
-            return Vec::new();
-        };
-        let mut groups = Vec::new();
-        let mut pending = vec![&root];
-        while let Some(part) = pending.pop() {
-            if let HirKind::Capture(group) = part.kind()
-                && !can_match_a_digit(&group.sub)
-            {
-                let text = match group.sub.kind() {
-                    HirKind::Literal(literal) => String::from_utf8_lossy(&literal.0).into_owned(),
-                    _ => "…".to_owned(),
-                };
-                groups.push((group.index, text));
-            }
-            pending.extend(part.kind().subs().iter().rev());
-        }
-        groups
-    }
-
     pub(crate) fn why_it_never_matched(&self) -> String {
-        let said = format!("its regex `{}` never matched", self.regex);
-        match self.groups_of_text().first() {
-            Some((_, text)) if self.regex.captures_len() > 2 => {
-                format!(r"{said}; for parentheses in the output, write `\({text}\)`")
+        let said = format!("its regex `{}` never matched", shortened(&self.compiled.pattern, QUOTED_BYTES));
+        match &self.compiled.group_of_text {
+            Some((_, text)) if self.groups() > 1 => {
+                format!(r"{said}; for parentheses in the output, write `\({}\)`", shortened(text, QUOTED_BYTES))
             }
             _ => said,
         }
     }
 
+    pub(crate) fn find_at(&self, text: &[u8], from: usize) -> Option<Match> {
+        self.compiled.regex.search(&Input::new(text).range(from..))
+    }
+
+    /// What the match that starts there has in the metric's group, and where that match ends.
+    pub(crate) fn capture_at(&self, text: &[u8], start: usize) -> Option<(Capture, usize)> {
+        let mut groups = self.compiled.regex.create_captures();
+        self.compiled.regex.search_captures(&Input::new(text).range(start..), &mut groups);
+        let whole = groups.get_match()?;
+        Some((self.capture(text, whole, &groups), whole.end()))
+    }
+
     /// A regex that goes on past its group has said where the number ends, and is believed.
-    pub(crate) fn capture(&self, text: &[u8], groups: &Captures<'_>) -> Capture {
-        let group = if self.has_own_group() { groups.name(&self.name) } else { groups.iter().skip(1).flatten().next() };
+    fn capture(&self, text: &[u8], whole: Match, groups: &Captures) -> Capture {
+        let group = match self.has_own_group() {
+            true => groups.get_group_by_name(&self.name),
+            false => groups.iter().skip(1).flatten().next(),
+        };
         let Some(group) = group else { return Capture::Whole(String::new()) };
         let shown = |start: usize, end: usize| {
             String::from_utf8_lossy(&text[start..end.min(start + MAX_CAPTURE_BYTES)]).trim().to_owned()
         };
-        let whole = groups.get_match();
-        let (mut start, mut end) = (group.start(), group.end());
+        let captured = &text[group.range()];
+        let (mut start, mut end) = (group.start, group.end);
         // With a comma of its own, the regex is reading a list.
-        let is_list = |found: &[u8]| found.contains(&b',') && text[whole.start()..group.start()].contains(&b',');
-        let is_open = start == whole.start() || WILDCARD_BEFORE.is_match(self.regex.as_str().as_bytes());
-        if is_open && group.as_bytes().first().is_some_and(u8::is_ascii_digit) {
+        let is_list = |found: &[u8]| found.contains(&b',') && text[whole.start()..group.start].contains(&b',');
+        let is_open = start == whole.start() || WILDCARD_BEFORE.is_match(self.compiled.pattern.as_bytes());
+        if is_open && captured.first().is_some_and(u8::is_ascii_digit) {
             let from = start.saturating_sub(CONTEXT_BYTES);
             start = START_OF_A_NUMBER.find_at(&text[..start], from).map_or(start, |found| found.start());
         }
         if end == whole.end()
-            && group.as_bytes().last().is_some_and(u8::is_ascii_digit)
+            && captured.last().is_some_and(u8::is_ascii_digit)
             && let Some(rest) = REST_OF_A_NUMBER.find(&text[end..text.len().min(end + CONTEXT_BYTES)])
             && !is_list(rest.as_bytes())
         {
@@ -157,24 +161,15 @@ impl MetricRegex {
         {
             return Capture::Whole(shown(start, start + time.end()));
         }
-        let part = shown(group.start(), group.end());
+        let part = shown(group.start, group.end);
         if (start..end) == group.range() {
             // A regex that goes on after its group has said what follows.
             let after = &text[end..text.len().min(end + CONTEXT_BYTES)];
-            let is_bare = end == whole.end() && group.as_bytes().last().is_some_and(u8::is_ascii_digit);
+            let is_bare = end == whole.end() && captured.last().is_some_and(u8::is_ascii_digit);
             let unit = UNIT_AFTER.captures(after).filter(|_| is_bare).and_then(|found| found.get(1));
             Capture::Whole(shown(start, end + unit.map_or(0, |unit| unit.end())))
         } else {
             Capture::Cut { part, number: shown(start, end) }
         }
-    }
-}
-
-fn can_match_a_digit(part: &Hir) -> bool {
-    match part.kind() {
-        HirKind::Literal(literal) => literal.0.iter().any(u8::is_ascii_digit),
-        HirKind::Class(Class::Unicode(class)) => class.iter().any(|range| range.start() <= '9' && range.end() >= '0'),
-        HirKind::Class(Class::Bytes(class)) => class.iter().any(|range| range.start() <= b'9' && range.end() >= b'0'),
-        other => other.subs().iter().any(can_match_a_digit),
     }
 }

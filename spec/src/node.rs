@@ -1,24 +1,28 @@
 //! A job file as a tree of text. Scalars keep their spelling: `5.00`, `010` and `no` are not interpreted.
 
 use crate::diagnostic::{Diagnostic, Result, Span};
-use serde_json::Value as Json;
+use crate::rows::Rows;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Node {
     pub span: Span,
     pub kind: Kind,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum Kind {
     #[default]
     Empty,
     Text(String),
     List(Vec<Node>),
     Map(Vec<Entry>),
+    /// Several items of a list within `sweep`.
+    Rows(Box<Rows>),
+    /// Within [`Rows`], the text that each row has in this column.
+    Cell(usize),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Entry {
     pub key: String,
     pub key_span: Span,
@@ -65,8 +69,8 @@ impl Node {
     fn wrong_kind(&self, what: &str, wanted: &str) -> Diagnostic {
         let found = match self.kind {
             Kind::Empty => "is empty",
-            Kind::Text(_) => "is one value",
-            Kind::List(_) => "is a list",
+            Kind::Text(_) | Kind::Cell(_) => "is one value",
+            Kind::List(_) | Kind::Rows(_) => "is a list",
             Kind::Map(_) => "is a mapping",
         };
         Diagnostic::new(self.span, format!("{what} must be {wanted}, but {found}")).hint(format!("give it {wanted}"))
@@ -113,24 +117,28 @@ impl Node {
         self.get(key).ok_or_else(missing)
     }
 
-    pub fn to_json(&self) -> Json {
-        match &self.kind {
-            Kind::Empty => Json::Null,
-            Kind::Text(text) => Json::String(text.clone()),
-            Kind::List(items) => items.iter().map(Node::to_json).collect(),
-            Kind::Map(entries) => entries.iter().map(|entry| (entry.key.clone(), entry.value.to_json())).collect(),
+    /// For packed items, what they have in common. Any other node is itself.
+    pub fn common_mut(&mut self) -> &mut Node {
+        match self.kind {
+            Kind::Rows(ref mut rows) => &mut rows.item,
+            _ => self,
         }
     }
 
-    pub fn from_json(json: Json) -> Node {
-        let entry = |(key, value)| Entry { key, key_span: Span::default(), value: Node::from_json(value) };
-        let kind = match json {
-            Json::Null => Kind::Empty,
-            Json::String(text) => Kind::Text(text),
-            Json::Bool(_) | Json::Number(_) => Kind::Text(json.to_string()),
-            Json::Array(items) => Kind::List(items.into_iter().map(Node::from_json).collect()),
-            Json::Object(entries) => Kind::Map(entries.into_iter().map(entry).collect()),
-        };
-        Node { span: Span::default(), kind }
+    /// What a copy takes in memory, and how deep its collections nest.
+    pub fn measure(&self) -> (usize, usize) {
+        let add =
+            |(bytes, height): (usize, usize), (more, below): (usize, usize)| (bytes + more, height.max(below + 1));
+        let own = size_of::<Entry>();
+        match &self.kind {
+            Kind::Empty | Kind::Cell(_) => (own, 0),
+            Kind::Text(text) => (own + text.len(), 0),
+            Kind::Rows(rows) => rows.item.measure(),
+            Kind::List(items) => items.iter().map(Node::measure).fold((own, 1), add),
+            Kind::Map(entries) => {
+                let keys: usize = entries.iter().map(|entry| entry.key.len()).sum();
+                entries.iter().map(|entry| entry.value.measure()).fold((own + keys, 1), add)
+            }
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! One point's parameters.
 
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 /// Names and values as they were written, in the sweep's order.
@@ -31,17 +32,13 @@ impl Params {
         }
     }
 
-    /// A text that is equal for two points exactly if they agree on `names`.
-    pub(crate) fn key<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
-        let mut key = String::new();
-        for name in names {
-            if let Some(value) = self.get(name) {
-                key.push('=');
-                key.push_str(value);
-            }
-            key.push('\0');
-        }
-        key
+    /// Equal for two points if they agree on `names`. It is a digest, so that a key for each point stays small.
+    pub(crate) fn key<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> u128 {
+        let mut hasher = DefaultHasher::new();
+        names.into_iter().for_each(|name| self.get(name).hash(&mut hasher));
+        let high = hasher.finish();
+        hasher.write_u8(0);
+        u128::from(high) << 64 | u128::from(hasher.finish())
     }
 
     /// ` where a=1 b=2`, to end a message with; nothing for a job without parameters.

@@ -2,12 +2,12 @@
 
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::expr::{Expr, Value};
-use crate::node::Node;
+use crate::json;
 use crate::params::Params;
 use crate::point::{Point, Request};
 use crate::range::decimal;
 use crate::spec::Spec;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 pub const MAX_POINTS: u32 = 1_000_000;
@@ -45,11 +45,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Reads what [`crate::Submission`] wrote.
+    /// Reads a stored job, which [`Plan::from_submitted_json`] or an earlier release has accepted.
     pub fn from_json(json: &str) -> Result<Plan> {
-        let json = serde_json::from_str(json)
-            .map_err(|error| Diagnostic::new(Span::default(), format!("the job isn't valid JSON: {error}")))?;
-        Plan::new(Spec::parse(&Node::from_json(json))?)
+        Plan::new(Spec::parse(&json::parse(json, usize::MAX)?)?)
     }
 
     pub(crate) fn new(spec: Spec) -> Result<Plan> {
@@ -181,7 +179,7 @@ impl Plan {
         let server = spec.server.as_ref();
         let per = spec.server_params();
         let fields = spec.fields.iter().map(|(_, field)| field).chain(server.and_then(|s| s.ready_timeout.as_ref()));
-        let mut names: Vec<&str> = fields.flat_map(|field| field.template.names()).collect();
+        let mut names: BTreeSet<&str> = fields.flat_map(|field| field.template.names()).collect();
         names.extend(per.clone().into_iter().flatten());
 
         let (mut lanes, mut lane_by_position) = (Vec::<Lane>::new(), Vec::new());
@@ -195,7 +193,7 @@ impl Plan {
         let mut by_first_alike = vec![None::<u16>; spec.sweep.len as usize];
         for position in 0..if names.is_empty() { 1 } else { self.round_len } {
             let known = &mut by_first_alike
-                [spec.sweep.first_alike(self.index_at(position as usize), &|name| inputs.contains(&name)) as usize];
+                [spec.sweep.first_alike(self.index_at(position as usize), &|name| inputs.contains(name)) as usize];
             if let Some(lane) = *known {
                 lanes[usize::from(lane)].positions.push(position);
                 lane_by_position.push(lane);

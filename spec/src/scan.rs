@@ -86,16 +86,16 @@ impl MetricScanner {
         for metric in &mut self.metrics {
             let mut from = metric.resume;
             let mut last = None;
-            while let Some(found) = metric.source.regex.find_at(&self.window, from) {
+            while let Some(found) = metric.source.find_at(&self.window, from) {
                 last = Some(found.start());
                 from = found.end().max(found.start() + 1);
                 if from > self.window.len() {
                     break;
                 }
             }
-            if let Some(groups) = last.and_then(|start| metric.source.regex.captures_at(&self.window, start)) {
-                metric.last = Some(metric.source.capture(&self.window, &groups));
-                metric.is_before_a_gap &= groups.get_match().end() <= known;
+            if let Some((capture, end)) = last.and_then(|start| metric.source.capture_at(&self.window, start)) {
+                metric.last = Some(capture);
+                metric.is_before_a_gap &= end <= known;
             }
             metric.is_before_a_gap |= gap > last;
             let resume = match last {

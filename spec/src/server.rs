@@ -3,7 +3,6 @@
 use crate::command::Command;
 use crate::diagnostic::{Result, Span};
 use crate::field::Field;
-use crate::metric_regex::compile_regex;
 use crate::node::Node;
 use crate::spec::Spec;
 use crate::template::Template;
@@ -16,6 +15,7 @@ pub struct Server {
     pub run: Command,
     pub reset: Option<Command>,
     pub ready: Option<Ready>,
+    pub(crate) ready_span: Span,
     pub(crate) image: Option<Field>,
     pub(crate) ready_timeout: Option<Field>,
     /// Without it, each point gets a fresh server.
@@ -49,14 +49,16 @@ impl Server {
 
     pub(crate) fn parse(node: &Node) -> Result<Server> {
         node.only_keys("`server`", &names(&[vocabulary::SERVER]))?;
-        let ready = |ready: &Node| match ready.text("`ready`")? {
-            OWN_PORT => Ok(Ready::Port(Field::new("ready", ready)?.template)),
-            path if is_path(path) => {
-                let url = Node::text_at(ready.span, format!("http://localhost:{OWN_PORT}{path}"));
-                Ok(Ready::Url(Field::new("ready", &url)?.template))
+        let ready = |ready: &Node| -> Result<Ready> {
+            match ready.text("`ready`")? {
+                OWN_PORT => Ok(Ready::Port(Field::new("ready", ready)?.template)),
+                path if is_path(path) => {
+                    let url = Node::text_at(ready.span, format!("http://localhost:{OWN_PORT}{path}"));
+                    Ok(Ready::Url(Field::new("ready", &url)?.template))
+                }
+                text if is_address(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
+                text => Ok(Ready::Regex(text.to_owned())),
             }
-            text if is_address(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
-            text => compile_regex(text, ready.span).map(|_| Ready::Regex(text.to_owned())),
         };
         let per = |per: &Node| {
             let items = per.items().iter().map(|item| Ok(item.text("an item of `per`")?.to_owned()));
@@ -66,6 +68,7 @@ impl Server {
             run: Command::parse("`server.run`", node.require("`server`", "run")?)?,
             reset: node.get("reset").map(|reset| Command::parse("`server.reset`", reset)).transpose()?,
             ready: node.get("ready").map(ready).transpose()?,
+            ready_span: node.get("ready").map_or(node.span, |ready| ready.span),
             image: Field::optional(node, "image")?,
             ready_timeout: Field::optional(node, "ready_timeout")?,
             per: node.get("per").map(per).transpose()?,

@@ -21,7 +21,7 @@ fn variables_in(text: &str) -> impl Iterator<Item = String> {
 }
 
 /// Adds to `per` the parameters that the server's scripts read, and a `ready` if they read the job's port.
-pub(crate) fn fold_in(root: &mut Node, params: &[String], submitter: &impl Submitter) {
+pub(crate) fn fold_in(root: &mut Node, params: &IndexSet<String>, submitter: &impl Submitter) {
     let command = root.get("server").and_then(|server| Command::parse("", server.get("run")?).ok());
     let Some(command) = command else { return };
     let mut read = BTreeSet::new();

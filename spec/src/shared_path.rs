@@ -6,6 +6,9 @@ use crate::spec::Spec;
 use regex::Regex;
 use std::sync::LazyLock;
 
+/// Each is compared with the rest of the script, or with every metric.
+const MAX_CANDIDATES: usize = 1000;
+
 /// A path with no variable in it, after `>` or `tee`.
 static OVERWRITTEN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?:[^>]>\s*|\btee\s+)"?([\w.][\w./-]*|/tmp/[\w./-]+)"?(?:[\s;|&)]|$)"#)
@@ -54,9 +57,10 @@ impl Spec {
                 crate::claim::may_match(file_name(&glob), &file_name(path).replace(['{', '}', '"'], ""))
             }) || file_name(path) == "metrics.json"
         };
-        let overwritten = OVERWRITTEN.captures_iter(text).filter_map(|found| found.get(1)).find(is_read_back);
+        let overwritten =
+            OVERWRITTEN.captures_iter(text).take(MAX_CANDIDATES).filter_map(|found| found.get(1)).find(is_read_back);
         let is_a_result = |found: &regex::Captures<'_>| is_a_metrics_file(&found[1]) || is_a_metrics_file(&found[2]);
-        let copied = COPIED.captures_iter(text).find(is_a_result).and_then(|found| found.get(1));
+        let copied = COPIED.captures_iter(text).take(MAX_CANDIDATES).find(is_a_result).and_then(|found| found.get(1));
         overwritten.or(copied).map(|path| path.as_str())
     }
 }

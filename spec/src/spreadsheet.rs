@@ -3,6 +3,8 @@
 use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::node::{Entry, Kind, Node};
 use crate::plan::{MAX_POINTS, too_many_points};
+use crate::rows::Packer;
+use crate::sweep::{MAX_PARAMS, too_many_params};
 use crate::template::is_name;
 
 /// No name can hold one of these, so the header shows which is meant.
@@ -25,7 +27,7 @@ pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
     let separator = first_line.chars().find(|c| SEPARATORS.contains(c)).unwrap_or(',');
     let mut reader = csv::ReaderBuilder::new();
     reader.delimiter(separator as u8).has_headers(false).flexible(true);
-    let (mut header, mut rows) = (Vec::<String>::new(), Vec::new());
+    let (mut header, mut rows, mut count) = (Vec::<String>::new(), Packer::default(), 0);
     let mut records = reader.from_reader(text.as_bytes()).into_records();
     while let Some(record) = records.next() {
         let record = record.map_err(|cause| Diagnostic::new(span, format!("can't read `{path}`: {cause}")))?;
@@ -35,17 +37,19 @@ pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
             .unwrap_or_default()
             .trim_start_matches(['\r', '\n']);
         let start = text.len() - rest.len();
-        let mut cells: Vec<&str> = record.iter().map(str::trim).collect();
-        let filled = cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
+        let mut cells: Vec<&str> = record.iter().take(MAX_PARAMS).map(str::trim).collect();
+        let filled = record.len() - record.iter().rev().take_while(|cell| cell.trim().is_empty()).count();
         if filled == 0 || (header.is_empty() && cells[0].starts_with("sep=")) {
             continue;
+        } else if header.is_empty() && filled > MAX_PARAMS {
+            return Err(too_many_params(span));
         } else if header.is_empty() {
             cells.truncate(filled);
             check_header(&cells).map_err(|(message, hint)| error(start, message).hint(hint))?;
             header = cells.into_iter().map(str::to_owned).collect();
             continue;
         } else if filled > header.len() || cells.len() < header.len() {
-            let message = format!("has {} cells, but the header has {}", filled.max(cells.len()), header.len());
+            let message = format!("has {} cells, but the header has {}", record.len(), header.len());
             return Err(error(start, message)
                 .hint(format!("separate cells with {separator:?}, and put one that holds it in double quotes")));
         }
@@ -62,18 +66,19 @@ pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
         if let Some(cell) = cells.iter().find(|cell| has_decimal_comma(cell) && !raw.contains(&format!("\"{cell}\""))) {
             return Err(error(start, format!("has `{cell}`, which may be a number with a decimal comma"))
                 .hint(format!("write `{}`, or put it in double quotes to keep it as text", cell.replace(',', "."))));
-        } else if rows.len() == MAX_POINTS as usize {
+        } else if count == MAX_POINTS {
             return Err(too_many_points(span));
         }
         let entry =
             |(key, cell): (&String, &str)| Entry { key: key.clone(), key_span: span, value: Node::text_at(span, cell) };
         rows.push(Node { span, kind: Kind::Map(header.iter().zip(cells).map(entry).collect()) });
+        count += 1;
     }
-    if rows.is_empty() {
+    if count == 0 {
         return Err(Diagnostic::new(span, format!("`{path}` has no points"))
             .hint("give it a row of parameter names, and then a row for each point"));
     }
-    Ok(Node { span, kind: Kind::List(rows) })
+    Ok(Node { span, kind: Kind::List(rows.finish()) })
 }
 
 /// The values of `--sweep`. Without quotes they are trimmed, as cells are.

@@ -4,14 +4,14 @@ use crate::diagnostic::{Diagnostic, Result, Span};
 use crate::node::{Entry, Kind, Node};
 use crate::params::Params;
 use crate::plan::{MAX_POINTS, too_many_points};
-use crate::range::{self, RANGE_KEYS};
+use crate::range::{self, RANGE_KEYS, Range};
+use crate::rows::{Cells, Rows};
 use crate::spreadsheet;
 use indexmap::IndexMap;
-use rust_decimal::Decimal;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-const MAX_PARAMS: usize = 256;
+pub(crate) const MAX_PARAMS: usize = 256;
 
 #[derive(Debug)]
 pub(crate) struct Sweep {
@@ -25,13 +25,17 @@ enum Shape {
     Product(Vec<Sweep>),
     Cases(Sequence<Sweep>),
     Axis(Arc<str>, Sequence<Segment>),
+    /// Cases that differ only in their cells.
+    Rows(Box<Sweep>, Arc<Cells>),
+    /// Within those, a parameter and its column.
+    Cell(Arc<str>, usize),
 }
 
 #[derive(Debug)]
-pub(crate) enum Segment {
-    Values(Vec<Arc<str>>),
-    Multiples(Vec<Arc<str>>),
-    Steps { from: Decimal, step: Decimal, count: u64, decimals: u32 },
+enum Segment {
+    /// In one column.
+    Values(Arc<Cells>),
+    Range(Range),
 }
 
 /// Parts one after another, each with the index of its first element.
@@ -62,31 +66,33 @@ impl Sweep {
 
     pub fn point(&self, index: u64) -> Params {
         let mut params = Params::default();
-        self.fill(index, &mut params);
+        self.fill(index, None, &mut params);
         params
     }
 
-    fn fill(&self, index: u64, params: &mut Params) {
+    fn fill(&self, index: u64, row: Option<(&Cells, usize)>, params: &mut Params) {
         match &self.shape {
             Shape::Product(factors) => {
                 let mut stride = self.len;
                 for factor in factors {
                     stride /= factor.len;
-                    factor.fill(index / stride % factor.len, params);
+                    factor.fill(index / stride % factor.len, row, params);
                 }
             }
             Shape::Cases(cases) => {
                 let (case, index) = cases.find(index);
-                case.fill(index, params);
+                case.fill(index, None, params);
             }
             Shape::Axis(name, segments) => {
                 let value = match segments.find(index) {
-                    (Segment::Values(values) | Segment::Multiples(values), index) => values[index as usize].clone(),
-                    (Segment::Steps { from, step, decimals, .. }, index) => {
-                        range::spell(from + step * Decimal::from(index), *decimals).into()
-                    }
+                    (Segment::Values(values), index) => values.get(index as usize, 0).into(),
+                    (Segment::Range(range), index) => range.value(index).into(),
                 };
                 params.push(name.clone(), value);
+            }
+            Shape::Rows(case, cells) => case.fill(index % case.len, Some((cells, (index / case.len) as usize)), params),
+            Shape::Cell(name, column) => {
+                params.push(name.clone(), row.map_or("", |(cells, row)| cells.get(row, *column)).into())
             }
         }
     }
@@ -106,8 +112,9 @@ impl Sweep {
                 let (case, within) = cases.find(index);
                 index - within + case.first_alike(within, is_named)
             }
+            Shape::Rows(case, _) => index - index % case.len + case.first_alike(index % case.len, is_named),
             Shape::Axis(name, _) if is_named(name) => index,
-            Shape::Axis(..) => 0,
+            Shape::Axis(..) | Shape::Cell(..) => 0,
         }
     }
 
@@ -116,7 +123,31 @@ impl Sweep {
             Shape::Product(factors) => factors.iter().flat_map(Sweep::axes).collect(),
             Shape::Cases(cases) => cases.0.iter().flat_map(|(_, case)| case.axes()).collect(),
             Shape::Axis(name, segments) => vec![(name, self.len, segments)],
+            Shape::Rows(case, _) => case.axes(),
+            Shape::Cell(..) => Vec::new(),
         }
+    }
+
+    /// The bytes of each parameter's longest value.
+    pub fn longest_values(&self) -> HashMap<&str, usize> {
+        let (mut longest, mut pending) = (HashMap::<&str, usize>::new(), vec![(self, None::<&Cells>)]);
+        let mut note = |name, bytes| {
+            let known = longest.entry(name).or_default();
+            *known = (*known).max(bytes);
+        };
+        while let Some((sweep, cells)) = pending.pop() {
+            match &sweep.shape {
+                Shape::Product(factors) => pending.extend(factors.iter().map(|factor| (factor, cells))),
+                Shape::Cases(cases) => pending.extend(cases.0.iter().map(|(_, case)| (case, None))),
+                Shape::Rows(case, cells) => pending.push((case, Some(cells))),
+                Shape::Cell(name, column) => note(&**name, cells.map_or(0, |cells| cells.longest(*column))),
+                Shape::Axis(name, segments) => segments.0.iter().for_each(|(_, segment)| match segment {
+                    Segment::Values(values) => note(name, values.longest(0)),
+                    Segment::Range(range) => note(name, range.longest()),
+                }),
+            }
+        }
+        longest
     }
 
     /// The parameters that have several values in one place. The others change only from case to case.
@@ -135,7 +166,7 @@ impl Sweep {
     pub fn constants(&self) -> Params {
         let mut params = Params::default();
         if let Shape::Product(factors) = &self.shape {
-            factors.iter().filter(|factor| factor.len == 1).for_each(|factor| factor.fill(0, &mut params));
+            factors.iter().filter(|factor| factor.len == 1).for_each(|factor| factor.fill(0, None, &mut params));
         }
         params
     }
@@ -158,8 +189,12 @@ pub(crate) fn file_source(node: &Node) -> Option<&Entry> {
     entries.first().filter(|entry| entries.len() == 1 && matches!(entry.key.as_str(), "glob" | "lines"))
 }
 
-fn is_case(node: &Node) -> bool {
-    matches!(node.kind, Kind::Map(_)) && !is_range(node) && file_source(node).is_none()
+pub(crate) fn is_case(node: &Node) -> bool {
+    match &node.kind {
+        Kind::Map(_) => !is_range(node) && file_source(node).is_none(),
+        Kind::Rows(rows) => matches!(rows.item.kind, Kind::Map(_)),
+        _ => false,
+    }
 }
 
 pub(crate) fn holds_cases(node: &Node) -> bool {
@@ -170,11 +205,15 @@ fn within_limit(len: u64, span: Span) -> Result<u64> {
     if len > MAX_POINTS.into() { Err(too_many_points(span)) } else { Ok(len) }
 }
 
+pub(crate) fn too_many_params(span: Span) -> Diagnostic {
+    Diagnostic::new(span, format!("the sweep has more than the limit of {MAX_PARAMS} parameters"))
+        .hint("move constants to `env`")
+}
+
 fn add_name(names: &mut Names, name: Arc<str>, span: Span) -> Result<()> {
     names.entry(name).or_insert(span);
     if names.len() > MAX_PARAMS {
-        return Err(Diagnostic::new(span, format!("the sweep has more than the limit of {MAX_PARAMS} parameters"))
-            .hint("move constants to `env`"));
+        return Err(too_many_params(span));
     }
     Ok(())
 }
@@ -204,6 +243,7 @@ fn cases(node: &Node, items: &[Node]) -> Result<(Sweep, Names)> {
     for item in items {
         let (case, case_names) = match &item.kind {
             Kind::List(inner) if holds_cases(item) => cases(item, inner)?,
+            Kind::Rows(packed) if is_case(item) => rows(packed)?,
             _ if is_case(item) => product(item)?,
             _ => return Err(mixed_list(item)),
         };
@@ -215,6 +255,12 @@ fn cases(node: &Node, items: &[Node]) -> Result<(Sweep, Names)> {
     Ok((Sweep { len, shape: Shape::Cases(Sequence(parts)) }, names))
 }
 
+fn rows(Rows { item, cells }: &Rows) -> Result<(Sweep, Names)> {
+    let (case, names) = product(item)?;
+    let len = within_limit(case.len * cells.rows() as u64, item.span)?;
+    Ok((Sweep { len, shape: Shape::Rows(Box::new(case), cells.clone()) }, names))
+}
+
 fn mixed_list(item: &Node) -> Diagnostic {
     Diagnostic::new(item.span, "a list holds either values or cases, not both")
         .hint("a case is a mapping of parameters, such as `{tp: 2, rate: [1, 2]}`")
@@ -222,25 +268,36 @@ fn mixed_list(item: &Node) -> Diagnostic {
 
 fn axis(entry: &Entry) -> Result<Sweep> {
     let name = &entry.key;
+    if let Kind::Cell(column) = entry.value.kind {
+        return Ok(Sweep { len: 1, shape: Shape::Cell(name.as_str().into(), column) });
+    }
     let (mut len, mut segments) = (0, Vec::<(u64, Segment)>::new());
     for item in entry.value.items() {
         let start = len;
         match &item.kind {
             Kind::Text(_) => {
-                let value = item.text(&format!("a value of `{name}`"))?.into();
-                match segments.last_mut() {
-                    Some((_, Segment::Values(values))) => values.push(value),
-                    _ => segments.push((start, Segment::Values(vec![value]))),
+                let value = [item.text(&format!("a value of `{name}`"))?];
+                let open = match segments.last_mut() {
+                    Some((_, Segment::Values(values))) => Arc::get_mut(values),
+                    _ => None,
+                };
+                if let Some(values) = open {
+                    values.push(&value);
+                } else {
+                    let mut values = Cells::default();
+                    values.push(&value);
+                    segments.push((start, Segment::Values(Arc::new(values))));
                 }
                 len += 1;
             }
+            Kind::Rows(rows) if !is_case(item) => {
+                len += rows.cells.rows() as u64;
+                segments.push((start, Segment::Values(rows.cells.clone())));
+            }
             Kind::Map(_) if is_range(item) => {
-                let segment = range::parse(item)?;
-                len += match &segment {
-                    Segment::Values(values) | Segment::Multiples(values) => values.len() as u64,
-                    Segment::Steps { count, .. } => *count,
-                };
-                segments.push((start, segment));
+                let range = range::parse(item)?;
+                len += range.count;
+                segments.push((start, Segment::Range(range)));
             }
             _ => return Err(not_a_value(entry, item)),
         }
@@ -259,7 +316,7 @@ fn not_a_value(axis: &Entry, item: &Node) -> Diagnostic {
         Kind::List(_) => error(format!("a value of `{name}` can't be a list"))
             .hint("for values that go together, use cases: `[{a: 1, b: 2}, {a: 3, b: 4}]`"),
         Kind::Map(_) if file_source(item).is_some() => read_at_submit(item.span),
-        Kind::Map(_) if matches!(axis.value.kind, Kind::List(_)) => mixed_list(item),
+        Kind::Map(_) | Kind::Rows(_) if matches!(axis.value.kind, Kind::List(_)) => mixed_list(item),
         Kind::Map(_) => item
             .only_keys(&format!("the axis `{name}`"), &["from", "to", "step", "times", "glob", "lines", "csv"])
             .err()

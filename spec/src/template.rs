@@ -4,7 +4,9 @@ use std::fmt;
 
 const MAX_NESTING: usize = 32;
 /// The kernel's limit on one variable or argument. It also stops entries that double each other.
-const MAX_EXPANDED_BYTES: usize = 128 << 10;
+pub(crate) const MAX_VALUE_BYTES: usize = 128 << 10;
+/// All that is expanded for one point. The kernel takes twice this, which leaves room for inherited variables.
+pub const MAX_POINT_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Template(pub(crate) Vec<Part>);
@@ -91,6 +93,15 @@ impl Template {
         names
     }
 
+    /// The most bytes that it can expand to, given the most that each name can.
+    pub(crate) fn longest(&self, of_name: &impl Fn(&str) -> usize) -> usize {
+        let of_part = |part: &Part| match part {
+            Part::Text(text) => text.len(),
+            Part::Name { name, default } => of_name(name).max(default.as_ref().map_or(0, |it| it.longest(of_name))),
+        };
+        self.0.iter().map(of_part).sum()
+    }
+
     /// As in the shell, a default also replaces an empty value.
     pub fn expand<S: AsRef<str>>(&self, lookup: &impl Fn(&str) -> Option<S>) -> Result<String, String> {
         let mut text = String::new();
@@ -104,7 +115,7 @@ impl Template {
                     (None, None) => return Err(format!("`${name}` has no value")),
                 },
             }
-            if text.len() > MAX_EXPANDED_BYTES {
+            if text.len() > MAX_VALUE_BYTES {
                 return Err("the value is longer than the limit of 128 KiB".to_owned());
             }
         }

@@ -86,6 +86,18 @@ pub fn show_mebibytes(mib: u64) -> String {
     if mib < 1024 { format!("{mib} MiB") } else { format!("{} GiB", (mib as f64 / 102.4).round() / 10.0) }
 }
 
+/// For a message that quotes users' text: its two ends, in about `most` bytes.
+pub fn shortened(text: &str, most: usize) -> String {
+    if text.len() <= most {
+        return text.to_owned();
+    }
+    format!(
+        "{}…{}",
+        &text[..text.floor_char_boundary(most / 2)],
+        &text[text.ceil_char_boundary(text.len() - most / 2)..]
+    )
+}
+
 pub fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }

@@ -36,7 +36,8 @@ impl Spec {
         // A name in capitals that `run` doesn't have is meant as a variable, such as `VLLM_ATTENTION_BACKEND`.
         let is_a_variable = |name: &str| name.len() > 3 && !name.contains(char::is_lowercase) && !by_run.contains(name);
         let mut names = self.param_names();
-        names.retain(|name| per.iter().any(|listed| listed == name) || reaching.contains(name) || is_a_variable(name));
+        reaching.extend(per.iter().map(String::as_str));
+        names.retain(|name| reaching.contains(name) || is_a_variable(name));
         Some(names)
     }
 
@@ -50,10 +51,10 @@ impl Spec {
     }
 
     /// Adds the parameters that the derived ones among `names` are computed from.
-    pub(crate) fn through_derive<'a>(&'a self, mut names: Vec<&'a str>) -> Vec<&'a str> {
+    pub(crate) fn through_derive<'a>(&'a self, mut names: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
         // Each reads only those before it.
         for (name, _, expr) in self.derive.iter().rev() {
-            if names.contains(&name.as_str()) {
+            if names.contains(name.as_str()) {
                 names.extend(expr.names());
             }
         }
@@ -77,9 +78,8 @@ impl Spec {
     pub(crate) fn variable_without_a_shell(&self) -> Option<Diagnostic> {
         let Some(Command::Exec(words)) = &self.run else { return None };
         let is_shell_flag = |word: &String| word.starts_with('-') && !word.starts_with("--") && word.ends_with('c');
-        let is_written = |name: &&str| {
-            words.iter().any(|word| word.contains(&format!("${name}")) || word.contains(&format!("${{{name}}}")))
-        };
+        let text = words.join(" ");
+        let is_written = |name: &&str| text.contains(&format!("${name}")) || text.contains(&format!("${{{name}}}"));
         let name = self.param_names().into_iter().find(is_written).filter(|_| !words.iter().any(is_shell_flag))?;
         Some(
             Diagnostic::new(
@@ -120,7 +120,8 @@ impl Spec {
 
     /// Only names that the job itself sets, since a `$` may well be part of a prompt.
     pub(crate) fn variables_in_values(&self) -> Vec<Diagnostic> {
-        let is_set = |name: &&str| self.swept.contains_key(*name) || self.env().any(|(known, _)| known == *name);
+        let env = BTreeSet::from_iter(self.env().map(|(name, _)| name));
+        let is_set = |name: &&str| self.swept.contains_key(*name) || env.contains(name);
         let warn = |(name, value): (&str, &str)| {
             let template = Template::parse(value).ok()?;
             let named = template.names().into_iter().find(is_set)?;

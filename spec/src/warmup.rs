@@ -3,6 +3,7 @@
 use crate::diagnostic::Result;
 use crate::plan::Plan;
 use crate::point::Point;
+use std::collections::BTreeSet;
 
 /// The fields that a shared server holds on to from point to point.
 fn is_held_by_a_server(field: &str) -> bool {
@@ -18,7 +19,7 @@ impl Plan {
     /// Those that leave the server as it is.
     fn changes_for_a_server(&self) -> Vec<(&str, &str)> {
         let fields = self.spec.fields.iter().filter(|(name, _)| is_held_by_a_server(name));
-        let mut fixed = self.spec.server_params().unwrap_or_default();
+        let mut fixed = BTreeSet::from_iter(self.spec.server_params().unwrap_or_default());
         fixed.extend(fields.flat_map(|(_, field)| field.template.names()));
         let fixed = self.spec.through_derive(fixed);
         self.warmup_changes().into_iter().filter(|(name, _)| !fixed.contains(name)).collect()

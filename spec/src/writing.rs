@@ -1,8 +1,9 @@
 //! Job files that Berth writes: one to start from, and a submitted job's own.
 
 use crate::diagnostic::Span;
+use crate::json;
 use crate::vocabulary::TOP_LEVEL;
-use crate::yaml;
+use crate::yaml::{self, MAX_FILE_BYTES};
 use serde_json::Value as Json;
 
 const IN_USE: [(&str, &str); 4] = [
@@ -41,8 +42,15 @@ pub fn starter_file() -> String {
 
 /// YAML that reads back as `job_json`, which is [`crate::Submission::json`].
 pub fn job_file(job_json: &str) -> serde_json::Result<String> {
+    // No job file could hold so much, and a tree of it would take many times its size.
+    if job_json.len() > 2 * MAX_FILE_BYTES {
+        let job = json::parse(job_json, usize::MAX).map_err(serde::de::Error::custom)?;
+        return Ok(serde_json::to_string_pretty(&job)? + "\n");
+    }
     let job: Json = serde_json::from_str(job_json)?;
-    let reads_back = |text: &String| yaml::parse(text, Span::default()).is_ok_and(|node| node.to_json() == job);
+    let reads_back = |text: &String| {
+        yaml::parse(text, Span::default()).is_ok_and(|node| serde_json::to_value(node).is_ok_and(|read| read == job))
+    };
     // JSON is YAML too, and can spell any text.
     Ok(serde_saphyr::to_string(&unquoted(job.clone())).ok().filter(reads_back).unwrap_or_else(|| format!("{job:#}\n")))
 }

@@ -11,7 +11,7 @@ pub const MAX_FILE_BYTES: usize = 1 << 20;
 const NOT_YAML: &str = "this isn't valid YAML";
 const MAX_DEPTH: usize = 32;
 /// Aliases may multiply a file, but not without bound.
-const MAX_EXPANDED_BYTES: usize = 64 << 20;
+pub(crate) const MAX_EXPANDED_BYTES: usize = 64 << 20;
 
 /// Parses `text`, which lies at `origin`.
 pub(crate) fn parse(text: &str, origin: Span) -> Result<Node> {
@@ -41,7 +41,7 @@ fn read_tabs(text: &str, origin: Span) -> Option<Node> {
     // A tab that indents within a script would reach it changed.
     fn has_indented_text(node: &Node) -> bool {
         match &node.kind {
-            Kind::Empty => false,
+            Kind::Empty | Kind::Rows(_) | Kind::Cell(_) => false,
             Kind::Text(text) => text.contains("\n "),
             Kind::List(items) => items.iter().any(has_indented_text),
             Kind::Map(entries) => entries.iter().any(|entry| has_indented_text(&entry.value)),
@@ -151,7 +151,7 @@ impl<'a> Reader<'a> {
             _ => return Err(Diagnostic::new(span, "the file ends in the middle of a value")),
         };
         if anchor != 0 {
-            self.charge(measure(&node).0, span)?;
+            self.charge(node.measure().0, span)?;
             self.anchors.insert(anchor, node.clone());
         }
         Ok(node)
@@ -160,7 +160,7 @@ impl<'a> Reader<'a> {
     fn alias(&mut self, anchor: usize, span: Span, depth: usize) -> Result<Node> {
         let circular = || Diagnostic::new(span, "this alias stands inside its own anchor").hint("write the value out");
         let node = self.anchors.get(&anchor).ok_or_else(circular)?.clone();
-        let (bytes, height) = measure(&node);
+        let (bytes, height) = node.measure();
         self.charge(bytes, span)?;
         if depth + height > MAX_DEPTH + 1 { Err(too_deep(span)) } else { Ok(node) }
     }
@@ -234,19 +234,4 @@ fn is_empty(span: Span) -> bool {
 
 fn too_deep(span: Span) -> Diagnostic {
     Diagnostic::new(span, format!("the job file is nested deeper than the limit of {MAX_DEPTH}")).hint("flatten it")
-}
-
-/// A node's size in memory, and how deep its collections nest.
-fn measure(node: &Node) -> (usize, usize) {
-    let add = |(bytes, height): (usize, usize), (more, below): (usize, usize)| (bytes + more, height.max(below + 1));
-    let own = size_of::<Entry>();
-    match &node.kind {
-        Kind::Empty => (own, 0),
-        Kind::Text(text) => (own + text.len(), 0),
-        Kind::List(items) => items.iter().map(measure).fold((own, 1), add),
-        Kind::Map(entries) => {
-            let keys: usize = entries.iter().map(|entry| entry.key.len()).sum();
-            entries.iter().map(|entry| measure(&entry.value)).fold((own + keys, 1), add)
-        }
-    }
 }

@@ -2,10 +2,10 @@
 
 mod common;
 
-use berth_spec::{MetricRegex, MetricScanner, Metrics, NotANumber, Span, check_unit, parse_quantity};
+use berth_spec::{MetricRegex, MetricScanner, Metrics, NotANumber, check_unit, parse_quantity};
 
 fn scan(pattern: &str, output: &[u8], chunk: usize) -> Result<f64, String> {
-    let mut scanner = MetricScanner::new([MetricRegex::new("m", pattern, Span::default()).unwrap()]);
+    let mut scanner = MetricScanner::new(MetricRegex::compile_all([("m", pattern)]).unwrap());
     output.chunks(chunk).for_each(|chunk| scanner.feed(chunk));
     scanner.finish();
     scanner.values().next().unwrap().1.map(|quantity| quantity.value)
@@ -142,7 +142,7 @@ fn a_window_begins_at_the_first_from_and_ends_at_each_later_to_however_the_outpu
 #[test]
 fn a_unit_or_a_sign_just_outside_the_capture_counts() {
     let read = |name: &str, pattern: &str, line: &str| {
-        let mut scanner = MetricScanner::new([MetricRegex::new(name, pattern, Span::default()).unwrap()]);
+        let mut scanner = MetricScanner::new(MetricRegex::compile_all([(name, pattern)]).unwrap());
         scanner.feed(line.as_bytes());
         scanner.finish();
         scanner.values().next().unwrap().1.ok().map(|found| format!("{}{}", found.value, found.unit))

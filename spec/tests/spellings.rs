@@ -43,8 +43,8 @@ proptest! {
         name in "[a$ ]{0,4}b",
     ) {
         let job = serde_json::json!({"name": name.replace('$', "$$"), "workdir": "$HOME", "sweep": {"x": values}, "run": ["echo", "{x}", values[0]]});
-        let first = submit(&job.to_string(), &[]).unwrap().json;
-        prop_assert_eq!(submit(&berth_spec::job_file(&first).unwrap(), &[]).unwrap().json, first);
+        let first = submit(&job.to_string(), &[]).unwrap().json();
+        prop_assert_eq!(submit(&berth_spec::job_file(&first).unwrap(), &[]).unwrap().json(), first);
     }
 }
 

@@ -10,7 +10,7 @@ use proptest::test_runner::RngSeed;
 /// The points as the controller sees them, after the trip through JSON.
 fn points_with(yaml: &str, axes: &[&str]) -> Vec<String> {
     let submission = submit(&format!("run: x\n{yaml}"), axes).unwrap_or_else(|error| panic!("{error}"));
-    let plan = Plan::from_json(&submission.json).unwrap();
+    let plan = Plan::from_json(&submission.json()).unwrap();
     (1..=plan.total()).map(|point| plan.params(point).to_string()).collect()
 }
 
@@ -63,7 +63,7 @@ fn a_flag_replaces_an_axis_wherever_it_stands_or_adds_one() {
 fn fields_expand_parameters_env_and_the_submitters_variables() {
     let yaml = "run: [x, '{tp}', {tp}, '${tp}', '{other}']\nname: $m-job\ngpus: $tp\nenv: {ROOT: $HOME/r}\n\
                 workdir: $ROOT/${sub:-d}/$$$tp\nsweep: {m: llama, tp: [2, 4]}\nwarmup: {with: {tp: 1}, timeout: 2m}";
-    let plan = Plan::from_json(&submit(yaml, &[]).unwrap().json).unwrap();
+    let plan = Plan::from_json(&submit(yaml, &[]).unwrap().json()).unwrap();
     let point = plan.point(2).unwrap();
     assert_eq!((plan.spec.name.as_str(), point.request.gpus), ("llama-job", 4));
     assert_eq!(point.workdir.as_deref(), Some("/home/a$b/r/d/$4"));

@@ -1,6 +1,6 @@
 //! Traces, metrics and logs at a real OTLP receiver, and the standard endpoints.
 
-use crate::{AWAIT_GO, assert_has};
+use crate::{AWAIT_GO, assert_has, fake_nodes};
 use berth_tests::{Cluster, Collector, Etcd, FakeNvml, Shell, free_address, installed, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -95,6 +95,44 @@ fn a_job_is_one_trace_over_grpc() {
 #[test]
 fn a_job_is_one_trace_over_http() {
     one_trace_and_the_metrics("http/protobuf");
+}
+
+/// As many GPUs as 1,000 nodes of 8 have, on fewer connections.
+fn a_large_clusters_metrics_come_whole_in_small_requests(protocol: &str) {
+    let mut shell = Shell::default();
+    let Some(collector) = Collector::start(&mut shell, protocol) else { return };
+    shell.export("OTEL_METRIC_EXPORT_INTERVAL", 5000);
+    shell.export("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip");
+    shell.export("OTEL_EXPORTER_OTLP_HEADERS", "x-team=lab");
+    let cluster = Cluster::in_shell(shell, None);
+    let _nodes = fake_nodes::start(&cluster, 125, 64, |_| Vec::new());
+    let (mut series, mut lines_read) = (BTreeSet::new(), 0);
+    wait_until("each GPU's 16 series have come", || {
+        let log = collector.daemon.log();
+        for line in log.split_inclusive('\n').skip(lines_read).take_while(|line| line.ends_with('\n')) {
+            lines_read += 1;
+            let item: Value = serde_json::from_str(line).unwrap_or_default();
+            if item["request"].is_string() {
+                assert!(item["bytes"].as_u64().unwrap() <= 1 << 20 && item["team"] == "lab", "{item}");
+            }
+            for point in item["points"].as_array().into_iter().flatten().filter(|point| point["hw.id"].is_string()) {
+                assert_eq!(item["service"], "berth-controller");
+                let names = [&item["metric"], &point["hw.id"], &point["berth.state"], &point["hw.state"]];
+                series.insert(names.map(|name| name.as_str().unwrap_or_default()).join(" "));
+            }
+        }
+        series.len() == 8000 * 16
+    });
+}
+
+#[test]
+fn a_large_clusters_metrics_are_split_over_grpc() {
+    a_large_clusters_metrics_come_whole_in_small_requests("grpc");
+}
+
+#[test]
+fn a_large_clusters_metrics_are_split_over_http() {
+    a_large_clusters_metrics_come_whole_in_small_requests("http/protobuf");
 }
 
 #[test]

@@ -1,5 +1,6 @@
-"""receiver.py GRPC_ADDRESS HTTP_ADDRESS: an OTLP receiver that prints each span, log and metric as a JSON line."""
+"""receiver.py GRPC_ADDRESS HTTP_ADDRESS: an OTLP receiver that prints each request and item as a JSON line."""
 
+import gzip
 import json
 import sys
 import threading
@@ -46,7 +47,9 @@ SIGNALS = {
 }
 
 
-def take(signal, body):
+def take(signal, body, headers):
+    with printing:
+        print(json.dumps({"request": signal, "bytes": len(body), "team": headers.get("x-team")}), flush=True)
     request, _, group, items, describe = SIGNALS[signal]
     for resource in getattr(request.FromString(body), f"resource_{group}"):
         service = attributes(resource.resource)["service.name"]
@@ -59,7 +62,10 @@ def take(signal, body):
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        take(self.path.removeprefix("/v1/"), self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers["Content-Encoding"] == "gzip":
+            body = gzip.decompress(body)
+        take(self.path.removeprefix("/v1/"), body, self.headers)
         self.send_response(200)
         self.send_header("Content-Length", "0")
         self.end_headers()
@@ -70,7 +76,9 @@ class Handler(BaseHTTPRequestHandler):
 
 server = grpc.server(ThreadPoolExecutor(4))
 for signal, (_, service, *_) in SIGNALS.items():
-    export = grpc.unary_unary_rpc_method_handler(lambda body, _, signal=signal: take(signal, body))
+    export = grpc.unary_unary_rpc_method_handler(
+        lambda body, call, signal=signal: take(signal, body, dict(call.invocation_metadata()))
+    )
     name = f"opentelemetry.proto.collector.{service}"
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, {"Export": export})])
 server.add_insecure_port(sys.argv[1])

@@ -3,9 +3,9 @@
 //! A file counts only if it has changed during the run. That is judged by comparing it with how it was before, since
 //! a file server's clock is its own.
 
-use berth_metric_files::{Contents, Finding, Source, without_value};
-use berth_spec::MAX_METRICS;
-use berth_spec::claim::{may_match, normal_path};
+use berth_metric_files::{Contents, Finding, Links, Source, Walker, without_value};
+use berth_spec::claim::{literal_pattern, may_match, normal_path};
+use berth_spec::{Glob, MAX_METRICS};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -68,24 +68,48 @@ fn refresh(path: &Path) {
     let _ = rustix::fs::statx(rustix::fs::CWD, path, AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS);
 }
 
-/// The oldest first.
-fn matches(pattern: &str) -> Vec<(Version, PathBuf)> {
-    let is_literal = |directory: &&Path| !directory.to_string_lossy().contains(['*', '?', '[']);
-    if let Some(directory) = Path::new(pattern).ancestors().skip(1).find(is_literal) {
-        refresh(directory);
+/// A pattern's matches, the oldest first.
+type Listing = Result<Vec<(Version, PathBuf)>, String>;
+
+/// Searches once for each pattern, and within one limit for them all.
+struct Listings<'a> {
+    output_dir: &'a Path,
+    walker: Walker,
+    known: HashMap<String, Listing>,
+}
+
+impl<'a> Listings<'a> {
+    fn new(output_dir: &'a Path) -> Self {
+        Listings { output_dir, walker: Walker::default(), known: HashMap::new() }
     }
-    let mut found = Vec::new();
-    for path in glob::glob(pattern).into_iter().flatten().flatten() {
-        refresh(&path);
-        if let Ok(file) = path.metadata() {
-            found.push((
-                Version { modified: (file.mtime(), file.mtime_nsec()), inode: file.ino(), bytes: file.len() },
-                path,
-            ));
+
+    fn of(&mut self, pattern: &str) -> Result<&[(Version, PathBuf)], String> {
+        if !self.known.contains_key(pattern) {
+            let listing = self.search(pattern);
+            self.known.insert(pattern.to_owned(), listing);
         }
+        self.known[pattern].as_deref().map_err(String::clone)
     }
-    found.sort();
-    found
+
+    fn search(&mut self, pattern: &str) -> Listing {
+        let is_literal = |directory: &&Path| !directory.to_string_lossy().contains(['*', '?', '[']);
+        if let Some(directory) = Path::new(pattern).ancestors().skip(1).find(is_literal) {
+            refresh(directory);
+        }
+        // There a link leads either to what is found anyway, or to what doesn't count.
+        let is_in_the_outputs = Path::new(pattern).starts_with(literal_pattern(&self.output_dir.to_string_lossy()));
+        let links = if is_in_the_outputs { Links::NotAtAnyDepth } else { Links::Once };
+        let mut found = Vec::new();
+        for path in self.walker.find(pattern, links)? {
+            refresh(&path);
+            if let Ok(file) = path.metadata() {
+                let modified = (file.mtime(), file.mtime_nsec());
+                found.push((Version { modified, inode: file.ino(), bytes: file.len() }, path));
+            }
+        }
+        found.sort();
+        Ok(found)
+    }
 }
 
 impl Wanted {
@@ -99,29 +123,31 @@ impl Wanted {
 }
 
 impl Search {
-    pub fn list(&self) -> Versions {
+    /// `None` if the search meets a limit, since an old file that a partial list lacks would pass for new.
+    pub fn list(&self) -> Option<Versions> {
+        let (mut listings, mut versions) = (Listings::new(&self.output_dir), Versions::new());
         let patterns: BTreeSet<&str> = self.wanted.iter().map(|wanted| wanted.outside.as_str()).collect();
-        patterns.into_iter().flat_map(matches).map(|(version, _)| version).collect()
+        for pattern in patterns.into_iter().filter(|pattern| Glob::new(pattern).is_ok()) {
+            versions.extend(listings.search(pattern).ok()?.into_iter().map(|(version, _)| version));
+        }
+        Some(versions)
     }
 
-    /// `listings` spares the metrics of one pattern a search each.
     fn choose(
         &self,
         wanted: &Wanted,
         before: Option<&Versions>,
-        listings: &mut HashMap<String, Vec<(Version, PathBuf)>>,
+        listings: &mut Listings<'_>,
     ) -> Result<PathBuf, String> {
         let glob = &wanted.source.glob;
-        let inside = Path::new(&glob::Pattern::escape(&self.output_dir.to_string_lossy())).join(glob);
-        let inside = inside.to_string_lossy().into_owned();
-        for pattern in [&inside, &wanted.outside] {
-            listings.entry(pattern.clone()).or_insert_with(|| matches(pattern));
-        }
+        let unsearched = |cause: String| format!("can't look for `{glob}`: {cause}");
+        let inside = Path::new(&literal_pattern(&self.output_dir.to_string_lossy())).join(glob);
+        let inside = listings.of(&inside.to_string_lossy()).map_err(unsearched)?;
         let is_an_output = |path: &Path| Path::new(&normal_path(path)).starts_with(&self.output_dir);
-        if let Some((_, newest)) = listings[&inside].iter().rfind(|(_, path)| is_an_output(path)) {
+        if let Some((_, newest)) = inside.iter().rfind(|(_, path)| is_an_output(path)) {
             return Ok(newest.clone());
         }
-        let outside = &listings[&wanted.outside];
+        let outside = listings.of(&wanted.outside).map_err(unsearched)?;
         let Some((_, newest)) = outside.last() else {
             return Err(format!("no file matches `{glob}` in the output directory or in `workdir`"));
         };
@@ -138,7 +164,7 @@ impl Search {
     /// `before` is what [`Search::list`] gave before the run.
     pub fn read(&self, before: Option<&Versions>) -> Findings {
         let mut findings = Findings::default();
-        let mut listings = HashMap::new();
+        let mut listings = Listings::new(&self.output_dir);
         let mut by_file = BTreeMap::<PathBuf, Vec<&Wanted>>::new();
         for wanted in &self.wanted {
             match self.choose(wanted, before, &mut listings) {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1;
 use berth_spec::claim::Variables;
-use berth_spec::{Metric, MetricRegex, MetricScanner, MetricSource, Span};
+use berth_spec::{Metric, MetricRegex, MetricScanner, MetricSource};
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
@@ -23,12 +23,7 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(logs: &'a Logs, metrics: &'a [&'a Metric]) -> Result<Self> {
-        let mut regexes = Vec::new();
-        for metric in metrics {
-            if let MetricSource::Regex(pattern) = &metric.source {
-                regexes.push(MetricRegex::new(&metric.name, pattern, Span::default())?);
-            }
-        }
+        let regexes = MetricRegex::compile_all(metrics.iter().filter_map(|metric| metric.regex()))?;
         Ok(Reader { logs, metrics, regexes, deadline: Instant::now() + PATIENCE })
     }
 

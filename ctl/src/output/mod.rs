@@ -29,15 +29,23 @@ pub fn line(text: impl std::fmt::Display) -> io::Result<()> {
 
 /// Users' text on one line, with nothing in it that a terminal would obey.
 pub fn plain(text: &str) -> String {
-    text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
+    let mut escaped = String::with_capacity(text.len());
+    text.chars().for_each(|c| if c.is_control() { escaped.extend(c.escape_default()) } else { escaped.push(c) });
+    escaped
+}
+
+/// The same, for where it may have several lines.
+pub fn plain_lines(text: &str) -> String {
+    if text.contains('\n') { joined(text.split('\n').map(plain), "\n") } else { plain(text) }
 }
 
 /// One element on each line.
-pub fn json_array(out: &mut impl Write, elements: impl Iterator<Item = Value>) -> io::Result<()> {
+pub fn json_array(out: &mut impl Write, elements: impl Iterator<Item = impl serde::Serialize>) -> io::Result<()> {
     let mut separator = "";
     write!(out, "[")?;
     for element in elements {
-        write!(out, "{}\n  {element}", std::mem::replace(&mut separator, ","))?;
+        write!(out, "{}\n  ", std::mem::replace(&mut separator, ","))?;
+        serde_json::to_writer(&mut *out, &element)?;
     }
     writeln!(out, "{}]", if separator.is_empty() { "" } else { "\n" })?;
     out.flush()

@@ -6,8 +6,13 @@ use console::measure_text_width;
 use crossterm::style::Color;
 use std::io::{self, Write};
 
-/// A table is laid out this many rows at a time, so that a million rows need no more memory.
+/// On a terminal, a table is laid out a page at a time, so that a million rows need no more memory.
 const ROWS_PER_PAGE: usize = 10_000;
+const BYTES_PER_PAGE: usize = 16 << 20;
+/// What the layout takes for a cell, beside its text.
+const BYTES_PER_CELL: usize = 256;
+/// Elsewhere, one long value doesn't pad every other row beyond this.
+const WIDEST_PADDING: usize = 1000;
 const GAP: usize = 2;
 /// Text is wrapped down to this width, or to its longest word if that is shorter than twice this.
 const NARROWEST_TEXT: usize = 12;
@@ -23,6 +28,10 @@ pub fn state_colour(word: &str) -> Option<Color> {
     }
 }
 
+fn is_numeric(cell: &str) -> bool {
+    cell == "-" || cell.parse::<f64>().is_ok()
+}
+
 struct Column {
     index: usize,
     is_numeric: bool,
@@ -35,7 +44,7 @@ impl Column {
     fn measure(index: usize, header: &[String], rows: &[Vec<String>]) -> Column {
         let cells = || rows.iter().map(|row| &row[index]);
         let widest = |texts: &mut dyn Iterator<Item = &str>| texts.map(measure_text_width).max().unwrap_or(0);
-        let is_numeric = index > 0 && cells().all(|cell| cell == "-" || cell.parse::<f64>().is_ok());
+        let is_numeric = index > 0 && cells().all(|cell| is_numeric(cell));
         let whole = widest(&mut cells().map(String::as_str));
         let word = widest(&mut cells().flat_map(|cell| cell.split(' ')));
         let least = if is_numeric { whole } else { whole.min(word.clamp(NARROWEST_TEXT, 2 * NARROWEST_TEXT)) };
@@ -44,19 +53,62 @@ impl Column {
     }
 }
 
-/// Columns that hold only numbers are set flush right. What doesn't fit goes on below, after the row's name again.
+/// Columns that hold only numbers are set flush right.
 pub fn table(
     out: &mut impl Write,
     header: &[impl AsRef<str>],
-    rows: impl Iterator<Item = Vec<String>>,
+    rows: impl Iterator<Item = Vec<String>> + Clone,
 ) -> io::Result<()> {
     let terminal = Some(console::Term::stdout()).filter(console::Term::is_term);
-    let width = terminal.and_then(|terminal| terminal.size_checked()).map(|(_, columns)| usize::from(columns));
     let header: Vec<String> = header.iter().map(|name| plain(name.as_ref())).collect();
-    let mut rows = rows.map(|row| Vec::from_iter(row.iter().map(|cell| plain(cell)))).peekable();
+    let rows = rows.map(|row| Vec::from_iter(row.iter().map(|cell| plain(cell))));
+    match terminal {
+        Some(terminal) => write_pages(out, &header, rows, terminal.size_checked().map(|(_, columns)| columns.into())),
+        None => write_lines(out, header, rows),
+    }
+}
+
+/// Goes through the rows twice, to measure and to write, and so holds only one.
+fn write_lines(
+    out: &mut impl Write,
+    header: Vec<String>,
+    rows: impl Iterator<Item = Vec<String>> + Clone,
+) -> io::Result<()> {
+    let width = |cell: &str| if cell.is_ascii() { cell.len() } else { measure_text_width(cell) };
+    let mut columns = Vec::from_iter(header.iter().zip(0..).map(|(name, index)| (width(name), index > 0)));
+    for row in rows.clone() {
+        for ((widest, is_flush_right), cell) in columns.iter_mut().zip(&row) {
+            *widest = width(cell).min(WIDEST_PADDING).max(*widest);
+            *is_flush_right = *is_flush_right && is_numeric(cell);
+        }
+    }
+    for row in std::iter::once(header).chain(rows) {
+        let mut line = String::new();
+        for ((widest, is_flush_right), cell) in columns.iter().zip(&row) {
+            let padding = " ".repeat(widest.saturating_sub(width(cell)) + GAP);
+            let (before, after) = padding.split_at(if *is_flush_right { padding.len() - GAP } else { 0 });
+            line.extend([before, cell, after]);
+        }
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    out.flush()
+}
+
+/// What doesn't fit the width goes on below, after the row's name again.
+fn write_pages(
+    out: &mut impl Write,
+    header: &[String],
+    rows: impl Iterator<Item = Vec<String>>,
+    width: Option<usize>,
+) -> io::Result<()> {
+    let mut rows = rows.peekable();
     loop {
-        let page: Vec<Vec<String>> = rows.by_ref().take(ROWS_PER_PAGE).collect();
-        let columns = Vec::from_iter((0..header.len()).map(|index| Column::measure(index, &header, &page)));
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        while let Some(row) = rows.next_if(|_| page.len() < ROWS_PER_PAGE && bytes < BYTES_PER_PAGE) {
+            bytes += row.iter().map(|cell| cell.len() + BYTES_PER_CELL).sum::<usize>();
+            page.push(row);
+        }
+        let columns = Vec::from_iter((0..header.len()).map(|index| Column::measure(index, header, &page)));
         let naming =
             Vec::from_iter(columns.iter().take_while(|column| column.index == 0 || header[column.index] == "gpu"));
         let mut parts = vec![naming.clone()];
@@ -70,7 +122,7 @@ pub fn table(
                 None => parts.push([&naming[..], &[column]].concat()),
             }
         }
-        let laid_out = parts.iter().map(|part| lay_out(part, &header, &page, width));
+        let laid_out = parts.iter().map(|part| lay_out(part, header, &page, width));
         writeln!(out, "{}", super::joined(laid_out, "\n\n"))?;
         if rows.peek().is_none() {
             return out.flush();

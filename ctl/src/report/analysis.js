@@ -6,6 +6,8 @@
 const MISSING = "–";
 const READABLE_SERIES = 8;
 const READABLE_PANELS = 12;
+// Each gets a plot and a column, and points may each have metrics of their own.
+const MAX_METRICS = 600;
 
 const ownValue = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : null);
 const distinct = (values) => [...new Set(values)];
@@ -83,8 +85,12 @@ function analyse(data) {
   const settings = [
     ...groupBy(succeeded, (row) => varying.map((dimension) => dimension.rankOf(row)).join()).values(),
   ].map((repeats) => ({ rows: repeats, ranks: new Map([job, ...varying].map((d) => [d, d.rankOf(repeats[0])])) }));
-  const measuredIn = (someRows) =>
-    (data.metrics ?? []).filter((name) => someRows.some((row) => metricOf(row, name) !== null));
+  const measuredIn = (someRows) => {
+    const names = new Set();
+    for (const row of someRows) for (const name of Object.keys(row.metrics ?? {})) names.add(name);
+    return (data.metrics ?? []).filter((name) => names.has(name));
+  };
+  const measured = measuredIn(rows);
   return {
     jobs,
     rows,
@@ -93,8 +99,9 @@ function analyse(data) {
     settings,
     dimensions: varying.length > 0 ? varying : [job],
     constants: parameters.filter((dimension) => dimension.values.length === 1),
-    metrics: measuredIn(rows),
-    plottedMetrics: measuredIn(succeeded),
+    metricCount: measured.length,
+    metrics: measured.slice(0, MAX_METRICS),
+    plottedMetrics: measuredIn(succeeded).slice(0, MAX_METRICS),
   };
 }
 

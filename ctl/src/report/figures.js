@@ -167,6 +167,7 @@ function showPlots(report, view) {
   const following = report.dimensions.filter((dimension) => !plotted.includes(dimension));
   const notes = [
     leftOutNote(report),
+    report.metricCount > MAX_METRICS && `Showing the first ${MAX_METRICS} of ${report.metricCount} metrics.`,
     valuesOf(report.succeeded, "gpu_model").length > 1 && "The points ran on different GPU models.",
     figures.length === 0 && "No point that succeeded has this combination of values.",
     layout.panelCount > layout.panels.length &&

@@ -1,6 +1,6 @@
 //! `--metric`: metrics that the job didn't have, from its stored logs and outputs.
 
-use super::table::{Column, Results, Row, set};
+use super::table::{Column, Results, Row};
 use crate::client::Client;
 use crate::failure::{mistake, misuse};
 use anyhow::{Context, Result};
@@ -79,29 +79,25 @@ impl Results {
     /// A metric of the same name is replaced.
     pub async fn extract(&mut self, client: &Client, metrics: &[Metric]) -> Result<()> {
         self.metrics.extend(metrics.iter().map(|metric| metric.name.clone()));
-        let (mut regexes, mut plans, mut units) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
-        for metric in metrics {
-            match &metric.source {
-                MetricSource::Regex(pattern) => regexes.push(MetricRegex::new(&metric.name, pattern, Span::default())?),
-                MetricSource::File { .. } if plans.is_empty() => {
-                    for job in &self.jobs {
-                        plans.insert(job.id, Plan::from_json(&job.job_json)?);
-                    }
-                }
-                _ => {}
+        let regexes = MetricRegex::compile_all(metrics.iter().filter_map(Metric::regex))?;
+        let (mut plans, mut units) = (BTreeMap::new(), BTreeMap::new());
+        if metrics.iter().any(|metric| matches!(metric.source, MetricSource::File { .. })) {
+            for job in &self.jobs {
+                plans.insert(job.id, Plan::from_json(&job.job_json)?);
             }
         }
         for row in self.rows.iter_mut().filter(|row| row.state.has_ended()) {
-            let Some(attempt) = &mut row.attempt else { continue };
+            let Some(attempt) = &row.attempt else { continue };
             let mut findings = scan_log(client, row.id, attempt, &regexes).await?;
             if let Some(plan) = plans.get(&row.id.job) {
                 findings.extend(read_outputs(client, (row.id, attempt), plan, metrics).await?);
             }
             for (name, found) in findings {
-                attempt.warnings.retain(|warning| !warning.starts_with(&format!("metric `{name}`")));
+                let about_it = format!("metric `{name}`");
+                row.warnings.retain(|warning| !warning.starts_with(&about_it));
                 let found = found.and_then(|found| check_unit(&mut units, &name, &found.unit).map(|()| found.value));
-                let value = found.map_err(|warning| attempt.warnings.push(warning)).ok();
-                set(&mut row.metrics, self.metrics.insert_full(name).0, value);
+                let value = found.map_err(|warning| row.warnings.push(self.texts.share(&warning))).ok();
+                row.metrics.set(self.metrics.insert_full(name).0, value);
             }
         }
         self.compute_again(metrics)
@@ -158,7 +154,7 @@ impl Results {
                 column.map_or(Value::metric(None), |column| row.cell(column).value())
             };
             let value = expr.eval(&lookup).ok().and_then(|value| value.number()).filter(|number| number.is_finite());
-            set(&mut row.metrics, column, value);
+            row.metrics.set(column, value);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The four formats. In each, users' text stays text and numbers stay numbers.
 
 use super::table::{Cell, Column, FACTS, Results};
-use crate::output::{self, json_array, plain, readable};
+use crate::output::{self, json_array, plain, plain_lines, readable};
 use berth_spec::BUILT_IN_METRICS;
 use clap::ValueEnum;
 use std::io::{self, Write};
@@ -28,9 +28,9 @@ fn for_spreadsheets(cell: Cell) -> String {
         (None, Cell::Text(text))
             if text.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n']) =>
         {
-            format!("'{text}")
+            format!("'{}", plain_lines(&text))
         }
-        (_, Cell::Text(text)) => text,
+        (_, Cell::Text(text)) => plain_lines(&text),
         (number, _) => number.map(|number| number.to_string()).unwrap_or_default(),
     }
 }
@@ -97,7 +97,7 @@ impl Results {
         };
         match format {
             Format::Table => output::table(out, &header, rows(for_reading)),
-            Format::Json => json_array(out, self.rows.iter().map(|row| self.row_json(row, columns))),
+            Format::Json => json_array(out, self.json_rows(columns, true)),
             Format::Csv => {
                 let mut csv = csv::Writer::from_writer(out);
                 let header = header.into_iter().map(|name| for_spreadsheets(Cell::Text(name))).collect();

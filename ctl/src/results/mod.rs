@@ -2,6 +2,8 @@
 
 mod extract;
 mod format;
+mod json;
+mod numbers;
 mod select;
 mod summary;
 mod table;
@@ -113,19 +115,19 @@ pub async fn print_default(client: &Client, target: Target, as_json: bool) -> Re
 
 /// The warnings and failures that a table has no column for, each once.
 fn remarks(results: &Results, with_failures: bool) -> Vec<String> {
-    let mut remarks = IndexMap::<(&str, &str), Vec<Target>>::new();
+    // Each with its first few rows, and the number of the others.
+    let mut remarks = IndexMap::<(&str, &str), (Vec<Target>, usize)>::new();
     for row in &results.rows {
         let has_failed = with_failures && row.has_failed();
-        let warnings = row.warnings().iter().map(|warning| ("warning", warning.as_str()));
-        has_failed
-            .then_some(("failed", &*row.reason))
-            .into_iter()
-            .chain(warnings)
-            .for_each(|remark| remarks.entry(remark).or_default().push(row.id));
+        let warnings = row.warnings.iter().map(|warning| ("warning", &**warning));
+        for remark in has_failed.then_some(("failed", &*row.reason)).into_iter().chain(warnings) {
+            let (ids, others) = remarks.entry(remark).or_default();
+            if ids.len() < 3 { ids.push(row.id) } else { *others += 1 }
+        }
     }
-    let line = |((kind, text), ids): (&(&str, &str), &Vec<Target>)| {
-        let more = if ids.len() > 3 { format!(" and {} more", ids.len() - 3) } else { String::new() };
-        format!("{kind}: {}{more}: {text}", joined(ids.iter().take(3), ", "))
+    let line = |((kind, text), (ids, others)): (&(&str, &str), &(Vec<Target>, usize))| {
+        let more = if *others > 0 { format!(" and {others} more") } else { String::new() };
+        format!("{kind}: {}{more}: {text}", joined(ids, ", "))
     };
     let rest = (remarks.len() > MAX_NOTES)
         .then(|| format!("and {} more; --format csv has them all", remarks.len() - MAX_NOTES));

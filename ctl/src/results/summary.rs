@@ -2,11 +2,20 @@
 
 use super::table::{Column, Results, Row};
 use berth_proto::v1::State;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+const STATISTICS: [&str; 3] = ["mean", "std", "count"];
+
+/// Of a summary's columns. A count of 0 isn't stored, since each row may have metrics of its own.
+pub fn is_a_count(column: usize) -> bool {
+    column % STATISTICS.len() == 2
+}
 
 impl Row {
     /// What its repeats have in common.
-    pub fn setting(&self) -> (u64, Vec<Option<Box<str>>>) {
+    pub fn setting(&self) -> (u64, Vec<Option<Arc<str>>>) {
         (self.id.job, self.params.clone())
     }
 
@@ -24,6 +33,8 @@ impl Results {
     pub fn summarise(&mut self) {
         let as_metric = |column| if let Column::Metric(at) = column { Some(at) } else { None };
         let order: Vec<usize> = self.value_columns().into_iter().filter_map(as_metric).collect();
+        let mut ranks = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(rank, column)| ranks[*column] = rank);
         let mut groups = IndexMap::<_, Vec<Row>>::new();
         for row in std::mem::take(&mut self.rows) {
             groups.entry(row.setting()).or_default().push(row);
@@ -32,21 +43,28 @@ impl Results {
             let succeeded: Vec<&Row> = rows.iter().filter(|row| row.state == State::Succeeded).collect();
             let failed = rows.iter().filter(|row| row.has_failed()).count();
             let mut summary = Row { repeat: None, ..succeeded.first().copied().unwrap_or(&rows[0]).clone() };
-            let statistics = order.iter().flat_map(|column| {
-                statistics(&succeeded.iter().filter_map(|row| row.metric(*column)).collect::<Vec<_>>())
-            });
-            summary.metrics = statistics.chain([Some(succeeded.len() as f64), Some(failed as f64)]).collect();
+            let mut values = BTreeMap::<usize, Vec<f64>>::new();
+            for (column, value) in succeeded.iter().flat_map(|row| row.metrics.iter()) {
+                values.entry(ranks[column]).or_default().push(value);
+            }
+            let first_of = |rank: usize| rank * STATISTICS.len();
+            let statistics = values.iter().flat_map(|(rank, values)| (first_of(*rank)..).zip(statistics(values)));
+            let counts = (first_of(order.len())..).zip([succeeded.len(), failed].map(|count| Some(count as f64)));
+            summary.metrics = statistics.chain(counts).collect();
             succeeded.iter().skip(1).for_each(|row| merge_facts(&mut summary, row));
-            if let Some(attempt) = summary.attempt.as_mut().filter(|_| failed > 0 && !succeeded.is_empty()) {
-                attempt
-                    .warnings
-                    .push(format!("{failed} of its {} repeats failed, and aren't in its means", rows.len()));
+            if succeeded.len() > 1 {
+                let distinct: IndexSet<&Arc<str>> = succeeded.iter().flat_map(|row| &row.warnings).collect();
+                summary.warnings = distinct.into_iter().cloned().collect();
+            }
+            if failed > 0 && !succeeded.is_empty() {
+                let warning = format!("{failed} of its {} repeats failed, and aren't in its means", rows.len());
+                summary.warnings.push(warning.into());
             }
             self.rows.push(summary);
         }
-        let names = order.iter().flat_map(|column| {
-            ["mean", "std", "count"].map(|statistic| format!("{}_{statistic}", self.metrics[*column]))
-        });
+        let names = order
+            .iter()
+            .flat_map(|column| STATISTICS.map(|statistic| format!("{}_{statistic}", self.metrics[*column])));
         let is_taken = self.metrics.contains("failed") || self.params.contains("failed");
         let counts = ["count", if is_taken { "berth_failed" } else { "failed" }];
         self.metrics = names.chain(counts.map(str::to_owned)).collect();
@@ -78,9 +96,6 @@ fn merge_facts(summary: &mut Row, row: &Row) {
     if all.gpu_ids != one.gpu_ids {
         all.gpu_ids.clear();
     }
-    let new_warnings: Vec<String> =
-        one.warnings.iter().filter(|warning| !all.warnings.contains(warning)).cloned().collect();
-    all.warnings.extend(new_warnings);
     if let Some((all, one)) = all.telemetry.as_mut().zip(one.telemetry.as_ref()) {
         all.power_limit_w = all.power_limit_w.filter(|limit| Some(*limit) == one.power_limit_w);
         all.mean_clock_mhz = all.mean_clock_mhz.filter(|clock| Some(*clock) == one.mean_clock_mhz);

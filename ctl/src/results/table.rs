@@ -1,12 +1,15 @@
-//! Results in memory. Rows hold values by column, so that a million of them stay small.
+//! Results in memory. A row holds only the values that it has, and shares its texts with others.
 
+use super::numbers::Numbers;
 use crate::client::Client;
 use crate::output::{joined, json_number, timestamp};
 use anyhow::Result;
 use berth_proto::v1::{self, State, Target};
 use berth_spec::{BUILT_IN_METRICS, MEASURED_S, check_unit};
 use indexmap::IndexSet;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
+use std::collections::HashSet;
+use std::sync::Arc;
 
 /// What a row says besides its parameters and metrics.
 pub const FACTS: [&str; 17] = [
@@ -37,6 +40,21 @@ pub struct Results {
     pub rows: Vec<Row>,
     /// Whether each row stands for all the repeats of one setting.
     pub is_summary: bool,
+    pub texts: Texts,
+}
+
+/// One copy of each text, since many rows have the same values and warnings.
+#[derive(Default)]
+pub struct Texts(HashSet<Arc<str>>);
+
+impl Texts {
+    pub fn share(&mut self, text: &str) -> Arc<str> {
+        self.0.get(text).cloned().unwrap_or_else(|| {
+            let shared = Arc::<str>::from(text);
+            self.0.insert(shared.clone());
+            shared
+        })
+    }
 }
 
 #[derive(Clone)]
@@ -46,9 +64,10 @@ pub struct Row {
     pub repeat: Option<u32>,
     pub state: State,
     pub reason: Box<str>,
-    pub params: Vec<Option<Box<str>>>,
-    pub metrics: Vec<Option<f64>>,
-    /// The attempt that the state comes from, without its metrics.
+    pub params: Vec<Option<Arc<str>>>,
+    pub metrics: Numbers,
+    pub warnings: Vec<Arc<str>>,
+    /// The attempt that the state comes from, without its metrics and warnings.
     pub attempt: Option<Box<v1::Attempt>>,
 }
 
@@ -65,22 +84,10 @@ pub enum Cell {
     Number(f64),
 }
 
-pub fn set<T: Clone>(values: &mut Vec<Option<T>>, column: usize, value: Option<T>) {
-    if value.is_some() && values.len() <= column {
-        values.resize(column + 1, None);
-    }
-    if let Some(slot) = values.get_mut(column) {
-        *slot = value;
-    }
-}
-
 impl Row {
     pub fn metric(&self, column: usize) -> Option<f64> {
-        self.metrics.get(column).copied().flatten()
-    }
-
-    pub fn warnings(&self) -> &[String] {
-        self.attempt.as_ref().map_or(&[], |attempt| &attempt.warnings)
+        let is_a_count = self.repeat.is_none() && super::summary::is_a_count(column);
+        self.metrics.get(column).or(is_a_count.then_some(0.0))
     }
 
     pub fn cell(&self, column: Column) -> Cell {
@@ -92,7 +99,7 @@ impl Row {
         let telemetry = attempt.and_then(|attempt| attempt.telemetry.as_ref());
         match column {
             Column::Param(column) => {
-                self.params.get(column).cloned().flatten().map_or(Cell::Missing, |value| Cell::Text(value.into()))
+                self.params.get(column).cloned().flatten().map_or(Cell::Missing, |value| Cell::Text(value.to_string()))
             }
             Column::Metric(column) => number(self.metric(column)),
             Column::Fact("id") => Cell::Text(self.id.to_string()),
@@ -110,7 +117,7 @@ impl Row {
             Column::Fact("peak_temperature_c") => number(telemetry.and_then(|telemetry| telemetry.peak_temperature_c)),
             Column::Fact("mean_clock_mhz") => number(telemetry.and_then(|telemetry| telemetry.mean_clock_mhz)),
             Column::Fact("git_commit") => text(telemetry.map(|telemetry| &*telemetry.git_commit)),
-            Column::Fact("warnings") => text(Some(&self.warnings().join("; "))),
+            Column::Fact("warnings") => text(Some(&self.warnings.join("; "))),
             Column::Fact(_) => text(Some(&self.reason)),
         }
     }
@@ -174,31 +181,37 @@ impl Results {
                 continue;
             };
             for row in self.rows.iter_mut().filter(|row| row.id.job == job && row.metric(column).is_some()) {
-                set(&mut row.metrics, column, None);
-                row.attempt.iter_mut().for_each(|attempt| attempt.warnings.push(warning.clone()));
+                row.metrics.set(column, None);
+                row.warnings.push(self.texts.share(&warning));
             }
         }
     }
 
     fn add(&mut self, job: &v1::Job, mut point: v1::Point) {
         let id = Target { job: job.id, point: job.is_sweep.then_some(point.number) };
-        let attempt = point.attempts.pop().filter(|attempt| attempt.state == point.state).map(Box::new);
-        let mut row = Row {
+        let mut attempt = point.attempts.pop().filter(|attempt| attempt.state == point.state).map(Box::new);
+        let take =
+            |attempt: &mut v1::Attempt| (std::mem::take(&mut attempt.metrics), std::mem::take(&mut attempt.warnings));
+        let (metrics, warnings) = attempt.as_deref_mut().map(take).unwrap_or_default();
+        let mut params = Vec::with_capacity(point.params.len());
+        for param in std::mem::take(&mut point.params) {
+            let column = self.params.insert_full(param.name).0;
+            params.resize(params.len().max(column + 1), None);
+            params[column] = Some(self.texts.share(&param.value));
+        }
+        self.rows.push(Row {
             id,
             repeat: Some(point.repeat),
             state: point.state(),
             reason: point.reason.into(),
-            params: Vec::new(),
-            metrics: Vec::new(),
+            params,
+            metrics: metrics
+                .into_iter()
+                .map(|metric| (self.metrics.insert_full(metric.name).0, metric.value))
+                .collect(),
+            warnings: warnings.iter().map(|warning| self.texts.share(warning)).collect(),
             attempt,
-        };
-        for param in point.params {
-            set(&mut row.params, self.params.insert_full(param.name).0, Some(param.value.into()));
-        }
-        for metric in row.attempt.as_mut().map(|attempt| std::mem::take(&mut attempt.metrics)).unwrap_or_default() {
-            set(&mut row.metrics, self.metrics.insert_full(metric.name).0, metric.value);
-        }
-        self.rows.push(row);
+        });
     }
 
     /// Parameters, then the jobs' own metrics, then Berth's.
@@ -228,39 +241,5 @@ impl Results {
             .chain(FACTS.map(Column::Fact))
             .map(|column| (self.name(column), column))
             .collect()
-    }
-
-    /// `values` are the parameters and metrics to include.
-    pub fn row_json(&self, row: &Row, values: &[Column]) -> Value {
-        let (mut params, mut metrics) = (Map::new(), Map::new());
-        for column in values {
-            match (*column, row.cell(*column)) {
-                (Column::Param(column), Cell::Text(value)) => params.insert(self.params[column].clone(), value.into()),
-                (Column::Metric(column), cell) => metrics.insert(self.metrics[column].clone(), cell.to_json()),
-                _ => None,
-            };
-        }
-        let fact = |name| row.cell(Column::Fact(name)).to_json();
-        json!({
-            "id": fact("id"),
-            "job": fact("job"),
-            "point": fact("point"),
-            "repeat": fact("repeat"),
-            "started_at": fact("started_at"),
-            "state": fact("state"),
-            "reason": fact("reason"),
-            "node": fact("node"),
-            "gpu_model": fact("gpu_model"),
-            "gpu_ids": row.attempt.as_ref().map_or(&[][..], |attempt| &attempt.gpu_ids),
-            "warnings": row.warnings(),
-            "params": params,
-            "metrics": metrics,
-            "driver": fact("driver"),
-            "power_limit_w": fact("power_limit_w"),
-            "peak_temperature_c": fact("peak_temperature_c"),
-            "mean_clock_mhz": fact("mean_clock_mhz"),
-            "git_commit": fact("git_commit"),
-            "reused_from": fact("reused_from"),
-        })
     }
 }

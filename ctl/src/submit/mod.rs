@@ -22,8 +22,8 @@ use berth_spec::{Diagnostic, Draft, MAX_FILE_BYTES, Plan, Submission};
 use serde_json::json;
 use std::path::Path;
 
-/// Leaves room in a message for the job file and the environment.
-const MAX_JOB_BYTES: usize = berth_proto::MAX_MESSAGE_BYTES - (8 << 20);
+/// A message has room for the job file and the environment too.
+const _: () = assert!(berth_spec::MAX_JOB_BYTES + (8 << 20) <= berth_proto::MAX_MESSAGE_BYTES);
 const UPLOADS_AGAIN: usize = 3;
 
 fn read_job_file(path: &Path) -> Result<String> {
@@ -76,32 +76,30 @@ async fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
     draft.resolve_dependencies(resolve).await?;
     let submission = draft.finish(&ThisMachine).map_err(|error| mistake(&draft.sources, &error))?;
     submission.warnings.iter().for_each(|warning| note(draft.sources.warning(warning)));
-    if submission.json.len() > MAX_JOB_BYTES {
-        return Err(misuse("with the values read from files, the job is larger than the limit of 56 MiB: split it"));
-    }
     Ok((draft, submission))
 }
 
 pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, Plan)> {
     let span = SubmitSpan::begin();
-    let (draft, Submission { json, plan, .. }) = prepare(flags).await?;
+    let (draft, submission) = prepare(flags).await?;
+    let plan = &submission.plan;
     let job_file = draft.sources.as_written();
-    let secrets =
-        environment::secrets(&plan.spec, &[&json, &job_file]).map_err(|error| mistake(&draft.sources, &error))?;
+    let secrets = environment::secrets(&plan.spec, &[&submission.json(), &job_file])
+        .map_err(|error| mistake(&draft.sources, &error))?;
     let workdir = plan.point(1)?.workdir.filter(|_| !plan.spec.workdir_varies()).unwrap_or(".".to_owned());
     plan.spec.run.iter().filter_map(|run| scripts::warning(run, workdir.as_ref())).for_each(note);
     let snapshot = plan.spec.sync.then(|| snapshot::Snapshot::take(&std::path::absolute(&workdir)?)).transpose()?;
     let mut environment = environment::capture(&plan.spec, secrets)?;
-    environment.links = links::to_metric_files(&plan, &environment::directory()?)?;
+    environment.links = links::to_metric_files(plan, &environment::directory()?)?;
     if plan.spec.sync || flags.reuse.is_some() {
-        environment.git_commits = commits::by_workdir(&plan).await?;
+        environment.git_commits = commits::by_workdir(plan).await?;
     }
     let mut request = v1::SubmitRequest {
         snapshot_sha256: snapshot.as_ref().map(|snapshot| snapshot.sha256.clone()).unwrap_or_default(),
         interactive,
         traceparent: span.traceparent(),
         key: berth_proto::random_id()?,
-        job_json: json,
+        job_json: String::new(),
         job_file,
         environment: Some(environment),
         user: environment::user_name(),
@@ -118,13 +116,14 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
     // Only a controller that is certain of it says that a job wasn't made.
     let mut is_in_doubt = false;
     let submit = async |mut api: crate::client::Api| {
-        let mut answer = api.submit(request.clone()).await;
+        let whole = || v1::SubmitRequest { job_json: submission.json(), ..request.clone() };
+        let mut answer = api.submit(whole()).await;
         // A removal of other jobs may have just taken the synced directory.
         for _ in 0..UPLOADS_AGAIN {
             let is_missing = answer.as_ref().is_err_and(|status| status.code() == tonic::Code::FailedPrecondition);
             let Some(snapshot) = snapshot.as_ref().filter(|_| is_missing) else { break };
             snapshot.upload(&client).await?;
-            answer = api.submit(request.clone()).await;
+            answer = api.submit(whole()).await;
         }
         is_in_doubt |= answer.as_ref().is_err_and(crate::client::leaves_doubt);
         Ok(answer?.into_inner())
@@ -156,7 +155,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
             if response.why_none_reused.is_empty() { String::new() } else { format!(": {}", response.why_none_reused) };
         note(format!("reused {} of {} from job {old}{why}", response.reused_points, plural(plan.total(), "point")));
     }
-    Ok((client, Target { job: response.job, point: None }, plan))
+    Ok((client, Target { job: response.job, point: None }, submission.plan))
 }
 
 pub async fn submit(flags: Flags) -> Result<u8> {

@@ -2,6 +2,8 @@
 
 mod endpoint;
 mod otlp;
+mod sender;
+mod split;
 mod submit_span;
 
 pub use endpoint::Readiness;

@@ -65,20 +65,41 @@ impl Expr {
         Ok(())
     }
 
+    /// From left to right.
+    fn terms(&self) -> impl Iterator<Item = &Term> {
+        let mut pending = vec![&self.root];
+        std::iter::from_fn(move || {
+            let term = pending.pop()?;
+            match term {
+                Term::Constant(_) | Term::Name(_) => {}
+                Term::Not(inner) => pending.push(inner),
+                Term::Binary(_, left, right) => pending.extend([&**right, &**left]),
+                Term::Call(_, arguments) => pending.extend(arguments.iter().rev()),
+            }
+            Some(term)
+        })
+    }
+
     pub fn names(&self) -> Vec<&str> {
         let mut names = Vec::new();
-        let mut terms = vec![&self.root];
-        while let Some(term) = terms.pop() {
-            match term {
-                Term::Constant(_) => {}
-                Term::Name(name) if names.contains(&name.as_str()) => {}
-                Term::Name(name) => names.push(name.as_str()),
-                Term::Not(inner) => terms.push(inner),
-                Term::Binary(_, left, right) => terms.extend([&**right, &**left]),
-                Term::Call(_, arguments) => terms.extend(arguments.iter().rev()),
+        for term in self.terms() {
+            if let Term::Name(name) = term
+                && !names.contains(&name.as_str())
+            {
+                names.push(name.as_str());
             }
         }
         names
+    }
+
+    /// The most bytes that its value can have, given the most that each name has.
+    pub(crate) fn longest(&self, of_name: &impl Fn(&str) -> usize) -> usize {
+        self.root.longest(of_name)
+    }
+
+    /// The same for each term but the operators.
+    pub(crate) fn term_lengths(&self, of_name: &impl Fn(&str) -> usize) -> impl Iterator<Item = usize> {
+        self.terms().filter(|term| !matches!(term, Term::Binary(..))).map(|term| term.longest(of_name))
     }
 
     /// Refuses a name that isn't among `known`.
@@ -102,6 +123,16 @@ impl Expr {
 }
 
 impl Term {
+    fn longest(&self, of_name: &impl Fn(&str) -> usize) -> usize {
+        /// A decimal with its sign and its point.
+        const NUMBER_BYTES: usize = 31;
+        match self {
+            Term::Constant(value) => value.spelled().map_or(0, |text| text.len()),
+            Term::Name(name) => of_name(name),
+            _ => NUMBER_BYTES,
+        }
+    }
+
     fn eval(&self, lookup: &impl Fn(&str) -> Value) -> Evaluated {
         match self {
             Term::Constant(value) => Ok(value.clone()),

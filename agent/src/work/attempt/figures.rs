@@ -8,17 +8,17 @@ use crate::work::environment::Setting;
 use crate::work::metric_files::{self, Findings, Search, SharedFile, Wanted};
 use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1::{self, metric_source};
-use berth_spec::{BUILT_IN_METRICS, MEASURED_S, MetricRegex, MetricScanner, Span};
+use berth_spec::{BUILT_IN_METRICS, MAX_PATH_BYTES, MEASURED_S, MetricRegex, MetricScanner};
 
 impl Attempt<'_> {
     /// Follows the log for the metrics that are regexes, and keeps the heartbeat's copy of them fresh.
     pub(super) async fn scan(&self, run: &Task) -> MetricScanner {
-        let regex = |source: &v1::MetricSource| match &source.kind {
-            Some(metric_source::Kind::Regex(pattern)) => MetricRegex::new(&source.name, pattern, Span::default()).ok(),
+        let patterns = self.start.metrics.iter().filter_map(|source| match &source.kind {
+            Some(metric_source::Kind::Regex(pattern)) => Some((source.name.as_str(), pattern.as_str())),
             _ => None,
-        };
-        let (mut scanner, mut log) =
-            (MetricScanner::new(self.start.metrics.iter().filter_map(regex)), LogReader::new(run, 0));
+        });
+        let regexes = MetricRegex::compile_all(patterns).inspect_err(|error| tracing::warn!("{error}"));
+        let (mut scanner, mut log) = (MetricScanner::new(regexes.unwrap_or_default()), LogReader::new(run, 0));
         while !scanner.is_empty()
             && let Ok(Some(output)) = log.next().await
         {
@@ -43,6 +43,9 @@ impl Attempt<'_> {
         for v1::MetricSource { name, kind } in &self.start.metrics {
             let Some(metric_source::Kind::File(file)) = kind else { continue };
             match (setting.expand_with(&file.glob, glob::Pattern::escape), setting.expand(&file.key)) {
+                (Ok(glob), Ok(key)) if glob.len().max(key.len()) > MAX_PATH_BYTES => {
+                    failed.push(without_value(name, "its `file` or `key` expands past the limit of 4 KiB"))
+                }
                 (Ok(glob), Ok(key)) => wanted.push(Wanted {
                     outside: setting.pattern_on_the_node(&glob),
                     source: Source { name: name.clone(), glob, key },

@@ -34,7 +34,8 @@ impl Attempt<'_> {
     pub(super) async fn list_metric_files(&mut self, setting: &Setting) {
         let (search, _) = self.file_search(setting);
         if self.outset.files.is_none() && !search.wanted.is_empty() {
-            self.outset.files = Errand::ListMetricFiles.ask_about(&search, setting.account.clone()).await.ok();
+            self.outset.files =
+                Errand::ListMetricFiles.ask_about(&search, setting.account.clone()).await.ok().flatten();
             let _ = write_json(&self.outset_file(), &self.outset);
         }
     }

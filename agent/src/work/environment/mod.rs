@@ -14,7 +14,7 @@ use crate::supervisor::{Launch, TOKENS, Task};
 use berth_proto::trace;
 use berth_proto::v1::{self, attempt_ended::Outcome};
 use berth_spec::units::joined;
-use berth_spec::{Template, claim, is_set_by_berth};
+use berth_spec::{MAX_POINT_BYTES, Template, claim, is_set_by_berth};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -186,8 +186,13 @@ impl Setting {
             .chain((2..).map(|n| format!("BERTH_PORT_{n}")));
         variables.extend(port_names.zip(&self.ports).map(|(name, port)| (name.into(), port.to_string().into())));
 
+        let mut room = MAX_POINT_BYTES;
         for v1::Pair { name, value } in self.work.env.iter().filter(|entry| !is_set_by_berth(&entry.name)) {
-            let value = expand(&variables, value, str::to_owned);
+            let value = expand(&variables, value, str::to_owned).and_then(|value| {
+                let too_much = "the entries expand past the limit of 1 MiB: keep long text in a file";
+                room = room.checked_sub(value.len()).ok_or(too_much)?;
+                Ok(value)
+            });
             let value = value.map_err(|cause| Failure::new(Outcome::Failed, format!("in `env`, `{name}`: {cause}")))?;
             variables.insert(name.into(), value.into());
         }
