@@ -17,7 +17,7 @@ exec unshare --mount --cgroup --pid --fork --kill-child --mount-proc sh -ec '
 "#;
 
 #[test]
-fn under_systemd_a_job_outlives_restarts_of_both_units() {
+fn under_systemd_both_units_outlast_failed_starts_and_a_job_outlives_their_restarts() {
     let has_systemd = has("systemd", std::path::Path::new("/lib/systemd/systemd").exists());
     if !has_systemd || !may("make namespaces", Command::new("unshare").args(["--mount", "--cgroup", "true"])) {
         return;
@@ -37,7 +37,7 @@ fn under_systemd_a_job_outlives_restarts_of_both_units() {
     shell.ok(&format!(
         "set -e; cd ..; mkdir -m 700 run; mkdir -p etc/berth units; cp {}/deploy/systemd/* units
         sed -i '/^User=/d; /^ProtectSystem=/d; /^LimitMEMLOCK=/d' units/*.service; for name in empty basic; do echo [Unit] > units/$name.target; done
-        echo BERTH_LISTEN={address} > etc/berth/controller.env
+        echo BERTH_LISTEN=wrong > etc/berth/controller.env
         printf '%s\\n' BERTH_CONTROLLER={address} BERTH_NAME=a BERTH_SIMULATE_GPUS=1 > etc/berth/agent.env",
         repository().display()
     ));
@@ -55,7 +55,17 @@ fn under_systemd_a_job_outlives_restarts_of_both_units() {
         )),
         ""
     );
+    // Neither can start yet. By default, systemd would give up after the fifth try.
     shell.ok("inside systemctl --user start berth-controller berth-agent");
+    for unit in ["berth-controller", "berth-agent"] {
+        let property = |name: &str| shell.ok(&format!("inside systemctl --user show --value -p {name} {unit}"));
+        assert_has(property("After"), "remote-fs.target");
+        assert_eq!(property("StartLimitIntervalUSec"), "0");
+    }
+    wait_until("the controller has been started seven times", || {
+        shell.ok("inside systemctl --user show --value -p NRestarts berth-controller").parse::<u32>().unwrap() >= 6
+    });
+    shell.ok(&format!("echo BERTH_LISTEN={address} > ../etc/berth/controller.env"));
     wait_until("the token is written", || shell.state("etc/berth/admin.token").exists());
     shell.export("BERTH_TOKEN", shell.ok("cat ../etc/berth/admin.token"));
     shell.await_node("a", "ready");
