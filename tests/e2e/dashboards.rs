@@ -3,6 +3,7 @@
 use crate::assert_has;
 use berth_tests::{Cluster, Etcd, FakeNvml, Shell, free_address, installed, repository, wait_until};
 use rustix::process::Signal;
+use serde_json::{Value, json};
 
 fn shell() -> Option<Shell> {
     let mut shell = Shell::default();
@@ -23,6 +24,45 @@ fn the_files_follow_their_schemas() {
         assert_has(&mistakes, mistake);
     }
     shell.ok("cp $REPOSITORY/{helm/alerts.yaml,deploy/compose/prometheus.yaml} . && $TOOLS/promtool check config prometheus.yaml");
+}
+
+/// Over the last 100 minutes.
+fn query_of(dashboard: &str, title: &str) -> String {
+    let file = std::fs::read(repository().join(format!("helm/dashboards/{dashboard}.json"))).unwrap();
+    let board: Value = serde_json::from_slice(&file).unwrap();
+    let panel = board["panels"].as_array().unwrap().iter().find(|panel| panel["title"] == title).unwrap();
+    let variables = [("$__range", "100m"), ("$node", "a"), ("$user", ".*"), ("$name", ".*")];
+    let query = panel["targets"][0]["expr"].as_str().unwrap().to_owned();
+    variables.iter().fold(query, |query, (name, value)| query.replace(name, value))
+}
+
+#[test]
+fn totals_count_once_when_leadership_goes_away_and_comes_back() {
+    let Some(shell) = shell() else { return };
+    // One kWh and one GPU-hour, in 100 minutes. A leads for 20 of them, B for 60, and A again.
+    let (mut series, mut checks) = (Vec::new(), Vec::new());
+    for (dashboard, title, metric, labels, per_minute) in [
+        ("node", "Energy", "hw_energy_joules_total", r#"berth_node="a", berth_gpu_index="0", hw_id="x""#, 36_000),
+        ("jobs", "Energy by user", "berth_user_energy_joules_total", r#"berth_user="ann""#, 36_000),
+        ("jobs", "Energy by job", "berth_job_energy_joules_total", r#"berth_user="ann", berth_job_name="j""#, 36_000),
+        ("jobs", "GPU-hours by job", "berth_job_gpu_time_seconds_total", r#"berth_user="ann", berth_job_name="j""#, 36),
+    ] {
+        // A job's figures are each controller's own, and the others are the cluster's.
+        let (b_from, a_again_from) = if metric.starts_with("berth_job") { (0, 20) } else { (20, 80) };
+        let term = |from: u32, minutes: u32| format!("{}+{per_minute}x{minutes}", from * per_minute);
+        for (instance, values) in [
+            ("A", format!("{} stale _x58 {}", term(0, 20), term(a_again_from, 20))),
+            ("B", format!("_x20 {} stale", term(b_from, 60))),
+        ] {
+            let name = format!(r#"{metric}{{{labels}, instance="{instance}", pod="{instance}"}}"#);
+            series.push(json!({"series": name, "values": values}));
+        }
+        let expr = format!("round(sum({}), 0.05)", query_of(dashboard, title));
+        checks.push(json!({"expr": expr, "eval_time": "100m", "exp_samples": [{"labels": "{}", "value": 1}]}));
+    }
+    let test = json!({"tests": [{"interval": "1m", "input_series": series, "promql_expr_test": checks}]});
+    shell.write("test.json", &test.to_string());
+    shell.ok("$TOOLS/promtool test rules test.json");
 }
 
 #[test]

@@ -34,7 +34,8 @@ for file in sorted(chart.glob("dashboards/*.json")):
     board, chosen = json.loads(file.read_text()), {"__rate_interval": "10m", "__range": "10m"}
 
     def fill(text, chosen=chosen):
-        return re.sub(r"\$(\w+)", lambda name: chosen[name[1]], text)
+        # The test's samples span seconds, so a subquery's steps must be shorter too.
+        return re.sub(r"\$(\w+)", lambda name: chosen[name[1]], text).replace(":1m]", ":1s]")
 
     for variable in board["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", fill(variable["query"])).groups()
