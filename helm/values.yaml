@@ -23,11 +23,24 @@ controller:
     existingClaim: ""
   # Delete logs and outputs after this long, such as 30d. Default: never.
   retain: ""
+  # Whether /metrics, which asks for no token, has jobs' own metrics. Default: only while the cluster has no users.
+  exportJobMetrics: null
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 2Gi}
   # Further variables, as in a container's `env`. Every flag has one.
   env: []
+  # For further files, such as a private CA that SSL_CERT_FILE in `env` names.
+  volumes: []
+  volumeMounts: []
+  serviceAccount:
+    # Such as the cloud role that may use the bucket. No job runs under this account.
+    annotations: {}
+  podAnnotations: {}
+  podLabels: {}
+  # Default: that of jobs if it is above 0, so that no job preempts Berth itself.
+  priorityClassName: ""
+  # These two are also for the bundled etcd and the hooks.
   nodeSelector: {}
   tolerations: []
 
@@ -36,22 +49,30 @@ service:
   port: 7070
   # For NodePort. Default: any.
   nodePort: 0
+  # Berth has its own TLS, which a mesh or a balancer must pass through.
+  appProtocol: tls
   annotations: {}
 
 etcd:
   # Runs an etcd for Berth alone, which admits only its controllers.
   bundled: false
-  image: quay.io/coreos/etcd:v3.5.23
+  # Default: quay.io/coreos/etcd:v3.5.33.
+  image: ""
   replicas: 3
   size: 8Gi
   storageClass: ""
   resources:
     requests: {cpu: 100m, memory: 256Mi}
+  podAnnotations: {}
+  podLabels: {}
+  # Default: the controllers'.
+  priorityClassName: ""
   # Or the URLs of your own.
   endpoints: []
   prefix: /berth
   # Compacting drops the history of all of that etcd's users.
-  compact: true
+  # Default: true for the bundled one. For your own, only if Berth can see that it has no other user.
+  compact: null
   # For your own: a Secret with ca.crt, tls.crt and tls.key; and one with username and password.
   tlsSecret: ""
   authSecret: ""
@@ -82,6 +103,14 @@ agent:
   resources:
     requests: {cpu: 20m, memory: 64Mi}
   env: []
+  # As for the controller.
+  volumes: []
+  volumeMounts: []
+  serviceAccount:
+    annotations: {}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
   # Which nodes are Berth's. The agents' tolerations are the jobs' too.
   nodeSelector: {}
   tolerations:
@@ -102,6 +131,15 @@ jobs:
   groups: []
   priorityClassName: ""
   annotations: {}
+  labels: {}
+  serviceAccount:
+    # A cloud role that is given here is every user's.
+    annotations: {}
+
+# The Pods that make the keys, cancel jobs before an uninstall, and run `helm test`.
+hooks:
+  podAnnotations: {}
+  podLabels: {}
 
 telemetry:
   # An OTLP collector, such as http://collector.monitoring:4318. Jobs are told of it too.

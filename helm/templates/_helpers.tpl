@@ -1,3 +1,5 @@
+{{/* `helm upgrade --reuse-values` keeps an earlier chart's defaults, so a value that it lacked may be missing. */}}
+
 {{/* Short enough to leave room for a job's id, point and task in a Pod's name. */}}
 {{- define "berth.name" -}}
 {{- $name := contains "berth" .Release.Name | ternary .Release.Name (printf "%s-berth" .Release.Name) -}}
@@ -44,6 +46,65 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 
 {{- define "berth.usesEtcd" -}}
 {{ if or .Values.etcd.bundled .Values.etcd.endpoints }}yes{{ end }}
+{{- end }}
+
+{{/* Such an upgrade also passes off this image and `etcd.compact: true`, which were defaults, as the admin's choice. */}}
+{{- define "berth.hasStaleEtcdDefaults" -}}
+{{ if eq .Values.etcd.image "quay.io/coreos/etcd:v3.5.23" }}yes{{ end }}
+{{- end }}
+
+{{- define "berth.etcdImage" -}}
+{{ include "berth.hasStaleEtcdDefaults" . | empty | ternary .Values.etcd.image "" | default "quay.io/coreos/etcd:v3.5.33" }}
+{{- end }}
+
+{{/* Empty if the controller is to decide. */}}
+{{- define "berth.etcdCompact" -}}
+{{- $given := .Values.etcd.compact }}
+{{- if and (kindIs "bool" $given) (not (and $given (include "berth.hasStaleEtcdDefaults" .))) }}{{ $given }}
+{{- else if .Values.etcd.bundled }}true
+{{- end }}
+{{- end }}
+
+{{/* Takes a list: the root, the component, and its values. */}}
+{{- define "berth.serviceAccount" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "berth.name" (first .) }}-{{ index . 1 }}
+  labels: {{- include "berth.labels" (initial .) | nindent 4 }}
+  annotations: {{- include "berth.texts" ((last .).serviceAccount).annotations | indent 4 }}
+{{- end }}
+
+{{/* Takes a list: the chart's own labels, which win, and the component's values. */}}
+{{- define "berth.podMetadata" -}}
+labels: {{- include "berth.texts" (merge (first . | fromYaml) ((last .).podLabels | default dict)) | indent 2 }}
+annotations: {{- include "berth.texts" (last .).podAnnotations | indent 2 }}
+{{- end }}
+
+{{/* A sidecar would keep a hook from ending, and an init container from the network. */}}
+{{- define "berth.noSidecar" -}}
+sidecar.istio.io/inject: "false"
+{{- end }}
+
+{{- define "berth.hookMetadata" -}}
+{{ include "berth.podMetadata" (list (include "berth.noSidecar" .) (.Values.hooks | default dict)) }}
+{{- end }}
+
+{{/* Takes a list: the root, and a daemon's own class. Without one it ranks with the jobs, which could else preempt it. */}}
+{{- define "berth.priority" -}}
+{{- $class := last . }}
+{{- $ofJobs := (first .).Values.jobs.priorityClassName }}
+{{- if and (not $class) $ofJobs }}
+{{- if gt (int (lookup "scheduling.k8s.io/v1" "PriorityClass" "" $ofJobs).value) 0 }}{{ $class = $ofJobs }}{{ end }}
+{{- end }}
+{{- with $class }}priorityClassName: {{ quote . }}{{ end }}
+{{- end }}
+
+{{/* Gives a list's items, to follow the chart's own. */}}
+{{- define "berth.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* Service links would set BERTH_PORT. */}}
@@ -109,9 +170,7 @@ runtimeClassName: {{ .Values.agent.runtimeClassName | quote }}
 {{- if not (contains "OTEL_METRIC_EXPORT_INTERVAL" (toJson $given)) }}
 - {name: OTEL_METRIC_EXPORT_INTERVAL, value: "15000"}
 {{- end }}
-{{- range $given }}
-- {{ toJson . }}
-{{- end }}
+{{- include "berth.items" $given }}
 {{- end }}
 
 {{/* A container that runs `ctl` as the admin. */}}

@@ -1,10 +1,6 @@
 {{- $name := printf "%s-agent" (include "berth.name" .) }}
 {{- $labels := include "berth.labels" (list . "agent") }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  labels: {{- $labels | nindent 4 }}
+{{ include "berth.serviceAccount" (list . "agent" .Values.agent) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -12,7 +8,7 @@ metadata:
   name: {{ $name }}
   labels: {{- $labels | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [create, get, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, get, delete, deletecollection]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - apiGroups: [""]
     resources: [podtemplates]
@@ -28,7 +24,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
 ---
-# To see whether its node is cordoned, and what the device plugin offers there.
+# To see whether its node is cordoned or tainted, and what the device plugin offers there.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -12,11 +12,11 @@ spec:
   selector:
     matchLabels: {{- include "berth.selector" $component | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "berth.labels" $component | nindent 8 }}
+    metadata: {{- include "berth.podMetadata" (list (include "berth.labels" $component) .Values.agent) | nindent 6 }}
     spec:
       {{- include "berth.pod" . | nindent 6 }}
       {{- include "berth.gpuRuntime" . | nindent 6 }}
+      {{- include "berth.priority" (list . .Values.agent.priorityClassName) | nindent 6 }}
       serviceAccountName: {{ $name }}-agent
       # To tell jobs' processes from strangers' and see them end, and to reach jobs' ports.
       hostPID: true
@@ -70,6 +70,7 @@ spec:
             - {name: scratch, mountPath: {{ quote .Values.agent.scratchDir }}}
             - {name: locks, mountPath: /node/dev, readOnly: true}
             - {name: keys, mountPath: /keys, readOnly: true}
+            {{- include "berth.items" .Values.agent.volumeMounts | indent 12 }}
       volumes:
         - {name: data, hostPath: {path: {{ quote $dataDir }}, type: DirectoryOrCreate}}
         - {name: scratch, hostPath: {path: {{ quote .Values.agent.scratchDir }}, type: DirectoryOrCreate}}
@@ -79,3 +80,4 @@ spec:
             secretName: {{ include "berth.secret" . }}
             defaultMode: 256 # 0400
             items: [{key: join.token, path: join.token}]
+        {{- include "berth.items" .Values.agent.volumes | indent 8 }}

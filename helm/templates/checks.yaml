@@ -16,11 +16,13 @@
 {{- if contains ":" (base .Values.image.repository) }}
   {{- fail "image.repository ends in a tag: put that in image.tag" }}
 {{- end }}
-{{- $volumes := list }}
-{{- range .Values.jobs.volumes }}{{ $volumes = append $volumes .name }}{{ end }}
-{{- range .Values.jobs.volumeMounts }}
-  {{- if not (has .name $volumes) }}
-    {{- fail (printf "jobs.volumeMounts names the volume `%v`, which isn't in jobs.volumes: add it there" .name) }}
+{{- range $part, $values := pick .Values "agent" "controller" "jobs" }}
+  {{- $volumes := list }}
+  {{- range $values.volumes }}{{ $volumes = append $volumes .name }}{{ end }}
+  {{- range $values.volumeMounts }}
+    {{- if not (has .name $volumes) }}
+      {{- fail (printf "%s.volumeMounts names the volume `%v`, which isn't in %s.volumes: add it there" $part .name $part) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- if and (or .Values.serviceMonitor.enabled .Values.prometheusRule.enabled) (lookup "v1" "Namespace" "" "default") (not (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1")) }}

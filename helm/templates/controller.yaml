@@ -2,6 +2,8 @@
 {{- $component := list . "controller" }}
 {{- $usesEtcd := include "berth.usesEtcd" . }}
 {{- $etcdTls := .Values.etcd.bundled | ternary (printf "%s-etcd" $name) .Values.etcd.tlsSecret }}
+{{ include "berth.serviceAccount" (list . "controller" .Values.controller) }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,11 +18,12 @@ spec:
   selector:
     matchLabels: {{- include "berth.selector" $component | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "berth.labels" $component | nindent 8 }}
+    metadata: {{- include "berth.podMetadata" (list (include "berth.labels" $component) .Values.controller) | nindent 6 }}
     spec:
       {{- include "berth.unprivilegedPod" . | nindent 6 }}
       {{- include "berth.spread" $component | nindent 6 }}
+      {{- include "berth.priority" (list . .Values.controller.priorityClassName) | nindent 6 }}
+      serviceAccountName: {{ $name }}-controller
       automountServiceAccountToken: false
       containers:
         - name: controller
@@ -37,6 +40,9 @@ spec:
             {{- with .Values.controller.retain }}
             - {name: BERTH_RETAIN, value: {{ quote . }}}
             {{- end }}
+            {{- if kindIs "bool" .Values.controller.exportJobMetrics }}
+            - {name: BERTH_EXPORT_JOB_METRICS, value: {{ quote .Values.controller.exportJobMetrics }}}
+            {{- end }}
             {{- if or .Values.objectStore.url .Values.objectStore.existingClaim }}
             - {name: BERTH_OBJECT_STORE, value: {{ .Values.objectStore.url | default "/objects/berth" | quote }}}
             {{- end }}
@@ -49,7 +55,9 @@ spec:
             {{- end }}
             - {name: BERTH_ETCD, value: {{ join "," $endpoints | quote }}}
             - {name: BERTH_ETCD_PREFIX, value: {{ .Values.etcd.prefix | quote }}}
-            - {name: BERTH_ETCD_COMPACT, value: {{ .Values.etcd.compact | quote }}}
+            {{- with include "berth.etcdCompact" . }}
+            - {name: BERTH_ETCD_COMPACT, value: {{ quote . }}}
+            {{- end }}
             {{- end }}
             {{- if $etcdTls }}
             - {name: BERTH_ETCD_CACERT, value: /etcd/ca.crt}
@@ -80,6 +88,7 @@ spec:
             {{- if $etcdTls }}
             - {name: etcd, mountPath: /etcd, readOnly: true}
             {{- end }}
+            {{- include "berth.items" .Values.controller.volumeMounts | indent 12 }}
       volumes:
         - name: data
           {{- if $usesEtcd }}
@@ -98,6 +107,7 @@ spec:
         {{- with $etcdTls }}
         - {name: etcd, secret: {secretName: {{ quote . }}, defaultMode: 288}}
         {{- end }}
+        {{- include "berth.items" .Values.controller.volumes | indent 8 }}
 ---
 apiVersion: v1
 kind: Service
@@ -112,6 +122,9 @@ spec:
     - name: grpc
       port: {{ .Values.service.port }}
       targetPort: grpc
+      {{- with dig "appProtocol" "tls" .Values.service }}
+      appProtocol: {{ quote . }}
+      {{- end }}
       {{- if and .Values.service.nodePort (ne .Values.service.type "ClusterIP") }}
       nodePort: {{ .Values.service.nodePort }}
       {{- end }}
@@ -127,7 +140,7 @@ spec:
   publishNotReadyAddresses: true
   selector: {{- include "berth.selector" $component | nindent 4 }}
   ports:
-    - {name: metrics, port: 9470, targetPort: metrics}
+    - {name: metrics, port: 9470, targetPort: metrics, appProtocol: http}
 ---
 # It lets a single controller go, since jobs outlive it.
 apiVersion: policy/v1

@@ -40,8 +40,8 @@ spec:
   publishNotReadyAddresses: true
   selector: {{- include "berth.selector" $component | nindent 4 }}
   ports:
-    - {name: client, port: 2379}
-    - {name: peer, port: 2380}
+    - {name: client, port: 2379, appProtocol: tls}
+    - {name: peer, port: 2380, appProtocol: tls}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -57,41 +57,58 @@ spec:
   selector:
     matchLabels: {{- include "berth.selector" $component | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "berth.selector" $component | nindent 8 }}
+    {{- $labels := list (include "berth.selector" $component) (include "berth.noSidecar" .) | join "\n" }}
+    metadata: {{- include "berth.podMetadata" (list $labels .Values.etcd) | nindent 6 }}
     spec:
       {{- include "berth.unprivilegedPod" . | nindent 6 }}
       {{- include "berth.spread" $component | nindent 6 }}
+      {{- include "berth.priority" (list . (.Values.etcd.priorityClassName | default .Values.controller.priorityClassName)) | nindent 6 }}
       automountServiceAccountToken: false
-      containers:
-        - name: etcd
-          image: {{ quote .Values.etcd.image }}
-          imagePullPolicy: IfNotPresent
+      initContainers:
+        # It finds out whether this member starts a new cluster, or must rejoin one after the loss of its volume.
+        - name: join
+          {{- include "berth.image" . | nindent 10 }}
           {{- include "berth.unprivileged" . | nindent 10 }}
           env:
             - {name: MEMBER, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           command:
-            - etcd
-            - --name=$(MEMBER)
-            - --data-dir=/data/etcd
-            - --listen-client-urls=https://0.0.0.0:2379
-            - --listen-peer-urls=https://0.0.0.0:2380
-            - --listen-metrics-urls=http://0.0.0.0:2381
-            - --advertise-client-urls=https://$(MEMBER).{{ $domain }}:2379
-            - --initial-advertise-peer-urls=https://$(MEMBER).{{ $domain }}:2380
-            - --initial-cluster={{ join "," $peers }}
-            {{- range list "" "peer-" }}
-            - --{{ . }}client-cert-auth
-            - --{{ . }}trusted-ca-file=/tls/ca.crt
-            - --{{ . }}cert-file=/tls/tls.crt
-            - --{{ . }}key-file=/tls/tls.key
-            {{- end }}
+            - ctl
+            - hook
+            - join-etcd
+            - /config/etcd.json
+            - |
+              {{- $tls := dict "client-cert-auth" true "trusted-ca-file" "/tls/ca.crt" "cert-file" "/tls/tls.crt" "key-file" "/tls/tls.key" }}
+              {
+                "name": "$(MEMBER)",
+                "data-dir": "/data/etcd",
+                "listen-client-urls": "https://0.0.0.0:2379",
+                "listen-peer-urls": "https://0.0.0.0:2380",
+                "listen-metrics-urls": "http://0.0.0.0:2381",
+                "advertise-client-urls": "https://$(MEMBER).{{ $domain }}:2379",
+                "initial-advertise-peer-urls": "https://$(MEMBER).{{ $domain }}:2380",
+                "initial-cluster": {{ join "," $peers | quote }},
+                "client-transport-security": {{ toJson $tls }},
+                "peer-transport-security": {{ toJson $tls }}
+              }
+          resources: {{ toJson .Values.etcd.resources }}
+          volumeMounts:
+            - {name: data, mountPath: /data, readOnly: true}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: config, mountPath: /config}
+      containers:
+        - name: etcd
+          image: {{ include "berth.etcdImage" . | quote }}
+          imagePullPolicy: IfNotPresent
+          {{- include "berth.unprivileged" . | nindent 10 }}
+          command: [etcd, --config-file=/config/etcd.json]
           readinessProbe: {httpGet: {path: /health, port: 2381}, periodSeconds: 2, timeoutSeconds: 5}
           resources: {{ toJson .Values.etcd.resources }}
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: config, mountPath: /config, readOnly: true}
       volumes:
+        - {name: config, emptyDir: {}}
         - {name: tls, secret: {secretName: {{ $name }}, defaultMode: 288}}
   volumeClaimTemplates:
     - metadata: {name: data}

@@ -13,6 +13,7 @@ metadata:
 spec:
   backoffLimit: 2
   template:
+    metadata: {{- include "berth.hookMetadata" . | nindent 6 }}
     spec:
       {{- include "berth.unprivilegedPod" . | nindent 6 }}
       serviceAccountName: {{ $name }}-keys
@@ -62,6 +63,7 @@ metadata:
 spec:
   backoffLimit: 2
   template:
+    metadata: {{- include "berth.hookMetadata" . | nindent 6 }}
     spec:
       {{- include "berth.unprivilegedPod" . | nindent 6 }}
       automountServiceAccountToken: false

@@ -1,5 +1,7 @@
 {{- $name := include "berth.name" . }}
 {{- $jobs := .Values.jobs }}
+{{ include "berth.serviceAccount" (list . "job" $jobs) }}
+---
 # The agent reads this for each task, and adds its image, GPUs, limits, account and directories.
 apiVersion: v1
 kind: PodTemplate
@@ -8,11 +10,12 @@ metadata:
   labels: {{- include "berth.labels" (list . "job") | nindent 4 }}
 template:
   metadata:
-    labels: {{- include "berth.selector" (list . "job") | nindent 6 }}
+    labels: {{- include "berth.texts" (merge (include "berth.selector" (list . "job") | fromYaml) ($jobs.labels | default dict)) | indent 6 }}
     annotations: {{- include "berth.texts" (merge (dict) $jobs.annotations (dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false")) | indent 6 }}
   spec:
     {{- include "berth.pod" . | nindent 4 }}
     {{- include "berth.gpuRuntime" . | nindent 4 }}
+    serviceAccountName: {{ $name }}-job
     automountServiceAccountToken: false
     dnsPolicy: ClusterFirstWithHostNet
     tolerations:
@@ -45,7 +48,7 @@ template:
     volumes: {{ toJson (prepend $jobs.volumes (dict "name" "shared-memory" "emptyDir" (dict "medium" "Memory"))) }}
 {{- if .Values.agent.claimGpus }}
 ---
-# It does nothing but hold a node's GPUs in Kubernetes's books.
+# It does nothing but hold a node's GPUs in Kubernetes's books. The agent repeats the container for each.
 apiVersion: v1
 kind: PodTemplate
 metadata:
@@ -54,6 +57,7 @@ metadata:
 template:
   metadata:
     labels: {{- include "berth.selector" (list . "claim") | nindent 6 }}
+      {{- include "berth.noSidecar" . | nindent 6 }}
   spec:
     {{- include "berth.pod" . | nindent 4 }}
     automountServiceAccountToken: false
@@ -66,7 +70,7 @@ template:
         {{- include "berth.image" . | nindent 8 }}
         {{- include "berth.unprivileged" . | nindent 8 }}
         command: [sleep, "2147483647"]
-        resources: {requests: {cpu: 1m, memory: 8Mi}}
+        resources: {requests: {cpu: 1m, memory: 2Mi}}
 ---
 # No Pod may take the GPUs from a claim, and a claim takes them from none.
 apiVersion: scheduling.k8s.io/v1

@@ -10,11 +10,27 @@ gpus: 2
 run: echo before; touch /shared/begun$n; until [ -e /shared/go ]; do sleep 0.1; done; echo after $n
 metrics: {last: 'after (\\d)'}";
 
+/// What a site with a cloud role, a private CA and rules of its own would set.
+const SITE: &str = "controller: &daemon
+  serviceAccount: {annotations: {role: daemons}}
+  podAnnotations: {team: lab}
+  podLabels: {cost: 7}
+  volumes: [{name: ca, configMap: {name: ca}}]
+  volumeMounts: [{name: ca, mountPath: /ca}]
+agent: *daemon
+jobs: {serviceAccount: {annotations: {role: jobs}}, annotations: {team: lab}, labels: {cost: 7}, priorityClassName: high}
+hooks: {podAnnotations: {team: lab}, podLabels: {cost: 7}}";
+
+fn shell() -> Option<Shell> {
+    let mut shell = Shell::default();
+    shell.export("HELM", installed("kubernetes/conda/bin/helm")?.display());
+    shell.export("CHART", repository().join("helm").display());
+    Some(shell)
+}
+
 #[test]
 fn the_chart_lints_and_refuses_wrong_values_with_the_reason() {
-    let (Some(helm), mut shell) = (installed("kubernetes/conda/bin/helm"), Shell::default()) else { return };
-    shell.export("HELM", helm.display());
-    shell.export("CHART", repository().join("helm").display());
+    let Some(shell) = shell() else { return };
     let monitored = "serviceMonitor.enabled=true,prometheusRule.enabled=true,dashboards.enabled=true,telemetry.endpoint=http://c:4318";
     let own_etcd = "controller.replicas=3,etcd.endpoints={https://e:2379},etcd.tlsSecret=a,etcd.authSecret=b,objectStore.url=s3://b/p,objectStore.secret=c";
     for values in [
@@ -38,8 +54,39 @@ fn the_chart_lints_and_refuses_wrong_values_with_the_reason() {
         ("agent.simulateGpus=four", "/agent/simulateGpus"),
         ("telemetry.endpoint=collector:4318", "/telemetry/endpoint"),
         ("jobs.volumeMounts[0].name=data", "isn't in jobs.volumes"),
+        ("controller.volumeMounts[0].name=ca", "isn't in controller.volumes"),
     ] {
         assert_has(shell.fails(1, &format!("$HELM template x $CHART --set '{values}'")), reason);
+    }
+}
+
+#[test]
+fn the_controller_is_told_to_compact_or_export_only_where_that_was_chosen() {
+    let Some(shell) = shell() else { return };
+    shell.ok("cp -r $CHART reused; cp $CHART/../tests/fixtures/first-chart-values.yaml reused/values.yaml");
+    let render = |chart: &str, values: &str| {
+        shell.ok(&format!("$HELM template x {chart} --set 'objectStore.url=s3://b/p,{values}'"))
+    };
+    let (own, bundled) = ("etcd.endpoints={http://e:2379}", "etcd.bundled=true");
+    for (chart, values, variable, expected) in [
+        ("$CHART", own, "ETCD_COMPACT", None),
+        ("$CHART", &format!("{own},etcd.compact=true"), "ETCD_COMPACT", Some("true")),
+        ("$CHART", &format!("{own},etcd.compact=false"), "ETCD_COMPACT", Some("false")),
+        ("$CHART", bundled, "ETCD_COMPACT", Some("true")),
+        ("reused", own, "ETCD_COMPACT", None),
+        ("reused", &format!("{own},etcd.compact=false"), "ETCD_COMPACT", Some("false")),
+        ("reused", bundled, "ETCD_COMPACT", Some("true")),
+        ("$CHART", own, "EXPORT_JOB_METRICS", None),
+        ("$CHART", "controller.exportJobMetrics=true", "EXPORT_JOB_METRICS", Some("true")),
+        ("$CHART", "controller.exportJobMetrics=false", "EXPORT_JOB_METRICS", Some("false")),
+    ] {
+        let manifests = render(chart, values);
+        let given = manifests.split_once(&format!("BERTH_{variable},")).and_then(|(_, rest)| rest.split('"').nth(1));
+        assert_eq!(given, expected, "{chart} with {values}");
+    }
+    for chart in ["$CHART", "reused"] {
+        assert_has(render(chart, bundled), "/etcd:v3.5.33");
+        assert_has(render(chart, own), r#"appProtocol: "tls""#);
     }
 }
 
@@ -62,7 +109,9 @@ fn loses_nothing(kube: &Kubernetes, disturb: impl FnOnce()) {
 fn a_release_is_installed_used_upgraded_under_a_job_and_uninstalled() {
     let Some(kube) = Kubernetes::start() else { return };
     kube.add_volume("data", "ReadWriteOnce");
-    kube.install(&format!("--set agent.simulateGpus=4,dashboards.enabled=true {SHARED}"));
+    kube.shell.write("site.yaml", SITE);
+    kube.ok("kubectl create configmap ca --from-literal ca.crt=ours; kubectl create priorityclass high --value 100");
+    kube.install(&format!("-f site.yaml --set agent.simulateGpus=4,dashboards.enabled=true {SHARED}"));
     assert_has(kube.ok("helm test berth --logs"), "ran in the Pod berth-job-1-1-run-");
     let table = kube.ok("ctl submit -f $CHART/../examples/quickstart.yaml --wait");
     assert_eq!(table.lines().filter(|row| row.contains("succeeded")).count(), 6, "{table}");
@@ -76,6 +125,28 @@ fn a_release_is_installed_used_upgraded_under_a_job_and_uninstalled() {
     }
 
     loses_nothing(&kube, || {
+        for (component, role) in [("agent", "daemons"), ("controller", "daemons"), ("job", "jobs")] {
+            let pod =
+                &kube.json(&format!("kubectl get pods -l app.kubernetes.io/component={component} -o json"))["items"][0];
+            let fields = [
+                "/spec/serviceAccountName",
+                "/spec/priorityClassName",
+                "/metadata/annotations/team",
+                "/metadata/labels/cost",
+            ];
+            let account = format!("berth-{component}");
+            assert_eq!(
+                fields.map(|field| pod.pointer(field).unwrap().as_str().unwrap()),
+                [&account, "high", "lab", "7"]
+            );
+            assert_eq!(
+                kube.json(&format!("kubectl get sa {account} -o json"))["metadata"]["annotations"]["role"],
+                role
+            );
+        }
+        for daemon in ["daemonset/berth-agent", "deployment/berth-controller"] {
+            assert_eq!(kube.ok(&format!("kubectl exec {daemon} -- cat /ca/ca.crt")), "ours");
+        }
         let before = ["agent", "controller", "job"].map(|component| kube.pods(component));
         kube.ok("helm upgrade berth $CHART --reuse-values --wait --set logFormat=json");
         kube.ok("kubectl rollout status daemonset berth-agent");
@@ -100,16 +171,24 @@ fn a_release_is_installed_used_upgraded_under_a_job_and_uninstalled() {
     assert_has(kube.shell.read("shown"), "cancelled");
 }
 
+/// As the manual says to replace one.
+fn lose_volumes(kube: &Kubernetes, members: &str) {
+    let each = |prefix: &str| format!("$(printf '{prefix}berth-etcd-%s ' {members})");
+    kube.ok(&format!("kubectl delete pvc --wait=false {}; kubectl delete pod {}", each("data-"), each("")));
+}
+
 #[test]
-fn three_replicas_on_the_bundled_etcd_outlast_the_loss_of_a_leader_and_an_upgrade() {
+fn three_replicas_on_the_bundled_etcd_outlast_the_loss_of_a_leader_and_a_volume_and_an_upgrade() {
+    let Some(etcd) = installed("newer/usr/bin/etcd") else { return };
     let Some(kube) = Kubernetes::start() else { return };
+    kube.shell.ok(&format!("mkdir -p ../etcd/bin; cp {} ../etcd/bin", etcd.display()));
     kube.shell.ok(
-        "set -e; mkdir -p ../etcd/bin; cd ../etcd; cp $KUBE_SANDBOX_TOOLS/conda/bin/etcd bin
+        "set -e; cd ../etcd
         (ldd $(type -P sh) bin/etcd || true) | grep -o '/[^ :]* (' | tr -d ' (' | sort -u | xargs cp -L --parents -t .
         tar -c . | docker import --change 'ENV PATH=/bin' - $IMAGE-etcd; docker save $IMAGE-etcd -o ../image.tar; docker rmi $IMAGE-etcd
         $SANDBOX load ../kube ../image.tar",
     );
-    (0..3).for_each(|member| kube.add_volume(&format!("etcd{member}"), "ReadWriteOnce"));
+    (0..6).for_each(|member| kube.add_volume(&format!("etcd{member}"), "ReadWriteOnce"));
     kube.add_volume("objects", "ReadWriteMany");
     kube.ok("echo '---\n{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: objects}, spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}}' | kubectl apply -f -");
     kube.install(&format!("--set agent.simulateGpus=4,controller.replicas=3,etcd.bundled=true,etcd.image=$IMAGE-etcd,objectStore.existingClaim=objects {SHARED}"));
@@ -126,5 +205,14 @@ fn three_replicas_on_the_bundled_etcd_outlast_the_loss_of_a_leader_and_an_upgrad
         kube.ok(&format!("kubectl delete pod {} berth-etcd-1", controllers.split(' ').find(leads).unwrap()));
         kube.ok("helm upgrade berth $CHART --reuse-values --wait --set logFormat=json");
         assert_eq!(certificate(), before);
+        lose_volumes(&kube, "0");
+        kube.await_output("kubectl logs berth-etcd-0 -c join", "joins the existing cluster");
+        kube.ok("kubectl wait --for condition=Ready --timeout 90s pod/berth-etcd-0");
     });
+
+    // The two could make a quorum of their own, with nothing in it.
+    lose_volumes(&kube, "1 2");
+    for member in ["berth-etcd-1", "berth-etcd-2"] {
+        kube.await_output(&format!("kubectl logs {member} -c join"), "only a quorum can take this member back");
+    }
 }

@@ -2,7 +2,7 @@
 
 use crate::chart::SHARED;
 use crate::{assert_has, column};
-use berth_tests::{FakeNvml, Kubernetes, Terminal, wait_until};
+use berth_tests::{FakeNvml, Kubernetes, Terminal, installed, repository, wait_until};
 
 /// With the chart's defaults for real GPUs. The fake driver gets to the agent in its data directory.
 fn on_nvml(nvml: &FakeNvml) -> Option<Kubernetes> {
@@ -112,7 +112,7 @@ fn a_pod_that_fails_says_why_and_a_fenced_one_stops_by_itself() {
     let nvml = FakeNvml::new(1);
     let Some(kube) = on_nvml(&nvml) else { return };
     let fails = |flags: &str| reason_at_the_end(&kube, &kube.ok(&format!("ctl submit {flags}")));
-    assert_has(fails("--image localhost:1/none:1 -- ls"), "failed: its Pod can't pull the image localhost:1/none:1");
+    assert_has(fails("--image Not/Valid -- ls"), "failed: its Pod can't pull the image Not/Valid");
     assert_has(fails("--memory 64M --run 'tail /dev/zero'"), "out of memory");
     assert_has(fails("--timeout 1s -- sleep 600"), "timed_out");
     assert_has(fails("-- nothing"), "can't run `nothing`");
@@ -158,6 +158,86 @@ fn a_pod_that_fails_says_why_and_a_fenced_one_stops_by_itself() {
     kube.await_output(&format!("ctl show {id}"), "is cordoned in Kubernetes");
     kube.ok(&format!("kubectl uncordon sandbox; ctl wait {id}"));
     wait_until("every job's Pod is gone", || kube.pods("job").is_empty());
+}
+
+#[test]
+fn a_pod_waits_for_what_kubernetes_can_still_mend_and_no_longer() {
+    let Some(kube) = Kubernetes::start() else { return };
+    kube.add_volume("data", "ReadWriteOnce");
+    kube.install("--set agent.simulateGpus=4");
+    // It takes a minute to fail, so the rest happens meanwhile.
+    let never = kube.ok("ctl submit --image localhost:1/none:1 -- ls");
+    let late = kube.ok("ctl submit --image localhost:1/late:1 -- ls");
+    kube.await_output(&format!("ctl show {late}"), "tries again, since its Pod can't pull the image");
+    kube.ok(&format!("ctr images tag localhost/busybox:sandbox localhost:1/late:1; ctl wait {late}"));
+    assert_eq!(kube.json(&format!("ctl show {late} --json"))["attempts"].as_array().unwrap().len(), 1);
+
+    let empty_registry = "busybox httpd -f -p 127.0.0.1:5000 -h bin";
+    let _registry = kube.shell.spawn("registry.log", &Kubernetes::on_the_node(empty_registry));
+    kube.await_output("curl -s 127.0.0.1:5000/v2/", "404");
+    let typo = kube.ok("ctl submit --image localhost:5000/typo:1 -- ls");
+    assert_has(reason_at_the_end(&kube, &typo), "typo:1: not found");
+    assert_eq!(kube.json(&format!("ctl show {never} --json"))["state"], "running");
+
+    kube.ok("kubectl taint node sandbox repair=yes:NoSchedule nvidia.com/gpu=yes:NoSchedule");
+    let id = kube.ok("ctl submit -- true");
+    kube.await_output(&format!("ctl show {id}"), "has the taint repair:NoSchedule");
+    kube.ok(&format!("kubectl taint node sandbox repair-; ctl wait {id}; kubectl taint node sandbox nvidia.com/gpu-"));
+
+    kube.apply("{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: late}, provisioner: kubernetes.io/no-provisioner, volumeBindingMode: WaitForFirstConsumer}");
+    kube.add_volume("models", "ReadWriteOnce");
+    kube.ok(r#"echo weights > ../models/llama; kubectl patch pv models -p '{"spec": {"storageClassName": "late"}}'"#);
+    kube.apply("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: models}, spec: {storageClassName: late, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}");
+    kube.shell.write(
+        "lab.yaml",
+        "jobs:
+  volumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
+  volumeMounts: [{name: models, mountPath: /models}]",
+    );
+    kube.ok("helm upgrade berth $CHART --reuse-values -f lab.yaml");
+    assert_eq!(kube.ok("ctl submit --follow -- cat /models/llama"), "weights");
+
+    kube.ok("helm upgrade berth $CHART --reuse-values --set jobs.resources.requests.memory=1Pi");
+    assert_has(
+        reason_at_the_end(&kube, &kube.ok("ctl submit -- true")),
+        "could never fit the node: it requests 1Pi of memory",
+    );
+    assert_has(reason_at_the_end(&kube, &never), "failed: its Pod can't pull the image localhost:1/none:1");
+}
+
+#[test]
+fn shared_gpus_are_claimed_without_the_network_cards_and_a_wipe_leaves_no_pod_behind() {
+    let Some(python) = installed("telemetry/bin/python") else { return };
+    let Some(kube) = Kubernetes::start() else { return };
+    kube.add_volume("data", "ReadWriteOnce");
+    let plugin = format!("{} {}/tests/device_plugin.py nvidia.com/gpu 4", python.display(), repository().display());
+    let _plugin = kube.shell.spawn("plugin.log", &Kubernetes::on_the_node(&plugin));
+    kube.ok(
+        r#"kubectl patch node sandbox --subresource status -p '{"status": {"capacity": {"nvidia.com/hostdev": "2"}}}'"#,
+    );
+    kube.install(&format!("--set agent.simulateGpus=2 {SHARED}"));
+    for resource in [r#""nvidia.com/gpu":"4""#, r#""nvidia.com/hostdev":"2""#] {
+        kube.await_output("kubectl get node sandbox -o 'jsonpath={.status.allocatable}'", resource);
+    }
+
+    let id = kube.ok("touch broken; ctl submit --run 'echo > /shared/begun; sleep 600'");
+    kube.await_output("ctl nodes", "the plugin is broken");
+    assert!(!kube.shell.path("begun").exists());
+    kube.ok("rm broken");
+    kube.shell.await_line("begun");
+    let (claim, job) = (kube.pods("claim"), kube.pods("job"));
+    let spec =
+        kube.json(&format!("kubectl wait --for condition=Ready pod/{claim} >&2; kubectl get pod {claim} -o json"));
+    let limits = spec["spec"]["containers"].as_array().unwrap().iter().map(|it| it["resources"]["limits"].to_string());
+    assert_eq!(Vec::from_iter(limits), [r#"{"nvidia.com/gpu":"1"}"#; 4]);
+
+    kube.ok("rm -r /var/lib/berth/lab/berth/*; kubectl delete pod -l app.kubernetes.io/component=agent");
+    wait_until("the earlier Pods are gone", || {
+        let pods = kube.ok("kubectl get pods -o name");
+        !pods.contains(&claim) && !pods.contains(&job)
+    });
+    assert_has(reason_at_the_end(&kube, &id), "lost");
+    kube.ok("ctl submit --wait -- true");
 }
 
 #[test]

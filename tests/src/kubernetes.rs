@@ -75,13 +75,21 @@ impl Kubernetes {
         wait_until(&format!("`{script}` says `{part}`"), || self.run(script).stdout.contains(part));
     }
 
+    /// `object` is YAML on one line.
+    #[track_caller]
+    pub fn apply(&self, object: &str) {
+        self.shell.write("../object.yaml", &format!("---\n{object}"));
+        self.ok("kubectl apply -f ../object.yaml");
+    }
+
     /// The cluster has no provisioner.
     pub fn add_volume(&self, name: &str, access: &str) {
         let path = self.shell.state(name);
         let spec =
             format!("{{capacity: {{storage: 1Ti}}, accessModes: [{access}], hostPath: {{path: {}}}}}", path.display());
         let volume = format!("{{apiVersion: v1, kind: PersistentVolume, metadata: {{name: {name}}}, spec: {spec}}}");
-        self.ok(&format!("mkdir -m 777 {}; echo '---\n{volume}' | kubectl apply -f -", path.display()));
+        self.ok(&format!("mkdir -m 777 {}", path.display()));
+        self.apply(&volume);
     }
 
     /// Installs the release `berth` on a node port, and logs in with the line that its notes give.
@@ -106,7 +114,7 @@ impl Drop for Kubernetes {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let script = "kubectl get pods -o wide; kubectl get events --field-selector type=Warning | tail -20; ctl jobs --all; ctl nodes
-                kubectl logs --prefix --tail 15 -l app.kubernetes.io/name=berth --max-log-requests 20 --ignore-errors";
+                kubectl logs --all-containers --prefix --tail 15 -l app.kubernetes.io/name=berth --max-log-requests 20 --ignore-errors";
             eprintln!("{}", self.run(script).stdout);
         }
         self.shell.run("$SANDBOX down ../kube");

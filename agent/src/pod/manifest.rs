@@ -49,7 +49,6 @@ pub struct Request {
 
 /// The node, as far as a Pod depends on it.
 pub(super) struct Host<'a> {
-    pub name: &'a str,
     pub has_strict_groups: bool,
     pub entry: &'a Entry,
     pub meeting: &'a Path,
@@ -159,7 +158,7 @@ impl Request {
     }
 
     pub(super) fn fill_in(&self, pod: &mut Pod, host: Host<'_>) -> Result<(), String> {
-        let Host { name: node, has_strict_groups, entry, meeting } = host;
+        let Host { has_strict_groups, entry, meeting } = host;
         let labels = [
             ("berth/job", self.job.to_string()),
             ("berth/point", self.point.to_string()),
@@ -190,7 +189,6 @@ impl Request {
         if has_strict_groups && self.account.is_some() {
             spec.security_context.get_or_insert_default().supplemental_groups_policy = Some("Strict".to_owned());
         }
-        spec.node_name = Some(node.to_owned());
         spec.restart_policy = Some("Never".to_owned());
         spec.termination_grace_period_seconds = Some((self.stop_grace + GRACE_MARGIN).as_secs() as i64);
         // A server and its clients meet on the node's loopback, and the supervisor must be the first process.

@@ -3,6 +3,8 @@
 mod claim;
 mod entry;
 mod manifest;
+mod placement;
+mod quantity;
 mod start;
 mod status;
 mod upkeep;
@@ -31,6 +33,9 @@ const CALL_PATIENCE: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(200);
 /// For the kubelet to say why a Pod has ended, and for a Pod to be there for `ctl exec`.
 const NEWS_PATIENCE: Duration = Duration::from_secs(10);
+/// On every Pod that an agent makes: whose it is, and which data directory has the record of it.
+const AGENT_LABEL: &str = "berth/agent";
+const INSTANCE_LABEL: &str = "berth/instance";
 
 /// The names of PodTemplates in the agent's namespace.
 #[derive(Clone)]
@@ -117,6 +122,38 @@ impl Pods {
         })
     }
 
+    /// It stands for the release and the node, whose names may be too long for a label.
+    fn agent_id(&self) -> String {
+        let names = format!("{}/{}", self.config.job_template, self.node_name);
+        hex::encode(&berth_proto::fingerprint(names.as_bytes())[..16])
+    }
+
+    /// One that can only go to this node. It isn't created yet.
+    async fn new_pod(&self, template: &str, name: &str) -> kube::Result<Pod> {
+        let mut pod = manifest::from_template(&self.templates.get(template).await?, name);
+        let labels = [(AGENT_LABEL.to_owned(), self.agent_id()), (INSTANCE_LABEL.to_owned(), self.instance.clone())];
+        pod.metadata.labels.get_or_insert_default().extend(labels);
+        placement::pin(pod.spec.get_or_insert_default(), &self.node_name);
+        Ok(pod)
+    }
+
+    /// Why the scheduler would place no job's Pod here, completing "node a …".
+    async fn why_closed(&self, node: &Node) -> kube::Result<Option<String>> {
+        let taints = placement::barring_taints(node);
+        if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {
+            return Ok(Some("is cordoned in Kubernetes".to_owned()));
+        } else if taints.is_empty() {
+            return Ok(None);
+        }
+        let template = self.templates.get(&self.config.job_template).await?.template;
+        let tolerations = template.and_then(|template| template.spec?.tolerations).unwrap_or_default();
+        let untolerated =
+            taints.into_iter().find(|taint| !tolerations.iter().any(|one| placement::tolerates(one, taint)));
+        Ok(untolerated.map(|taint| {
+            format!("has the taint {}:{} in Kubernetes, which isn't in `agent.tolerations`", taint.key, taint.effect)
+        }))
+    }
+
     fn set_hindrance(&self, hindrance: Option<Hindrance>) {
         if std::mem::replace(&mut *lock(&self.hindrance), hindrance.clone()) != hindrance {
             self.news.notify_one();
@@ -147,8 +184,8 @@ impl Pods {
             let features = node.status.as_ref().and_then(|status| status.features.as_ref());
             self.has_strict_groups
                 .store(features.is_some_and(|it| it.supplemental_groups_policy == Some(true)), Ordering::Relaxed);
-            if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {
-                return Ok(Some(Hindrance::Node("is cordoned in Kubernetes".to_owned())));
+            if let Some(why) = self.why_closed(&node).await? {
+                return Ok(Some(Hindrance::Node(why)));
             } else if !needs_gpus {
                 return Ok(None);
             }

@@ -6,6 +6,8 @@ use k8s_openapi::api::core::v1::{ContainerState, Pod};
 
 /// The reasons for waiting that pass by themselves.
 const ON_ITS_WAY: [&str; 2] = ["ContainerCreating", "PodInitializing"];
+/// Those that the kubelet's further tries can't change.
+const HOPELESS: [&str; 2] = ["InvalidImageName", "ErrImageNeverPull"];
 const DISRUPTED: &str = "DisruptionTarget";
 
 fn state(pod: &Pod) -> Option<&ContainerState> {
@@ -35,10 +37,32 @@ fn is_full_for_now(reason: &str, message: &str) -> bool {
     reason == "Evicted" || (reason.starts_with("OutOf") && amount("requested:") <= amount("capacity:"))
 }
 
+/// What has gone wrong at the kubelet's last try to make the container.
+pub(super) struct Setback {
+    pub reason: String,
+    is_final: bool,
+}
+
+/// Whether the registry has answered that it has no such image, in the words of containerd or CRI-O.
+fn is_no_such_image(said: &str) -> bool {
+    (said.contains("failed to resolve") && said.ends_with(": not found")) || said.contains("manifest unknown")
+}
+
+pub(super) fn setback(pod: &Pod) -> Option<Setback> {
+    let (waiting, image) = (state(pod)?.waiting.as_ref()?, pod.spec.as_ref()?.containers.first()?.image.as_ref()?);
+    let code = waiting.reason.as_deref().filter(|code| !ON_ITS_WAY.contains(code))?;
+    let said = words(&waiting.reason, &waiting.message);
+    Some(if code.contains("Image") || code == "RegistryUnavailable" {
+        let is_final = HOPELESS.contains(&code) || is_no_such_image(&said);
+        Setback { reason: format!("its Pod can't pull the image {image}: {said}"), is_final }
+    } else {
+        Setback { reason: format!("its Pod can't start: {said}"), is_final: false }
+    })
+}
+
 /// For a Pod whose supervisor hasn't been heard from. Another node may do better, so its failures are refusals.
 pub(super) fn failure_to_start(pod: &Pod) -> Option<Unstarted> {
     let (status, state) = (pod.status.as_ref()?, state(pod).cloned().unwrap_or_default());
-    let image = pod.spec.as_ref()?.containers.first()?.image.as_ref()?;
     let reason = match (state.waiting, state.terminated) {
         _ if status
             .reason
@@ -49,14 +73,7 @@ pub(super) fn failure_to_start(pod: &Pod) -> Option<Unstarted> {
             return Some(Unstarted::NoRoom(words(&None, &status.message)));
         }
         _ if status.reason.is_some() => format!("the node refused its Pod: {}", words(&status.reason, &status.message)),
-        (Some(waiting), _) => {
-            let (reason, said) = (waiting.reason.as_deref()?, words(&waiting.reason, &waiting.message));
-            match reason {
-                _ if ON_ITS_WAY.contains(&reason) => return None,
-                _ if reason.contains("Image") => format!("its Pod can't pull the image {image}: {said}"),
-                _ => format!("its Pod can't start: {said}"),
-            }
-        }
+        (Some(_), _) => setback(pod).filter(|setback| setback.is_final)?.reason,
         (_, Some(ended)) if ended.reason.as_deref() == Some("OOMKilled") => {
             "its Pod ran out of memory as it started".to_owned()
         }

@@ -1,8 +1,9 @@
 //! Removes the Pods that no task needs, and keeps the claim for as long as there is work. An idle node calls nobody.
 
-use super::{Hindrance, Pods};
+use super::{AGENT_LABEL, Hindrance, INSTANCE_LABEL, Pods};
 use crate::supervisor::in_pod;
 use crate::{Node, lock};
+use kube::api::ListParams;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,12 @@ const CLAIM_LINGERS: Duration = Duration::from_secs(10);
 
 pub async fn keep_up(node: Arc<Node>) {
     let Some(pods) = &node.pods else { return };
+    let mut may_have_orphans = true;
     loop {
+        if may_have_orphans {
+            let removed = pods.remove_orphans().await;
+            may_have_orphans = removed.inspect_err(|error| tracing::debug!("can't remove old Pods: {error}")).is_err();
+        }
         if let Err(error) = pods.remove_unneeded(&node).await.and(pods.tend_claim(&node).await) {
             tracing::debug!("can't remove a Pod: {error}");
         }
@@ -22,6 +28,12 @@ pub async fn keep_up(node: Arc<Node>) {
 }
 
 impl Pods {
+    /// Those of an earlier data directory, as before a wipe. Nobody has a record of them, and they would keep the GPUs.
+    async fn remove_orphans(&self) -> kube::Result<()> {
+        let labels = format!("{AGENT_LABEL}={},{INSTANCE_LABEL}!={}", self.agent_id(), self.instance);
+        self.pods.delete_collection(&Default::default(), &ListParams::default().labels(&labels)).await.map(drop)
+    }
+
     /// A Pod stays for as long as its task's directory, so that it can be asked why it ended.
     async fn remove_unneeded(&self, node: &Node) -> kube::Result<()> {
         let Ok(places) = std::fs::read_dir(&self.meetings).map(|places| Vec::from_iter(places.flatten())) else {

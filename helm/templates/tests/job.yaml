@@ -1,11 +1,11 @@
+{{- $metadata := include "berth.hookMetadata" . | fromYaml }}
 # It takes no GPU, so that it needn't wait in a busy cluster's queue.
 apiVersion: v1
 kind: Pod
 metadata:
   name: {{ include "berth.name" . }}-test
-  labels: {{- include "berth.labels" (list . "test") | nindent 4 }}
-  annotations:
-    helm.sh/hook: test
+  labels: {{ merge (include "berth.labels" (list . "test") | fromYaml) $metadata.labels | toJson }}
+  annotations: {{ merge (dict "helm.sh/hook" "test") ($metadata.annotations | default dict) | toJson }}
 spec:
   {{- include "berth.unprivilegedPod" . | nindent 2 }}
   automountServiceAccountToken: false

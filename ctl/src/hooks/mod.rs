@@ -1,4 +1,6 @@
-//! What the Helm chart's hooks run.
+//! What the Helm chart's hooks and init containers run.
+
+mod join_etcd;
 
 use crate::client::Client;
 use crate::control::cancel_and_wait;
@@ -8,6 +10,7 @@ use berth_controller::Keys;
 use clap::Subcommand;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Api, ObjectMeta};
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// Within the five minutes that Helm gives a hook. A job on a node that is down would never end.
@@ -19,6 +22,8 @@ pub enum Command {
     CreateSecret { name: String },
     /// Cancel every job while its agent is still there to put its power limits back
     CancelJobs,
+    /// Make a member of the bundled etcd ready to start, and write its configuration, which is given as JSON, to a file
+    JoinEtcd { file: PathBuf, configuration: String },
 }
 
 async fn create_secret(name: String) -> Result<()> {
@@ -48,6 +53,7 @@ pub async fn run(command: Command) -> Result<()> {
     };
     match command {
         Command::CreateSecret { name } => create_secret(name).await?,
+        Command::JoinEtcd { file, configuration } => join_etcd::run(&file, &configuration).await?,
         // A cluster that doesn't answer must still be removable.
         Command::CancelJobs => {
             if let Err(error) = tokio::time::timeout(PATIENCE, cancel_jobs).await.map_err(Into::into).flatten() {
