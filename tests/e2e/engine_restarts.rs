@@ -15,8 +15,7 @@ fn start(dockerd: &Path, has_live_restore: bool) -> Option<(Engine, Cluster)> {
 }
 
 fn jobs_go_on(dockerd: &Path) {
-    let Some((engine, cluster)) = start(dockerd, true) else { return };
-    let mut engine = engine;
+    let Some((mut engine, cluster)) = start(dockerd, true) else { return };
     let print = "for ((n = 1; n <= 30000; n++)); do echo $n; done";
     cluster.submit(&format!(
         "image: $IMAGE\nrun: echo > begun1; {AWAIT_GO}; {print}; echo > printed; until [ -e end ]; do sleep 0.02; done"
@@ -49,10 +48,9 @@ fn so_they_do_on_a_newer_engine() {
 
 #[test]
 fn without_it_a_job_is_lost_by_dockers_doing_even_if_it_ends_well_on_the_signal() {
-    let Some((engine, cluster)) = has_program("dockerd").then(|| start("dockerd".as_ref(), false)).flatten() else {
+    let Some((mut engine, cluster)) = has_program("dockerd").then(|| start("dockerd".as_ref(), false)).flatten() else {
         return;
     };
-    let mut engine = engine;
     cluster.submit(&format!("image: $IMAGE\nrun: trap 'exit 0' TERM; echo > begun; {AWAIT_GO}"));
     cluster.await_line("begun");
     engine.stop();

@@ -46,8 +46,16 @@ fn by_default_berth_compacts_only_an_etcd_that_is_its_own_alone() {
 /// As the manual sets it up: a user with rights on the prefix alone.
 fn with_auth(variables: &[(&str, String)], compacts: Option<&str>) -> Option<Cluster> {
     let etcd = Etcd::start_newer("http", variables)?;
-    let set_up = "user add root:r; user add berth:secret; role add berth; role grant-permission berth --prefix readwrite /berth/; user grant-role berth berth; user grant-role root root; auth enable";
-    for command in set_up.replace("user grant-role root", "role add root; user grant-role root").split("; ") {
+    for command in [
+        "user add root:r",
+        "role add root",
+        "user grant-role root root",
+        "user add berth:secret",
+        "role add berth",
+        "role grant-permission berth --prefix readwrite /berth/",
+        "user grant-role berth berth",
+        "auth enable",
+    ] {
         etcd.ctl(&Vec::from_iter(command.split(' '))).expect(command);
     }
     let mut shell = Shell::default();

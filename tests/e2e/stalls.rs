@@ -127,5 +127,5 @@ async fn readers_that_stall_take_little_memory_and_hold_up_no_other() {
     assert_eq!(cluster.ok("ctl logs 1 | wc -c"), (30 << 20).to_string());
     let grown = memory_mib(cluster.controller.pid(), "VmHWM") - before;
     assert!(grown < 100, "{grown} MiB");
-    eprintln!("GROWN {grown}");
+    println!("grew by {grown} MiB");
 }

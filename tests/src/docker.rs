@@ -35,8 +35,9 @@ impl Engine {
             "live-restore": has_live_restore,
         });
         std::fs::write(root.join("daemon.json"), settings.to_string()).unwrap();
-        let mut command = shell.command(dockerd);
-        command.arg("--config-file").arg(root.join("daemon.json"));
+        // An engine with no bridge deletes the `docker0` that it sees.
+        let mut command = shell.command("unshare");
+        command.arg("--net").arg(dockerd).arg("--config-file").arg(root.join("daemon.json"));
         shell.export("DOCKER_HOST", &host);
         let engine = Engine { daemon: Daemon::start(command, shell.state("dockerd.log")), root, host };
         engine.await_answer();

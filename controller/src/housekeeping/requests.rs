@@ -45,7 +45,7 @@ mod tests {
     use crate::store::{RedbStore, Store};
     use berth_proto::store::v1::JobRecord;
     use berth_proto::v1::State;
-use std::sync::Arc;
+    use std::sync::Arc;
 
     #[tokio::test]
     async fn a_requests_key_outlives_its_job_by_a_day() {

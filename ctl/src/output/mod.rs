@@ -27,16 +27,26 @@ pub fn line(text: impl std::fmt::Display) -> io::Result<()> {
     writeln!(out, "{text}").and_then(|()| out.flush())
 }
 
-/// Users' text on one line, with nothing in it that a terminal would obey.
-pub fn plain(text: &str) -> String {
+fn escape_controls(text: &str, kept: &[char]) -> String {
     let mut escaped = String::with_capacity(text.len());
-    text.chars().for_each(|c| if c.is_control() { escaped.extend(c.escape_default()) } else { escaped.push(c) });
+    for c in text.chars() {
+        if c.is_control() && !kept.contains(&c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
     escaped
 }
 
-/// The same, for where it may have several lines.
+/// Users' text on one line, with nothing in it that a terminal would obey.
+pub fn plain(text: &str) -> String {
+    escape_controls(text, &[])
+}
+
+/// The same, for where it may have several lines and tabs.
 pub fn plain_lines(text: &str) -> String {
-    if text.contains('\n') { joined(text.split('\n').map(plain), "\n") } else { plain(text) }
+    escape_controls(text, &['\n', '\t'])
 }
 
 /// One element on each line.
