@@ -31,7 +31,7 @@ enum Content {
 struct Budget {
     /// All entries of a lower cost fit.
     threshold: u64,
-    /// What those leave for the others.
+    /// What those leave for the entries of just that cost.
     spare: u64,
 }
 
@@ -60,7 +60,11 @@ impl Budget {
     }
 
     fn admits(&mut self, cost: u64) -> bool {
-        cost < self.threshold || self.spare.checked_sub(cost).map(|left| self.spare = left).is_some()
+        if cost == self.threshold && cost <= self.spare {
+            self.spare -= cost;
+            return true;
+        }
+        cost < self.threshold
     }
 }
 

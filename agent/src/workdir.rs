@@ -11,6 +11,7 @@ use walkdir::{DirEntry, WalkDir};
 
 /// Longer than the coarsest file system's clock takes to move.
 const TICK_PATIENCE: Duration = Duration::from_secs(3);
+const RESERVE_BYTES: u64 = 64 << 20;
 
 pub fn within(scratch: &Path) -> PathBuf {
     scratch.join("workdir")
@@ -50,7 +51,21 @@ fn transfer(from: &Path, found: &Metadata, to: &Path, may_move: bool) -> io::Res
         return Ok(());
     }
     let _ = fs::remove_file(to);
-    if found.is_symlink() { std::os::unix::fs::symlink(fs::read_link(from)?, to) } else { fs::copy(from, to).map(drop) }
+    if found.is_symlink() {
+        return std::os::unix::fs::symlink(fs::read_link(from)?, to);
+    }
+    check_room(to.parent().unwrap_or(to), found.len())?;
+    fs::copy(from, to).map(drop).inspect_err(|_| _ = fs::remove_file(to))
+}
+
+/// A node whose disk is full starts nothing more, so a copy leaves some of it free.
+fn check_room(directory: &Path, bytes: u64) -> io::Result<()> {
+    let disk = rustix::fs::statvfs(directory)?;
+    let reserve = RESERVE_BYTES.min(disk.f_blocks * disk.f_frsize / 4);
+    if disk.f_blocks > 0 && disk.f_bavail * disk.f_frsize < reserve.saturating_add(bytes) {
+        return Err(rustix::io::Errno::NOSPC.into());
+    }
+    Ok(())
 }
 
 /// Puts the changes under `workdir` in the output directory, or under `workdir-2` if that is taken. After an error,

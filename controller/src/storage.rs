@@ -174,6 +174,8 @@ async fn read_mark(objects: &Objects) -> Result<Option<String>> {
 }
 
 async fn holds_history(objects: &Objects) -> Result<bool> {
+    // A listing's error doesn't tell wrong credentials from an outage, and a read's does.
+    read_mark(objects).await?;
     for folder in [SEGMENTS, BLOBS, LOGS, OUTPUTS, SNAPSHOTS] {
         let is_ours =
             |object: &ObjectMeta| std::future::ready(folder == SEGMENTS || is_berths(object.location.as_ref()));

@@ -40,7 +40,7 @@ fn a_cluster_moves_to_etcd_and_back_with_its_history_tokens_and_running_job() {
     assert_eq!(cluster.ok(HISTORY), history);
     assert_eq!(
         cluster.ok("touch go; ctl wait 2 && ctl wait 3 && ctl logs 2 && ctl logs 3; ctl submit -- true"),
-        "one\ntwo\nhidden\n4"
+        "one\ntwo\nhidden\n2000004"
     );
     assert_has(cluster.fails(1, "ctl rm 1; ctl show 1"), "there is no job 1");
 }

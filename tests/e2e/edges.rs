@@ -73,7 +73,6 @@ impl Lab {
 
     #[track_caller]
     fn refuses(&self, words: &str, job: &str) {
-        println!("{words} {:?}", std::time::SystemTime::now());
         self.0.write("job.yaml", job);
         assert_has(self.0.fails(2, "limited submit -f job.yaml"), words);
     }
@@ -234,7 +233,6 @@ fn the_limits_on_a_synced_directory(lab: &Lab) {
     assert_has(lab.0.fails(2, submit), "limit of 256");
     lab.0.ok(&format!("truncate -s -1 synced/data; {submit}"));
     lab.assert_undisturbed("a large directory");
-    println!("files {:?}", std::time::SystemTime::now());
     lab.0.ok("cd synced; rm data; seq 0 200000 | xargs touch");
     assert_has(lab.0.fails(2, submit), "limit of 200000 files");
     lab.0.ok(&format!("rm synced/0; {submit}"));
@@ -253,7 +251,7 @@ fn what_only_the_node_can_know(lab: &Lab) {
     );
     lab.assert_undisturbed("a long inherited value");
 
-    let links = "ln -s . a; ln -s . b; ln -s / root; mkdir d; echo '{\"m\": 7}' > d/r.json";
+    let links = "ln -s . a; ln -s . b; ln -s .. up; mkdir d; echo '{\"m\": 7}' > d/r.json";
     let deep = format!("{}d/r.json", "?/".repeat(30));
     let metrics = format!("metrics: {{m: {{file: '**/r.json'}}, deep: {{file: '{deep}', key: m}}}}");
     let row = lab.row(&format!("run: |\n  cd $BERTH_OUTPUT_DIR; {links}\n{metrics}"));
@@ -293,7 +291,6 @@ fn take_each_limit_to_its_edge(etcd: Option<Etcd>) {
     what_only_the_node_can_know(&lab);
     what_once_hurt_the_cluster(&lab);
     the_limits_on_a_synced_directory(&lab);
-    println!("end {:?}", std::time::SystemTime::now());
 }
 
 #[test]

@@ -4,18 +4,19 @@ use crate::{AWAIT_GO, assert_has, column};
 use berth_tests::{Cluster, Engine, Image, Shell, has_program, installed, wait_until};
 use std::path::Path;
 
-fn start(dockerd: &Path, has_live_restore: bool) -> Option<(Engine, Cluster)> {
+/// The engine comes last, so that it stops before the cluster takes its directory away.
+fn start(dockerd: &Path, has_live_restore: bool) -> Option<(Cluster, Engine)> {
     let mut shell = Shell::default();
     let engine = Engine::start(&mut shell, dockerd, has_live_restore)?;
     // It goes with the engine.
     std::mem::forget(Image::build(&mut shell)?);
     let mut cluster = Cluster::in_shell(shell, None);
     cluster.add_agent("a", &["--simulate-gpus", "2"]);
-    Some((engine, cluster))
+    Some((cluster, engine))
 }
 
 fn jobs_go_on(dockerd: &Path) {
-    let Some((mut engine, cluster)) = start(dockerd, true) else { return };
+    let Some((cluster, mut engine)) = start(dockerd, true) else { return };
     let print = "for ((n = 1; n <= 30000; n++)); do echo $n; done";
     cluster.submit(&format!(
         "image: $IMAGE\nrun: echo > begun1; {AWAIT_GO}; {print}; echo > printed; until [ -e end ]; do sleep 0.02; done"
@@ -48,7 +49,7 @@ fn so_they_do_on_a_newer_engine() {
 
 #[test]
 fn without_it_a_job_is_lost_by_dockers_doing_even_if_it_ends_well_on_the_signal() {
-    let Some((mut engine, cluster)) = has_program("dockerd").then(|| start("dockerd".as_ref(), false)).flatten() else {
+    let Some((cluster, mut engine)) = has_program("dockerd").then(|| start("dockerd".as_ref(), false)).flatten() else {
         return;
     };
     cluster.submit(&format!("image: $IMAGE\nrun: trap 'exit 0' TERM; echo > begun; {AWAIT_GO}"));

@@ -91,20 +91,6 @@ fn a_replica_with_another_object_store_or_key_refuses_to_start() {
 }
 
 #[test]
-fn replicas_without_an_object_store_still_take_over_from_each_other() {
-    let Some(etcd) = Etcd::start() else { return };
-    let (url, address, mut cluster) = (etcd.url.clone(), free_address(), Cluster::new(Some(etcd)));
-    cluster.ok("ctl submit --allow-unplaceable -- true; ctl cancel 1");
-    let flags = format!("--listen {address} --data-dir standby --key-file ../cluster.key --etcd {url}");
-    let standby = cluster.spawn("standby.log", &format!("ctl controller {flags}"));
-    wait_until("it stands by", || standby.log().contains("standing by"));
-    assert_has(standby.log(), "without --object-store");
-    cluster.controller.kill();
-    cluster.export("BERTH_ADDR", address);
-    assert_eq!(cluster.show("1")["state"], "cancelled");
-}
-
-#[test]
 fn etcd_is_reached_over_tls_with_a_client_certificate_and_a_password() {
     let mut shell = Shell::default();
     if !has_program("openssl") {

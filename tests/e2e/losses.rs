@@ -185,8 +185,9 @@ fn history_leaves_etcd_without_an_object_store_and_a_second_controller_is_told_t
     let mut cluster = Cluster::new(Some(etcd));
     cluster.add_agent("a", &["--simulate-gpus", "1"]);
     cluster.ok("ctl submit --wait --repeat 3 -- echo kept");
-    let keys =
-        format!("etcdctl --endpoints {url} get --prefix --keys-only /berth/records/ | grep -e /points/ -e /ended/");
+    let keys = format!(
+        "etcdctl --endpoints {url} get --prefix --keys-only /berth/records/ | grep -e records/points/ -e records/ended/"
+    );
     wait_until("the job has left etcd", || cluster.run(&keys).stdout.is_empty());
 
     let second =
@@ -210,6 +211,6 @@ fn after_a_restore_no_id_comes_again_and_the_users_whose_tokens_work_are_named()
     let _restored = cluster.spawn("restored.log", "ctl controller --listen $BERTH_ADDR --data-dir new");
     wait_until("it answers", || cluster.run("ctl jobs").status == 0);
     assert_eq!(cluster.show("last")["name"], "first");
-    assert_eq!(cluster.ok("ctl submit --wait -- true"), "1000002");
-    assert_eq!(cluster.show("first")["id"], 1);
+    assert_eq!(cluster.ok("ctl submit -- true"), "1000002");
+    assert_eq!(cluster.show("first")["id"], "1");
 }

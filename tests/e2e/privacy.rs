@@ -14,8 +14,8 @@ fn a_name_that_is_added_again_is_a_new_person_and_a_removed_users_sweep_starts_n
     for command in ["logs 1.1", "results 1", "show 1 --spec", "exec 1 -- id", "cancel 1", "pull 1", "release 1"] {
         assert_has(cluster.fails(1, &format!("bob {command}")), "belongs to an earlier user of your name");
     }
-    cluster.fails(1, "bob show last");
-    cluster.fails(1, "bob show old");
+    cluster.fails(2, "bob show last");
+    cluster.fails(2, "bob show old");
 
     cluster.ok("touch go; ctl wait 1.1");
     cluster.controller.restart();

@@ -177,8 +177,8 @@ fn part_of_a_log_that_a_dead_controller_still_holds_does_not_come_back() {
 fn jobs_that_are_submitted_while_equal_ones_are_removed_keep_their_definitions_and_directories() {
     let mut cluster = Cluster::simulated(2);
     cluster.write("code", "");
-    let submit = "ctl submit --sync true --wait -- test -e ../workdir/code";
-    let removing = format!("for _ in $(seq 15); do ctl rm $({submit}); done");
+    let submit = "job=$(ctl submit --sync true -- test -e ../workdir/code); ctl wait $job";
+    let removing = format!("for _ in $(seq 15); do {submit}; ctl rm $job; done");
     cluster
         .ok(&format!("set -e; ({removing}) & first=$!; ({removing}) & second=$!; wait $first; wait $second; {submit}"));
     cluster.controller.restart();

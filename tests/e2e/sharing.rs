@@ -107,5 +107,5 @@ fn a_user_can_neither_raise_a_timeout_that_let_a_job_in_nor_lift_the_admins_hold
         "the admin has held",
     );
     assert_has(cluster.fails(1, "bob update 3 --timeout none"), "only the admin");
-    cluster.ok("bob update 3 --timeout 5m && ann update 1 --timeout 2h && ctl update 3 --timeout 3h");
+    cluster.ok("bob update 3 --timeout 5m && ann update 1 --timeout 30m && ctl update 3 --timeout 3h");
 }

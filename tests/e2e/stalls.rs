@@ -74,7 +74,7 @@ fn while_the_object_store_hangs_no_request_about_an_ended_job_costs_another_its_
     cluster.add_agent("a", &["--simulate-gpus", "2"]);
     cluster.fails(1, "ctl submit --wait -- false");
     let keys = || cluster.etcd.as_ref().unwrap().ctl(&["get", "--prefix", "--keys-only", "/berth/records/"]).unwrap();
-    wait_until("the job has left etcd", || !keys().contains("/ended/") && !keys().contains("/points/"));
+    wait_until("the job has left etcd", || !keys().contains("records/ended/") && !keys().contains("records/points/"));
     // This empties its cache.
     cluster.controller.restart();
     cluster.await_node("a", "ready");

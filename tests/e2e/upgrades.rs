@@ -8,7 +8,7 @@ use berth_tests::{Cluster, Daemon, Etcd, Shell, binary, free_address, repository
 use std::path::Path;
 
 /// The fixture has a sweep that ended, a job that waits for a label, and one that ended while both daemons were down.
-fn opens_whole(shell: Shell) {
+fn opens_whole(shell: Shell, next_job: &str) {
     let mut cluster = Cluster::in_shell(shell, None);
     cluster.add_agent("a", &["--simulate-gpus", "2", "--label", "new=yes"]);
     let rows = cluster.results("1");
@@ -18,7 +18,8 @@ fn opens_whole(shell: Shell) {
     );
     cluster.fails(7, "ctl wait 3");
     assert_eq!(cluster.ok("ctl wait 2; ctl logs 1.2; ctl logs 2; ctl logs 3"), "twice 4\nhello\nbefore\nafter");
-    assert_eq!(cluster.ok("ctl retry 1; ctl wait 1; ctl logs 1.3 --attempt 2; ctl submit -- true"), "twice 6\n4");
+    assert_eq!(cluster.ok("ctl retry 1; ctl wait 1; ctl logs 1.3 --attempt 2"), "twice 6");
+    assert_eq!(cluster.ok("ctl submit -- true"), next_job);
 }
 
 fn with_fixture(script: &str) -> Shell {
@@ -32,14 +33,14 @@ fn with_fixture(script: &str) -> Shell {
 
 #[test]
 fn a_store_and_an_agents_directory_of_format_1_open_whole() {
-    opens_whole(with_fixture("mv controller/cluster.key ."));
+    opens_whole(with_fixture("mv controller/cluster.key ."), "4");
 }
 
 #[test]
 fn a_backup_of_format_2_with_moved_records_opens_whole() {
-    opens_whole(with_fixture(
-        "rm -r controller; ctl restore \"$fixtures/format-2.backup\" --data-dir controller --key-file cluster.key",
-    ));
+    let restore =
+        "rm -r controller; ctl restore \"$fixtures/format-2.backup\" --data-dir controller --key-file cluster.key";
+    opens_whole(with_fixture(restore), "1000004");
 }
 
 #[tokio::test]

@@ -26,7 +26,6 @@ impl Engine {
             "exec-root": root.join("run"),
             "pidfile": root.join("pid"),
             "containerd-namespace": name,
-            "containerd-plugin-namespace": format!("{name}-plugins"),
             "storage-driver": "vfs",
             "bridge": "none",
             "iptables": false,
@@ -38,6 +37,7 @@ impl Engine {
         // An engine with no bridge deletes the `docker0` that it sees.
         let mut command = shell.command("unshare");
         command.arg("--net").arg(dockerd).arg("--config-file").arg(root.join("daemon.json"));
+        command.arg(format!("--containerd-plugins-namespace={name}-plugins"));
         shell.export("DOCKER_HOST", &host);
         let engine = Engine { daemon: Daemon::start(command, shell.state("dockerd.log")), root, host };
         engine.await_answer();
