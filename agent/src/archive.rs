@@ -127,10 +127,11 @@ pub fn survey(directory: &Path, cap: u64) -> io::Result<Survey> {
     visit(directory, cap, |_, _, _| Ok(()))
 }
 
-/// Files, directories and links, as a tar archive, without those that [`survey`] leaves out.
-pub fn pack(directory: &Path, cap: u64, out: impl Write) -> io::Result<()> {
+/// Files, directories and links, as a tar archive. It ends with a comment that names what
+/// [`survey`] leaves out, and has the `notes`, since it may be made after the attempt's report.
+pub fn pack(directory: &Path, cap: u64, notes: Vec<String>, out: impl Write) -> io::Result<()> {
     let mut archive = tar::Builder::new(out);
-    visit(directory, cap, |name, found, content| {
+    let Survey { mut left_out, .. } = visit(directory, cap, |name, found, content| {
         let mut header = tar::Header::new_gnu();
         header.set_metadata(found);
         match content {
@@ -140,7 +141,22 @@ pub fn pack(directory: &Path, cap: u64, out: impl Write) -> io::Result<()> {
             Content::File(file) => archive.append_data(&mut header, name, file.chain(io::repeat(0)).take(found.len())),
         }
     })?;
+    left_out.extend(notes);
+    if !left_out.is_empty() {
+        let record = pax_comment(&left_out.join("; ").replace('\n', " "));
+        let mut header = tar::Header::new_ustar();
+        header.set_entry_type(tar::EntryType::XGlobalHeader);
+        header.set_size(record.len() as u64);
+        archive.append_data(&mut header, "pax_global_header", record.as_bytes())?;
+    }
     archive.into_inner()?.flush()
+}
+
+/// A record starts with its own length, those digits included.
+fn pax_comment(text: &str) -> String {
+    let rest = format!(" comment={text}\n");
+    let digits = (rest.len() + rest.len().to_string().len()).to_string().len();
+    format!("{}{rest}", rest.len() + digits)
 }
 
 /// Writes nothing outside `directory`, whatever names and links the archive has, and drops set-user-id bits.
@@ -165,10 +181,10 @@ mod tests {
         let left_out = survey(root.path(), 1 << 20).unwrap().left_out;
         assert_eq!(left_out, ["a-large", "d-same"].map(|name| format!("{name} is over the `--output-cap` of 1 MiB")));
         let mut packed = Vec::new();
-        pack(root.path(), 1 << 20, &mut packed).unwrap();
+        pack(root.path(), 1 << 20, Vec::new(), &mut packed).unwrap();
         let mut archive = tar::Archive::new(&packed[..]);
         let names = archive.entries().unwrap().map(|entry| entry.unwrap().path().unwrap().display().to_string());
-        assert_eq!(Vec::from_iter(names), ["b-same", "c-same", "e-small"]);
+        assert_eq!(Vec::from_iter(names), ["b-same", "c-same", "e-small", "pax_global_header"]);
     }
 
     #[test]

@@ -224,20 +224,3 @@ impl Directory {
         self.numbered("shipments", "outputs")
     }
 }
-
-/// Also where a job has taken away its own right to write.
-pub fn remove_tree(directory: &Path) {
-    if fs::remove_dir_all(directory).is_ok() {
-        return;
-    }
-    // Root needs no such right, and could be led astray by a link that appears meanwhile.
-    let mut pending = Vec::from_iter((!crate::account::is_root()).then(|| directory.to_owned()));
-    while let Some(next) = pending.pop() {
-        let _ = fs::set_permissions(&next, Permissions::from_mode(0o700));
-        let entries = fs::read_dir(next).into_iter().flatten().flatten();
-        pending.extend(
-            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
-        );
-    }
-    let _ = fs::remove_dir_all(directory);
-}

@@ -1,7 +1,7 @@
 //! All that the agent does with a job's files. For a user's job, a process with that account's rights does it.
 
 use crate::account::{Account, with_rights_of};
-use crate::directory::remove_tree;
+use crate::remove_tree::remove_tree;
 use crate::supervisor::OWN_BINARY;
 use crate::work::interpreter;
 use crate::work::metric_files::{Search, Versions};
@@ -28,8 +28,8 @@ pub enum Errand {
     FindInterpreter,
     /// An output directory, and the most that may be sent of it.
     Survey(PathBuf, u64),
-    /// Answers with the archive that such a survey describes.
-    Pack(PathBuf, u64),
+    /// Answers with the archive that such a survey describes, with these notes on what else is missing.
+    Pack(PathBuf, u64, Vec<String>),
     /// Reads the archive of a synced directory into this scratch directory.
     Unpack(PathBuf),
     KeepChanges {
@@ -56,7 +56,7 @@ impl Errand {
                 serde_json::to_writer(&mut out, &interpreter::of_first(&question::<Vec<PathBuf>>(input)?))?
             }
             Errand::Survey(directory, cap) => serde_json::to_writer(&mut out, &archive::survey(&directory, cap)?)?,
-            Errand::Pack(directory, cap) => archive::pack(&directory, cap, &mut out)?,
+            Errand::Pack(directory, cap, notes) => archive::pack(&directory, cap, notes, &mut out)?,
             Errand::Unpack(scratch) => {
                 // Also after a failure, or what had been unpacked would count as the run's work.
                 let unpacked = archive::unpack(input, &workdir::within(&scratch));

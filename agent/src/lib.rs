@@ -17,6 +17,7 @@ mod masking;
 mod outputs;
 mod pod;
 mod processes;
+mod remove_tree;
 mod shipping;
 mod supervisor;
 pub mod survey;

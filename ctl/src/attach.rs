@@ -193,6 +193,9 @@ pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
         Ok(status) => status,
         Err(error) => match client.job(target.job, false).await {
             Ok(job) if job.state().has_ended() => {
+                if job.attempts.last().is_some_and(|attempt| attempt.exit_code.is_some()) {
+                    note("the shell ended while it was out of reach, so what it printed last is missing");
+                }
                 return Ok(wait::conclude(target, &v1::JobUpdate { job: Some(job), points: Vec::new() }));
             }
             _ => {

@@ -90,14 +90,21 @@ fn search<'a>(archive: &'a File, searches: &mut [&mut Search<'a>]) -> io::Result
     })
 }
 
-/// Each glob counts from the output directory. It blocks.
+/// Each glob counts from the output directory, or else from what is kept of a synced directory. It blocks.
 pub fn read_archive(archive: &File, sources: &[Source]) -> io::Result<Vec<Finding>> {
-    let mut searches = BTreeMap::from_iter(sources.iter().map(|source| (&source.glob, Search::new(&source.glob))));
+    let synced = |source: &Source| format!("workdir/{}", source.glob);
+    let patterns = sources.iter().flat_map(|source| [source.glob.clone(), synced(source)]);
+    let mut searches = BTreeMap::from_iter(patterns.map(|pattern| (pattern.clone(), Search::new(&pattern))));
     search(archive, &mut Vec::from_iter(searches.values_mut().flatten()))?;
     let mut findings = Vec::new();
     let mut by_file = BTreeMap::<&str, (Contents<'_>, Vec<&Source>)>::new();
     for source in sources {
-        match searches[&source.glob].as_ref().map_err(String::clone).and_then(|search| search.found(&source.glob)) {
+        let has_match =
+            |search: &&Result<Search<'_>, String>| search.as_ref().is_ok_and(|search| search.newest.is_some());
+        let places = [&searches[&source.glob], &searches[&synced(source)]];
+        let is_relative = !source.glob.starts_with('/');
+        let place = places.into_iter().find(has_match).filter(|_| is_relative).unwrap_or(places[0]);
+        match place.as_ref().map_err(String::clone).and_then(|search| search.found(&source.glob)) {
             Ok(file) => by_file.entry(&file.path).or_insert((file.contents, Vec::new())).1.push(source),
             Err(cause) => findings.push(without_value(&source.name, &cause)),
         }

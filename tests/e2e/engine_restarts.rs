@@ -15,6 +15,11 @@ fn start(dockerd: &Path, has_live_restore: bool) -> Option<(Cluster, Engine)> {
     Some((cluster, engine))
 }
 
+/// An engine that lists no container yet stops those that are starting, even with `live-restore`.
+fn await_listing(cluster: &Cluster, containers: usize) {
+    wait_until("the engine lists them", || cluster.ok("docker ps -q").lines().count() == containers);
+}
+
 fn jobs_go_on(dockerd: &Path) {
     let Some((cluster, mut engine)) = start(dockerd, true) else { return };
     let print = "for ((n = 1; n <= 30000; n++)); do echo $n; done";
@@ -24,6 +29,7 @@ fn jobs_go_on(dockerd: &Path) {
     cluster.ok(&format!("ctl submit --image $IMAGE -- bash -c 'echo > begun2; {AWAIT_GO}; echo last words; exit 7'"));
     cluster.await_line("begun1");
     cluster.await_line("begun2");
+    await_listing(&cluster, 2);
     engine.stop();
     cluster.write("go", "");
     cluster.await_line("printed");
@@ -54,6 +60,7 @@ fn without_it_a_job_is_lost_by_dockers_doing_even_if_it_ends_well_on_the_signal(
     };
     cluster.submit(&format!("image: $IMAGE\nrun: trap 'exit 0' TERM; echo > begun; {AWAIT_GO}"));
     cluster.await_line("begun");
+    await_listing(&cluster, 1);
     engine.stop();
     engine.restart();
     let rows = cluster.results("1");

@@ -160,3 +160,17 @@ fn a_shell_on_pipes_does_too_and_still_sees_the_end_of_its_input() {
     assert_eq!(shell.wait(), Some(0));
     assert_has(cluster.read("said"), "after");
 }
+
+#[test]
+fn a_shell_that_ends_during_a_restart_gives_its_status_and_says_that_output_is_missing() {
+    let mut cluster = Cluster::simulated(1);
+    let script = format!("echo begun; {AWAIT_GO}; exit 3");
+    let mut shell = cluster.spawn("said", &format!("ctl shell -- bash -c '{script}'"));
+    wait_until("it has begun", || cluster.read("said").contains("begun"));
+    cluster.controller.kill();
+    cluster.write("go", "");
+    wait_until("it has ended", || !cluster.ok("ls ../a/reports").is_empty());
+    cluster.controller.restart();
+    assert_eq!(shell.wait(), Some(3));
+    assert_has(cluster.read("said"), "what it printed last is missing");
+}

@@ -214,3 +214,47 @@ fn after_a_restore_no_id_comes_again_and_the_users_whose_tokens_work_are_named()
     assert_eq!(cluster.ok("ctl submit -- true"), "1000002");
     assert_eq!(cluster.show("first")["id"], "1");
 }
+
+#[test]
+fn what_a_shared_server_writes_as_it_stops_is_pulled_or_named_and_outlasts_retain() {
+    let mut cluster = Cluster::new(None);
+    cluster.add_agent("a", &["--simulate-gpus", "1", "--output-cap", "1MiB", "--retain", "1s"]);
+    let save = "echo 1 > ../small; head -c 2M /dev/zero > big; exit";
+    for run in ["true", "echo > $BERTH_OUTPUT_DIR/f"] {
+        let server = format!("{{run: \"trap '{save}' TERM; echo up; sleep 600\", ready: up, per: []}}");
+        let job = cluster.submit(&format!("sync: true\nserver: {server}\nrun: '{run}'"));
+        let pull = format!("ctl pull {job} -o ../pulled{job}");
+        cluster.ok(&format!("ctl wait {job}"));
+        wait_until("it is named", || cluster.run(&pull).stderr.contains("workdir/big is over the `--output-cap`"));
+        assert_eq!(cluster.ok(&format!("! {pull} >&2 && cat ../pulled{job}/above-workdir/small")), "1");
+    }
+    cluster.ok("ctl submit --wait --run 'echo > $BERTH_OUTPUT_DIR/f'");
+    wait_until("job 3 is pruned", || !cluster.state("a/outputs/3").exists());
+    cluster.ok("ls ../a/outputs/1/*/workdir/big ../a/outputs/2/*/workdir/big");
+}
+
+#[test]
+fn a_lost_attempts_outputs_are_pulled_once_its_node_has_sent_them() {
+    let cluster = Cluster::simulated(1);
+    cluster.submit(&format!("requeue_after: 3s\nrun: echo kept | tee $BERTH_OUTPUT_DIR/ckpt > begun; {AWAIT_GO}"));
+    cluster.await_line("begun");
+    cluster.agents[0].signal(Signal::STOP);
+    wait_until("it is lost", || cluster.show("1")["attempts"][0]["state"] == "lost");
+    assert_has(cluster.fails(1, "ctl pull 1 --attempt 1"), "node a has sent no outputs");
+    cluster.agents[0].signal(Signal::CONT);
+    wait_until("they are there", || cluster.run("ctl pull 1 --attempt 1").status == 0);
+    assert_eq!(cluster.ok("touch go; cat outputs-1/ckpt"), "kept");
+}
+
+#[test]
+fn a_synced_runs_files_give_new_metrics_and_reuse_says_when_its_code_has_changed() {
+    let cluster = Cluster::simulated(1);
+    let submit = "ctl submit --sync true --wait --json --run 'bash run'";
+    cluster.write("run", r#"echo '{"v": 1}' > r.json"#);
+    cluster.ok(submit);
+    assert_eq!(cluster.ok("ctl results 1 --metric 'v={file: r.json}' --columns v --format csv"), "v\n1");
+    let reuse = || cluster.json(&format!("{submit} --reuse 1 --metric 'v={{file: r.json}}'"))[0].clone();
+    assert_eq!((&reuse()["metrics"]["v"], reuse()["warnings"].to_string().as_str()), (&1.into(), "[]"));
+    cluster.write("run", r#"echo '{"v": 2}' > r.json"#);
+    assert_has(&reuse()["warnings"], "another synced directory");
+}

@@ -184,3 +184,15 @@ fn jobs_that_are_submitted_while_equal_ones_are_removed_keep_their_definitions_a
     cluster.controller.restart();
     assert_eq!(column(&cluster.results("31"), "/state"), "succeeded");
 }
+
+#[test]
+fn files_that_a_node_cannot_delete_are_named_until_they_have_gone() {
+    let Some(cluster) = Cluster::simulated(1).with_users() else { return };
+    cluster
+        .ok("ann submit --wait --run 'touch $BERTH_OUTPUT_DIR/own'; cd ../a/outputs/1/*; mkdir roots; touch roots/f");
+    assert_has(cluster.ok("ann rm 1 2>&1"), "node a hasn't deleted all files");
+    assert_eq!(cluster.ok("cd ../a/outputs/1/*; ls; rm roots/f"), "roots");
+    wait_until("all has gone", || {
+        !cluster.state("a/outputs/1").exists() && !cluster.run("ctl nodes").stderr.contains("warning")
+    });
+}

@@ -34,6 +34,12 @@ fn remove(directory: &Path) {
     }
 }
 
+/// The job's folder goes with its last one. It blocks.
+fn remove_outputs(directory: &Path) {
+    remove(directory);
+    let _ = fs::remove_dir(directory.parent().unwrap_or(directory));
+}
+
 /// Answers once nothing of those attempts runs, is sent or is on the disk.
 pub async fn purge(node: Arc<Node>, v1::Purge { key, attempts, allocations }: v1::Purge) {
     if !lock(&node.purging).insert(key.clone()) {
@@ -64,9 +70,8 @@ pub async fn purge(node: Arc<Node>, v1::Purge { key, attempts, allocations }: v1
                 let _ = fs::remove_file(link);
             }
             if let Some((_, path)) = directories.get(&attempt) {
-                remove(path);
+                remove_outputs(path);
                 is_gone &= !path.exists();
-                let _ = fs::remove_dir(path.parent().unwrap_or(path));
             }
         }
         is_gone
@@ -113,8 +118,14 @@ async fn prune(node: &Arc<Node>, period: Duration) -> anyhow::Result<()> {
             async move { Ok(AgentsClient::new(connection).find_prunable(request).await?.into_inner().attempts) }
         };
         let attempts = node.shipping.deliver(ask).await;
-        let paths = Vec::from_iter(attempts.iter().filter_map(|attempt| Some(old.get(attempt)?.1.clone())));
-        tokio::task::spawn_blocking(move || paths.iter().for_each(|path| remove(path))).await?;
+        for (_, path) in attempts.iter().filter_map(|attempt| old.get(attempt)) {
+            // A shared server may have added to it after its attempt's report.
+            let survey = super::survey(path.clone(), node.config.output_cap_bytes).await;
+            if survey.is_ok_and(|survey| survey.left_out.is_empty()) {
+                let path = path.clone();
+                tokio::task::spawn_blocking(move || remove_outputs(&path)).await?;
+            }
+        }
     }
     Ok(())
 }

@@ -77,7 +77,9 @@ pub fn ship(node: &Arc<Node>, attempt: u64, directory: PathBuf, bytes: Option<u6
                 survey(directory.clone(), cap).await.map_or(0, |survey| survey.bytes)
             }
         };
-        let shipment = Shipment { attempt, directory, cap, expected_bytes, parcel };
+        let kept_scratch = fs::read_link(node.directory.kept_scratch(attempt)).ok();
+        let notes = Vec::from_iter(kept_scratch.as_deref().map(crate::workdir::left_behind));
+        let shipment = Shipment { attempt, directory, cap, notes, expected_bytes, parcel };
         // A turn lasts for one try, so that outputs which the controller can't take let the others pass.
         let try_once = async |connection| {
             let _turn = node.shipping.outputs_at_once.acquire().await;
@@ -93,6 +95,7 @@ struct Shipment {
     attempt: u64,
     directory: PathBuf,
     cap: u64,
+    notes: Vec<String>,
     expected_bytes: u64,
     parcel: Parcel,
 }
@@ -129,7 +132,7 @@ impl Shipment {
         let (sender, to_send) = mpsc::channel(1);
         tokio::task::spawn_blocking(move || {
             let account = Account::owner_of(&self.directory);
-            let pack = Errand::Pack(self.directory.clone(), self.cap);
+            let pack = Errand::Pack(self.directory.clone(), self.cap, self.notes.clone());
             let parts = Parts(self, sender);
             pack.run(account.as_ref(), None, BufWriter::with_capacity(CHUNK_BYTES, &parts))?;
             parts.send(&[], true)

@@ -64,7 +64,7 @@ impl Pods {
             let name = place.file_name().to_string_lossy().into_owned();
             if !needed.contains(&name) {
                 self.delete(&name).await?;
-                let _ = std::fs::remove_dir_all(place.path());
+                crate::remove_tree::remove_tree(&place.path());
             }
         }
         Ok(())

@@ -128,8 +128,11 @@ impl Allocation {
             .and_then(|holding| Some((holding.record.attempt, holding.record.output_dir.clone()?)));
         let modified = |directory: &Path| directory.metadata().and_then(|found| found.modified()).ok();
         let before = last.as_ref().and_then(|(_, directory)| modified(directory));
-        self.release(&mut v1::AttemptEnded::default()).await;
-        if let Some((attempt, directory)) = last.filter(|(_, directory)| modified(directory) != before) {
+        let mut unreported = v1::AttemptEnded::default();
+        self.release(&mut unreported).await;
+        if let Some((attempt, directory)) = last
+            && (modified(&directory) != before || !unreported.outputs_left_out.is_empty())
+        {
             outputs::ship(&self.node, attempt, directory, None);
         }
         self.close();

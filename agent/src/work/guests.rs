@@ -5,7 +5,7 @@ use super::shell::{User, Users};
 use super::verdict::Failure;
 use crate::Node;
 use crate::console::Console;
-use crate::directory::remove_tree;
+use crate::remove_tree::remove_tree;
 use crate::supervisor::{Launch, Task};
 use crate::tunnel::Tunnel;
 use berth_proto::Dialer;

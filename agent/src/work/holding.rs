@@ -162,10 +162,7 @@ impl Holding {
         let kept = tokio::task::spawn_blocking(move || errand.run(account.as_ref(), None, io::sink())).await;
         let error = kept.map_err(io::Error::from).flatten().err()?;
         let _ = std::os::unix::fs::symlink(scratch, node.directory.kept_scratch(*attempt));
-        Some(format!(
-            "what it wrote in its synced directory stays in {} ({error})",
-            crate::workdir::within(scratch).display()
-        ))
+        Some(format!("{} ({error})", crate::workdir::left_behind(scratch)))
     }
 
     /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.

@@ -135,7 +135,8 @@ pub(crate) async fn write(storage: &Storage, logs: &Logs, chunks: mpsc::Sender<B
 pub async fn back_up(config: &StorageConfig, chunks: mpsc::Sender<Bytes>) -> Result<()> {
     let none = || format!("{} holds no cluster: pass the flags that its controller had", config.data_dir.display());
     (config.etcd.is_some() || config.embedded_file().exists()).then_some(()).with_context(none)?;
-    let _lock = config.lock()?;
+    let _lock =
+        config.lock().context("--data-dir is for a stopped controller; leave it out to back up a running one")?;
     let storage = Storage::open_to_read(config).await?.with_context(none)?;
     write(&storage, &Logs::open(&config.data_dir, storage.archive.objects.clone())?, chunks).await.map(drop)
 }

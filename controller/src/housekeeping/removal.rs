@@ -7,7 +7,7 @@ use super::Chores;
 use crate::leader::Command;
 use crate::records::{self, PURGES, Pages, REMOVALS, put};
 use crate::service::inspect;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use berth_proto::store::v1::{PointRecord, PurgeRecord, RemovalRecord};
 use berth_proto::v1::{self, LogId, log_id::Kind, order};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -103,7 +103,7 @@ impl Chores {
         Ok(purges)
     }
 
-    /// Gives the keys of the purges that their nodes have carried out.
+    /// Gives the keys of the purges whose nodes were there to be asked.
     async fn ask_nodes(&self, purges: &BTreeMap<String, PurgeRecord>) -> Result<BTreeSet<String>> {
         let purged = &self.shared.housekeeping.purged;
         purged.send_modify(|keys| keys.retain(|key| purges.contains_key(key)));
@@ -125,7 +125,7 @@ impl Chores {
         });
         let asked = asked.await?;
         let _ = tokio::time::timeout(ANSWER_PATIENCE, purged.subscribe().wait_for(|keys| asked.is_subset(keys))).await;
-        Ok(purged.borrow().clone())
+        Ok(asked)
     }
 
     async fn carry_out_purges(&mut self) -> Result<()> {
@@ -133,8 +133,11 @@ impl Chores {
             Some(purges) => purges,
             None => self.read_purges().await?,
         };
+        let mut slow_nodes = BTreeSet::new();
         if !purges.is_empty() {
-            let mut done = self.ask_nodes(&purges).await?;
+            let asked = self.ask_nodes(&purges).await?;
+            let mut done = self.shared.housekeeping.purged.borrow().clone();
+            slow_nodes.extend(asked.difference(&done).map(|key| purges[key].node.clone()));
             let logs = &self.shared.logs;
             done.retain(|key| purges.get(key).is_some_and(|purge| !logs_of(purge).any(|log| logs.is_receiving(log))));
             let mut unwanted = HashSet::new();
@@ -156,6 +159,9 @@ impl Chores {
             purges.retain(|key, _| !done.contains(key));
         }
         self.purges = Some(purges);
+        if let Some(node) = slow_nodes.first() {
+            bail!("node {node} hasn't deleted all files of removed jobs; if that lasts, its agent's log says why");
+        }
         Ok(())
     }
 }

@@ -49,15 +49,17 @@ fn user_of(job: &JobRecord) -> &str {
     if job.owner.is_empty() { ADMIN } else { &job.owner }
 }
 
-fn name_of(job: &JobRecord) -> JobName {
-    JobName { user: user_of(job).to_owned(), name: job.name.clone() }
+impl JobName {
+    pub fn of(job: &JobRecord) -> JobName {
+        JobName { user: user_of(job).to_owned(), name: job.name.clone() }
+    }
 }
 
 impl Leader {
     pub(super) fn note_milestone(&mut self, job: JobId, reached: Reached) {
         let Some(record) = self.jobs.get(&job).map(|job| &job.record) else { return };
         let (traceparent, submitted_at_ms) = (record.traceparent.clone(), record.submitted_at_ms);
-        self.batch.milestones.push(Milestone { job, name: name_of(record), traceparent, submitted_at_ms, reached });
+        self.batch.milestones.push(Milestone { job, name: JobName::of(record), traceparent, submitted_at_ms, reached });
     }
 
     pub(crate) fn census(&self) -> Census {
@@ -79,7 +81,7 @@ impl Leader {
         for heartbeat in self.nodes.keys().map(|name| self.live.heartbeat(name)) {
             progress.extend(heartbeat.attempts.iter().filter_map(|so_far| {
                 let job = self.jobs.get(&self.running.get(&AttemptId(so_far.attempt))?.job)?;
-                Some((so_far.attempt, (name_of(&job.record), so_far.metrics.clone())))
+                Some((so_far.attempt, (JobName::of(&job.record), so_far.metrics.clone())))
             }));
         }
         Census {

@@ -71,6 +71,11 @@ impl Leader {
             return Err(Status::failed_precondition(format!("job {id} has ended, so there is nothing to change")));
         };
         role.check_owns(&record)?;
+        if request.held == Some(false) && self.is_orphan(&record) {
+            return Err(Status::failed_precondition(format!(
+                "the user of job {id} has been removed, so it stays held"
+            )));
+        }
         if *role == Role::Admin {
             record.is_held_by_admin = request.held.unwrap_or(record.is_held_by_admin);
             record.priority_from_admin = request.priority.or(record.priority_from_admin);

@@ -31,14 +31,16 @@ impl Logs {
         let abandoned = self.staged(SET_ASIDE)?;
         for (log, entry) in &abandoned {
             let length = entry.metadata()?.len();
-            let partial = self.objects.describe(&partial_name(*log)).await?;
-            if partial.is_none_or(|partial| partial.size < length)
-                && self.objects.describe(&object_name(*log)).await?.is_none()
-            {
+            // A node that lost power may have completed the log with less.
+            let (name, stored) = match self.objects.describe(&object_name(*log)).await? {
+                Some(complete) => (object_name(*log), Some(complete)),
+                None => (partial_name(*log), self.objects.describe(&partial_name(*log)).await?),
+            };
+            if stored.is_none_or(|stored| stored.size < length) {
                 let link = self.staging.join(log.file_name() + ".tar");
                 let _ = fs::remove_file(&link);
                 fs::hard_link(entry.path(), &link)?;
-                let moved = self.objects.move_in(&partial_name(*log), &link).await;
+                let moved = self.objects.move_in(&name, &link).await;
                 let _ = fs::remove_file(link);
                 moved?;
             }
@@ -46,7 +48,7 @@ impl Logs {
         // This comes last, since a removal deletes a job's points before its logs. One of the two sees the other.
         let mut removed = HashSet::from_iter(abandoned.iter().map(|(log, _)| *log));
         records::drop_logs_in_use(archive, &mut removed, 0, &BTreeSet::new()).await?;
-        self.objects.delete_all(removed.into_iter().map(partial_name)).await?;
+        self.objects.delete_all(removed.into_iter().flat_map(|log| [partial_name(log), object_name(log)])).await?;
         for (_, entry) in abandoned {
             fs::remove_file(entry.path())?;
         }

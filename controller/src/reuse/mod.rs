@@ -92,7 +92,11 @@ impl Shared {
             }
             let today = job.environment.git_commits.get(old_point.workdir.as_deref().unwrap_or_default());
             let commit = attempt.telemetry.as_ref().map_or("", |telemetry| &telemetry.git_commit);
+            let is_without_commits = commit.is_empty() && today.is_none();
             attempt.warnings.extend(other_code(commit, today.map_or("", String::as_str)));
+            if is_without_commits && old.snapshot != job.record.snapshot {
+                attempt.warnings.push(format!("{OTHER_CODE}another synced directory, whose code may not be today's"));
+            }
 
             let verdict = plan.spec.judge(&plan.params(number), &convert::metrics(&attempt.metrics), true);
             if let Some(why) = verdict.failed_check {

@@ -159,13 +159,15 @@ impl Service {
     ) -> Answer<()> {
         let v1::ReadOutputsRequest { target, attempt: id, mut offset } = request;
         let (attempt, job) = self.find_attempt(&role, target.unwrap_or_default(), |attempt| attempt.id == id).await?;
-        let (Some(attempt), began) = (attempt.filter(|attempt| attempt.has_outputs), Instant::now()) else {
-            return Ok(());
-        };
+        let Some(attempt) = attempt else { return Ok(()) };
+        let began = Instant::now();
         loop {
             let view = self.0.logs.view_archive(crate::logs::outputs_name(id)).await.map_err(store_failed)?;
             if view.is_complete {
                 return sink.send_rest(&view, &mut offset).await;
+            } else if !attempt.has_outputs {
+                // Its node may have sent some after the attempt was given up, or as its server stopped.
+                return Ok(());
             } else if let Some(note) = self.give_up_on("the output directory", &job, &attempt, began, false).await? {
                 return sink.note(offset, note).await;
             }

@@ -2,7 +2,7 @@
 
 use super::{Answer, Service, store_failed};
 use crate::access::Role;
-use crate::leader::Command;
+use crate::leader::{Command, JobName};
 use crate::records::{self, REMOVALS};
 use berth_proto::v1;
 use std::time::Duration;
@@ -19,7 +19,9 @@ impl Service {
             for job in &jobs {
                 records.push(self.own_job(&role, v1::Target { job: *job, point: None }).await?);
             }
+            let names = Vec::from_iter(records.iter().map(JobName::of));
             self.ask(|reply| Command::RemoveJobs(records, key, reply)).await?;
+            self.0.telemetry.forget(&names);
         }
         if tokio::time::timeout(PATIENCE, self.until_carried_out(&jobs)).await.is_ok_and(|result| result.is_ok()) {
             return Ok(String::new());

@@ -66,6 +66,11 @@ impl Telemetry {
         telemetry
     }
 
+    /// For jobs that are removed.
+    pub fn forget(&self, names: &[JobName]) {
+        self.recent_jobs.forget(names);
+    }
+
     fn count_attempts(&self, state: berth_proto::v1::State, count: u64) {
         self.attempts.add(count, &[self.controller.clone(), KeyValue::new("berth.state", state.word())]);
     }

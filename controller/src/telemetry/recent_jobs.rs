@@ -60,6 +60,10 @@ impl RecentJobs {
         })
     }
 
+    pub fn forget(&self, names: &[JobName]) {
+        self.lock().retain(|(name, _)| !names.contains(name));
+    }
+
     pub fn with_progress(&self, progress: &[(JobName, Vec<v1::Metric>)]) -> Vec<(JobName, Figures)> {
         progress.iter().for_each(|(name, metrics)| self.change(name, |figures| figures.take_in(metrics)));
         self.lock().clone()

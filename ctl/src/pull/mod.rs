@@ -42,9 +42,24 @@ struct Pull<'a> {
     force: bool,
 }
 
+enum Fetched {
+    Nothing,
+    /// Why the directory was left as it was.
+    Refused(String),
+    Files {
+        missing: Vec<String>,
+    },
+}
+
 fn some_of<'a>(paths: impl ExactSizeIterator<Item = &'a PathBuf>) -> String {
     let more = if paths.len() > MOST_NAMED { format!(" and {} more", paths.len() - MOST_NAMED) } else { String::new() };
     joined(paths.take(MOST_NAMED).map(|path| path.display()), ", ") + &more
+}
+
+/// A node also sends outputs that no report tells of: a lost attempt's, and what a shared server writes as it stops.
+fn may_have_outputs(attempt: &v1::Attempt) -> bool {
+    let had_a_server = attempt.state().has_ended() && !attempt.address.is_empty();
+    attempt.has_outputs || attempt.state() == v1::State::Lost || had_a_server
 }
 
 /// Prints each directory that it has filled. Fails, after the rest, if some outputs couldn't be had.
@@ -60,7 +75,7 @@ pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result
         if (1..=attempts.len()).contains(&position) {
             attempts.iter_mut().for_each(|attempt| attempt.metrics = Vec::new());
             let attempt = attempts.remove(position - 1);
-            attempts.retain(|other| other.has_outputs);
+            attempts.retain(may_have_outputs);
             let directory = if has_folders { root.join(point.to_string()) } else { root.clone() };
             pulls.push(Pull {
                 client: &client,
@@ -95,14 +110,20 @@ pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result
     let mut has_pulled = false;
     for pull in bar.wrap_iter(pulls.into_iter()) {
         let mut problems = pull.left_on_the_node();
-        if pull.attempt.has_outputs {
-            match pull.fetch(show_bytes).await? {
-                Err(problem) => problems.push(problem),
-                Ok(unwritten) => {
-                    has_pulled = true;
-                    bar.suspend(|| output::line(plain(&pull.directory.to_string_lossy())))?;
-                    problems.extend(unwritten);
-                }
+        let fetched = if may_have_outputs(&pull.attempt) { pull.fetch(show_bytes).await? } else { Fetched::Nothing };
+        match fetched {
+            Fetched::Nothing if pull.attempt.state() == v1::State::Lost && pull.attempt.output_dir.is_empty() => {
+                let node = &pull.attempt.node;
+                problems.push(format!(
+                    "it was lost, and node {node} has sent no outputs; any are in its agent's `outputs`"
+                ));
+            }
+            Fetched::Nothing => {}
+            Fetched::Refused(problem) => problems.push(problem),
+            Fetched::Files { missing } => {
+                has_pulled = true;
+                bar.suspend(|| output::line(plain(&pull.directory.to_string_lossy())))?;
+                problems.extend(missing);
             }
         }
         for problem in problems {
@@ -111,7 +132,7 @@ pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result
         }
     }
     if !has_pulled && status == 0 {
-        note(format!("the controller has no outputs of job {id}; `ctl show` gives the directory on the node"));
+        note(format!("job {id} has no outputs: only what it writes to $BERTH_OUTPUT_DIR, or with `sync`, is kept"));
     }
     Ok(status)
 }
@@ -120,7 +141,9 @@ impl Pull<'_> {
     fn left_on_the_node(&self) -> Vec<String> {
         let v1::Attempt { node, output_dir, outputs_left_out, warnings, .. } = &self.attempt;
         if !self.attempt.state().has_ended() {
-            return vec![format!("it is still running, and writes to {output_dir} on node {node}")];
+            return vec![format!(
+                "it is still running on node {node}, where `ctl exec` can look into its $BERTH_OUTPUT_DIR"
+            )];
         } else if !outputs_left_out.is_empty() {
             return vec![format!("some outputs are only in {node}:{output_dir}: {}", outputs_left_out.join("; "))];
         }
@@ -155,15 +178,17 @@ impl Pull<'_> {
         Ok(strays)
     }
 
-    /// Gives what couldn't be written. The inner error is why the directory was left as it was.
-    async fn fetch(&self, show_bytes: impl Fn(u64, u64)) -> Result<Result<Vec<String>, String>> {
+    async fn fetch(&self, show_bytes: impl Fn(u64, u64)) -> Result<Fetched> {
         let directory: &Path = &self.directory;
+        let new_folders = Vec::from_iter(directory.ancestors().take_while(|folder| !folder.exists()));
         fs::create_dir_all(directory).with_context(|| self.unwritable())?;
         let archive = match self.archive_of(&self.attempt, show_bytes).await? {
-            Ok(archive) => archive,
-            Err(problem) => {
-                let _ = fs::remove_dir(directory);
-                return Ok(Err(problem));
+            Ok(archive) if archive.metadata()?.len() > 0 => archive,
+            other => {
+                for folder in new_folders {
+                    let _ = fs::remove_dir(folder);
+                }
+                return Ok(other.map_or_else(Fetched::Refused, |_| Fetched::Nothing));
             }
         };
         let strays = self.strays(&archive).await?;
@@ -177,12 +202,24 @@ impl Pull<'_> {
         };
         if let Some(obstacle) = obstacle.filter(|_| !self.force) {
             let way_out = "choose another directory with -o, or replace them with --force";
-            return Ok(Err(format!("nothing is pulled, since {} {obstacle}: {way_out}", directory.display())));
+            return Ok(Fetched::Refused(format!(
+                "nothing is pulled, since {} {obstacle}: {way_out}",
+                directory.display()
+            )));
         }
         for name in strays.iter().chain(&comparison.differing).filter(|name| placing::holds(directory, name)) {
             fs::remove_file(directory.join(name)).with_context(|| self.unwritable())?;
         }
-        Ok(Ok(placing::unpack(&archive, directory, &comparison.present)?))
+        if !strays.is_empty() {
+            note(format!("removed from {}: {}", directory.display(), some_of(strays.iter())));
+        }
+        let mut missing = placing::unpack(&archive, directory, &comparison.present)?;
+        if self.attempt.outputs_left_out.is_empty()
+            && let Some(left_out) = placing::left_out(&archive)?
+        {
+            missing.push(format!("some outputs are only on node {}: {left_out}", self.attempt.node));
+        }
+        Ok(Fetched::Files { missing })
     }
 }
 

@@ -20,12 +20,29 @@ fn open(mut file: &File) -> io::Result<Archive<BufReader<&File>>> {
     Ok(Archive::new(BufReader::new(file)))
 }
 
+fn is_comment(entry: &Entry<'_, impl Read>) -> bool {
+    entry.header().entry_type().is_pax_global_extensions()
+}
+
+/// What the node says that it has left out.
+pub fn left_out(archive: &File) -> io::Result<Option<String>> {
+    for entry in open(archive)?.entries_with_seek()? {
+        let mut entry = entry?;
+        if is_comment(&entry)
+            && let Some(record) = entry.pax_extensions()?.and_then(|mut records| records.next())
+        {
+            return Ok(Some(String::from_utf8_lossy(record?.value_bytes()).into_owned()));
+        }
+    }
+    Ok(None)
+}
+
 /// All but the directories.
 pub fn files_in(archive: &File) -> io::Result<BTreeSet<PathBuf>> {
     let mut names = BTreeSet::new();
     for entry in open(archive)?.entries()? {
         let entry = entry?;
-        if !entry.header().entry_type().is_dir() {
+        if !entry.header().entry_type().is_dir() && !is_comment(&entry) {
             names.insert(entry.path()?.into_owned());
         }
     }
@@ -69,7 +86,7 @@ pub fn compare(archive: &File, directory: &Path) -> io::Result<Comparison> {
         let mut entry = entry?;
         let name = entry.path()?.into_owned();
         let path = directory.join(&name);
-        let Ok(found) = path.symlink_metadata() else { continue };
+        let (Ok(found), false) = (path.symlink_metadata(), is_comment(&entry)) else { continue };
         if is_the_same(&mut entry, &path, &found).unwrap_or(false) {
             comparison.present.insert(name);
         } else {
@@ -98,7 +115,7 @@ pub fn unpack(archive: &File, directory: &Path, present: &BTreeSet<PathBuf>) -> 
         let mut entry = entry?;
         if entry.header().entry_type().is_dir() {
             directories.push(entry);
-        } else {
+        } else if !is_comment(&entry) {
             place(&mut entry)?;
         }
     }

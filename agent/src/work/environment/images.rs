@@ -41,10 +41,8 @@ impl Setting {
             .collect();
         // The image may not know the account, and libraries want a name and a home that they can write to.
         let name = self.account.clone().unwrap_or_else(Account::own).name;
-        base.extend(
-            [("HOME", self.scratch.as_os_str()), ("USER", name.as_ref())]
-                .map(|(name, value)| (name.into(), value.into())),
-        );
+        base.insert("HOME".into(), self.own_scratch().into());
+        base.insert("USER".into(), name.into());
         base.extend(of_image);
         base.extend(self.inherited_variables().filter(|(name, _)| self.work.containers_inherit_env && name != "PATH"));
         let mut variables = self.complete(base, true)?;

@@ -179,7 +179,8 @@ impl Setting {
         variables.extend(
             facts.into_iter().chain(self.visibility(in_container)).map(|(name, value)| (name.into(), value.into())),
         );
-        let paths = [("BERTH_OUTPUT_DIR", &self.output_dir), ("BERTH_SCRATCH", &self.scratch), ("PWD", &self.workdir)];
+        let scratch = self.own_scratch();
+        let paths = [("BERTH_OUTPUT_DIR", &self.output_dir), ("BERTH_SCRATCH", &scratch), ("PWD", &self.workdir)];
         variables.extend(paths.map(|(name, path)| (name.into(), path.into())));
         let port_names = ["MASTER_PORT".to_owned(), "BERTH_PORT".to_owned()]
             .into_iter()
@@ -207,6 +208,15 @@ impl Setting {
                 .for_each(|(_, value)| value.clear());
         }
         Ok(variables)
+    }
+
+    /// The part of the scratch directory that is the job's to use as such.
+    fn own_scratch(&self) -> PathBuf {
+        if self.start.snapshot.is_empty() {
+            self.scratch.clone()
+        } else {
+            crate::workdir::scratch_within(&self.scratch)
+        }
     }
 
     pub fn port(&self) -> Option<u16> {
