@@ -1,43 +1,30 @@
 //! The agent: watches one node's GPUs, and runs what the controller orders there.
 
-mod account;
-mod archive;
-mod books;
-mod console;
-mod container;
-mod directory;
-mod errand;
-pub mod fence;
+mod attempt;
+mod control;
 mod gpu;
-pub mod ledger;
-mod limits;
-mod link;
-mod locks;
-mod masking;
-mod outputs;
-mod pod;
-mod processes;
-mod remove_tree;
-mod shipping;
+mod host;
+mod runtime;
 mod supervisor;
 pub mod survey;
-mod sys;
-mod tunnel;
-mod work;
-mod workdir;
 
-pub use container::{CONTAINER_COMMAND, run_container_command};
-pub use errand::{ERRAND_COMMAND, run_errand};
+pub use attempt::file_op::{ERRAND_COMMAND, run_errand};
+pub use attempt::git::commit_of;
+pub use control::ledger;
+pub use control::link::pause_before_dialling;
 pub use gpu::{Backend, Mask, PowerControl, occupancy, restore_settings};
-pub use link::pause_before_dialling;
-pub use pod::{PodConfig, connect_to_kubernetes};
+pub use host::sys::{RESOURCES, detach, limit_malloc_arenas};
+pub use runtime::docker::{CONTAINER_COMMAND, run_container_command};
+pub use runtime::pod::{PodConfig, connect_to_kubernetes};
+pub use supervisor::fence;
 pub use supervisor::in_pod::{POD_COMMAND, supervise_in_pod};
 pub use supervisor::{OWN_BINARY, RESTORE_COMMAND, SUPERVISE_COMMAND, supervise};
-pub use sys::{RESOURCES, detach, limit_malloc_arenas};
-pub use work::git::commit_of;
 
 use anyhow::{Context, Result, bail};
 use berth_proto::Dialer;
+use control::{link, outputs, shipping, state};
+use host::{directory, limits, locks};
+use runtime::pod;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -85,11 +72,11 @@ struct Node {
     config: Arc<Config>,
     directory: directory::Directory,
     gpus: Arc<gpu::Gpus>,
-    books: books::Books,
+    books: state::Books,
     supervisors: supervisor::Launcher,
     pods: Option<pod::Pods>,
     enforcer: limits::Enforcer,
-    snapshots: work::snapshot::Cache,
+    snapshots: attempt::snapshot::Cache,
     /// The keys of the purges that are under way, since each is ordered again until it is answered.
     purging: std::sync::Mutex<BTreeSet<String>>,
     shipping: shipping::Shipping,
@@ -113,7 +100,7 @@ impl Agent {
             .with_context(|| format!("can't use {} as --lock-dir", config.lock_dir.display()))?;
         let config = Arc::new(config);
         let directory = directory::Directory::open(&config.data_dir)?;
-        let books = books::Books::default();
+        let books = state::Books::default();
         books.lock().ledger = ledger::Ledger::new(directory.reports()?, supervisor::time_since_boot());
         let gpus = gpu::Gpus::open(config.clone(), books.news.clone()).await?;
         if config.standing == Standing::OnDemand && gpus.are_any_a_shared_clusters() {
@@ -142,7 +129,7 @@ impl Agent {
             supervisors: Default::default(),
             shipping: Default::default(),
         });
-        work::resume(&node)?;
+        attempt::resume(&node)?;
         outputs::resume(&node)?;
         node.gpus.look_at_all().await;
         if node.pods.is_none() {
@@ -159,7 +146,7 @@ impl Agent {
     pub async fn run(self, dialer: Dialer, token_file: Option<PathBuf>) -> Result<()> {
         tokio::spawn(self.node.gpus.clone().watch());
         tokio::spawn(outputs::prune_forever(self.node.clone()));
-        tokio::spawn(work::snapshot::forget_unused(self.node.clone()));
+        tokio::spawn(attempt::snapshot::forget_unused(self.node.clone()));
         tokio::spawn(pod::keep_up(self.node.clone()));
         link::attend_forever(&self.node, dialer, token_file.as_deref(), &self.connected).await
     }

@@ -1,6 +1,8 @@
 //! What an agent would find on this machine, for `ctl doctor`.
 
-use crate::{Backend, container, limits};
+use crate::Backend;
+use crate::host::limits;
+use crate::runtime::docker;
 use berth_proto::v1::GpuInfo;
 use std::time::Duration;
 use tokio::time::timeout;
@@ -29,5 +31,5 @@ pub fn enforceable() -> Vec<&'static str> {
 }
 
 pub async fn docker_version() -> Result<String, String> {
-    timeout(PATIENCE, container::engine_version()).await.map_err(|_| "the Docker engine doesn't answer")?
+    timeout(PATIENCE, docker::engine_version()).await.map_err(|_| "the Docker engine doesn't answer")?
 }

@@ -2,7 +2,7 @@
 
 use crate::leader::{Command, Leader, Now};
 use crate::storage::WrongStore;
-use crate::store::Term;
+use crate::storage::kv::Term;
 use crate::{Shared, housekeeping};
 use anyhow::{Result, bail};
 use std::convert::Infallible;

@@ -1,49 +1,35 @@
 //! The controller: carries out the scheduler's decisions through a store, and serves clients and agents.
 
-mod access;
-mod archive;
-mod backup;
-mod blobs;
-mod convert;
-mod forward;
-mod health;
+mod agents;
+mod api;
+mod auth;
 mod housekeeping;
-mod keys;
 pub mod leader;
 mod leadership;
-mod live;
-mod logs;
-mod objects;
-mod orders;
-mod recall;
-pub mod records;
-mod reuse;
-mod sealing;
-mod service;
 mod shared_values;
-mod slurm;
 mod storage;
-pub mod store;
-mod submission;
 mod telemetry;
-mod views;
 
-pub use access::Role;
-pub use archive::{Archive, Move};
-pub use backup::{Restored, back_up, restore};
-pub use keys::{Keys, write_private};
-pub use objects::Objects;
+pub use auth::Role;
+pub use storage::backup::{Restored, back_up, restore};
+pub use storage::cold::{Archive, Move};
+pub use storage::keys::{Keys, write_private};
+pub use storage::objects::Objects;
 pub use storage::{Storage, StorageConfig};
+pub use storage::{kv, records};
 
 use anyhow::{Context, Result};
+use api::{health, proxy};
 use berth_proto::MAX_MESSAGE_BYTES;
 use berth_proto::v1::{agents_server::AgentsServer, cluster_server::ClusterServer};
+use leader::live;
 use leadership::Route;
 use std::fs::File;
 use std::net::{SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+use storage::logs;
 use tokio::sync::watch;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
@@ -67,7 +53,7 @@ struct Shared {
     route: watch::Sender<Route>,
     retain: Option<Duration>,
     housekeeping: housekeeping::Housekeeping,
-    tunnels: service::Tunnels,
+    tunnels: api::Tunnels,
     telemetry: telemetry::Telemetry,
     data_dir: PathBuf,
 }
@@ -162,7 +148,7 @@ impl Controller {
     /// Serves until it is dropped. That is safe at any moment: all that was acknowledged is in the store.
     pub async fn run(self) -> Result<()> {
         let Controller { shared, incoming, _lock, .. } = self;
-        let (service, keys) = (service::Service(shared.clone()), &shared.storage.keys);
+        let (service, keys) = (api::Service(shared.clone()), &shared.storage.keys);
         let cluster = ClusterServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let agents = AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         telemetry::observe(&shared);
@@ -173,7 +159,7 @@ impl Controller {
             .max_concurrent_streams(Some(4096))
             .initial_connection_window_size(16 << 20)
             .max_frame_size(berth_proto::MAX_FRAME_BYTES)
-            .layer(forward::layer(shared.clone()))
+            .layer(proxy::layer(shared.clone()))
             .add_service(InterceptedService::new(cluster, service.gate(false)))
             .add_service(InterceptedService::new(agents, service.gate(true)))
             .add_service(health)

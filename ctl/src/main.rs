@@ -1,38 +1,21 @@
 //! `ctl`: the client, the controller and the agent, in one binary.
 
-mod attach;
-mod backup;
-mod cli;
 mod client;
-mod control;
-mod daemons;
-mod doctor;
-mod environment;
-mod failure;
-mod hooks;
-mod id;
-mod jobs;
+mod commands;
+mod daemon;
 mod local;
-mod login;
-mod logs;
-mod manual;
-mod metrics;
-mod node_flags;
-mod nodes;
 mod output;
-mod pull;
-mod report;
-mod results;
-mod storage;
-mod submit;
-mod telemetry;
-mod top;
-mod users;
-mod wait;
 
 use anyhow::Result;
 use clap::FromArgMatches;
-use cli::{Cli, Command};
+use client::login;
+use commands::cli::{self, Cli, Command};
+use commands::{
+    attach, backup, control, doctor, hooks, jobs, logs, manual, metrics, nodes, pull, report, results, submit, top,
+    users, wait,
+};
+use daemon::telemetry;
+use output::failure;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
@@ -52,7 +35,7 @@ fn main() -> ExitCode {
         Some(telemetry::EXPORT_COMMAND) => {
             telemetry::export(arguments.next().unwrap_or_default().as_encoded_bytes()).map(|()| 0)
         }
-        Some(local::SERVE_COMMAND) => daemons::run(daemons::local_cluster()),
+        Some(local::SERVE_COMMAND) => daemon::run(daemon::local_cluster()),
         _ => run(Cli::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit()).command),
     };
     ExitCode::from(result.unwrap_or_else(|error| failure::report(&error)))
@@ -62,8 +45,8 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<u8> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match command {
-        Command::Controller(flags) => daemons::run(daemons::controller(*flags)),
-        Command::Agent(flags) => daemons::run(daemons::agent(*flags)),
+        Command::Controller(flags) => daemon::run(daemon::controller(*flags)),
+        Command::Agent(flags) => daemon::run(daemon::agent(*flags)),
         Command::Client(command) => {
             if matches!(*command, cli::ClientCommand::Backup(_) | cli::ClientCommand::Restore(_)) {
                 telemetry::log_to_stderr();

@@ -3,8 +3,8 @@
 use crate::machine::{Hardware, Machine};
 use crate::store::at_once;
 use berth_controller::Archive;
+use berth_controller::kv::Write;
 use berth_controller::records::{self, ENDED, LIVE};
-use berth_controller::store::Write;
 use berth_proto::store::v1::JobRecord;
 use berth_proto::v1::State;
 use std::collections::{BTreeMap, BTreeSet};

@@ -2,8 +2,8 @@
 
 use crate::Tally;
 use anyhow::{Result, bail, ensure};
+use berth_controller::kv::{Store, Term, Unit, Write};
 use berth_controller::records::LIVE;
-use berth_controller::store::{Store, Term, Unit, Write};
 use bytes::Bytes;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};

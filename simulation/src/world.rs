@@ -185,7 +185,7 @@ impl World {
 fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
     use crate::store::at_once;
     use berth_controller::leader::{Command, Leader, Now};
-    use berth_controller::{Role, store::Store};
+    use berth_controller::{Role, kv::Store};
     use berth_proto::v1;
     use tokio::sync::oneshot::channel;
 

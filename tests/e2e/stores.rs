@@ -1,6 +1,6 @@
 //! One conformance suite for both stores.
 
-use berth_controller::store::{EtcdConfig, EtcdStore, MAX_VALUE_BYTES, RedbStore, Store, Unit};
+use berth_controller::kv::{EtcdConfig, EtcdStore, MAX_VALUE_BYTES, RedbStore, Store, Unit};
 use berth_tests::Etcd;
 
 fn put(key: &str, value: impl Into<Vec<u8>>) -> Unit {

@@ -1,8 +1,8 @@
 //! Other releases: what they stored, and their daemons beside this one's.
 
 use crate::{AWAIT_GO, assert_has, column};
+use berth_controller::kv::{EtcdConfig, EtcdStore, RedbStore, Store};
 use berth_controller::records::{CLUSTER, FORMAT, put};
-use berth_controller::store::{EtcdConfig, EtcdStore, RedbStore, Store};
 use berth_proto::store::v1::ClusterRecord;
 use berth_tests::{Cluster, Daemon, Etcd, Shell, binary, free_address, repository, wait_until};
 use std::path::Path;

@@ -2,7 +2,7 @@
 
 use super::Gpus;
 use super::device::Health;
-use crate::directory::{read_json, write_json};
+use crate::host::directory::{read_json, write_json};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 

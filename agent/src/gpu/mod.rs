@@ -23,8 +23,8 @@ pub use occupancy::Verdict;
 pub use settings::restore_settings;
 pub use tally::Owner;
 
-use crate::locks::{Locks, gpu_offset, offer_offset};
-use crate::processes::Process;
+use crate::host::locks::{Locks, gpu_offset, offer_offset};
+use crate::host::processes::Process;
 use crate::{Config, Standing, lock};
 use anyhow::{Result, anyhow, bail};
 use berth_proto::v1::node_status::{Condition, condition::Kind};

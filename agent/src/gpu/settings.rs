@@ -5,7 +5,7 @@
 
 use super::device::{Backend, Device, DriverResult};
 use super::{Gpu, Gpus};
-use crate::directory::{read_json, write_json, write_json_durably};
+use crate::host::directory::{read_json, write_json, write_json_durably};
 use anyhow::{Context, anyhow};
 use serde::{Deserialize, Serialize};
 use std::path::Path;

@@ -2,8 +2,8 @@
 
 use super::device::{GpuProcess, Reading, Sample};
 use super::energy::PowerLog;
+use crate::host::processes::{self, MARKER};
 use crate::lock;
-use crate::processes::{self, MARKER};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

@@ -10,8 +10,8 @@ use super::process::{claim, take_up_post};
 use super::spawn::{OpenStreams, open_streams};
 use super::watch::Watch;
 use super::*;
-use crate::directory::read_json;
-use crate::processes::{self, Process};
+use crate::host::directory::read_json;
+use crate::host::processes::{self, Process};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
@@ -70,7 +70,7 @@ pub fn supervise_in_pod() -> io::Result<()> {
         Some(_) => OpenStreams([next()?, next()?, next()?], None),
         None => open_streams(&launch)?,
     };
-    let kills = || crate::limits::out_of_memory_kills(&["/sys/fs/cgroup".into(), "/sys/fs/cgroup/memory".into()]);
+    let kills = || crate::host::limits::out_of_memory_kills(&["/sys/fs/cgroup".into(), "/sys/fs/cgroup/memory".into()]);
     let (mut watch, earlier_kills) = (Watch::new(&launch, socket.into(), log.into(), Some(obey_signals)), kills());
     let (end, duration) = watch.run(streams, &signals)?;
     let (exit, agents) = watch.finish(end, duration);
@@ -115,7 +115,7 @@ pub struct Meeting {
 pub struct Waiting {
     stream: Mutex<BufReader<UnixStream>>,
     process: Process,
-    /// The Pod is kept for as long as this has another owner than [`crate::pod::Pods`].
+    /// The Pod is kept for as long as this has another owner than [`crate::runtime::pod::Pods`].
     pod: Arc<str>,
 }
 

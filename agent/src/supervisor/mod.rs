@@ -6,6 +6,7 @@
 
 mod agents;
 pub mod cgroup;
+pub mod fence;
 mod files;
 pub mod in_pod;
 mod launcher;
@@ -21,8 +22,8 @@ pub use process::supervise;
 pub use spool::head_bytes;
 pub use task::{LogReader, Task};
 
-use crate::account::Account;
-use crate::fence::Fence;
+use crate::host::account::Account;
+use fence::Fence;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;

@@ -3,8 +3,9 @@
 use super::spawn::open_streams;
 use super::watch::{LOOK_AGAIN, Watch};
 use super::*;
-use crate::locks::Locks;
-use crate::{container, sys};
+use crate::host::locks::Locks;
+use crate::host::sys;
+use crate::runtime::docker;
 use std::fs;
 use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
@@ -78,14 +79,14 @@ fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Opt
     let mut warning = None;
     if launch.has_container {
         let began = Instant::now();
-        while !container::remove(&launch.directory) && launch.directory.exists() {
+        while !docker::remove(&launch.directory) && launch.directory.exists() {
             watch.agents.hear();
             if began.elapsed() > STUCK_AFTER {
                 watch.agents.announce(STUCK);
             }
             std::thread::sleep(LOOK_AGAIN);
         }
-        if let Some(ending) = container::ending(&launch.directory) {
+        if let Some(ending) = docker::ending(&launch.directory) {
             (end, duration, warning) = (ending.end, ending.duration, ending.warning);
         }
     }

@@ -1,8 +1,8 @@
 //! Starts a task's command: with its streams, in its directory, under its account and its limits.
 
 use super::{End, Launch, Streams};
-use crate::account::with_rights_of;
-use crate::sys::{self, Birth};
+use crate::host::account::with_rights_of;
+use crate::host::sys::{self, Birth};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Rlimit};
 use rustix::thread::CpuSet;

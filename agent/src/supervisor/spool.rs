@@ -1,6 +1,6 @@
 //! Writes a task's output to its log, with secrets masked and within the cap.
 
-use crate::masking::Masker;
+use crate::host::masking::Masker;
 use berth_spec::units::show_mebibytes;
 use std::collections::VecDeque;
 use std::io::Write;

@@ -2,8 +2,8 @@
 
 use super::watchdog::keep_running;
 use super::*;
-use crate::directory::{read_json, write_json};
-use crate::processes::{self, Process};
+use crate::host::directory::{read_json, write_json};
+use crate::host::processes::{self, Process};
 use bytes::Bytes;
 use rustix::process::Signal;
 use std::io::{self, ErrorKind, Write};
@@ -161,7 +161,7 @@ impl Task {
                 left.retain(|pid| processes::is_alive(*pid));
                 processes::signal(&left, Signal::KILL);
                 // After a reboot it is stopped, and the engine may not be up.
-                left.is_empty() && (!has_container || crate::container::remove(&directory) || rebooted)
+                left.is_empty() && (!has_container || crate::runtime::docker::remove(&directory) || rebooted)
             };
             if matches!(tokio::task::spawn_blocking(kill_all).await, Ok(true)) {
                 break;

@@ -1,6 +1,6 @@
 //! A job can send its supervisor SIGSTOP, and would then outlast its timeout and every cancel.
 
-use crate::processes::{self, Process};
+use crate::host::processes::{self, Process};
 use rustix::process::Signal;
 use std::convert::Infallible;
 use std::time::Duration;

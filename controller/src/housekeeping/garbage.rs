@@ -2,12 +2,12 @@
 //! with its last job.
 
 use super::Chores;
-use crate::blobs::blob_of;
+use crate::api::has_expired;
 use crate::leader::Command;
-use crate::logs::{SNAPSHOTS, plain_snapshot_name, snapshot_name, snapshot_of};
-use crate::records::{self, BLOBS};
-use crate::sealing::Sealer;
-use crate::service::has_expired;
+use crate::storage::blobs::blob_of;
+use crate::storage::logs::{SNAPSHOTS, plain_snapshot_name, snapshot_name, snapshot_of};
+use crate::storage::records::{self, BLOBS};
+use crate::storage::sealing::Sealer;
 use anyhow::Result;
 use berth_proto::store::v1::RemovalRecord;
 use std::collections::{BTreeSet, HashSet};

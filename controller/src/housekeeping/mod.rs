@@ -9,9 +9,9 @@ mod retention;
 mod shells;
 
 use crate::Shared;
+use crate::api::ask;
 use crate::leader::{Command, Reply};
-use crate::service::ask;
-use crate::store::Write;
+use crate::storage::kv::Write;
 use anyhow::Result;
 use berth_proto::store::v1::PurgeRecord;
 use requests::REQUEST_SWEEP;

@@ -1,9 +1,9 @@
 //! Moves history out of etcd, and deletes the segments that this leaves unused.
 
 use super::{Chores, TICK};
-use crate::archive::Move;
 use crate::leader::Command;
-use crate::records;
+use crate::storage::cold::Move;
+use crate::storage::records;
 use anyhow::Result;
 use std::collections::BTreeSet;
 use tokio::time::Instant;

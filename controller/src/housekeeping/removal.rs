@@ -4,9 +4,9 @@
 //! and outputs are deleted after that, since until then the node may still be sending some.
 
 use super::Chores;
+use crate::api::inspect;
 use crate::leader::Command;
-use crate::records::{self, PURGES, Pages, REMOVALS, put};
-use crate::service::inspect;
+use crate::storage::records::{self, PURGES, Pages, REMOVALS, put};
 use anyhow::{Result, bail};
 use berth_proto::store::v1::{PointRecord, PurgeRecord, RemovalRecord};
 use berth_proto::v1::{self, LogId, log_id::Kind, order};

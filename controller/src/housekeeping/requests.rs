@@ -1,7 +1,7 @@
 //! Forgets the keys of requests, once nobody can still be sending them again.
 
 use super::Chores;
-use crate::records::{self, REQUESTS};
+use crate::storage::records::{self, REQUESTS};
 use anyhow::Result;
 use berth_proto::store::v1::RequestRecord;
 use std::collections::BTreeSet;
@@ -41,8 +41,8 @@ async fn due_requests(archive: &crate::Archive, now_ms: u64) -> Result<BTreeSet<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::records::{ENDED, LIVE, job_key, put, request_key};
-    use crate::store::{RedbStore, Store};
+    use crate::storage::kv::{RedbStore, Store};
+    use crate::storage::records::{ENDED, LIVE, job_key, put, request_key};
     use berth_proto::store::v1::JobRecord;
     use berth_proto::v1::State;
     use std::sync::Arc;

@@ -1,9 +1,9 @@
 //! `--retain`: deletes the logs and outputs of jobs that ended long enough ago.
 
 use super::Chores;
-use crate::logs::{LOGS, OUTPUTS, log_of};
-use crate::records::{self, Pages};
-use crate::service::has_expired;
+use crate::api::has_expired;
+use crate::storage::logs::{LOGS, OUTPUTS, log_of};
+use crate::storage::records::{self, Pages};
 use anyhow::{Context, Result};
 use berth_proto::store::v1::PointRecord;
 use berth_proto::v1::{Attempt, LogId};

@@ -2,9 +2,9 @@
 
 use super::TICK;
 use crate::Shared;
-use crate::access::Role;
+use crate::api::{ask, inspect};
+use crate::auth::Role;
 use crate::leader::{Command, Leader};
-use crate::service::{ask, inspect};
 use anyhow::Result;
 use berth_proto::{SHELL_PATIENCE, v1};
 use std::collections::BTreeMap;

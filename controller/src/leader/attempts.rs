@@ -1,7 +1,7 @@
 //! An attempt's record and its start order.
 
 use super::{Leader, Reached};
-use crate::{orders, slurm};
+use crate::leader::{orders, slurm};
 use anyhow::{Context, Result};
 use berth_proto::store::v1::PointRecord;
 use berth_proto::v1::{self, State, order};
@@ -11,7 +11,7 @@ use berth_spec::units::show_duration;
 use prost::Message;
 
 /// Past this size, a point's older attempts give up their details, so that its record fits the store.
-const MAX_RECORD_BYTES: usize = crate::store::MAX_VALUE_BYTES / 2;
+const MAX_RECORD_BYTES: usize = crate::storage::kv::MAX_VALUE_BYTES / 2;
 
 /// Even without their details, no more fit.
 const MAX_ATTEMPTS: usize = 2000;

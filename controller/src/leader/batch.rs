@@ -1,10 +1,10 @@
 //! Turns the scheduler's effects into one commit, and what waited for it into messages.
 
 use super::{Leader, Milestone, Reached, Reply};
-use crate::convert;
-use crate::live::JobChange;
-use crate::records::{self, ENDED, LIVE, NODES, USAGE, put};
-use crate::store::Unit;
+use crate::leader::convert;
+use crate::leader::live::JobChange;
+use crate::storage::kv::Unit;
+use crate::storage::records::{self, ENDED, LIVE, NODES, USAGE, put};
 use anyhow::Result;
 use berth_proto::store::v1::{PointRecord, RequestRecord};
 use berth_proto::v1::{self, order};

@@ -2,12 +2,11 @@
 
 use super::Leader;
 use super::attempts::is_full;
-use crate::access::Role;
-use crate::recall::{Recalled, WholeJob};
-use crate::records;
-use crate::service::{check_target, no_such_job, nothing_done, store_failed};
-use crate::storage::Generation;
-use crate::store::Unit;
+use crate::api::{check_target, no_such_job, nothing_done, store_failed};
+use crate::auth::Role;
+use crate::storage::kv::Unit;
+use crate::storage::recall::{Recalled, WholeJob};
+use crate::storage::{Generation, records};
 use berth_proto::store::v1::{JobRecord, PointRecord, RequestRecord};
 use berth_proto::v1::{self, State, submit_response::Refusal};
 use berth_scheduler::{Event, JobId, PointId};

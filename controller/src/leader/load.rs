@@ -2,12 +2,12 @@
 
 use super::nodes::NodeEntry;
 use super::{Leader, LiveJob, Now};
-use crate::blobs::Unreadable;
-use crate::convert;
-use crate::live::Live;
-use crate::records::{self, CLUSTER, ENDED, FORMAT, LIVE, NODES, Pages, PointReader};
+use crate::leader::convert;
+use crate::leader::live::Live;
+use crate::storage::blobs::Unreadable;
+use crate::storage::kv::{MAX_KEYS_AT_ONCE, Term};
+use crate::storage::records::{self, CLUSTER, ENDED, FORMAT, LIVE, NODES, Pages, PointReader};
 use crate::storage::{Generation, Storage};
-use crate::store::{MAX_KEYS_AT_ONCE, Term};
 use anyhow::{Result, anyhow};
 use berth_proto::store::v1::{ClusterRecord, JobRecord, NodeRecord, PointRecord, job_record};
 use berth_proto::v1::{self, State};

@@ -1,7 +1,7 @@
 //! Agents' sessions: reconciling when one connects, and its reports.
 
 use super::Leader;
-use crate::convert;
+use crate::leader::convert;
 use anyhow::Result;
 use berth_proto::store::v1::NodeRecord;
 use berth_proto::v1::attempt_ended::Outcome;

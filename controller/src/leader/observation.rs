@@ -1,7 +1,7 @@
 //! What telemetry is told: the milestones that jobs reach, and the state of the whole cluster.
 
 use super::Leader;
-use crate::access::ADMIN;
+use crate::auth::ADMIN;
 use berth_proto::store::v1::JobRecord;
 use berth_proto::v1::{self, get_usage_response::Usage};
 use berth_scheduler::{AttemptId, JobId};

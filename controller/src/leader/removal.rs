@@ -2,9 +2,9 @@
 
 use super::jobs::Answer;
 use super::{Leader, Reply};
-use crate::records::{CLUSTER, ENDED, REMOVALS, job_key, put};
-use crate::service::store_failed;
+use crate::api::store_failed;
 use crate::storage::Generation;
+use crate::storage::records::{CLUSTER, ENDED, REMOVALS, job_key, put};
 use anyhow::Result;
 use berth_proto::store::v1::{JobRecord, RemovalRecord};
 use berth_scheduler::JobId;

@@ -4,7 +4,7 @@
 //! The node doesn't count, since nothing tells whether two nodes share a file system.
 
 use super::{Leader, LiveJob};
-use crate::{convert, slurm};
+use crate::leader::{convert, slurm};
 use berth_proto::store::v1::Rival;
 use berth_proto::v1;
 use berth_scheduler::{AttemptId, JobId, PointId};
@@ -64,7 +64,8 @@ impl LiveJob {
 
     pub(super) fn claims(&self, number: u32, attempt_number: u32, attempt: &v1::Attempt) -> Vec<Claim> {
         let spec = &self.plan.spec;
-        let Some(Ok(point)) = spec.reads_files().then(|| crate::orders::point_of(&self.plan, number, attempt)) else {
+        let Some(Ok(point)) = spec.reads_files().then(|| crate::leader::orders::point_of(&self.plan, number, attempt))
+        else {
             return Vec::new();
         };
         let mut known = vec![

@@ -2,9 +2,9 @@
 
 use super::jobs::Answer;
 use super::{Leader, LiveJob};
-use crate::access::Role;
-use crate::convert;
-use crate::service::store_failed;
+use crate::api::store_failed;
+use crate::auth::Role;
+use crate::leader::convert;
 use berth_proto::store::v1::{JobRecord, PointRecord};
 use berth_proto::v1;
 use berth_scheduler::{AllocationId, AttemptId, Event, JobId, PointId, Settings};

@@ -2,8 +2,8 @@
 
 use super::Leader;
 use super::jobs::Answer;
-use crate::access::{ADMIN, Role};
-use crate::records::{self, USAGE, USERS, put};
+use crate::auth::{ADMIN, Role};
+use crate::storage::records::{self, USAGE, USERS, put};
 use anyhow::Result;
 use berth_proto::store::v1::{JobRecord, UsageRecord, UserRecord};
 use berth_proto::v1::{self, change_user_request::Change, get_usage_response::Usage};

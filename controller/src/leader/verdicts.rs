@@ -2,7 +2,7 @@
 
 use super::attempts::is_full;
 use super::{Leader, LiveJob, Reached};
-use crate::convert;
+use crate::leader::convert;
 use berth_proto::v1::{self, State, attempt_ended::Outcome as Reported};
 use berth_scheduler::{AllocationId, AttemptEnd, AttemptId, Event, JobId, Outcome, PointId};
 use berth_spec::{Metrics, WARMUP_POINT, check_unit};

@@ -6,9 +6,9 @@ mod spans;
 
 pub(crate) use cluster::observe;
 
-use crate::access::ADMIN;
+use crate::auth::ADMIN;
 use crate::leader::{JobName, Leader, Reached};
-use crate::store::{Term, Unit};
+use crate::storage::kv::{Term, Unit};
 use anyhow::Result;
 use berth_proto::v1::PointCounts;
 use opentelemetry::KeyValue;

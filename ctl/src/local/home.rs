@@ -2,8 +2,8 @@
 
 use super::{SERVE_COMMAND, logind};
 use crate::client::Client;
-use crate::failure::misuse;
-use crate::node_flags::NodeFlags;
+use crate::daemon::node_flags::NodeFlags;
+use crate::output::failure::misuse;
 use crate::output::note;
 use anyhow::{Context, Result, anyhow, bail};
 use berth_agent::{Mask, host_name};

@@ -1,6 +1,6 @@
 //! Finds out whether logging out would end the cluster and its jobs.
 
-use crate::environment::user_name;
+use crate::commands::submit::environment::user_name;
 use crate::output::note;
 use std::path::{Path, PathBuf};
 

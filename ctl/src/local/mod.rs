@@ -6,7 +6,7 @@ mod logind;
 pub use home::Home;
 
 use crate::client::Client;
-use crate::node_flags::NodeFlags;
+use crate::daemon::node_flags::NodeFlags;
 use crate::output::note;
 use anyhow::{Context, Result};
 use berth_agent::Standing;
@@ -21,7 +21,9 @@ const IDLE_EXIT: Duration = Duration::from_secs(600);
 
 pub async fn up(flags: NodeFlags) -> Result<()> {
     Home::find()?.bring_up(flags.absolute()?).await?;
-    if std::env::var_os("BERTH_ADDR").is_some_and(|address| !address.is_empty()) || crate::login::saved()?.is_some() {
+    if std::env::var_os("BERTH_ADDR").is_some_and(|address| !address.is_empty())
+        || crate::client::login::saved()?.is_some()
+    {
         note(
             "note: BERTH_ADDR is set or you are logged in, so other commands go there and not to this machine's own cluster",
         );
@@ -44,7 +46,7 @@ pub async fn down(cancel: bool) -> Result<()> {
     let mut live = client.jobs(Default::default()).await.ok();
     if cancel {
         let jobs = live.replace(Vec::new()).context("the cluster doesn't answer; leave out --cancel")?;
-        crate::control::cancel_and_wait(&client, &jobs).await?;
+        crate::commands::control::cancel_and_wait(&client, &jobs).await?;
     }
     home.stop(&running, live.as_ref().is_some_and(Vec::is_empty)).await?;
     note("stopped this machine's own cluster");

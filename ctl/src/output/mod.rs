@@ -1,5 +1,6 @@
 //! Writing for people and for programs. Data goes to standard output, and all else to standard error.
 
+pub(crate) mod failure;
 mod notes;
 mod table;
 

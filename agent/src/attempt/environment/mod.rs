@@ -1,0 +1,317 @@
+//! The world that an attempt's processes see: their account, variables, directories and limits.
+
+mod images;
+
+use super::failure::Failure;
+use super::resources::Holding;
+use crate::Node;
+use crate::gpu::{Gpu, Vendor};
+use crate::host::account::Account;
+use crate::host::masking::Masker;
+use crate::host::processes::MARKER;
+use crate::supervisor::fence::Fence;
+use crate::supervisor::{Launch, TOKENS, Task};
+use berth_proto::trace;
+use berth_proto::v1::{self, attempt_ended::Outcome};
+use berth_spec::units::joined;
+use berth_spec::{MAX_POINT_BYTES, Template, claim, is_set_by_berth};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// All that a job with `inherit_env: false` gets of the agent's environment.
+const BASIC_VARIABLES: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ"];
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// The script is its `$0`.
+const SHELL_IN_AN_IMAGE: &str =
+    r#"command -v bash >/dev/null && exec bash --norc -eo pipefail -c -- "$0"; exec sh -e -c -- "$0""#;
+
+type Variables = BTreeMap<OsString, OsString>;
+
+pub struct Setting {
+    node: Arc<Node>,
+    pub start: v1::Start,
+    work: v1::Work,
+    inherited: v1::Environment,
+    limits: v1::Limits,
+    /// `None` for the agent's own.
+    pub account: Option<Account>,
+    /// Those of a process outside a container.
+    variables: Variables,
+    gpus: Vec<Arc<Gpu>>,
+    gpu_uuids: Vec<String>,
+    ports: Vec<u16>,
+    marker: String,
+    locks: Vec<i64>,
+    cgroups: Vec<PathBuf>,
+    /// The submitter's, or its synced copy.
+    directory: PathBuf,
+    pub workdir: PathBuf,
+    pub output_dir: PathBuf,
+    pub scratch: PathBuf,
+}
+
+pub struct Runnable<'a> {
+    pub command: &'a v1::Command,
+    /// Empty for none.
+    pub image: &'a str,
+    /// The task in whose container or Pod it runs, in place of a new one.
+    pub beside: Option<PathBuf>,
+    pub term: &'a str,
+    /// Whether a user is on the other end of its streams.
+    pub has_user: bool,
+}
+
+impl<'a> Runnable<'a> {
+    pub fn new(command: &'a v1::Command, image: &'a str) -> Self {
+        Runnable { command, image, beside: None, term: "", has_user: false }
+    }
+}
+
+fn os(bytes: &[u8]) -> OsString {
+    OsStr::from_bytes(bytes).to_owned()
+}
+
+fn expand(variables: &Variables, template: &str, quote: fn(&str) -> String) -> Result<String, String> {
+    let value = |name: &str| {
+        Some(quote(&variables.get(OsStr::new(name)).map(|value| value.to_string_lossy()).unwrap_or_default()))
+    };
+    Template::parse(template)?.expand(&value)
+}
+
+impl Setting {
+    pub fn new(
+        node: &Arc<Node>,
+        start: &v1::Start,
+        holding: &Holding,
+        marker: &str,
+        account: Option<Account>,
+    ) -> Result<Setting, Failure> {
+        let (work, inherited) = (start.work.clone().unwrap_or_default(), start.environment.clone().unwrap_or_default());
+        let (limits, scratch) = (start.limits.unwrap_or_default(), holding.record.scratch.clone());
+        let directory = if start.snapshot.is_empty() {
+            Path::new("/").join(os(&inherited.directory))
+        } else {
+            crate::host::workdir::within(&scratch)
+        };
+        let mut setting = Setting {
+            node: node.clone(),
+            start: v1::Start { environment: None, ..start.clone() },
+            account,
+            variables: Variables::new(),
+            gpus: holding.gpus(node),
+            gpu_uuids: holding.record.gpu_uuids.clone(),
+            ports: holding.record.ports.clone(),
+            marker: marker.to_owned(),
+            locks: holding.lock_offsets(node),
+            cgroups: node.enforcer.cgroups(marker, &limits),
+            workdir: directory.join(&work.workdir).components().collect(),
+            output_dir: node.directory.output(start.job, start.point, start.attempt),
+            directory,
+            scratch,
+            work,
+            inherited,
+            limits,
+        };
+        let mut basic: Variables =
+            BASIC_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
+        if let Some(Account { name, home, shell, .. }) = &setting.account {
+            let own = [
+                ("PATH", DEFAULT_PATH.as_ref()),
+                ("HOME", home.as_os_str()),
+                ("USER", name.as_ref()),
+                ("LOGNAME", name.as_ref()),
+                ("SHELL", shell.as_os_str()),
+            ];
+            basic.extend(own.map(|(name, value): (_, &OsStr)| (name.into(), value.into())));
+        }
+        let base = if setting.work.inherit_env { setting.inherited_variables().collect() } else { basic };
+        setting.variables = setting.complete(base, false)?;
+        Ok(setting)
+    }
+
+    fn inherited_variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        self.inherited.variables.iter().map(|variable| (os(&variable.name), os(&variable.value)))
+    }
+
+    /// Integers, since UUIDs crash many versions of vLLM. `ROCR_VISIBLE_DEVICES` stays unset: HIP would count within it.
+    fn visibility(&self, in_container: bool) -> Vec<(&'static str, String)> {
+        let ordinals =
+            joined(self.gpus.iter().zip(0..).map(|(gpu, inside)| if in_container { inside } else { gpu.ordinal }), ",");
+        // A simulated GPU's index would be that of somebody's real one.
+        let ordinals = if self.node.gpus.is_simulated() { String::new() } else { ordinals };
+        let mut variables =
+            vec![("CUDA_VISIBLE_DEVICES", ordinals.clone()), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned())];
+        // Images say `all` here, which NVIDIA's runtime would obey.
+        variables.extend(in_container.then(|| ("NVIDIA_VISIBLE_DEVICES", "void".to_owned())));
+        variables.push(match self.node.gpus.vendor() {
+            Vendor::Nvidia if !self.gpus.is_empty() => ("NVIDIA_VISIBLE_DEVICES", self.gpu_uuids.join(",")),
+            _ => ("HIP_VISIBLE_DEVICES", ordinals),
+        });
+        if self.node.gpus.is_simulated() && !self.gpus.is_empty() {
+            variables.push(("BERTH_GPU_SIMULATED", "1".to_owned()));
+        }
+        variables
+    }
+
+    fn complete(&self, mut variables: Variables, in_container: bool) -> Result<Variables, Failure> {
+        let start = &self.start;
+        // A job that submits jobs mustn't pass on its own ports, GPUs or token.
+        variables.retain(|name, _| !name.to_str().is_some_and(|name| is_set_by_berth(name) || TOKENS.contains(&name)));
+        variables.extend(self.inherited.secrets.iter().map(|secret| (os(&secret.name), os(&secret.value))));
+        variables.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
+        variables.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
+        variables.extend(self.work.params.iter().map(|param| (param.name.clone().into(), param.value.clone().into())));
+
+        let facts = [
+            ("BERTH_JOB_ID", start.job.to_string()),
+            ("BERTH_POINT", start.point.to_string()),
+            ("BERTH_ATTEMPT", start.attempt_number.to_string()),
+            ("BERTH_REPEAT", start.round.to_string()),
+            ("BERTH_NODE", self.node.config.name.clone()),
+            ("BERTH_GPU_IDS", joined(&start.gpu_ids, " ")),
+            ("BERTH_GPU_COUNT", start.gpu_ids.len().to_string()),
+            (MARKER, self.marker.clone()),
+        ];
+        variables.extend(
+            facts.into_iter().chain(self.visibility(in_container)).map(|(name, value)| (name.into(), value.into())),
+        );
+        let scratch = self.own_scratch();
+        let paths = [("BERTH_OUTPUT_DIR", &self.output_dir), ("BERTH_SCRATCH", &scratch), ("PWD", &self.workdir)];
+        variables.extend(paths.map(|(name, path)| (name.into(), path.into())));
+        let port_names = ["MASTER_PORT".to_owned(), "BERTH_PORT".to_owned()]
+            .into_iter()
+            .chain((2..).map(|n| format!("BERTH_PORT_{n}")));
+        variables.extend(port_names.zip(&self.ports).map(|(name, port)| (name.into(), port.to_string().into())));
+
+        let mut room = MAX_POINT_BYTES;
+        for v1::Pair { name, value } in self.work.env.iter().filter(|entry| !is_set_by_berth(&entry.name)) {
+            let value = expand(&variables, value, str::to_owned).and_then(|value| {
+                let too_much = "the entries expand past the limit of 1 MiB: keep long text in a file";
+                room = room.checked_sub(value.len()).ok_or(too_much)?;
+                Ok(value)
+            });
+            let value = value.map_err(|cause| Failure::new(Outcome::Failed, format!("in `env`, `{name}`: {cause}")))?;
+            variables.insert(name.into(), value.into());
+        }
+        // NVIDIA's runtime obeys its variables as root, and some of them hand out devices.
+        if in_container && self.account.is_some() {
+            let is_harmless = |name: &OsString| {
+                matches!(name.to_str(), Some("NVIDIA_VISIBLE_DEVICES" | "NVIDIA_DRIVER_CAPABILITIES"))
+            };
+            variables
+                .iter_mut()
+                .filter(|(name, _)| name.as_bytes().starts_with(b"NVIDIA_") && !is_harmless(name))
+                .for_each(|(_, value)| value.clear());
+        }
+        Ok(variables)
+    }
+
+    /// The part of the scratch directory that is the job's to use as such.
+    fn own_scratch(&self) -> PathBuf {
+        if self.start.snapshot.is_empty() {
+            self.scratch.clone()
+        } else {
+            crate::host::workdir::scratch_within(&self.scratch)
+        }
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.ports.get(1).copied()
+    }
+
+    pub fn has_port(&self, port: u16) -> bool {
+        self.ports.contains(&port)
+    }
+
+    /// A pattern that counts from the working directory, as it is seen from outside any container.
+    pub fn pattern_on_the_node(&self, glob: &str) -> String {
+        let mount = |v1::Mount { host, container, read_only }| berth_spec::Mount { host, container, read_only };
+        let mounts: Vec<_> = self.work.mounts.iter().cloned().map(mount).collect();
+        claim::pattern_on_the_node(glob, &self.workdir, &self.directory, &mounts).to_string_lossy().into_owned()
+    }
+
+    pub fn cgroups(&self) -> &[PathBuf] {
+        &self.cgroups
+    }
+
+    pub fn expand(&self, template: &str) -> Result<String, String> {
+        self.expand_with(template, str::to_owned)
+    }
+
+    /// `quote` is applied to each value. A name that isn't set is empty.
+    pub fn expand_with(&self, template: &str, quote: fn(&str) -> String) -> Result<String, String> {
+        expand(&self.variables, template, quote)
+    }
+
+    /// For text that didn't pass through the log, such as a path that was built from `env`.
+    pub fn mask(&self, text: String) -> String {
+        Masker::of(&self.inherited).mask(&text)
+    }
+
+    pub fn fence(&self, lease: Duration) -> Option<Fence> {
+        let period = self.limits.requeue_after_ms.map(Duration::from_millis)?;
+        Some(Fence::new(lease, period, Duration::from_millis(self.limits.stop_grace_ms)))
+    }
+
+    /// For a job with `cpus`, those near its GPUs if they are enough. Empty for any.
+    fn cpus(&self) -> Vec<usize> {
+        let Ok(allowed) = rustix::thread::sched_getaffinity(None) else { return Vec::new() };
+        let near = self
+            .gpus
+            .iter()
+            .flat_map(|gpu| &gpu.near_cpus)
+            .filter(|cpu| **cpu < rustix::thread::CpuSet::MAX_CPU && allowed.is_set(**cpu));
+        let near: BTreeSet<usize> = near.copied().collect();
+        if (1..=near.len() * 1000).contains(&(self.limits.millicpus as usize)) {
+            near.into_iter().collect()
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// With an image, it may have to pull that first.
+    pub async fn launch(&self, runnable: Runnable<'_>, directory: PathBuf) -> Result<Launch, Failure> {
+        let bash =
+            ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(|path| Path::new(path).exists());
+        // Without --norc, bash reads ~/.bashrc when the environment says that it comes from ssh.
+        let shell = match bash {
+            _ if !runnable.command.shell => Vec::new(),
+            _ if !runnable.image.is_empty() || self.node.pods.is_some() => vec!["sh", "-c", SHELL_IN_AN_IMAGE],
+            Some(bash) => vec![bash, "--norc", "-eo", "pipefail", "-c", "--"],
+            None => vec!["/bin/sh", "-e", "-c", "--"],
+        };
+        let term = (!runnable.term.is_empty()).then(|| ("TERM".into(), runnable.term.into()));
+        let span = trace::current_or(&self.start.traceparent).map(|span| (trace::VARIABLE.into(), span.into()));
+        let own = [Task::marker(&directory)].into_iter().chain(term).chain(span);
+        let launch = Launch {
+            arguments: shell.into_iter().map(str::to_owned).chain(runnable.command.words.iter().cloned()).collect(),
+            directory,
+            secrets: self.inherited.secrets.iter().map(|secret| secret.value.to_vec()).collect(),
+            stop_signal: self.limits.stop_signal,
+            stop_grace: Duration::from_millis(self.limits.stop_grace_ms),
+            log_cap_bytes: self.node.config.log_cap_bytes,
+            lock_dir: self.node.config.lock_dir.clone(),
+            locks: self.locks.clone(),
+            ..Default::default()
+        };
+        if let Some(pods) = &self.node.pods {
+            return self.in_pod(pods, launch, runnable, own).await;
+        } else if !runnable.image.is_empty() {
+            return self.in_container(launch, runnable, own).await;
+        }
+        Ok(Launch {
+            environment: self.variables.clone().into_iter().chain(own).collect(),
+            workdir: self.workdir.clone().into(),
+            umask: self.inherited.umask,
+            limits: self.inherited.limits.iter().map(|limit| (limit.resource.clone(), limit.soft)).collect(),
+            account: self.account.clone(),
+            cgroups: self.cgroups.clone(),
+            cpus: self.cpus(),
+            ..launch
+        })
+    }
+}

@@ -1,0 +1,182 @@
+//! What an allocation holds on the node: GPUs, ports and a scratch directory.
+
+use super::failure::Failure;
+use crate::Node;
+use crate::attempt::file_op::{self, Errand};
+use crate::gpu::{Gpu, Holder, Verdict};
+use crate::host::account::Account;
+use crate::host::directory::{write_json, write_json_durably};
+use crate::host::locks::{Locks, gpu_offset};
+use berth_proto::v1::{self, attempt_ended::Outcome};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// It doubles, since each look disturbs the jobs on the other GPUs.
+const DRAIN_POLL: std::ops::Range<Duration> = Duration::from_millis(25)..Duration::from_secs(1);
+
+/// `allocations/ID.json`, written before any task is launched.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Record {
+    pub boot_id: String,
+    pub job: u64,
+    /// The latest.
+    pub attempt: u64,
+    pub gpu_uuids: Vec<String>,
+    /// `MASTER_PORT`, then the job's own.
+    pub ports: Vec<u16>,
+    /// One that its server has chosen for itself.
+    pub fixed_port: Option<u16>,
+    pub scratch: PathBuf,
+    #[serde(default)]
+    pub cgroups: Vec<PathBuf>,
+    /// Of a user's job.
+    #[serde(default)]
+    pub account: Option<Account>,
+    /// Of the latest attempt, if the job has `sync`.
+    pub output_dir: Option<PathBuf>,
+}
+
+pub struct Holding {
+    pub record: Record,
+    /// The holder's processes that were seen on a GPU.
+    pub pids: BTreeSet<u32>,
+    locks: Locks,
+}
+
+impl Holding {
+    /// Looks at the GPUs again, and waits if the last job's memory is still draining.
+    pub async fn await_free(node: &Node, indexes: &[u32]) -> Result<Vec<Arc<Gpu>>, Failure> {
+        let mut gpus = Vec::new();
+        for index in indexes {
+            let gpu = node.gpus.by_index(*index).ok_or_else(Failure::declined)?;
+            let mut pause = DRAIN_POLL.start;
+            loop {
+                match node.gpus.look(&gpu).await {
+                    Verdict::Free => break gpus.push(gpu),
+                    Verdict::Draining => tokio::time::sleep(pause).await,
+                    Verdict::Busy(_) | Verdict::Unknown(_) | Verdict::Unhealthy(_) => return Err(Failure::declined()),
+                }
+                pause = (pause * 2).min(DRAIN_POLL.end);
+            }
+        }
+        Ok(gpus)
+    }
+
+    pub async fn acquire(node: &Node, start: &v1::Start, gpus: &[Arc<Gpu>]) -> Result<Holding, Failure> {
+        let locks = Locks::open(&node.config.lock_dir).map_err(|error| Failure::io("lock its GPUs", error))?;
+        let gpu_uuids = gpus.iter().map(|gpu| gpu.info.uuid.clone()).collect();
+        let record =
+            Record { boot_id: node.directory.boot_id.clone(), job: start.job, gpu_uuids, ..Default::default() };
+        let mut holding = Holding { record, pids: BTreeSet::new(), locks };
+        match holding.claim(node, start) {
+            Ok(()) => Ok(holding),
+            Err(failure) => {
+                holding.release(node, start.allocation, false).await;
+                Err(failure)
+            }
+        }
+    }
+
+    fn claim(&mut self, node: &Node, start: &v1::Start) -> Result<(), Failure> {
+        let holder = Holder { allocation: start.allocation, job: start.job, ..Default::default() };
+        let claim = |uuid: &String| {
+            node.gpus.hold(uuid, holder) && (node.gpus.is_simulated() || self.locks.claim(gpu_offset(uuid)))
+        };
+        if !self.record.gpu_uuids.iter().all(claim) {
+            return Err(Failure::declined());
+        }
+        let ports = start.work.as_ref().map_or(0, |work| work.ports as usize) + 1;
+        self.record.ports = self.locks.claim_ports(ports);
+        if self.record.ports.len() < ports {
+            return Err(Failure::new(Outcome::Failed, "the node has no free port left between 20000 and 29000"));
+        }
+        // A socket's path may have only 107 bytes, and jobs put sockets there.
+        let parent =
+            Some(std::env::temp_dir()).filter(|parent| parent.as_os_str().len() <= 24).unwrap_or("/tmp".into());
+        let scratch =
+            tempfile::Builder::new().prefix("berth-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
+        self.record.scratch = scratch.map_err(|error| Failure::io("make its scratch directory", error))?.keep();
+        Ok(())
+    }
+
+    pub fn adopt(node: &Node, allocation: u64, record: Record) -> io::Result<Holding> {
+        let holding = Holding { record, pids: BTreeSet::new(), locks: Locks::open(&node.config.lock_dir)? };
+        for uuid in &holding.record.gpu_uuids {
+            node.gpus.hold(uuid, Holder { allocation, job: holding.record.job, ..Default::default() });
+        }
+        holding.locks.share(&holding.lock_offsets(node))?;
+        Ok(holding)
+    }
+
+    pub fn lock_offsets(&self, node: &Node) -> Vec<i64> {
+        let gpus = self.record.gpu_uuids.iter().filter(|_| !node.gpus.is_simulated()).map(|uuid| gpu_offset(uuid));
+        gpus.chain(self.record.ports.iter().chain(&self.record.fixed_port).map(|port| i64::from(*port))).collect()
+    }
+
+    /// Says whether no other allocation on this machine has it.
+    pub fn claim_fixed_port(&mut self, node: &Node, allocation: u64, port: u16) -> bool {
+        if self.record.fixed_port != Some(port) && self.locks.claim(port.into()) {
+            self.record.fixed_port = Some(port);
+            let _ = write_json(&node.directory.allocation(allocation), &self.record);
+        }
+        self.record.fixed_port == Some(port)
+    }
+
+    pub fn gpus(&self, node: &Node) -> Vec<Arc<Gpu>> {
+        self.record.gpu_uuids.iter().filter_map(|uuid| node.gpus.find(uuid)).collect()
+    }
+
+    pub fn note_attempt(&mut self, node: &Node, start: &v1::Start, cgroups: &[PathBuf]) -> Result<(), Failure> {
+        self.record.attempt = start.attempt;
+        self.record.cgroups =
+            BTreeSet::from_iter(self.record.cgroups.iter().chain(cgroups).cloned()).into_iter().collect();
+        // The GPUs' earlier settings are found through this record.
+        let changes_settings =
+            start.work.as_ref().is_some_and(|work| work.power_limit_mw.or(work.gpu_clock_mhz).is_some());
+        let write = if changes_settings { write_json_durably } else { write_json };
+        write(&node.directory.allocation(start.allocation), &self.record)
+            .map_err(|error| Failure::io("write to the data directory", error))
+    }
+
+    /// For a record that a power cut has emptied. Its GPUs may still have the job's settings.
+    pub fn recover_gpus(&mut self, node: &Node, start: &v1::Start) {
+        if self.record.boot_id.is_empty() {
+            let gpus = start.gpu_ids.iter().filter_map(|index| node.gpus.by_index(*index));
+            self.record.gpu_uuids = gpus.map(|gpu| gpu.info.uuid.clone()).collect();
+        }
+    }
+
+    /// Puts what has changed in a synced directory into the output directory. If that fails, the scratch directory stays
+    /// until the job is removed, and this says so.
+    pub async fn keep_changes(&self, node: &Node, is_last: bool) -> Option<String> {
+        let Record { scratch, account, attempt, .. } = &self.record;
+        let errand =
+            Errand::KeepChanges { scratch: scratch.clone(), output_dir: self.record.output_dir.clone()?, is_last };
+        let account = account.clone();
+        let kept = tokio::task::spawn_blocking(move || errand.run(account.as_ref(), None, io::sink())).await;
+        let error = kept.map_err(io::Error::from).flatten().err()?;
+        let _ = std::os::unix::fs::symlink(scratch, node.directory.kept_scratch(*attempt));
+        Some(format!("{} ({error})", crate::host::workdir::left_behind(scratch)))
+    }
+
+    /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.
+    pub async fn release(self, node: &Node, allocation: u64, keeps_scratch: bool) {
+        let Holding { record: Record { gpu_uuids, scratch, cgroups, account, .. }, pids, locks } = self;
+        for cgroup in cgroups {
+            crate::host::limits::remove(&cgroup).await;
+        }
+        if !keeps_scratch && fs::remove_dir(&scratch).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+            let _ = tokio::task::spawn_blocking(move || file_op::remove(&scratch, account.as_ref())).await;
+        }
+        drop(locks);
+        for uuid in gpu_uuids {
+            node.gpus.release(&uuid, allocation, &pids).await;
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Puts a run's metrics and telemetry in its report.
+
+use super::Attempt;
+use super::window::Window;
+use crate::attempt::environment::Setting;
+use crate::attempt::file_op::Errand;
+use crate::attempt::metric_files::{self, Findings, Search, SharedFile, Wanted};
+use crate::supervisor::{Exit, LogReader, Task};
+use berth_metric_files::{Finding, Source, without_value};
+use berth_proto::v1::{self, metric_source};
+use berth_spec::{BUILT_IN_METRICS, MAX_PATH_BYTES, MEASURED_S, MetricRegex, MetricScanner};
+
+impl Attempt<'_> {
+    /// Follows the log for the metrics that are regexes, and keeps the heartbeat's copy of them fresh.
+    pub(super) async fn scan(&self, run: &Task) -> MetricScanner {
+        let patterns = self.start.metrics.iter().filter_map(|source| match &source.kind {
+            Some(metric_source::Kind::Regex(pattern)) => Some((source.name.as_str(), pattern.as_str())),
+            _ => None,
+        });
+        let regexes = MetricRegex::compile_all(patterns).inspect_err(|error| tracing::warn!("{error}"));
+        let (mut scanner, mut log) = (MetricScanner::new(regexes.unwrap_or_default()), LogReader::new(run, 0));
+        while !scanner.is_empty()
+            && let Ok(Some(output)) = log.next().await
+        {
+            let scan = move || {
+                scanner.feed(&output);
+                scanner
+            };
+            scanner = tokio::task::spawn_blocking(scan).await.unwrap_or_else(|_| MetricScanner::new([]));
+            let so_far = scanner
+                .values()
+                .map(|(name, found)| v1::Metric { name: name.to_owned(), value: found.ok().map(|found| found.value) });
+            self.node.books.note(self.start.attempt, |progress| progress.metrics = so_far.collect());
+        }
+        scanner.finish();
+        scanner
+    }
+
+    /// Also gives the metrics whose patterns can't be expanded.
+    pub(super) fn file_search(&self, setting: &Setting) -> (Search, Vec<Finding>) {
+        let mut wanted = Vec::new();
+        let mut failed = Vec::new();
+        for v1::MetricSource { name, kind } in &self.start.metrics {
+            let Some(metric_source::Kind::File(file)) = kind else { continue };
+            match (setting.expand_with(&file.glob, glob::Pattern::escape), setting.expand(&file.key)) {
+                (Ok(glob), Ok(key)) if glob.len().max(key.len()) > MAX_PATH_BYTES => {
+                    failed.push(without_value(name, "its `file` or `key` expands past the limit of 4 KiB"))
+                }
+                (Ok(glob), Ok(key)) => wanted.push(Wanted {
+                    outside: setting.pattern_on_the_node(&glob),
+                    source: Source { name: name.clone(), glob, key },
+                    own: file.own.iter().map(|own| (own.glob.clone(), own.of_any_point.clone())).collect(),
+                }),
+                (Err(cause), _) | (_, Err(cause)) => failed.push(without_value(name, &cause)),
+            }
+        }
+        let reserved = BUILT_IN_METRICS.into_iter().chain(self.work.measure.as_ref().map(|_| MEASURED_S));
+        let reserved = reserved.map(str::to_owned).collect();
+        (Search { output_dir: setting.output_dir.clone(), scratch: setting.scratch.clone(), wanted, reserved }, failed)
+    }
+
+    async fn read_files(&self, setting: &Setting) -> Findings {
+        let (search, failed) = self.file_search(setting);
+        let mut findings = Findings::default();
+        if !search.wanted.is_empty() || setting.output_dir.join(metric_files::AUTOMATIC).symlink_metadata().is_ok() {
+            match Errand::ReadMetrics.ask_about(&(search, &self.outset.files), setting.account.clone()).await {
+                Ok(found) => findings = found,
+                Err(error) => findings.warnings.push(format!("can't read its metric files: {error}")),
+            }
+        }
+        findings.declared.extend(failed);
+        findings
+    }
+
+    pub(super) async fn note_metrics(&mut self, scanner: &MetricScanner, setting: &Setting) {
+        let Findings { mut declared, automatic, warnings, shared } = self.read_files(setting).await;
+        let report = &mut self.report;
+        report.warnings.extend(warnings.into_iter().map(|warning| setting.mask(warning)));
+        declared.extend(scanner.values().map(|(name, value)| (name.to_owned(), value)));
+        declared.sort_by_cached_key(|(name, _)| self.start.metrics.iter().position(|source| source.name == *name));
+        for (name, found) in declared {
+            let value = found.as_ref().ok().map(|quantity| quantity.value);
+            match found {
+                Ok(quantity) if quantity.unit.is_empty() => {}
+                Ok(quantity) => _ = report.units.insert(name.clone(), quantity.unit),
+                Err(warning) => report.warnings.push(setting.mask(warning)),
+            }
+            report.metrics.push(v1::Metric { name, value });
+        }
+        // What the job file declares wins over a number of the same name in `metrics.json`.
+        for (name, value) in automatic {
+            if self.start.metrics.iter().all(|source| source.name != name) {
+                report.metrics.push(v1::Metric { name: setting.mask(name), value });
+            }
+        }
+        // An agent that isn't root runs all users' jobs under one account.
+        let has_own_account = setting.account.is_some() || rustix::process::geteuid().is_root();
+        for SharedFile { path, metrics, is_named, is_private } in shared {
+            let shown_name = setting.mask(path.rsplit('/').next().unwrap_or_default().to_owned());
+            let is_private = is_private && has_own_account;
+            report.shared_files.push(v1::SharedFile { path, metrics, is_named, shown_name, is_private });
+        }
+    }
+
+    pub(super) fn note_measurements(&mut self, window: &Window, run: &Task, exit: &Exit) {
+        let conditions = window.conditions();
+        let report = &mut self.report;
+        report.warnings.extend(exit.warnings.iter().cloned().chain(conditions.warnings));
+        report.warnings.append(&mut self.outset.warnings);
+        let has_sensors = !self.node.gpus.is_simulated() && !self.start.gpu_ids.is_empty();
+        let measured = match window.conclude(run, exit, self.node.config.log_cap_bytes) {
+            Ok(measured) => Some(measured),
+            Err(warning) => {
+                report.warnings.extend((has_sensors || self.work.measure.is_some()).then_some(warning));
+                None
+            }
+        };
+        let seconds = measured.as_ref().map(|measured| measured.length.as_secs_f64());
+        let measured = measured.unwrap_or_default();
+        let rounded = |value: Option<f64>, scale: f64| value.map(|value| (value * scale).round() / scale);
+        let values = [
+            rounded(exit.duration.map(|duration| duration.as_secs_f64()), 1e6),
+            rounded(measured.energy_j, 1e3),
+            rounded(measured.energy_j.zip(seconds).map(|(joules, seconds)| joules / seconds), 1e3),
+            measured.peak_memory_mib.map(|mib| mib as f64),
+        ];
+        let of_the_window = self.work.measure.as_ref().map(|_| (MEASURED_S, rounded(seconds, 1e6)));
+        let built_in = BUILT_IN_METRICS.into_iter().zip(values).chain(of_the_window);
+        report.metrics.extend(built_in.map(|(name, value)| v1::Metric { name: name.to_owned(), value }));
+        report.run_energy_j = match self.work.measure {
+            Some(_) => conditions.energy_j.or(measured.energy_j),
+            None => measured.energy_j.or(conditions.energy_j),
+        };
+        report.warnings.extend(measured.warnings);
+        if let Some((asked, enforced)) =
+            self.work.power_limit_mw.map(|limit| f64::from(limit) / 1e3).zip(conditions.power_limit_w)
+            && (asked - enforced).abs() >= 1.0
+        {
+            report.warnings.push(format!("the power limit in force was {enforced} W, not {asked} W"));
+        }
+        report.telemetry = Some(v1::Telemetry {
+            driver: self.node.gpus.driver(),
+            power_limit_w: conditions.power_limit_w,
+            peak_temperature_c: measured.peak_temperature_c.map(f64::from),
+            mean_clock_mhz: rounded(measured.mean_clock_mhz, 10.0),
+            git_commit: self.outset.git_commit.clone().unwrap_or_default(),
+        });
+        self.allocation.holding.iter_mut().for_each(|holding| holding.pids.extend(&conditions.own_pids));
+    }
+}

@@ -1,0 +1,169 @@
+//! The control stream to the controller.
+
+use crate::control::outputs;
+use crate::supervisor::time_since_boot;
+use crate::{Node, attempt};
+use anyhow::{Result, anyhow};
+use berth_proto::v1::{self, agents_client::AgentsClient, order, report};
+use berth_proto::{ConnectError, Dialer, MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Short, since a frozen leader has been replaced by then, and leases run out meanwhile.
+const SILENCE_LIMIT: Duration = Duration::from_secs(4);
+/// Longer than a controller takes to notice that this agent's predecessor has gone.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(12);
+const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
+
+/// It grows fast, since a thousand nodes that all dial keep a starting controller from loading its jobs.
+pub fn pause_before_dialling(out_of_contact: Duration) -> Duration {
+    (out_of_contact / 4).clamp(RETRY.start, RETRY.end)
+}
+
+pub async fn attend_forever(
+    node: &Arc<Node>,
+    mut dialer: Dialer,
+    token_file: Option<&Path>,
+    connected: &watch::Sender<bool>,
+) -> Result<()> {
+    let (mut last_contact, mut last_complaint, mut was_ever_admitted) = (Instant::now(), String::new(), false);
+    let (process, mut rival_since) = (berth_proto::random_id()?, None);
+    loop {
+        let Err(status) = attend(node, &process, &mut dialer, connected).await;
+        node.shipping.disconnect();
+        if connected.send_replace(false) {
+            (last_contact, was_ever_admitted) = (Instant::now(), true);
+            last_complaint.clear();
+        }
+        // At first these mean a mistake in the flags. Later on they are the controller's, which may be put right.
+        let is_refusal = match status.code() {
+            Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists => true,
+            Code::Aborted => rival_since.get_or_insert_with(Instant::now).elapsed() > RIVAL_PATIENCE,
+            _ => {
+                rival_since = None;
+                false
+            }
+        };
+        // The token may have been rotated, and its file replaced.
+        if let Some(token) = token_file
+            .filter(|_| status.code() == Code::Unauthenticated)
+            .and_then(|file| std::fs::read_to_string(file).ok())
+        {
+            dialer = dialer.with_token(&token).unwrap_or(dialer);
+        }
+        if is_refusal && !was_ever_admitted {
+            return Err(anyhow!("{}", status.message()));
+        }
+        if last_complaint != status.message() {
+            last_complaint = status.message().to_owned();
+            tracing::warn!("{last_complaint}; trying again");
+        }
+        sleep(pause_before_dialling(last_contact.elapsed())).await;
+    }
+}
+
+fn status(node: &Node) -> v1::NodeStatus {
+    let mut status = v1::NodeStatus { obstacle: node.directory.obstacle().unwrap_or_default(), ..node.gpus.status() };
+    let enforced = crate::host::account::is_root().then_some("accounts").into_iter().chain(node.enforcer.enforced());
+    let enforced = enforced.chain(node.pods.iter().flat_map(|_| ["cpus", "memory"]));
+    status.inventory.get_or_insert_default().enforced = enforced.map(str::to_owned).collect();
+    node.pods.iter().for_each(|pods| pods.add_to(&mut status));
+    status
+}
+
+async fn attend(
+    node: &Arc<Node>,
+    process: &str,
+    dialer: &mut Dialer,
+    connected: &watch::Sender<bool>,
+) -> Result<Infallible, Status> {
+    let connection = dialer.dial().await.map_err(|error| match error {
+        ConnectError::OtherCluster(_) => Status::unauthenticated(format!("{error}: use that controller's join.token")),
+        ConnectError::Unreachable(_) => Status::unavailable(error.to_string()),
+    })?;
+    let silent = || Status::unavailable(format!("the controller at {} has gone silent", dialer.address()));
+    let (outbox, reports) = mpsc::channel(256);
+    let send = async |report| {
+        let sent = timeout(SILENCE_LIMIT, outbox.send(v1::Report { kind: Some(report) })).await;
+        sent.ok().and_then(Result::ok).ok_or_else(silent)
+    };
+    let (allocations, attempts) = node.books.lock().ledger.begin_connection(time_since_boot());
+    let mut told = status(node);
+    send(report::Kind::Hello(v1::Hello {
+        protocol: PROTOCOL_VERSION,
+        name: node.config.name.clone(),
+        instance: node.directory.instance.clone(),
+        boot_id: node.directory.boot_id.clone(),
+        status: Some(told.clone()),
+        allocations,
+        attempts,
+        process: process.to_owned(),
+    }))
+    .await?;
+    let mut client = AgentsClient::new(connection).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let mut orders =
+        timeout(SILENCE_LIMIT, client.attend(ReceiverStream::new(reports))).await.map_err(|_| silent())??.into_inner();
+    let mut heartbeat = tokio::time::interval(HEARTBEAT);
+    heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut heard = Instant::now();
+    loop {
+        // The GPUs' state goes first, so that the controller never acts on a report with an older one.
+        let reports = node.books.lock().ledger.take_unsent(time_since_boot());
+        let status = status(node);
+        if (&status.inventory, &status.conditions, &status.obstacle)
+            != (&told.inventory, &told.conditions, &told.obstacle)
+        {
+            if status.obstacle != told.obstacle && !status.obstacle.is_empty() {
+                tracing::error!("this node {}, and starts nothing meanwhile", status.obstacle);
+            }
+            told = status.clone();
+            send(report::Kind::Status(status)).await?;
+        }
+        for report in reports {
+            send(report).await?;
+        }
+        let renew_in = node.books.lock().ledger.next_deadline().map(|at| at.saturating_sub(time_since_boot()));
+        tokio::select! {
+            biased;
+            order = orders.message() => {
+                heard = Instant::now();
+                let lost = || Status::unavailable(format!("lost the controller at {}", dialer.address()));
+                let order = order.ok().flatten().ok_or_else(lost)?;
+                if !*connected.borrow() {
+                    tracing::info!("connected to {} as {}", dialer.address(), node.config.name);
+                    node.shipping.connect(dialer.same_controller());
+                    connected.send_replace(true);
+                }
+                match order.kind {
+                    Some(order::Kind::Pulse(v1::Pulse { retain_ms })) => {
+                        let period = retain_ms.map(Duration::from_millis);
+                        node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
+                    }
+                    Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
+                    Some(order::Kind::OpenTunnel(order)) => drop(tokio::spawn(attempt::sessions::receive(node.clone(), dialer.same_controller(), order))),
+                    Some(order::Kind::Purge(purge)) => drop(tokio::spawn(outputs::purge(node.clone(), purge))),
+                    Some(order) => attempt::obey(node, order),
+                    None => {}
+                }
+            }
+            _ = heartbeat.tick() => {
+                if heard.elapsed() > SILENCE_LIMIT {
+                    return Err(silent());
+                }
+                let attempts = node.books.lock().progress.values().cloned().collect();
+                let readings = node.gpus.status().readings;
+                let retain_ms = node.config.retain.map(|period| period.as_millis() as u64);
+                send(report::Kind::Heartbeat(v1::Heartbeat { readings, attempts, retain_ms })).await?;
+            }
+            () = node.books.news.notified() => {}
+            () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The commands. Each one's flags are beside its code.
+
+use crate::client::id::Id;
+use crate::client::login;
+use crate::commands::{attach, backup, control, logs, metrics, nodes, pull, report, results, submit, users};
+use crate::daemon;
+use clap::{Parser, Subcommand};
+use std::path::PathBuf;
+
+/// Run GPU jobs and measurement sweeps on one machine or a cluster.
+///
+/// Commands find the cluster in BERTH_ADDR and BERTH_TOKEN, or in what `ctl login` saved. With neither, they use this machine's own cluster, and
+/// start it if need be.
+///
+/// An ID is a job (12), a point of a sweep (12.7), a job's name, or `last`.
+#[derive(Parser)]
+#[command(name = "ctl", version, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Client(Box<ClientCommand>),
+    /// Run a cluster's controller
+    Controller(Box<daemon::ControllerFlags>),
+    /// Offer this machine's GPUs to a controller
+    Agent(Box<daemon::AgentFlags>),
+}
+
+#[derive(Subcommand)]
+pub enum ClientCommand {
+    /// Queue a job or a sweep, and print its id
+    Submit(Box<submit::Flags>),
+    /// Write a job file to start from
+    Init {
+        /// `-` for standard output
+        #[arg(default_value = "job.yaml")]
+        file: PathBuf,
+    },
+    /// Watch the GPUs and the queue, read logs and cancel jobs, on one screen
+    Top,
+    /// List the jobs that wait or run
+    Jobs(crate::commands::jobs::ListFlags),
+    /// Show a job or a point, and why it waits
+    Show(crate::commands::jobs::ShowFlags),
+    /// List the nodes and their GPUs
+    Nodes {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(subcommand)]
+        command: Option<nodes::Command>,
+    },
+    /// Print a job's output
+    Logs(logs::Flags),
+    /// Print a job's GPU readings and metrics
+    Metrics(metrics::Flags),
+    /// Wait until a job or a point ends, and exit with its status
+    Wait { id: Id },
+    /// Stop jobs or points
+    Cancel {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+    /// Run again the points that didn't succeed, under the same id
+    Retry { id: Id },
+    /// Start no more points of these jobs. Those that run go on
+    Hold {
+        #[arg(value_parser = Id::parse_job, required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+    /// Let held jobs go on
+    Release {
+        #[arg(value_parser = Id::parse_job, required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+    /// Change a job's priority, timeout or max_parallel
+    Update(control::UpdateFlags),
+    /// Wait for GPUs, and open a terminal there. They are freed when it ends
+    Shell(Box<submit::ShellFlags>),
+    /// Run a command beside your running job
+    Exec(attach::ExecFlags),
+    /// Bring a job's port to localhost
+    PortForward(attach::PortFlags),
+    /// Show each user's GPU-hours and energy
+    Usage {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Save a cluster's address and your token for later commands
+    Login(login::Flags),
+    /// Forget what `ctl login` saved
+    Logout,
+    /// Add, list and remove users
+    #[command(subcommand)]
+    Users(users::Command),
+    /// Delete ended jobs, with all that the cluster and its nodes have of them
+    Rm {
+        #[arg(value_parser = Id::parse_job, required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+    /// Copy a job's output directories here
+    Pull(pull::Flags),
+    /// Print a table of parameters and metrics
+    Results(results::Flags),
+    /// Write a page of plots, as one HTML file
+    Report(report::Flags),
+    /// Start nothing more on a node or a GPU. What runs there goes on
+    Drain(nodes::Place),
+    /// Put a node or a GPU back into service. For a GPU, this also clears its errors so far
+    Undrain(nodes::Place),
+    /// Check this machine and the cluster, and say how to fix what is wrong
+    Doctor(Box<crate::commands::doctor::Flags>),
+    /// Write all jobs, results, logs and outputs, and the keys, to one file
+    Backup(Box<backup::BackupFlags>),
+    /// Fill a new controller's store from a backup
+    Restore(Box<backup::RestoreFlags>),
+    /// Start this machine's own cluster in the background, until `ctl down`
+    Up(crate::daemon::node_flags::NodeFlags),
+    /// Stop this machine's own cluster. Running jobs go on, unless --cancel is given
+    Down {
+        /// Cancel its jobs first, and wait for them to end
+        #[arg(long)]
+        cancel: bool,
+    },
+    /// Print the script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages
+    Man {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
+    /// Print the JSON Schema of job files, for an editor
+    Schema,
+    #[command(subcommand, hide = true)]
+    Hook(crate::commands::hooks::Command),
+}

@@ -1,0 +1,124 @@
+//! The commands that change a job: `cancel`, `retry`, `rm`, `hold`, `release` and `update`.
+
+use crate::client::Client;
+use crate::client::id::Id;
+use crate::output::{failure, note};
+use anyhow::Result;
+use berth_proto::v1::{Job, RemoveJobsRequest, RetryRequest, Target, UpdateJobRequest};
+use berth_spec::units::{self, plural};
+use clap::Args;
+
+#[derive(Args)]
+pub struct UpdateFlags {
+    #[arg(value_parser = Id::parse_job)]
+    id: Id,
+    #[command(flatten)]
+    changes: Changes,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = true)]
+struct Changes {
+    /// Higher goes first. Above 0, a user's orders only their own jobs
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// For each point, counted from its start, also for those that run; or `none`
+    #[arg(long, value_name = "DURATION", value_parser = timeout_ms)]
+    timeout: Option<u64>,
+    /// Points at once, or `none`. Those that run go on
+    #[arg(long, value_name = "N", value_parser = count)]
+    max_parallel: Option<u32>,
+}
+
+fn timeout_ms(text: &str) -> Result<u64, String> {
+    match units::duration(text).map(|timeout| timeout.as_millis() as u64) {
+        _ if text == "none" => Ok(0),
+        Ok(0) => Err("use a duration above zero, or `none`".to_owned()),
+        parsed => parsed.map_err(|wanted| format!("use {wanted}")),
+    }
+}
+
+fn count(text: &str) -> Result<u32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|count| *count > 0)
+        .or((text == "none").then_some(0))
+        .ok_or("use a number from 1, or `none`")
+}
+
+/// One wrong id doesn't spare the others. Gives the exit status.
+async fn for_each(ids: Vec<Id>, act: impl AsyncFn(&Client, &Id) -> Result<()>) -> Result<u8> {
+    let (client, mut status) = (Client::connect().await?, 0);
+    for id in ids {
+        if let Err(error) = act(&client, &id).await {
+            status = failure::report(&error);
+        }
+    }
+    Ok(status)
+}
+
+pub async fn cancel(ids: Vec<Id>) -> Result<u8> {
+    let cancel = async |client: &Client, id: &Id| {
+        let target = id.target(client).await?;
+        if client.call(async |mut api| Ok(api.cancel(target).await?.into_inner().had_ended)).await? {
+            note(format!("job {target} had already ended"));
+        }
+        Ok(())
+    };
+    for_each(ids, cancel).await
+}
+
+/// The latest first, so that none starts on the GPUs that an earlier one leaves.
+pub async fn cancel_and_wait(client: &Client, jobs: &[Job]) -> Result<()> {
+    let targets = || jobs.iter().rev().map(|job| Target { job: job.id, point: None });
+    for target in targets() {
+        client.call(async |mut api| Ok(api.cancel(target).await?)).await?;
+    }
+    for target in targets() {
+        client.watch(target, false, |_| Ok(())).await?;
+    }
+    Ok(())
+}
+
+pub async fn retry(id: Id) -> Result<()> {
+    let (client, target) = id.connect().await?;
+    let request = RetryRequest { target: Some(target), key: berth_proto::random_id()? };
+    let response = client.call(async |mut api| Ok(api.retry(request.clone()).await?.into_inner())).await?;
+    note(match response.points {
+        0 => format!("job {target} has nothing to run again"),
+        count => format!("queued {} of job {} again", plural(count, "point"), target.job),
+    });
+    Ok(())
+}
+
+pub async fn remove(ids: Vec<Id>) -> Result<()> {
+    let (client, mut jobs) = (Client::connect().await?, Vec::new());
+    for id in ids {
+        jobs.push(id.job(&client).await?);
+    }
+    let request = RemoveJobsRequest { jobs, key: berth_proto::random_id()? };
+    let response = client.call(async |mut api| Ok(api.remove_jobs(request.clone()).await?.into_inner())).await?;
+    if !response.note.is_empty() {
+        note(format!("note: the jobs are removed, and {}", response.note));
+    }
+    Ok(())
+}
+
+async fn change(client: &Client, request: UpdateJobRequest) -> Result<()> {
+    client.call(async |mut api| Ok(api.update_job(request).await.map(drop)?)).await
+}
+
+pub async fn hold(ids: Vec<Id>, held: bool) -> Result<u8> {
+    let hold = async |client: &Client, id: &Id| {
+        change(client, UpdateJobRequest { job: id.job(client).await?, held: Some(held), ..Default::default() }).await
+    };
+    for_each(ids, hold).await
+}
+
+pub async fn update(
+    UpdateFlags { id, changes: Changes { priority, timeout, max_parallel } }: UpdateFlags,
+) -> Result<()> {
+    let client = Client::connect().await?;
+    let job = id.job(&client).await?;
+    change(&client, UpdateJobRequest { job, held: None, priority, timeout_ms: timeout, max_parallel }).await
+}

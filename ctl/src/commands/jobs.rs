@@ -1,0 +1,255 @@
+//! `ctl jobs` and `ctl show`.
+
+use crate::client::Client;
+use crate::client::id::Id;
+use crate::output::{self, joined, json_metrics, json_text, note, plain, readable, stdout, timestamp};
+use anyhow::{Result, ensure};
+use berth_proto::v1::{self, State, Target};
+use berth_spec::units::show_duration;
+use serde_json::{Map, Value, json};
+use std::io::Write;
+use std::time::Duration;
+
+#[derive(clap::Args)]
+pub struct ListFlags {
+    /// Include those that have ended
+    #[arg(short, long)]
+    all: bool,
+    /// At most this many, the oldest first
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+    /// Only those with a higher id
+    #[arg(long, value_name = "ID", default_value = "0", hide_default_value = true)]
+    after: u64,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ShowFlags {
+    id: Id,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Print a job file that submits the job again, with its flags and the values that it read from files
+    #[arg(long, conflicts_with = "json")]
+    spec: bool,
+}
+
+/// A job or a point, which are shown alike.
+struct Subject {
+    id: Target,
+    job: v1::Job,
+    params: Vec<v1::Pair>,
+}
+
+impl Subject {
+    fn of_job(job: v1::Job) -> Subject {
+        Subject { id: Target { job: job.id, point: None }, job, params: Vec::new() }
+    }
+
+    fn of_point(job: v1::Job, point: v1::Point) -> Subject {
+        let one = |state| u32::from(point.state() == state);
+        let points = v1::PointCounts {
+            pending: one(State::Pending),
+            running: one(State::Running),
+            succeeded: one(State::Succeeded),
+            failed: one(State::Failed),
+            timed_out: one(State::TimedOut),
+            cancelled: one(State::Cancelled),
+            skipped: one(State::Skipped),
+            lost: one(State::Lost),
+        };
+        let last = point.attempts.last().filter(|_| point.state().has_ended());
+        let is_pending = point.state() == State::Pending;
+        let job = v1::Job {
+            state: point.state,
+            started_at_ms: point.attempts.first().map_or(0, |attempt| attempt.started_at_ms),
+            finished_at_ms: last.map_or(0, |attempt| attempt.finished_at_ms),
+            reason: point.reason,
+            points: Some(points),
+            is_sweep: false,
+            warnings: Vec::new(),
+            queue_position: job.queue_position.filter(|_| is_pending),
+            estimated_finish_at_ms: 0,
+            attempts: point.attempts,
+            ..job
+        };
+        Subject { id: Target { job: job.id, point: Some(point.number) }, job, params: point.params }
+    }
+
+    /// The attempt that the state comes from. One that waits for a retry has none.
+    fn attempt(&self) -> Option<&v1::Attempt> {
+        self.job.attempts.last().filter(|_| self.job.state() != State::Pending)
+    }
+
+    fn address(&self) -> &str {
+        self.attempt().filter(|attempt| attempt.state() == State::Running).map_or("", |attempt| &attempt.address)
+    }
+
+    fn estimate(&self) -> Option<String> {
+        Some(format!("ends in about {}, at {}", time_left(&self.job)?, timestamp(self.job.estimated_finish_at_ms)?))
+    }
+
+    fn to_json(&self) -> Value {
+        let (job, attempt, counts) = (&self.job, self.attempt(), self.job.points.unwrap_or_default());
+        let by_state = counts.by_state().map(|(state, count)| (state.word(), count.into()));
+        json!({
+            "id": self.id.to_string(),
+            "name": job.name,
+            "user": job.user,
+            "state": job.state().word(),
+            "reason": json_text(&job.reason),
+            "exit_code": attempt.and_then(|attempt| attempt.exit_code),
+            "node": attempt.map(|attempt| &attempt.node),
+            "gpu_ids": attempt.map_or(&[][..], |attempt| &attempt.gpu_ids),
+            "gpu_model": attempt.map(|attempt| json_text(&attempt.gpu_model)),
+            "address": json_text(self.address()),
+            "submitted_at": timestamp(job.submitted_at_ms),
+            "started_at": timestamp(job.started_at_ms),
+            "finished_at": timestamp(job.finished_at_ms),
+            "params": Map::from_iter(self.params.iter().map(|param| (param.name.clone(), param.value.clone().into()))),
+            "priority": (!job.state().has_ended()).then_some(job.priority),
+            "held": job.is_held,
+            "queue_position": job.queue_position,
+            "estimated_finish_at": timestamp(job.estimated_finish_at_ms),
+            "warnings": job.warnings,
+            "attempts": job.attempts.iter().zip(1..).map(attempt_json).collect::<Value>(),
+            "points": Map::from_iter(by_state.into_iter().chain([("total".to_owned(), counts.total().into())])),
+        })
+    }
+
+    fn facts(&self) -> Vec<(String, String)> {
+        let (job, attempt) = (&self.job, self.attempt().cloned().unwrap_or_default());
+        let metrics = attempt.metrics.iter().filter(|metric| metric.value.is_some());
+        let facts = [
+            ("id", self.id.to_string()),
+            ("name", job.name.clone()),
+            ("user", job.user.clone()),
+            ("state", job.state().word()),
+            ("reason", job.reason.clone()),
+            ("in queue", joined(job.queue_position.map(|place| format!("place {place}")), "")),
+            ("priority", joined(Some(job.priority).filter(|priority| *priority != 0), "")),
+            ("points", if job.is_sweep { progress(job) } else { String::new() }),
+            ("params", joined(self.params.iter().map(|param| format!("{}={}", param.name, param.value)), " ")),
+            ("exit code", joined(attempt.exit_code, "")),
+            ("node", place(&attempt)),
+            ("address", self.address().to_owned()),
+            ("submitted", timestamp(job.submitted_at_ms).unwrap_or_default()),
+            ("started", timestamp(job.started_at_ms).unwrap_or_default()),
+            ("finished", timestamp(job.finished_at_ms).unwrap_or_default()),
+            ("estimate", self.estimate().unwrap_or_default()),
+            ("elapsed", elapsed(job).unwrap_or_default()),
+            ("output", attempt.output_dir.clone()),
+            ("metrics", joined(metrics.map(|metric| format!("{}={}", metric.name, readable(metric.value))), " ")),
+            ("warnings", [&job.warnings[..], &attempt.warnings].concat().join("\n")),
+        ];
+        let earlier = job.attempts.iter().zip(1..).filter(|(earlier, _)| earlier.id != attempt.id);
+        let earlier = earlier.map(|(earlier, number): (_, u32)| {
+            (
+                format!("attempt {number}"),
+                format!("{} on {}: {}", earlier.state().word(), place(earlier), earlier.reason)
+                    .trim_end_matches(": ")
+                    .to_owned(),
+            )
+        });
+        facts.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(earlier).collect()
+    }
+}
+
+fn attempt_json((attempt, number): (&v1::Attempt, u32)) -> Value {
+    json!({
+        "number": number,
+        "state": attempt.state().word(),
+        "reason": json_text(&attempt.reason),
+        "exit_code": attempt.exit_code,
+        "node": attempt.node,
+        "gpu_ids": attempt.gpu_ids,
+        "gpu_model": json_text(&attempt.gpu_model),
+        "started_at": timestamp(attempt.started_at_ms),
+        "finished_at": timestamp(attempt.finished_at_ms),
+        "output_dir": json_text(&attempt.output_dir),
+        "metrics": json_metrics(&attempt.metrics),
+        "warnings": attempt.warnings,
+    })
+}
+
+fn place(attempt: &v1::Attempt) -> String {
+    match attempt.gpu_ids.is_empty() {
+        true => attempt.node.clone(),
+        false => format!("{}, GPU {} ({})", attempt.node, joined(&attempt.gpu_ids, ","), attempt.gpu_model),
+    }
+}
+
+pub fn elapsed(job: &v1::Job) -> Option<String> {
+    let end = Some(job.finished_at_ms).filter(|end| *end > 0).unwrap_or_else(berth_proto::unix_time_ms);
+    (job.started_at_ms > 0).then(|| show_duration(Duration::from_millis(end.saturating_sub(job.started_at_ms))))
+}
+
+pub fn time_left(job: &v1::Job) -> Option<String> {
+    let left_ms = job.estimated_finish_at_ms.saturating_sub(berth_proto::unix_time_ms());
+    (job.estimated_finish_at_ms > 0).then(|| show_duration(Duration::from_secs(left_ms.div_ceil(1000))))
+}
+
+/// `3/8 done: 4 pending, 1 running, 3 succeeded`.
+pub fn progress(job: &v1::Job) -> String {
+    let counts = job.points.unwrap_or_default();
+    let present = counts
+        .by_state()
+        .into_iter()
+        .filter(|(_, count)| *count > 0)
+        .map(|(state, count)| format!("{count} {}", state.word()));
+    format!("{}/{} done: {}", counts.ended(), counts.total(), joined(present, ", "))
+}
+
+pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> Result<()> {
+    let jobs = Client::connect().await?.jobs(v1::ListJobsRequest { with_ended: all, after, limit }).await?;
+    if !as_json && jobs.is_empty() {
+        note(if all { "there are no jobs" } else { "no job waits or runs; --all lists those that have ended" });
+        return Ok(());
+    }
+    let subjects = jobs.into_iter().map(Subject::of_job);
+    if as_json {
+        return Ok(output::json_array(&mut stdout(), subjects.map(|subject| subject.to_json()))?);
+    }
+    let rows = subjects.map(|subject| {
+        let (job, counts) = (&subject.job, subject.job.points.unwrap_or_default());
+        let running_on = subject.attempt().map(place).filter(|_| job.reason.is_empty());
+        vec![
+            subject.id.to_string(),
+            job.name.clone(),
+            job.user.clone(),
+            job.state().word(),
+            format!("{}/{}", counts.ended(), counts.total()),
+            elapsed(job).unwrap_or_else(|| "-".to_owned()),
+            running_on.unwrap_or_else(|| job.reason.lines().next().unwrap_or_default().to_owned()),
+        ]
+    });
+    Ok(output::table(&mut stdout(), &["id", "name", "user", "state", "done", "elapsed", "where or why"], rows)?)
+}
+
+pub async fn show(ShowFlags { id, json: as_json, spec }: ShowFlags) -> Result<()> {
+    let (client, target) = id.connect().await?;
+    let job = client.job(if spec { id.job(&client).await? } else { target.job }, spec).await?;
+    if spec {
+        ensure!(!job.job_json.is_empty(), "the controller is too old for --spec: upgrade it");
+        let mut out = stdout();
+        return Ok(out.write_all(berth_spec::job_file(&job.job_json)?.as_bytes()).and_then(|()| out.flush())?);
+    }
+    let subject = match target.point {
+        Some(_) => Subject::of_point(job, client.point(target).await?),
+        None => Subject::of_job(job),
+    };
+    let mut out = stdout();
+    if as_json {
+        writeln!(out, "{:#}", subject.to_json())?;
+    } else {
+        for (name, value) in subject.facts() {
+            for (index, line) in value.lines().enumerate() {
+                writeln!(out, "{:<11}{}", if index == 0 { &name } else { "" }, plain(line))?;
+            }
+        }
+    }
+    Ok(out.flush()?)
+}

@@ -1,0 +1,192 @@
+//! `ctl logs`.
+
+use crate::client::Client;
+use crate::client::id::Id;
+use crate::commands::wait::{Progress, until_interrupted};
+use crate::output::failure::misuse;
+use crate::output::{note, stdout};
+use anyhow::Result;
+use berth_proto::v1::{self, LogId, State, Target};
+use berth_spec::WARMUP_POINT;
+use clap::Args;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use std::collections::HashSet;
+use std::io::{self, Write};
+use tokio::sync::{Mutex, mpsc};
+
+/// In a sweep, a longer line is broken, so that one without an end can't hold back the other points or fill memory.
+const MAX_HELD_LINE_BYTES: usize = 1 << 20;
+const MAX_STREAMS: usize = 2048;
+
+#[derive(Args)]
+pub struct Flags {
+    /// A job, or a point such as 12.7. The warm-up is 12.0
+    id: Id,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args, Default)]
+struct Options {
+    /// Go on until it ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Only the last N lines of each log
+    #[arg(long, value_name = "N")]
+    tail: Option<u64>,
+    /// This attempt, in place of the last
+    #[arg(long, value_name = "N", conflicts_with = "follow", value_parser = clap::value_parser!(u32).range(1..))]
+    attempt: Option<u32>,
+    /// The server's output, in place of the run's
+    #[arg(long)]
+    server: bool,
+}
+
+/// One log to print.
+struct Source {
+    point: u32,
+    log: LogId,
+    is_running: bool,
+    /// Whether it was there when the command began. Later ones are printed whole, whatever --tail says.
+    is_old: bool,
+}
+
+type Sink<'a> = &'a dyn Fn(&[u8]) -> io::Result<()>;
+
+struct Printer<'a> {
+    client: &'a Client,
+    id: Target,
+    options: Options,
+    sink: Sink<'a>,
+    has_prefixes: bool,
+    shows_server: bool,
+}
+
+fn to_stdout(data: &[u8]) -> io::Result<()> {
+    let mut out = stdout();
+    out.write_all(data).and_then(|()| out.flush())
+}
+
+pub async fn logs(Flags { id, options }: Flags) -> Result<u8> {
+    let (client, id) = id.connect().await?;
+    let printer = Printer::new(&client, id, options, &to_stdout).await?;
+    match printer.options.follow {
+        true => until_interrupted(id, async { printer.follow(false).await.map(|_| 0) }).await,
+        false => printer.print_stored().await.map(|()| 0),
+    }
+}
+
+/// Prints all of a job's output from its first attempt on, and gives how it ended.
+pub async fn follow_job(client: &Client, id: Target) -> Result<v1::JobUpdate> {
+    Printer::new(client, id, Options { follow: true, ..Options::default() }, &to_stdout).await?.follow(true).await
+}
+
+/// Passes the last lines of a log, and then what comes until it ends.
+pub async fn follow_tail(client: &Client, id: Target, lines: u64, sink: Sink<'_>) -> Result<()> {
+    let options = Options { follow: true, tail: Some(lines), ..Options::default() };
+    Printer::new(client, id, options, sink).await?.follow(false).await.map(drop)
+}
+
+impl<'a> Printer<'a> {
+    async fn new(client: &'a Client, id: Target, options: Options, sink: Sink<'a>) -> Result<Printer<'a>> {
+        let job = client.job(id.job, false).await?;
+        if options.server && !job.has_server {
+            return Err(misuse(format!("job {} has no server: leave out --server", job.id)));
+        }
+        let (has_prefixes, shows_server) = (job.is_sweep && id.point.is_none(), options.server || job.is_service);
+        Ok(Printer { client, id, options, sink, has_prefixes, shows_server })
+    }
+
+    fn source(&self, point: u32, attempt: &v1::Attempt, is_old: bool) -> Source {
+        let log = if self.shows_server { LogId::server(attempt.allocation) } else { LogId::run(attempt.id) };
+        Source { point, log, is_running: self.shows_server || attempt.state() == State::Running, is_old }
+    }
+
+    async fn print_stored(&self) -> Result<()> {
+        let (mut sources, mut seen, mut attempts) = (Vec::new(), HashSet::new(), 0);
+        let choose = |point: v1::Point| {
+            attempts = attempts.max(point.attempts.len());
+            let chosen =
+                self.options.attempt.map_or(point.attempts.last(), |number| point.attempts.get(number as usize - 1));
+            sources.extend(
+                chosen.map(|attempt| self.source(point.number, attempt, true)).filter(|source| seen.insert(source.log)),
+            );
+        };
+        self.client.points(self.id, choose).await?;
+        match self.options.attempt {
+            _ if attempts == 0 => {
+                note(format!("job {} has no output, since it hasn't run; `ctl show {0}` says why", self.id))
+            }
+            Some(number) if sources.is_empty() => {
+                return Err(misuse(format!("there is no attempt {number}: the last is {attempts}")));
+            }
+            None if attempts > 1 && !self.has_prefixes => {
+                note(format!("this is attempt {attempts}; --attempt N shows an earlier one"))
+            }
+            _ => {}
+        }
+        for source in sources {
+            self.print(&source).await?;
+        }
+        Ok(())
+    }
+
+    async fn follow(&self, from_first_attempt: bool) -> Result<v1::JobUpdate> {
+        let (found, mut sources) = mpsc::unbounded_channel();
+        let (mut seen, mut is_old, mut progress) = (HashSet::new(), !from_first_attempt, Progress::new(true));
+        let watch = self.client.watch(self.id, true, move |update| {
+            progress.show(update);
+            for point in update.points.iter().filter(|point| point.number != WARMUP_POINT || self.id.point.is_some()) {
+                for (attempt, number) in point.attempts.iter().zip(1..) {
+                    let source = self.source(point.number, attempt, is_old);
+                    if seen.insert(source.log) && (!is_old || number == point.attempts.len()) {
+                        let _ = found.send(source);
+                    }
+                }
+            }
+            is_old &= update.job.is_none();
+            Ok(())
+        });
+        // Logs that are complete go one at a time, so that their lines stay together.
+        let turn = Mutex::new(());
+        let print = async |source: Source| {
+            let _turn = if source.is_running { None } else { Some(turn.lock().await) };
+            self.print(&source).await
+        };
+        let at_once = if self.has_prefixes { MAX_STREAMS } else { 1 };
+        let print_all =
+            stream::poll_fn(|context| sources.poll_recv(context)).map(Ok).try_for_each_concurrent(at_once, print);
+        Ok(tokio::try_join!(watch, print_all)?.0)
+    }
+
+    async fn print(&self, source: &Source) -> Result<()> {
+        let target = Target { point: Some(source.point), ..self.id };
+        let tail_lines = self.options.tail.filter(|_| source.is_old);
+        let request = v1::ReadLogRequest {
+            target: Some(target),
+            log: Some(source.log),
+            offset: 0,
+            tail_lines,
+            follow: self.options.follow,
+        };
+        let mut held = Vec::new();
+        let mut write = |data: &[u8], is_end: bool| {
+            if !self.has_prefixes {
+                return (self.sink)(data);
+            }
+            let mut out = Vec::new();
+            held.extend_from_slice(data);
+            let complete = held.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+            let ready = if is_end || held.len() - complete > MAX_HELD_LINE_BYTES { held.len() } else { complete };
+            for line in held[..ready].split_inclusive(|byte| *byte == b'\n') {
+                write!(out, "[{target}] ")?;
+                out.write_all(line.strip_suffix(b"\n").unwrap_or(line))?;
+                writeln!(out)?;
+            }
+            held.drain(..ready);
+            (self.sink)(&out)
+        };
+        self.client.read_log(request, |data| Ok(write(data, false)?)).await?;
+        Ok(write(&[], true)?)
+    }
+}

@@ -1,0 +1,133 @@
+//! `ctl metrics`: GPU readings and metrics so far for what runs, and the final metrics of what has ended.
+
+use crate::client::Client;
+use crate::client::id::Id;
+use crate::commands::wait::until_interrupted;
+use crate::output::{joined, json_metrics, json_number, plain, readable, timestamp};
+use anyhow::Result;
+use berth_proto::v1::{self, State, Target};
+use berth_spec::WARMUP_POINT;
+use clap::Args;
+use serde_json::{Value, json};
+use std::collections::HashSet;
+
+#[derive(Args)]
+pub struct Flags {
+    id: Id,
+    /// Go on, once a second, until it ends
+    #[arg(short, long)]
+    follow: bool,
+    /// One object on each line
+    #[arg(long)]
+    json: bool,
+}
+
+struct Printer {
+    job: v1::Job,
+    as_json: bool,
+}
+
+impl Printer {
+    fn print(&self, time_ms: u64, state: State, sample: &v1::readings::Running) -> Result<()> {
+        let id = Target {
+            job: self.job.id,
+            point: Some(sample.point).filter(|point| self.job.is_sweep || *point == WARMUP_POINT),
+        };
+        let time = timestamp(time_ms).unwrap_or_default();
+        let line = if self.as_json {
+            let gpu = |gpu: &v1::GpuReading| {
+                json!({
+                    "index": gpu.index,
+                    "memory_used_mib": gpu.memory_used_mib,
+                    "utilization_pct": gpu.utilization_pct,
+                    "power_w": json_number(gpu.power_w),
+                    "power_limit_w": json_number(gpu.power_limit_w),
+                    "temperature_c": gpu.temperature_c,
+                    "clock_mhz": gpu.clock_mhz,
+                })
+            };
+            let (gpus, metrics) = (sample.gpus.iter().map(gpu).collect::<Value>(), json_metrics(&sample.metrics));
+            json!({"time": time, "id": id.to_string(), "state": state.word(), "node": sample.node, "simulated": sample.simulated, "gpus": gpus, "metrics": metrics})
+                .to_string()
+        } else {
+            let gpu = |gpu: &v1::GpuReading| {
+                let [percent, mib, watts] = [
+                    gpu.utilization_pct.map(f64::from),
+                    gpu.memory_used_mib.map(|mib| mib as f64),
+                    gpu.power_w.map(f64::round),
+                ]
+                .map(readable);
+                if sample.simulated {
+                    format!("GPU {} (simulated)", gpu.index)
+                } else {
+                    format!("GPU {}: {percent}% {mib} MiB {watts} W", gpu.index)
+                }
+            };
+            let metrics = sample.metrics.iter().map(|metric| format!("{}={}", metric.name, readable(metric.value)));
+            plain(&format!(
+                "{time}  {id}  {}  {}  {}",
+                state.word(),
+                sample.node,
+                joined(sample.gpus.iter().map(gpu).chain(metrics), "  ")
+            ))
+        };
+        Ok(crate::output::line(line)?)
+    }
+
+    fn print_final(&self, point: &v1::Point, seen: &mut HashSet<u64>) -> Result<()> {
+        let is_news = |attempt: &&v1::Attempt| {
+            point.number != WARMUP_POINT && attempt.state().has_ended() && seen.insert(attempt.id)
+        };
+        let Some(attempt) = point.attempts.last().filter(is_news) else { return Ok(()) };
+        let simulated = attempt.telemetry.as_ref().is_some_and(|telemetry| telemetry.driver == "simulated");
+        let sample = v1::readings::Running {
+            point: point.number,
+            node: attempt.node.clone(),
+            gpus: Vec::new(),
+            metrics: attempt.metrics.clone(),
+            simulated,
+        };
+        self.print(attempt.finished_at_ms, attempt.state(), &sample)
+    }
+
+    async fn print_readings(&self, client: &Client, target: Target, follow: bool) -> Result<()> {
+        let read = async |mut api: crate::client::Api| {
+            let mut stream = api.stream_readings(target).await?.into_inner();
+            while let Some(readings) = stream.message().await? {
+                readings
+                    .points
+                    .iter()
+                    .try_for_each(|sample| self.print(berth_proto::unix_time_ms(), State::Running, sample))?;
+                if !follow {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        if follow { client.follow(read).await } else { client.call(read).await }
+    }
+}
+
+pub async fn metrics(Flags { id, follow, json }: Flags) -> Result<u8> {
+    let (client, id) = id.connect().await?;
+    let (printer, mut seen) = (Printer { job: client.job(id.job, false).await?, as_json: json }, HashSet::new());
+    if !follow {
+        let mut printed = Ok(());
+        client
+            .points(id, |point| {
+                if printed.is_ok() {
+                    printed = printer.print_final(&point, &mut seen)
+                }
+            })
+            .await?;
+        printed?;
+        return printer.print_readings(&client, id, false).await.map(|()| 0);
+    }
+    let until_the_end = async {
+        tokio::select! {
+            end = client.watch(id, true, |update| update.points.iter().try_for_each(|point| printer.print_final(point, &mut seen))) => end.map(|_| 0),
+            Err(error) = printer.print_readings(&client, id, true) => Err(error),
+        }
+    };
+    until_interrupted(id, until_the_end).await
+}

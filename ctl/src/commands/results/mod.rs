@@ -1,0 +1,135 @@
+//! `ctl results`.
+
+mod extract;
+mod format;
+mod json;
+mod numbers;
+mod select;
+mod summary;
+mod table;
+
+pub use table::{Column, Results};
+
+use crate::client::Client;
+use crate::client::id::Id;
+use crate::output::{joined, note, stdout};
+use anyhow::Result;
+use berth_proto::v1::Target;
+use clap::Args;
+use format::Format;
+use indexmap::IndexMap;
+
+const MAX_NOTES: usize = 20;
+
+/// The rows to show, for a table or a report.
+#[derive(Args)]
+pub struct Selection {
+    /// Jobs or points
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<Id>,
+    /// Extract a metric from the stored logs, or with 'NAME={file: GLOB, key: PATH}' from the stored outputs
+    #[arg(long, value_name = "NAME=REGEX")]
+    metric: Vec<String>,
+    /// Keep the rows for which this holds. Repeats that are averaged are judged by their mean
+    #[arg(long = "where", value_name = "EXPR")]
+    pub filter: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    selection: Selection,
+    #[arg(long, default_value = "table")]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    /// Summarise repeats as mean, standard deviation and count
+    #[arg(long)]
+    summary: bool,
+    /// Keep the rows that no other beats: 'min:j_per_token,max:tokens_per_s'
+    #[arg(long, value_name = "GOALS")]
+    pareto: Vec<String>,
+    /// Order by these columns; -NAME or NAME:desc for the greatest first
+    #[arg(long, value_name = "NAME,…", allow_hyphen_values = true)]
+    sort: Vec<String>,
+    /// Show only these columns, in this order
+    #[arg(long, value_name = "NAME,…")]
+    columns: Vec<String>,
+}
+
+impl Selection {
+    /// All rows, whatever `--where` says.
+    pub async fn fetch(&self) -> Result<Results> {
+        let metrics = self.metric.iter().map(|flag| extract::parse_metric(flag)).collect::<Result<Vec<_>>>()?;
+        let client = Client::connect().await?;
+        let mut targets = Vec::new();
+        for id in &self.ids {
+            targets.push(id.target(&client).await?);
+        }
+        let mut results = Results::fetch(&client, &targets).await?;
+        if !metrics.is_empty() {
+            results.extract(&client, &metrics).await?;
+        }
+        Ok(results)
+    }
+}
+
+pub async fn results(flags: Flags) -> Result<()> {
+    let mut results = flags.selection.fetch().await?;
+    // A summary hides its repeats, but not why they failed.
+    let of_repeats = flags.summary.then(|| remarks(&results, true));
+    if flags.summary {
+        results.summarise();
+    }
+    flags.selection.filter.iter().try_for_each(|filter| results.keep_where(filter))?;
+    let remarks = of_repeats.unwrap_or_else(|| remarks(&results, true));
+    if !flags.pareto.is_empty() {
+        results.keep_pareto_front(&flags.pareto)?;
+    }
+    results.sort(&flags.sort)?;
+    let format = if flags.json { Format::Json } else { flags.format };
+    let columns = match flags.columns.is_empty() {
+        true => results.default_columns(format),
+        false => {
+            let names = results.items(&flags.columns, |name| name);
+            names.iter().map(|name| results.column("--columns", name)).collect::<Result<_>>()?
+        }
+    };
+    results.write(&mut stdout(), format, &columns)?;
+    if matches!(format, Format::Table | Format::Md) {
+        remarks.into_iter().for_each(note);
+    }
+    Ok(())
+}
+
+/// What `ctl submit --wait` prints.
+pub async fn print_default(client: &Client, target: Target, as_json: bool) -> Result<()> {
+    let (results, format) =
+        (Results::fetch(client, &[target]).await?, if as_json { Format::Json } else { Format::Table });
+    results.write(&mut stdout(), format, &results.default_columns(format))?;
+    // Why a single job failed is the command's last line anyway.
+    remarks(&results, results.jobs.iter().any(|job| job.is_sweep)).into_iter().for_each(note);
+    Ok(())
+}
+
+/// The warnings and failures that a table has no column for, each once.
+fn remarks(results: &Results, with_failures: bool) -> Vec<String> {
+    // Each with its first few rows, and the number of the others.
+    let mut remarks = IndexMap::<(&str, &str), (Vec<Target>, usize)>::new();
+    for row in &results.rows {
+        let has_failed = with_failures && row.has_failed();
+        let warnings = row.warnings.iter().map(|warning| ("warning", &**warning));
+        for remark in has_failed.then_some(("failed", &*row.reason)).into_iter().chain(warnings) {
+            let (ids, others) = remarks.entry(remark).or_default();
+            if ids.len() < 3 { ids.push(row.id) } else { *others += 1 }
+        }
+    }
+    let line = |((kind, text), (ids, others)): (&(&str, &str), &(Vec<Target>, usize))| {
+        let more = if *others > 0 { format!(" and {others} more") } else { String::new() };
+        format!("{kind}: {}{more}: {text}", joined(ids, ", "))
+    };
+    let rest = (remarks.len() > MAX_NOTES)
+        .then(|| format!("and {} more; --format csv has them all", remarks.len() - MAX_NOTES));
+    remarks.iter().take(MAX_NOTES).map(line).chain(rest).collect()
+}

@@ -1,0 +1,14 @@
+//! A job as it is stored: its fields, and each of its points.
+
+pub mod claim;
+pub(crate) mod command;
+pub(crate) mod fields;
+pub(crate) mod plan;
+pub(crate) mod point;
+pub(crate) mod schema;
+pub(crate) mod series;
+pub(crate) mod server;
+pub(crate) mod slurm;
+pub(crate) mod spec;
+pub(crate) mod variables;
+pub(crate) mod warmup;

@@ -1,0 +1,301 @@
+//! A job's points, numbered and sorted into lanes. A point is computed from its number, never stored.
+
+use crate::job::point::{Point, Request};
+use crate::job::spec::Spec;
+use crate::sweep::range::decimal;
+use crate::syntax::diagnostic::{Diagnostic, Result, Span};
+use crate::syntax::expr::{Expr, Value};
+use crate::syntax::json;
+use crate::syntax::params::Params;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+pub const MAX_POINTS: u32 = 1_000_000;
+const MAX_LANES: usize = 10_000;
+/// Points count from 1, which leaves this number for the warm-up.
+pub const WARMUP_POINT: u32 = 0;
+const NONE: u32 = u32::MAX;
+
+pub(crate) fn too_many_points(span: Span) -> Diagnostic {
+    Diagnostic::new(span, "the sweep has more than the limit of 1,000,000 points, counted before `where`")
+        .hint("split it into several jobs")
+}
+
+/// Points that are alike to the scheduler.
+#[derive(Debug)]
+pub struct Lane {
+    pub request: Arc<Request>,
+    /// Lanes with the same number can use one server. They differ at most in power limit and clock.
+    pub server_group: Option<u32>,
+    /// Positions within a round. Empty if the plan has this lane alone.
+    positions: Vec<u32>,
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub spec: Spec,
+    /// How many points `repeat` repeats. A position is a point's index within its round.
+    round_len: u32,
+    /// The sweep's index for each position, if `where` dropped any.
+    kept: Option<Vec<u32>>,
+    lanes: Vec<Lane>,
+    lane_by_position: Vec<u16>,
+    /// For `cutoff`: the previous and the next position in the same series.
+    series: Vec<(u32, u32)>,
+}
+
+impl Plan {
+    /// Reads a stored job, which [`Plan::from_submitted_json`] or an earlier release has accepted.
+    pub fn from_json(json: &str) -> Result<Plan> {
+        Plan::new(Spec::parse(&json::parse(json, usize::MAX)?)?)
+    }
+
+    pub(crate) fn new(spec: Spec) -> Result<Plan> {
+        if spec.sweep.len * u64::from(spec.repeat) > MAX_POINTS.into() {
+            return Err(too_many_points(spec.span_of("repeat")));
+        }
+        let kept = keep(&spec)?;
+        let round_len = kept.as_ref().map_or(spec.sweep.len as u32, |kept| kept.len() as u32);
+        let mut plan =
+            Plan { spec, round_len, kept, lanes: Vec::new(), lane_by_position: Vec::new(), series: Vec::new() };
+        if let Err(error) = plan.sort_into_lanes() {
+            // Where `env` splits the servers past the limit of lanes, a fresh server for each point is right too.
+            let agreed_on = plan.spec.server_params().unwrap_or_default().len();
+            let per = plan.spec.server.as_mut().and_then(|server| server.per.take());
+            if per.is_none_or(|(listed, _)| listed.len() >= agreed_on) {
+                return Err(error);
+            }
+            plan.sort_into_lanes()?;
+        }
+        plan.link_series();
+        Ok(plan)
+    }
+
+    pub fn total(&self) -> u32 {
+        self.round_len * self.spec.repeat
+    }
+
+    pub(crate) fn first_round(&self) -> impl Iterator<Item = Params> {
+        (1..=self.round_len).map(|point| self.params(point))
+    }
+
+    /// Which round of `repeat` the point belongs to, from 1.
+    pub fn round(&self, point: u32) -> u32 {
+        point.saturating_sub(1) / self.round_len + 1
+    }
+
+    fn position(&self, point: u32) -> usize {
+        (point.saturating_sub(1) % self.round_len) as usize
+    }
+
+    fn index_at(&self, position: usize) -> u64 {
+        self.kept.as_ref().map_or(position as u64, |kept| kept[position].into())
+    }
+
+    fn swept_params(&self, point: u32) -> Params {
+        self.spec.sweep.point(self.index_at(self.position(point)))
+    }
+
+    /// `with` are the parameters that a warm-up changes.
+    pub(crate) fn params_with(&self, point: u32, with: &[(&str, &str)]) -> Result<Params> {
+        let mut params = self.swept_params(point);
+        for (name, value) in with {
+            params.set(name, value);
+        }
+        derive(&self.spec, &mut params)?;
+        Ok(params)
+    }
+
+    pub fn params(&self, point: u32) -> Params {
+        let with = if point == WARMUP_POINT { self.warmup_changes() } else { Vec::new() };
+        // Every point's `derive` was evaluated when the plan was made.
+        self.params_with(point, &with).unwrap_or_default()
+    }
+
+    pub fn point(&self, number: u32) -> Result<Point> {
+        if number == WARMUP_POINT {
+            return self.warmup_with(number, &self.warmup_changes());
+        }
+        Point::new(&self.spec, self.params_with(number, &[])?)
+    }
+
+    /// The point with the numbers of the parameters in `ranges` in one spelling, since Berth has chosen theirs. Others
+    /// stay as the user wrote them: to a program, `1` and `1.0` may differ, as the versions 3.1 and 3.10 do.
+    pub fn point_for_comparing(&self, number: u32, ranges: &[&str]) -> Result<Point> {
+        let respell = |(name, value): (&str, &str)| {
+            let is_decimal = value.contains('.') && !value.contains(['e', 'E']) && decimal(value).is_some();
+            let short = value.trim_end_matches('0').trim_end_matches('.');
+            let value = if is_decimal && ranges.contains(&name) { short } else { value };
+            (name.to_owned(), value.to_owned())
+        };
+        Point::new(&self.spec, self.params(number).iter().map(respell).collect())
+    }
+
+    pub fn lanes(&self) -> &[Lane] {
+        &self.lanes
+    }
+
+    pub fn lane_of(&self, point: u32) -> usize {
+        self.lane_by_position.get(self.position(point)).map_or(0, |lane| usize::from(*lane))
+    }
+
+    /// Points with the same group can use one running server. The warm-up of a node shares none.
+    pub fn server_group(&self, point: u32) -> Option<u32> {
+        if point == WARMUP_POINT { None } else { self.lanes[self.lane_of(point)].server_group }
+    }
+
+    /// Equal for points whose servers are started in the same way, whether or not they share one.
+    pub fn server_identity(&self, point: u32) -> String {
+        match self.server_group(point) {
+            Some(group) => group.to_string(),
+            None => format!("{} {}", self.lane_of(point), self.params(point).key(self.spec.params_a_server_may_read())),
+        }
+    }
+
+    pub fn lane_len(&self, lane: usize) -> u32 {
+        if self.lanes.len() == 1 { self.total() } else { self.lanes[lane].positions.len() as u32 * self.spec.repeat }
+    }
+
+    /// A lane's points in order, by an index from 0.
+    pub fn lane_point(&self, lane: usize, index: u32) -> Option<u32> {
+        let positions = &self.lanes[lane].positions;
+        (index < self.lane_len(lane)).then(|| match positions.len() as u32 {
+            0 => index + 1,
+            len => index / len * self.round_len + positions[(index % len) as usize] + 1,
+        })
+    }
+
+    /// The points before and after this one in its `cutoff` series. Each round has series of its own.
+    pub fn series_neighbours(&self, point: u32) -> (Option<u32>, Option<u32>) {
+        let position = self.position(point);
+        let (before, after) = self.series.get(position).copied().unwrap_or((NONE, NONE));
+        let number = |neighbour: u32| (neighbour != NONE).then(|| point - position as u32 + neighbour);
+        (number(before), number(after))
+    }
+
+    /// Also finds any field that is wrong for some point, by resolving each distinct set of values once.
+    fn sort_into_lanes(&mut self) -> Result<()> {
+        let spec = &self.spec;
+        let server = spec.server.as_ref();
+        let per = spec.server_params();
+        let fields = spec.fields.iter().map(|(_, field)| field).chain(server.and_then(|s| s.ready_timeout.as_ref()));
+        let mut names: BTreeSet<&str> = fields.flat_map(|field| field.template.names()).collect();
+        names.extend(per.clone().into_iter().flatten());
+
+        let (mut lanes, mut lane_by_position) = (Vec::<Lane>::new(), Vec::new());
+        let (mut by_values, mut by_identity, mut groups) = (HashMap::new(), BTreeMap::new(), BTreeMap::new());
+        let mut group_of = |point: &Point| {
+            let held = point.request.without_settings();
+            let next = groups.len() as u32;
+            Some(*groups.entry((point.params.key(per.clone()?), held, point.workdir.clone())).or_insert(next))
+        };
+        let inputs = spec.through_derive(names.clone());
+        let mut by_first_alike = vec![None::<u16>; spec.sweep.len as usize];
+        for position in 0..if names.is_empty() { 1 } else { self.round_len } {
+            let known = &mut by_first_alike
+                [spec.sweep.first_alike(self.index_at(position as usize), &|name| inputs.contains(name)) as usize];
+            if let Some(lane) = *known {
+                lanes[usize::from(lane)].positions.push(position);
+                lane_by_position.push(lane);
+                continue;
+            }
+            let params = self.params(position + 1);
+            let values = params.key(names.iter().copied());
+            let lane = match by_values.get(&values) {
+                Some(lane) => *lane,
+                None => {
+                    let point = Point::new(spec, params)?;
+                    let (server_group, request) = (group_of(&point), point.request);
+                    let lane = *by_identity.entry((request.clone(), server_group)).or_insert(lanes.len());
+                    if lane == MAX_LANES {
+                        let message = "the sweep has more than the limit of 10,000 different requests and servers";
+                        return Err(Diagnostic::new(spec.span_of("sweep"), message).hint("split it into several jobs"));
+                    } else if lane == lanes.len() {
+                        lanes.push(Lane { request: Arc::new(request), server_group, positions: Vec::new() });
+                    }
+                    if by_values.len() < MAX_LANES {
+                        by_values.insert(values, lane);
+                    }
+                    lane
+                }
+            };
+            lanes[lane].positions.push(position);
+            lane_by_position.push(*known.insert(lane as u16));
+        }
+        if spec.has_warmup() {
+            self.point(WARMUP_POINT)?;
+        }
+        if let [only] = &mut lanes[..] {
+            (only.positions, lane_by_position) = (Vec::new(), Vec::new());
+        }
+        lanes.shrink_to_fit();
+        (self.lanes, self.lane_by_position) = (lanes, lane_by_position);
+        Ok(())
+    }
+
+    fn link_series(&mut self) {
+        let Some(cutoff) = &self.spec.cutoff else { return };
+        let others = self.spec.series_params(&cutoff.axis);
+        let mut series = vec![(NONE, NONE); self.round_len as usize];
+        let mut last_of_series = HashMap::new();
+        for position in 0..self.round_len {
+            let params = self.swept_params(position + 1);
+            if params.get(&cutoff.axis).is_some()
+                && let Some(before) = last_of_series.insert(params.key(others.iter().copied()), position)
+            {
+                series[before as usize].1 = position;
+                series[position as usize].0 = before;
+            }
+        }
+        self.series = series;
+    }
+}
+
+fn evaluate(expr: &Expr, params: &Params) -> Result<Value> {
+    expr.eval(&|name| params.get(name).map_or(Value::NULL, Value::param)).map_err(|message| {
+        Diagnostic::new(expr.span, format!("{message}{}", params.clause())).hint("compare text with `==` or `!=`")
+    })
+}
+
+fn derive(spec: &Spec, params: &mut Params) -> Result<()> {
+    for (name, _, expr) in &spec.derive {
+        if params.get(name).is_some() {
+            continue;
+        }
+        match evaluate(expr, params)?.spelled() {
+            Some(value) => params.set(name, &value),
+            // A case that lacks an input lacks the result.
+            None if expr.names().iter().any(|input| params.get(input).is_none()) => {}
+            None => {
+                return Err(Diagnostic::new(
+                    expr.span,
+                    format!("`{name}` divides by zero, or has no value{}", params.clause()),
+                )
+                .hint("leave those points out with `where`"));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The sweep's indexes that pass `where`, unless all do.
+fn keep(spec: &Spec) -> Result<Option<Vec<u32>>> {
+    if spec.filter.is_none() && spec.derive.is_empty() {
+        return Ok(None);
+    }
+    let mut kept = Vec::new();
+    for index in 0..spec.sweep.len {
+        let mut params = spec.sweep.point(index);
+        let derived = derive(spec, &mut params);
+        if spec.filter.as_ref().map_or(Ok(true), |filter| evaluate(filter, &params).map(|value| value.holds()))? {
+            derived?;
+            kept.push(index as u32);
+        }
+    }
+    if kept.is_empty() {
+        return Err(Diagnostic::new(spec.span_of("where"), "`where` leaves no point to run")
+            .hint("`--dry-run --where true` lists the points before it"));
+    }
+    kept.shrink_to_fit();
+    Ok((kept.len() as u64 != spec.sweep.len).then_some(kept))
+}

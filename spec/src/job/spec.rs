@@ -1,0 +1,280 @@
+//! A parsed job file. Parsing accepts all that was ever stored; what a new submit may not do is in `check`.
+
+use crate::job::command::Command;
+use crate::job::fields::{self, names};
+use crate::job::plan::MAX_POINTS;
+use crate::job::server::Server;
+use crate::job::slurm::Slurm;
+use crate::metrics::measure::Measure;
+use crate::metrics::metric::{Metric, MetricSource};
+use crate::sweep::{Names, Sweep};
+use crate::syntax::diagnostic::{Diagnostic, Result, Span};
+use crate::syntax::expr::Expr;
+use crate::syntax::field::Field;
+use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::params::Params;
+use crate::syntax::template::Template;
+use crate::syntax::units;
+use std::time::Duration;
+
+/// What few jobs have is boxed, since a controller holds one of these for each that waits.
+#[derive(Debug)]
+pub struct Spec {
+    pub name: String,
+    /// A service has none.
+    pub run: Option<Command>,
+    pub server: Option<Box<Server>>,
+    pub inherit_env: bool,
+    /// A container gets the submitter's environment only if the job says so.
+    pub containers_inherit_env: bool,
+    pub sync: bool,
+    pub preemptible: bool,
+    pub secrets: Vec<String>,
+    pub after: Vec<u64>,
+    pub after_any: Vec<u64>,
+    pub priority: i32,
+    pub repeat: u32,
+    pub max_parallel: Option<u32>,
+    pub on_failure: OnFailure,
+    pub mix_gpu_models: bool,
+    pub pin: bool,
+    pub requeue_after: Option<Duration>,
+    pub measure: Option<Box<Measure>>,
+    pub slurm: Option<Box<Slurm>>,
+    pub metrics: Vec<Metric>,
+    pub check: Option<Box<Expr>>,
+    /// Whether the job has `sweep` or `repeat`. Its points then have ids of their own, even if there is just one.
+    pub is_sweep: bool,
+    pub(crate) env: Box<[(Span, Field)]>,
+    pub(crate) sweep: Sweep,
+    pub(crate) swept: Names,
+    pub(crate) derive: Box<[(String, Span, Expr)]>,
+    pub(crate) filter: Option<Box<Expr>>,
+    pub(crate) cutoff: Option<Box<Cutoff>>,
+    pub(crate) warmup: Option<Box<Warmup>>,
+    /// The request's and the run's fields. One that is a list or a mapping has an element for each item.
+    pub(crate) fields: Box<[(&'static str, Field)]>,
+    pub(crate) spans: Box<[(&'static str, Span)]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnFailure {
+    Continue,
+    Stop,
+}
+
+#[derive(Debug)]
+pub(crate) struct Cutoff {
+    pub axis: String,
+    pub axis_span: Span,
+    pub when: Expr,
+}
+
+#[derive(Debug)]
+pub(crate) struct Warmup {
+    pub with: Vec<(String, Span, String)>,
+    pub timeout: Option<Field>,
+    pub stop_signal: Option<Field>,
+}
+
+impl Spec {
+    pub(crate) fn parse(root: &Node) -> Result<Spec> {
+        check_keys(root)?;
+        let run = root.get("run").map(|node| Command::parse("`run`", node)).transpose()?;
+        let server = root.get("server").map(Server::parse).transpose()?.map(Box::new);
+        let Some(command) = run.as_ref().or(server.as_ref().map(|server| &server.run)) else {
+            return Err(Diagnostic::new(root.span, "the job has nothing to run")
+                .hint("add `run:` to the file, pass `--run 'COMMAND'`, or put the command after `--`"));
+        };
+        let (sweep, swept) = Sweep::parse(root.get("sweep"))?;
+        let repeat = constant(root, "repeat", |text| units::whole(text, 1, MAX_POINTS))?.unwrap_or(1);
+        let on_failure = |text: &str| match text.to_ascii_lowercase().as_str() {
+            "continue" => Ok(OnFailure::Continue),
+            "stop" => Ok(OnFailure::Stop),
+            _ => Err("`continue` or `stop`".to_owned()),
+        };
+        let requeue_after = |text: &str| match units::duration(text) {
+            _ if text == "never" => Ok(None),
+            Ok(period) if period >= Duration::from_secs(1) => Ok(Some(period)),
+            _ => Err("`never`, or a duration of a second or more, such as `2m`".to_owned()),
+        };
+        let inherit_env = constant(root, "inherit_env", units::boolean)?;
+        let job_id = |text: &str| text.parse().map_err(|_| "the id of a whole job, such as `12`".to_owned());
+        let derived = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, expression(&entry.key, &entry.value)?));
+        let variable = |entry: &Entry| match entry.value.kind {
+            Kind::Empty => Ok((entry.key_span, Field::new(&entry.key, &Node::text_at(entry.key_span, ""))?)),
+            _ => Ok((entry.key_span, Field::new(&entry.key, &entry.value)?)),
+        };
+        let mut spec = Spec {
+            name: constant(root, "name", |text| Ok(text.to_owned()))?.unwrap_or_else(|| command.name()),
+            inherit_env: inherit_env.unwrap_or(root.get("image").is_none()),
+            containers_inherit_env: inherit_env.unwrap_or(false),
+            sync: constant(root, "sync", units::boolean)?.unwrap_or(false),
+            preemptible: constant(root, "preemptible", units::boolean)?.unwrap_or(false),
+            secrets: constants(root, "secrets", |text| Ok(text.to_owned()))?,
+            after: constants(root, "after", job_id)?,
+            after_any: constants(root, "after_any", job_id)?,
+            priority: constant(root, "priority", |text| text.parse().map_err(|_| "a whole number".into()))?
+                .unwrap_or(0),
+            max_parallel: constant(root, "max_parallel", |text| units::whole(text, 1, MAX_POINTS))?,
+            on_failure: constant(root, "on_failure", on_failure)?.unwrap_or(OnFailure::Continue),
+            mix_gpu_models: constant(root, "mix_gpu_models", units::boolean)?.unwrap_or(false),
+            pin: constant(root, "pin", units::boolean)?.unwrap_or(false),
+            requeue_after: constant(root, "requeue_after", requeue_after)?.flatten(),
+            measure: root.get("measure").map(Measure::parse).transpose()?.map(Box::new),
+            slurm: root.get("slurm").map(Slurm::parse).transpose()?.map(Box::new),
+            metrics: Metric::parse_all(entries(root, "metrics")?)?,
+            check: root.get("check").map(|node| expression("check", node)).transpose()?.map(Box::new),
+            is_sweep: root.get("sweep").is_some() || repeat > 1,
+            env: entries(root, "env")?.iter().map(variable).collect::<Result<_>>()?,
+            derive: entries(root, "derive")?.iter().map(derived).collect::<Result<_>>()?,
+            filter: root.get("where").map(|node| expression("where", node)).transpose()?.map(Box::new),
+            cutoff: root.get("cutoff").map(Cutoff::parse).transpose()?.map(Box::new),
+            warmup: root.get("warmup").map(Warmup::parse).transpose()?.map(Box::new),
+            fields: point_fields(root)?.into(),
+            spans: names(&fields::TOP_LEVEL)
+                .into_iter()
+                .filter_map(|name| Some((name, root.get(name)?.span)))
+                .collect(),
+            run,
+            server,
+            repeat,
+            sweep,
+            swept,
+        };
+        if spec.param_names().contains(&"inf") || spec.metrics.iter().any(|metric| metric.name == "inf") {
+            spec.expressions().try_for_each(Expr::take_inf_for_a_name)?;
+        }
+        Ok(spec)
+    }
+
+    fn expressions(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let computed = self.metrics.iter_mut().filter_map(|metric| match &mut metric.source {
+            MetricSource::Expr(expr) => Some(expr),
+            _ => None,
+        });
+        let conditions = self.filter.as_deref_mut().into_iter().chain(self.check.as_deref_mut());
+        let cutoff = self.cutoff.as_mut().map(|cutoff| &mut cutoff.when);
+        self.derive.iter_mut().map(|(.., expr)| expr).chain(conditions).chain(cutoff).chain(computed)
+    }
+
+    /// Swept parameters, then derived ones.
+    pub fn param_names(&self) -> Vec<&str> {
+        self.swept.keys().map(|name| &**name).chain(self.derive.iter().map(|(name, ..)| name.as_str())).collect()
+    }
+
+    /// The parameters that are written as ranges.
+    pub fn range_params(&self) -> Vec<&str> {
+        self.sweep.range_params().into_iter().collect()
+    }
+
+    pub fn env(&self) -> impl Iterator<Item = (&str, &Template)> {
+        self.env.iter().map(|(_, field)| (field.name.as_str(), &field.template))
+    }
+
+    pub(crate) fn field(&self, name: &str) -> Option<&Field> {
+        self.fields.iter().find(|(known, _)| *known == name).map(|(_, field)| field)
+    }
+
+    pub fn has_cutoff(&self) -> bool {
+        self.cutoff.is_some()
+    }
+
+    pub fn has_timeout(&self) -> bool {
+        self.field("timeout").is_some()
+    }
+
+    pub fn has_image(&self) -> bool {
+        self.field("image").is_some() || self.server.as_ref().is_some_and(|server| server.image.is_some())
+    }
+
+    /// `sync` ships the working directory itself if all points have the same, and otherwise the submitter's.
+    pub fn workdir_varies(&self) -> bool {
+        self.field("workdir").is_some_and(|field| !field.template.names().is_empty())
+    }
+
+    pub fn has_warmup(&self) -> bool {
+        self.warmup.is_some()
+    }
+
+    /// Where a top-level field's value stands, for errors that only the cluster can find.
+    pub fn span_of(&self, field: &str) -> Span {
+        self.spans.iter().find(|(name, _)| *name == field).map(|(_, span)| *span).unwrap_or_default()
+    }
+}
+
+pub(crate) fn check_keys(root: &Node) -> Result<()> {
+    root.only_keys("the job", &names(&fields::TOP_LEVEL)).map_err(|error| {
+        let has = |keys: &[&str]| keys.iter().any(|key| error.message.contains(&format!("`{key}`")));
+        if has(&["command", "cmd", "script"]) { error.hint("did you mean `run`?") } else { error }
+    })
+}
+
+pub(crate) fn entries<'a>(parent: &'a Node, key: &str) -> Result<&'a [Entry]> {
+    parent.get(key).map_or(Ok(&[]), |node| node.entries(&format!("`{key}`")))
+}
+
+pub(crate) fn expression(name: &str, node: &Node) -> Result<Expr> {
+    Expr::parse(node.text(&format!("`{name}`"))?, node.span)
+}
+
+type Parse<T> = std::result::Result<T, String>;
+
+pub(crate) fn constant<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Option<T>> {
+    Field::optional(root, name)?.map(|field| field.value(&Params::default(), parse)).transpose()
+}
+
+/// A list, or one text with commas.
+fn constants<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    for item in root.get(name).map_or(&[][..], Node::items) {
+        let parse_each = |text: &str| text.split(',').map(|word| parse(word.trim())).collect::<Parse<Vec<T>>>();
+        values.extend(Field::new(name, item)?.value(&Params::default(), parse_each)?);
+    }
+    Ok(values)
+}
+
+fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
+    let mut fields = Vec::new();
+    for name in names(&[fields::REQUEST, fields::RUN]) {
+        let Some(node) = root.get(name) else { continue };
+        match name {
+            "labels" => {
+                for entry in node.entries("`labels`")? {
+                    fields.push((name, Field::new(&entry.key, &entry.value)?));
+                }
+            }
+            "gpu_ids" if node.items().is_empty() => {
+                return Err(Diagnostic::new(node.span, "`gpu_ids` is empty").hint("remove it to allow any GPU"));
+            }
+            "gpu_ids" | "mounts" => {
+                for item in node.items() {
+                    fields.push((name, Field::new(name, item)?));
+                }
+            }
+            _ => fields.push((name, Field::new(name, node)?)),
+        }
+    }
+    Ok(fields)
+}
+
+impl Cutoff {
+    fn parse(node: &Node) -> Result<Cutoff> {
+        node.only_keys("`cutoff`", &names(&[fields::CUTOFF]))?;
+        let axis = node.require("`cutoff`", "axis")?;
+        let when = expression("when", node.require("`cutoff`", "when")?)?;
+        Ok(Cutoff { axis: axis.text("`axis`")?.to_owned(), axis_span: axis.span, when })
+    }
+}
+
+impl Warmup {
+    fn parse(node: &Node) -> Result<Warmup> {
+        node.only_keys("`warmup`", &names(&[fields::WARMUP]))?;
+        let value = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, entry.value.text("this")?.to_owned()));
+        Ok(Warmup {
+            with: entries(node, "with")?.iter().map(value).collect::<Result<_>>()?,
+            timeout: Field::optional(node, "timeout")?,
+            stop_signal: Field::optional(node, "stop_signal")?,
+        })
+    }
+}

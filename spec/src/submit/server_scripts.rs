@@ -1,0 +1,50 @@
+//! What the script that starts a server reads from its environment, which the job file doesn't show.
+
+use crate::job::command::Command;
+use crate::job::server::OWN_PORT;
+use crate::submit::draft::{Submitter, read_script};
+use crate::syntax::node::{Kind, Node};
+use indexmap::IndexSet;
+use regex::Regex;
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+const MAX_SCRIPTS: usize = 32;
+
+/// `$a`, `${a}`, `environ["a"]`, `environ.get("a")` and `getenv("a")`.
+static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?:\$\{?|(?:environ(?:\[|\.get\()|getenv\()\s*["'])(\w+)"#).expect("the pattern is constant")
+});
+
+fn variables_in(text: &str) -> impl Iterator<Item = String> {
+    VARIABLE.captures_iter(text).map(|found| found[1].to_owned())
+}
+
+/// Adds to `per` the parameters that the server's scripts read, and a `ready` if they read the job's port.
+pub(crate) fn fold_in(root: &mut Node, params: &IndexSet<String>, submitter: &impl Submitter) {
+    let command = root.get("server").and_then(|server| Command::parse("", server.get("run")?).ok());
+    let Some(command) = command else { return };
+    let mut read = BTreeSet::new();
+    let mut paths: IndexSet<String> = command.script_paths().into_iter().collect();
+    for position in 0..MAX_SCRIPTS {
+        let Some(path) = paths.get_index(position) else { break };
+        let text = read_script(root, path, submitter).unwrap_or_default();
+        read.extend(variables_in(&text));
+        // A shell script passes its variables on to what it starts or sources.
+        if !path.ends_with(".py") {
+            paths.extend(Command::Shell(text).script_paths());
+        }
+    }
+    let Some(server) = root.get_mut("server") else { return };
+    if read.contains("BERTH_PORT") && server.get("ready").is_none() {
+        server.set("ready", server.span, Node::text_at(server.span, OWN_PORT));
+    }
+    let Some(per) = server.get_mut("per") else { return };
+    let mut names = per.items().to_vec();
+    for name in params.iter().filter(|name| read.contains(*name)) {
+        if !names.iter().any(|listed| listed.text("").is_ok_and(|listed| listed == name)) {
+            names.push(Node::text_at(per.span, name));
+        }
+    }
+    per.kind = Kind::List(names);
+}
