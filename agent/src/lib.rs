@@ -8,7 +8,7 @@ mod runtime;
 mod supervisor;
 pub mod survey;
 
-pub use attempt::file_op::{ERRAND_COMMAND, run_errand};
+pub use attempt::file_op::{FILE_OP_COMMAND, run_file_op};
 pub use attempt::git::commit_of;
 pub use control::ledger;
 pub use control::link::pause_before_dialling;
@@ -72,7 +72,7 @@ struct Node {
     config: Arc<Config>,
     directory: directory::Directory,
     gpus: Arc<gpu::Gpus>,
-    books: state::Books,
+    state: state::AgentState,
     supervisors: supervisor::Launcher,
     pods: Option<pod::Pods>,
     enforcer: limits::Enforcer,
@@ -100,9 +100,9 @@ impl Agent {
             .with_context(|| format!("can't use {} as --lock-dir", config.lock_dir.display()))?;
         let config = Arc::new(config);
         let directory = directory::Directory::open(&config.data_dir)?;
-        let books = state::Books::default();
-        books.lock().ledger = ledger::Ledger::new(directory.reports()?, supervisor::time_since_boot());
-        let gpus = gpu::Gpus::open(config.clone(), books.news.clone()).await?;
+        let state = control::state::AgentState::default();
+        state.lock().ledger = ledger::Ledger::new(directory.reports()?, supervisor::time_since_boot());
+        let gpus = gpu::Gpus::open(config.clone(), state.news.clone()).await?;
         if config.standing == Standing::OnDemand && gpus.are_any_a_shared_clusters() {
             bail!(
                 "this machine's GPUs belong to a shared cluster: get its address and a token from its admin, and run \
@@ -113,14 +113,14 @@ impl Agent {
             Some(_) if gpus.vendor() == gpu::Vendor::Amd && gpus.count() > 0 => {
                 bail!("a Pod can't be given chosen AMD or Hygon GPUs: run this node's agent under systemd")
             }
-            Some(wanted) => Some(pod::Pods::open(wanted, &config.name, &directory, books.news.clone()).await?),
+            Some(wanted) => Some(pod::Pods::open(wanted, &config.name, &directory, state.news.clone()).await?),
             None => None,
         };
         let node = Arc::new(Node {
             config,
             directory,
             gpus,
-            books,
+            state,
             retain: Default::default(),
             enforcer: if pods.is_some() { Default::default() } else { limits::Enforcer::find() },
             pods,
@@ -148,7 +148,7 @@ impl Agent {
         tokio::spawn(outputs::prune_forever(self.node.clone()));
         tokio::spawn(attempt::snapshot::forget_unused(self.node.clone()));
         tokio::spawn(pod::keep_up(self.node.clone()));
-        link::attend_forever(&self.node, dialer, token_file.as_deref(), &self.connected).await
+        link::stay_connected(&self.node, dialer, token_file.as_deref(), &self.connected).await
     }
 }
 

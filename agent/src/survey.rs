@@ -7,7 +7,7 @@ use berth_proto::v1::GpuInfo;
 use std::time::Duration;
 use tokio::time::timeout;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Drivers {
     pub version: String,
@@ -16,7 +16,7 @@ pub struct Drivers {
 }
 
 pub async fn drivers(backend: Backend) -> Result<Drivers, String> {
-    let discovery = timeout(PATIENCE, tokio::task::spawn_blocking(move || backend.discover())).await;
+    let discovery = timeout(TIMEOUT, tokio::task::spawn_blocking(move || backend.discover())).await;
     let found = discovery.map_err(|_| "the driver doesn't answer")?.map_err(|error| error.to_string())??;
     Ok(Drivers {
         version: found.driver,
@@ -31,5 +31,5 @@ pub fn enforceable() -> Vec<&'static str> {
 }
 
 pub async fn docker_version() -> Result<String, String> {
-    timeout(PATIENCE, docker::engine_version()).await.map_err(|_| "the Docker engine doesn't answer")?
+    timeout(TIMEOUT, docker::engine_version()).await.map_err(|_| "the Docker engine doesn't answer")?
 }

@@ -70,7 +70,7 @@ async fn stand_by(shared: &Shared) -> Result<Box<dyn Term>> {
         }
     };
     tokio::select! {
-        term = shared.storage.archive.store.lead(&follow) => term,
+        term = shared.storage.db.store.lead(&follow) => term,
         error = mismatch => Err(error),
     }
 }

@@ -12,7 +12,7 @@ mod telemetry;
 
 pub use auth::Role;
 pub use storage::backup::{Restored, back_up, restore};
-pub use storage::cold::{Archive, Move};
+pub use storage::cold::{Database, Move};
 pub use storage::keys::{Keys, write_private};
 pub use storage::objects::Objects;
 pub use storage::{Storage, StorageConfig};
@@ -72,8 +72,7 @@ pub struct Handle(Arc<Shared>);
 impl Handle {
     /// Whether no job is live, and no client has been served for this long.
     pub async fn is_idle_for(&self, period: Duration) -> bool {
-        let no_jobs =
-            || async { self.0.storage.archive.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
+        let no_jobs = || async { self.0.storage.db.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
         self.0.live.quiet_for() >= period && no_jobs().await
     }
 
@@ -84,7 +83,7 @@ impl Handle {
 
     /// Lets a standby take over at once. The process must exit next.
     pub async fn resign(&self) {
-        self.0.storage.archive.store.resign().await
+        self.0.storage.db.store.resign().await
     }
 }
 
@@ -123,7 +122,7 @@ impl Controller {
         let address = listener.local_addr()?;
         let advertised = config.advertise.unwrap_or_else(|| own_address(address, &config.storage));
         let storage = Arc::new(Storage::open(&config.storage, &advertised).await?);
-        let logs = logs::Logs::open(dir, storage.archive.objects.clone());
+        let logs = logs::Logs::open(dir, storage.db.objects.clone());
         let logs = logs.with_context(|| format!("can't keep logs in {}", dir.display()))?;
         let shared = Shared {
             storage,
@@ -176,7 +175,7 @@ impl Controller {
                 let _ = shared.publish_tokens().await;
                 let _ = shared
                     .logs
-                    .store_abandoned(&shared.storage.archive)
+                    .store_abandoned(&shared.storage.db)
                     .await
                     .inspect_err(|error| tracing::debug!("{error:#}"));
             }

@@ -28,7 +28,7 @@ fn main() -> ExitCode {
         Some(berth_agent::RESTORE_COMMAND) => {
             berth_agent::restore_settings(arguments.next().unwrap_or_default().as_ref()).map(|()| 0)
         }
-        Some(berth_agent::ERRAND_COMMAND) => berth_agent::run_errand().map(|()| 0).map_err(Into::into),
+        Some(berth_agent::FILE_OP_COMMAND) => berth_agent::run_file_op().map(|()| 0).map_err(Into::into),
         Some(berth_agent::CONTAINER_COMMAND) => {
             berth_agent::run_container_command(arguments.next().and_then(|name| name.into_string().ok()))
         }

@@ -20,7 +20,7 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// So that a chunk of a log is one frame.
 pub const MAX_FRAME_BYTES: u32 = 512 << 10;
 /// How long a shell waits for its user after a controller or its agent has gone.
-pub const SHELL_PATIENCE: std::time::Duration = std::time::Duration::from_secs(600);
+pub const SHELL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(600);
 /// For gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.pb"));
 

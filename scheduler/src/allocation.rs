@@ -44,8 +44,8 @@ impl Allocation {
         self.warms_for.unwrap_or(self.point.point)
     }
 
-    pub fn holding(&self, allocation: AllocationId) -> Holding {
-        Holding {
+    pub fn holding(&self, allocation: AllocationId) -> AllocationInfo {
+        AllocationInfo {
             allocation,
             node: self.node.clone(),
             attempt: self.attempt,

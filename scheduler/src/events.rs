@@ -42,7 +42,7 @@ impl Scheduler {
         if self.point_state(point).is_some_and(|state| !state.has_ended())
             && let Some(job) = self.jobs.get_mut(&point.job)
         {
-            let failed_on = &mut job.setbacks.entry(point.point).or_default().failed_on;
+            let failed_on = &mut job.retry_state.entry(point.point).or_default().failed_on;
             failed_on.retain(|known| *known != place);
             failed_on.push(place);
         }
@@ -65,7 +65,7 @@ impl Scheduler {
                 job.set_state(point, status.state);
                 job.series_ends.extend(status.ends_series.then_some(point));
                 if status.failures > 0 && !status.state.has_ended() {
-                    job.setbacks.entry(point).or_default().failures = status.failures;
+                    job.retry_state.entry(point).or_default().failures = status.failures;
                     job.offer(point);
                 }
             }
@@ -132,7 +132,7 @@ impl Scheduler {
             let Some(job) = self.jobs.get_mut(&id) else { return };
             let state = job.state(point);
             if is_chosen(point, state) {
-                job.setbacks.remove(&point);
+                job.retry_state.remove(&point);
                 job.series_ends.remove(&point);
                 self.set_point(PointId { job: id, point }, State::Pending, String::new());
             } else if let Some(halt) = halt.as_ref().filter(|halt| halt.state == state) {

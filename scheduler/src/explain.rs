@@ -51,7 +51,7 @@ impl Scheduler {
         })
     }
 
-    pub fn refusal(&self, plan: &Arc<Plan>, settings: &Settings) -> Option<Refusal> {
+    pub fn refusal(&self, plan: &Arc<Plan>, settings: &JobSettings) -> Option<Refusal> {
         if let Some(refusal) = self.refusal_by_cap(plan, &settings.owner) {
             return Some(refusal);
         }
@@ -59,7 +59,7 @@ impl Scheduler {
             let hint = "start `ctl agent` on a node, or queue the job anyway with `--allow-unplaceable`".to_owned();
             return Some(Refusal { field: "", message: "no node has joined this cluster yet".to_owned(), hint });
         }
-        let job = Job::new(JobId::default(), plan.clone(), settings.clone(), Progress::default());
+        let job = Job::new(JobId::default(), plan.clone(), settings.clone(), JobProgress::default());
         let needs = |lane: usize| {
             let first = plan.lane_point(lane, 0).filter(|_| plan.warms_servers());
             let of_its_server = first.and_then(|first| plan.server_warmup(first).ok());

@@ -2,7 +2,7 @@
 
 use crate::fit::Need;
 use crate::queue::{Shape, Ticket};
-use crate::retries::Setbacks;
+use crate::retries::RetryState;
 use crate::rounds::Rounds;
 use crate::servers::ServerHistory;
 use crate::suspects::Suspects;
@@ -15,7 +15,7 @@ use std::time::Duration;
 pub(crate) struct Job {
     pub id: JobId,
     pub plan: Arc<Plan>,
-    pub settings: Settings,
+    pub settings: JobSettings,
     pub was_updated: bool,
     /// By point, from 1.
     pub states: Vec<State>,
@@ -32,7 +32,7 @@ pub(crate) struct Job {
     pub warm: BTreeMap<NodeName, bool>,
     pub allocations: BTreeSet<AllocationId>,
     pub waits_for: BTreeSet<JobId>,
-    pub setbacks: BTreeMap<u32, Setbacks>,
+    pub retry_state: BTreeMap<u32, RetryState>,
     /// The points for which `cutoff` held.
     pub series_ends: BTreeSet<u32>,
     pub servers: ServerHistory,
@@ -62,8 +62,8 @@ impl Job {
     pub fn new(
         id: JobId,
         plan: Arc<Plan>,
-        settings: Settings,
-        Progress { halt, model, pin, suspects, .. }: Progress,
+        settings: JobSettings,
+        JobProgress { halt, model, pin, suspects, .. }: JobProgress,
     ) -> Job {
         let lane = |(index, lane): (usize, &berth_spec::Lane)| Lane {
             request: lane.request.clone(),
@@ -92,7 +92,7 @@ impl Job {
             warm: BTreeMap::new(),
             allocations: BTreeSet::new(),
             waits_for: BTreeSet::new(),
-            setbacks: BTreeMap::new(),
+            retry_state: BTreeMap::new(),
             series_ends: BTreeSet::new(),
             servers: ServerHistory::default(),
             suspects: Suspects::new(suspects),
@@ -101,8 +101,8 @@ impl Job {
         }
     }
 
-    pub fn progress(&self) -> Progress {
-        Progress {
+    pub fn progress(&self) -> JobProgress {
+        JobProgress {
             counts: self.counts,
             halt: self.halt.clone(),
             model: self.model.clone(),
@@ -124,7 +124,7 @@ impl Job {
     }
 
     pub fn status(&self, point: u32) -> PointStatus {
-        let failures = self.setbacks.get(&point).map_or(0, |setbacks| setbacks.failures);
+        let failures = self.retry_state.get(&point).map_or(0, |retry_state| retry_state.failures);
         PointStatus { state: self.state(point), failures, ends_series: self.series_ends.contains(&point) }
     }
 
@@ -204,7 +204,7 @@ impl Job {
     }
 
     pub fn was_refused_by(&self, point: u32, node: &NodeName) -> bool {
-        self.setbacks.get(&point).is_some_and(|setbacks| setbacks.refused_by.contains(node))
+        self.retry_state.get(&point).is_some_and(|retry_state| retry_state.refused_by.contains(node))
     }
 
     pub fn is_full(&self) -> bool {

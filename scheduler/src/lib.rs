@@ -90,12 +90,12 @@ impl Scheduler {
         self.jobs.get(&id).map_or(0, |job| job.count(State::Pending))
     }
 
-    pub fn holding(&self, id: AllocationId) -> Option<Holding> {
+    pub fn holding(&self, id: AllocationId) -> Option<AllocationInfo> {
         Some(self.allocations.get(&id)?.holding(id))
     }
 
     /// What holds GPUs on a node.
-    pub fn holdings(&self, node: &str) -> Vec<Holding> {
+    pub fn holdings(&self, node: &str) -> Vec<AllocationInfo> {
         let held = self.nodes.get(node).into_iter().flat_map(|node| &node.allocations);
         held.map(|id| self.allocations[id].holding(*id)).collect()
     }

@@ -118,9 +118,9 @@ impl Scheduler {
 
     fn warmup_was_wasted(&mut self, point: PointId, end: AttemptEnd) {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
-        let setbacks = job.setbacks.entry(point.point).or_default();
-        setbacks.wasted_warmups += 1;
-        if setbacks.wasted_warmups < MAX_WASTED_WARMUPS {
+        let retry_state = job.retry_state.entry(point.point).or_default();
+        retry_state.wasted_warmups += 1;
+        if retry_state.wasted_warmups < MAX_WASTED_WARMUPS {
             return self.set_point(point, State::Pending, String::new());
         }
         let reason =
@@ -133,14 +133,15 @@ impl Scheduler {
         let need = job.need(job.request_of(point.point));
         let warmup = job.warmup_need(job.plan.lane_of(point.point));
         let retries = job.plan.point(point.point).map_or(0, |point| point.limits.retries);
-        let setbacks = job.setbacks.entry(point.point).or_default();
-        setbacks.refused_by.insert(node);
-        let mut others = self.nodes.values().filter(|node| node.reachable && !setbacks.refused_by.contains(&node.name));
+        let retry_state = job.retry_state.entry(point.point).or_default();
+        retry_state.refused_by.insert(node);
+        let mut others =
+            self.nodes.values().filter(|node| node.reachable && !retry_state.refused_by.contains(&node.name));
         if others.any(|node| warmup.iter().chain([&need]).all(|need| node.fit(need, When::Ever).is_ok())) {
             self.set_point(point, State::Pending, String::new());
-        } else if setbacks.failures < retries && job.halt.is_none() {
-            setbacks.pause(self.now);
-            setbacks.failures += 1;
+        } else if retry_state.failures < retries && job.halt.is_none() {
+            retry_state.pause(self.now);
+            retry_state.failures += 1;
             self.set_point(point, State::Pending, String::new());
         } else {
             self.conclude(point, State::Failed, AttemptEnd { cutoff: None, ..end });
@@ -151,10 +152,10 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
         let retries = job.plan.point(point.point).map_or(0, |point| point.limits.retries);
         if retries > 0 && job.halt.is_none() {
-            let setbacks = job.setbacks.entry(point.point).or_default();
-            setbacks.failures += 1;
-            setbacks.failed_on.push(place.clone());
-            if setbacks.failures <= retries {
+            let retry_state = job.retry_state.entry(point.point).or_default();
+            retry_state.failures += 1;
+            retry_state.failed_on.push(place.clone());
+            if retry_state.failures <= retries {
                 return self.set_point(point, State::Pending, String::new());
             }
         }
@@ -167,7 +168,7 @@ impl Scheduler {
 
     fn conclude(&mut self, point: PointId, state: State, end: AttemptEnd) {
         let Some(job) = self.jobs.get_mut(&point.job) else { return };
-        job.setbacks.remove(&point.point);
+        job.retry_state.remove(&point.point);
         let stops = state.is_failure() && end.cutoff.is_none() && job.plan.spec.on_failure == OnFailure::Stop;
         job.series_ends.extend(end.cutoff.is_some().then_some(point.point));
         self.set_point(point, state, end.reason);

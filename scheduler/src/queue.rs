@@ -124,8 +124,8 @@ impl Queues {
             || (spec.pin && job.pin.is_none())
             || (job.lanes.len() > 1 && job.model.is_none())
             || job.is_retry(point)
-            || job.setbacks.get(&point).is_some_and(|setbacks| !setbacks.refused_by.is_empty());
-        let (need, Settings { owner, rank, priority, .. }) = (job.need(job.request_of(point)), &job.settings);
+            || job.retry_state.get(&point).is_some_and(|retry_state| !retry_state.refused_by.is_empty());
+        let (need, JobSettings { owner, rank, priority, .. }) = (job.need(job.request_of(point)), &job.settings);
         let may_need_no_gpu = job.warmup.iter().chain([&need.request]).any(|request| request.gpus == 0);
         let shape =
             Shape { need, user: owner.clone(), owner: is_particular.then_some((job.id, lane)), may_need_no_gpu };

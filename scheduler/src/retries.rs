@@ -16,7 +16,7 @@ const RETRIES_IN_VIEW: usize = 8;
 
 /// What went wrong for a point so far.
 #[derive(Default)]
-pub(crate) struct Setbacks {
+pub(crate) struct RetryState {
     pub failures: u32,
     pub failed_on: Vec<(NodeName, Vec<u32>)>,
     pub refused_by: BTreeSet<NodeName>,
@@ -25,7 +25,7 @@ pub(crate) struct Setbacks {
     pub wasted_warmups: u32,
 }
 
-impl Setbacks {
+impl RetryState {
     /// For when every node has refused the point. A registry or a directory server may be back in a while.
     pub fn pause(&mut self, now: Duration) {
         self.refused_by.clear();
@@ -36,29 +36,29 @@ impl Setbacks {
 impl Job {
     /// Whether it has used some of its `retries`.
     pub fn is_retry(&self, point: u32) -> bool {
-        self.setbacks.get(&point).is_some_and(|setbacks| setbacks.failures > 0)
+        self.retry_state.get(&point).is_some_and(|retry_state| retry_state.failures > 0)
     }
 
     pub fn pause_left(&self, point: u32, now: Duration) -> Option<Duration> {
-        self.setbacks.get(&point)?.paused_until.checked_sub(now).filter(|left| !left.is_zero())
+        self.retry_state.get(&point)?.paused_until.checked_sub(now).filter(|left| !left.is_zero())
     }
 }
 
 impl Scheduler {
     /// Those on which a retry has failed, if it could run on others that no stranger or service holds.
     pub(crate) fn gpus_to_keep_off(&self, job: &Job, point: u32) -> Vec<Place> {
-        let Some(setbacks) = job.setbacks.get(&point).filter(|setbacks| setbacks.failures > 0) else {
+        let Some(retry_state) = job.retry_state.get(&point).filter(|retry_state| retry_state.failures > 0) else {
             return Vec::new();
         };
         let warmup = job.warmup_need(job.plan.lane_of(point));
         let would_take_it = |node: &Node| {
             let can_be_warm = job.warm.contains_key(&node.name)
                 || warmup.as_ref().is_none_or(|warmup| node.fit(warmup, When::Eventually).is_ok());
-            can_be_warm && !setbacks.refused_by.contains(&node.name)
+            can_be_warm && !retry_state.refused_by.contains(&node.name)
         };
         // If it has failed on them all, it at least keeps off the latest.
-        let latest = &setbacks.failed_on[setbacks.failed_on.len().saturating_sub(1)..];
-        for failures in [&setbacks.failed_on, latest] {
+        let latest = &retry_state.failed_on[retry_state.failed_on.len().saturating_sub(1)..];
+        for failures in [&retry_state.failed_on, latest] {
             let mut shunned = Vec::new();
             for (node, gpus) in failures {
                 shunned.extend(gpus.iter().map(|gpu| Place { node: node.clone(), gpu: Some(*gpu) }));

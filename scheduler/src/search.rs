@@ -88,7 +88,7 @@ impl Scheduler {
         let models = LazyCell::new(|| {
             (is_first && job.keeps_to_one_model()).then(|| self.models_that_run_all(job)).filter(|m| !m.is_empty())
         });
-        let failed_on = job.setbacks.get(&point).map_or(&[][..], |setbacks| &setbacks.failed_on);
+        let failed_on = job.retry_state.get(&point).map_or(&[][..], |retry_state| &retry_state.failed_on);
         let failed_starts = job.failed_starts(point);
 
         let fit = |node: &Node| -> Option<Fit> {

@@ -16,7 +16,7 @@ const GPU_STRIKES: u32 = 3;
 /// More than one bad GPU earns by itself.
 const NODE_STRIKES: u32 = 5;
 /// Successes elsewhere until a suspect's next try. Each try that fails multiplies the wait by this.
-const PATIENCE: u32 = 8;
+const SUCCESSES_BETWEEN_TRIES: u32 = 8;
 
 #[derive(Default)]
 pub(crate) struct Suspects(BTreeMap<Place, Record>);
@@ -38,7 +38,8 @@ pub(crate) fn places(node: &NodeName, gpus: &[u32]) -> impl Iterator<Item = Plac
 
 impl Suspects {
     pub fn new(stored: Vec<Place>) -> Suspects {
-        let record = |place: &Place| Record { strikes: limit(place), successes_until_next_try: PATIENCE };
+        let record =
+            |place: &Place| Record { strikes: limit(place), successes_until_next_try: SUCCESSES_BETWEEN_TRIES };
         Suspects(stored.iter().map(|place| (place.clone(), record(place))).collect())
     }
 
@@ -56,7 +57,8 @@ impl Suspects {
             if record.successes_until_next_try == 0 {
                 record.strikes += 1;
                 let failed_tries = record.strikes.checked_sub(limit);
-                record.successes_until_next_try = failed_tries.map_or(0, |tries| PATIENCE.saturating_pow(tries + 1));
+                record.successes_until_next_try =
+                    failed_tries.map_or(0, |tries| SUCCESSES_BETWEEN_TRIES.saturating_pow(tries + 1));
             }
         }
     }

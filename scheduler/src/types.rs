@@ -74,7 +74,7 @@ pub struct Place {
 
 /// What must be stored about a job, besides its points.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Progress {
+pub struct JobProgress {
     pub counts: Counts,
     pub halt: Option<Halt>,
     /// The GPU model that the sweep keeps to.
@@ -106,7 +106,7 @@ pub struct PointStatus {
 
 /// What a job has besides its plan, or in place of what that says.
 #[derive(Clone, Debug, Default)]
-pub struct Settings {
+pub struct JobSettings {
     pub owner: Owner,
     /// Its priority among all users' jobs, and among its owner's.
     pub rank: i32,
@@ -117,15 +117,15 @@ pub struct Settings {
     pub timeout: Option<Option<Duration>>,
 }
 
-impl Settings {
+impl JobSettings {
     /// For a job of the admin's.
-    pub fn of(plan: &Plan) -> Settings {
+    pub fn of(plan: &Plan) -> JobSettings {
         let spec = &plan.spec;
-        Settings {
+        JobSettings {
             rank: spec.priority,
             priority: spec.priority,
             max_parallel: spec.max_parallel,
-            ..Settings::default()
+            ..JobSettings::default()
         }
     }
 }
@@ -134,8 +134,8 @@ impl Settings {
 pub struct JobEntry {
     pub id: JobId,
     pub plan: Arc<Plan>,
-    pub settings: Settings,
-    pub progress: Progress,
+    pub settings: JobSettings,
+    pub progress: JobProgress,
     /// The points that have a record.
     pub points: Vec<(u32, PointStatus)>,
     /// Each with how long it has run.
@@ -186,7 +186,7 @@ pub enum Event {
     Add(Box<JobEntry>),
     Cancel(JobId, Option<u32>),
     Retry(JobId, Option<u32>),
-    Update(JobId, Settings),
+    Update(JobId, JobSettings),
     /// From the store: GPUs on which a point that has yet to end has failed before.
     FailedOn(PointId, NodeName, Vec<u32>),
     /// From the store: the allocation is being stopped for that job.
@@ -215,13 +215,13 @@ pub enum Effect {
     /// End the allocation: stop its attempt, if it has one, and its server.
     Stop(NodeName, AllocationId),
     PointChanged(PointId, PointStatus, String),
-    JobChanged(JobId, Progress),
+    JobChanged(JobId, JobProgress),
     /// The scheduler has forgotten the job.
-    JobEnded(JobId, State, Progress),
+    JobEnded(JobId, State, JobProgress),
 }
 
 #[derive(Clone, Debug)]
-pub struct Holding {
+pub struct AllocationInfo {
     pub allocation: AllocationId,
     pub node: NodeName,
     pub attempt: Option<AttemptId>,

@@ -110,23 +110,23 @@ impl Term {
     }
 
     fn keep_house(&mut self, common: &mut Common) {
-        let archive = &self.storage.archive;
+        let db = &self.storage.db;
         if let Some((answer, unused)) = &mut self.chore {
             if answer.try_recv().is_ok() {
-                unused.iter().for_each(|name| at_once(archive.objects.delete(name)).unwrap());
+                unused.iter().for_each(|name| at_once(db.objects.delete(name)).unwrap());
                 self.chore = None;
             }
         } else if common.one_in(40) {
             let (reply, answer) = oneshot::channel();
             let chore = match Move::PREFIXES.get(common.random.usize(..4)) {
-                Some(prefix) => at_once(archive.prepare_move(prefix, "", |_, _| false))
+                Some(prefix) => at_once(db.prepare_move(prefix, "", |_, _| false))
                     .ok()
                     .filter(|moved| !moved.is_empty())
                     .map(|moved| {
                         common.count("moves out of the store");
                         (Command::MoveOut(moved, reply), BTreeSet::new())
                     }),
-                None => at_once(archive.unused_segments()).ok().map(|unused| (Command::Confirm(reply), unused)),
+                None => at_once(db.unused_segments()).ok().map(|unused| (Command::Confirm(reply), unused)),
             };
             if let Some((command, unused)) = chore {
                 self.inbox.push(command);

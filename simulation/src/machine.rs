@@ -6,7 +6,7 @@ use crate::worker::Worker;
 use crate::world::{Clock, Common};
 use berth_agent::fence::{Fence, Phase};
 use berth_agent::ledger::{Action, Ledger, Leftover};
-use berth_agent::occupancy::{GpuProcess, Occupancy, Rules, Sight, Verdict};
+use berth_agent::occupancy::{GpuProcess, GpuSample, GpuVerdict, Occupancy, Rules};
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{self, attempt_ended::Outcome, report};
 use std::collections::BTreeMap;
@@ -92,17 +92,17 @@ impl Task {
 }
 
 impl Gpus {
-    pub fn look(&mut self, index: usize, hardware: &Hardware, common: &Common) -> Verdict {
+    pub fn look(&mut self, index: usize, hardware: &Hardware, common: &Common) -> GpuVerdict {
         let processes = (hardware.strangers[index] > common.now).then_some(GpuProcess { pid: 1, memory_mib: None });
-        let sight = Sight { processes: processes.into_iter().collect(), ..Default::default() };
+        let sample = GpuSample { processes: processes.into_iter().collect(), ..Default::default() };
         let rules = Rules { threshold_mib: 1024, settle: common.second };
-        self.occupancy[index].judge(Ok(sight), &rules, self.origin + hardware.clock.read(common))
+        self.occupancy[index].judge(Ok(sample), &rules, self.origin + hardware.clock.read(common))
     }
 
     fn conditions(&mut self, hardware: &Hardware, common: &Common) -> Vec<Condition> {
         let condition = |index: usize| {
             let is_free = self.holders[index]
-                .map_or_else(|| self.look(index, hardware, common) == Verdict::Free, |(_, disowned)| !disowned);
+                .map_or_else(|| self.look(index, hardware, common) == GpuVerdict::Free, |(_, disowned)| !disowned);
             Condition { kind: if is_free { Kind::Free } else { Kind::Busy }.into(), reason: String::new() }
         };
         (0..GPUS).map(condition).collect()

@@ -2,7 +2,7 @@
 
 use crate::machine::{Hardware, Machine};
 use crate::store::at_once;
-use berth_controller::Archive;
+use berth_controller::Database;
 use berth_controller::kv::Write;
 use berth_controller::records::{self, ENDED, LIVE};
 use berth_proto::store::v1::JobRecord;
@@ -79,10 +79,10 @@ impl Witness {
         }
     }
 
-    pub fn check_the_end(&self, archive: &Archive) {
+    pub fn check_the_end(&self, db: &Database) {
         for id in &self.acknowledged {
-            let job = at_once(records::get_job(archive, *id)).unwrap().expect("promise 1: a job is lost");
-            let points = at_once(records::get_points(archive, *id)).unwrap();
+            let job = at_once(records::get_job(db, *id)).unwrap().expect("promise 1: a job is lost");
+            let points = at_once(records::get_points(db, *id)).unwrap();
             let attempts = || points.iter().flat_map(|(_, point)| &point.attempts);
             assert!(
                 job.final_state().has_ended() && attempts().all(|attempt| attempt.state().has_ended()),

@@ -4,7 +4,7 @@ use crate::machine::{Gpus, Hardware, Record, Task};
 use crate::world::Common;
 use berth_agent::fence::{Fence, Phase};
 use berth_agent::ledger::{Ledger, Stop};
-use berth_agent::occupancy::Verdict;
+use berth_agent::occupancy::GpuVerdict;
 use berth_proto::v1::{self, attempt_ended::Outcome, report};
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -126,7 +126,7 @@ impl Worker {
         }
         let Some(holding) = &mut self.holding else {
             let mut is_free = |gpu: &u32| {
-                gpus.holders[*gpu as usize].is_none() && gpus.look(*gpu as usize, hardware, common) == Verdict::Free
+                gpus.holders[*gpu as usize].is_none() && gpus.look(*gpu as usize, hardware, common) == GpuVerdict::Free
             };
             if !is_first || !start.gpu_ids.iter().all(&mut is_free) {
                 return Some(Outcome::Declined);

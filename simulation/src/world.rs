@@ -7,7 +7,7 @@ use crate::machine::Machine;
 use crate::network::Connection;
 use crate::promises::Witness;
 use crate::store::SimulatedStore;
-use berth_controller::{Archive, Keys, Objects, Storage};
+use berth_controller::{Database, Keys, Objects, Storage};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -73,7 +73,7 @@ impl Common {
 
     /// With empty caches, as a controller has when it starts.
     pub fn storage(&self) -> Arc<Storage> {
-        Arc::new(Storage::new(Archive::new(self.store.clone(), self.objects.clone(), true), self.keys.clone()))
+        Arc::new(Storage::new(Database::new(self.store.clone(), self.objects.clone(), true), self.keys.clone()))
     }
 }
 
@@ -132,7 +132,7 @@ impl World {
                 && !self.common.store.has_live_jobs()
                 && self.machines.iter().all(Machine::is_idle)
             {
-                self.common.witness.check_the_end(&self.common.storage().archive);
+                self.common.witness.check_the_end(&self.common.storage().db);
                 self.common.tally.extend(self.common.store.tally());
                 return self.common.tally;
             }

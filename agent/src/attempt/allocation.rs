@@ -1,12 +1,12 @@
 //! An allocation's life: its attempts one after another, then its release.
 
-use super::resources::Holding;
+use super::resources::NodeResources;
 use super::steps::Attempt;
 use crate::control::ledger::Stop;
 use crate::control::outputs;
-use crate::control::shipping::{self, Keep};
+use crate::control::shipping::{self, TaskDirGuard};
 use crate::control::state::Handle;
-use crate::gpu::Owner;
+use crate::gpu::ProcessOwner;
 use crate::host::directory::replace;
 use crate::host::masking::Masker;
 use crate::supervisor::{Exit, Task};
@@ -25,23 +25,23 @@ const PAUSE_BEFORE_DECLINING: Duration = Duration::from_millis(20);
 pub struct Allocation {
     pub node: Arc<Node>,
     pub id: u64,
-    pub holding: Option<Holding>,
+    pub resources: Option<NodeResources>,
     pub server: Option<Task>,
-    pub owner: Owner,
+    pub owner: ProcessOwner,
     pub stop: watch::Receiver<Stop>,
     pub lease: watch::Receiver<Duration>,
     pub timeout: watch::Receiver<(u64, Option<Duration>)>,
     /// The tasks that must stay on disk for now, since a restarted agent would otherwise run them again.
-    run_kept: Option<Keep>,
-    server_kept: Option<Keep>,
+    run_kept: Option<TaskDirGuard>,
+    server_kept: Option<TaskDirGuard>,
 }
 
 impl Allocation {
-    pub fn new(node: Arc<Node>, id: u64, holding: Option<Holding>, handle: &Handle) -> Allocation {
+    pub fn new(node: Arc<Node>, id: u64, resources: Option<NodeResources>, handle: &Handle) -> Allocation {
         let (stop, lease, timeout) = (handle.stop.subscribe(), handle.lease.subscribe(), handle.timeout.subscribe());
         let owner =
-            Owner { marker: format!("{}-{id}", &node.directory.instance[..8]), supervisors: Default::default() };
-        Allocation { node, id, holding, server: None, owner, stop, lease, timeout, run_kept: None, server_kept: None }
+            ProcessOwner { marker: format!("{}-{id}", &node.directory.instance[..8]), supervisors: Default::default() };
+        Allocation { node, id, resources, server: None, owner, stop, lease, timeout, run_kept: None, server_kept: None }
     }
 
     /// Keeps the task's lease fresh, and says so on its GPUs while its processes can't be killed.
@@ -79,7 +79,7 @@ impl Allocation {
 
     pub async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<v1::Start>) {
         // What an earlier agent left running, until an order takes it up.
-        let mut inherited = self.holding.as_ref().map(|holding| holding.record.attempt);
+        let mut inherited = self.resources.as_ref().map(|resources| resources.record.attempt);
         loop {
             let start = tokio::select! {
                 biased;
@@ -87,18 +87,18 @@ impl Allocation {
                 _ = self.stop.wait_for(|stop| *stop != Stop::No) => break,
             };
             if let Some(earlier) = inherited.take().filter(|earlier| *earlier != start.attempt) {
-                self.see_out(earlier).await;
+                self.await_earlier_attempt(earlier).await;
             }
             let mut masker = start.environment.as_ref().map_or(Masker::new(Vec::new()), Masker::of);
             let mut report = self.run_attempt(start).await;
-            if let Some(holding) = self.holding.as_ref().filter(|_| report.keeps_server) {
+            if let Some(resources) = self.resources.as_ref().filter(|_| report.keeps_server) {
                 // The last try, at the release, is the one that says so.
-                report.keeps_server = holding.keep_changes(&self.node, false).await.is_none();
+                report.keeps_server = resources.keep_changes(&self.node, false).await.is_none();
             }
             if !report.keeps_server {
                 self.release(&mut report).await;
             }
-            outputs::hand_in(&self.node, &mut report).await;
+            outputs::submit(&self.node, &mut report).await;
             finish(&mut report, &mut masker);
             if report.outcome() == Outcome::Declined {
                 if !report.reason.is_empty() {
@@ -108,11 +108,11 @@ impl Allocation {
             }
             let (attempt, keeps_server) = (report.attempt, report.keeps_server);
             let stored = replace(&self.node.directory.report(attempt), &report.encode_to_vec());
-            self.node.books.send(report::Kind::AttemptEnded(report));
+            self.node.state.send(report::Kind::AttemptEnded(report));
             if let Err(error) = stored {
                 // Until the controller has the report, the task's own files must keep it from being run again.
                 tracing::warn!("can't store the result of attempt {attempt}: {error}");
-                self.node.books.acknowledged(attempt).await;
+                self.node.state.acknowledged(attempt).await;
             }
             if !keeps_server {
                 return self.close();
@@ -120,13 +120,13 @@ impl Allocation {
             self.run_kept = None;
         }
         if let Some(earlier) = inherited {
-            self.see_out(earlier).await;
+            self.await_earlier_attempt(earlier).await;
         }
         // What a server writes as it stops goes with its last attempt.
         let last = self
-            .holding
+            .resources
             .as_ref()
-            .and_then(|holding| Some((holding.record.attempt, holding.record.output_dir.clone()?)));
+            .and_then(|resources| Some((resources.record.attempt, resources.record.output_dir.clone()?)));
         let modified = |directory: &Path| directory.metadata().and_then(|found| found.modified()).ok();
         let before = last.as_ref().and_then(|(_, directory)| modified(directory));
         let mut unreported = v1::AttemptEnded::default();
@@ -169,43 +169,43 @@ impl Allocation {
     }
 
     /// Waits for an attempt that the controller doesn't ask about, and reports nothing.
-    async fn see_out(&mut self, attempt: u64) {
+    async fn await_earlier_attempt(&mut self, attempt: u64) {
         let reset = self.node.directory.reset_task(attempt);
         for task in self.attach(&reset).into_iter().chain(self.attach_run(attempt)) {
             self.see_through(&task).await;
         }
         let _ = std::fs::remove_dir_all(reset);
-        super::sessions::close_venue(&self.node, attempt).await;
+        super::sessions::close_sessions(&self.node, attempt).await;
     }
 
     /// Stops the server and gives everything back. What goes wrong is added to the report.
     async fn release(&mut self, report: &mut v1::AttemptEnded) {
         self.attach_server();
         // A reset is still there only if an earlier agent left it.
-        let reset = self.holding.as_ref().map(|holding| self.node.directory.reset_task(holding.record.attempt));
+        let reset = self.resources.as_ref().map(|resources| self.node.directory.reset_task(resources.record.attempt));
         for task in reset.iter().filter_map(|reset| self.attach(reset)).chain(self.server.clone()) {
             task.stop();
             task.exit().await;
         }
         reset.map(std::fs::remove_dir_all);
         report.warnings.extend(self.restore_settings().await);
-        if let Some(holding) = self.holding.take() {
-            let left_behind = holding.keep_changes(&self.node, true).await;
-            holding.release(&self.node, self.id, left_behind.is_some()).await;
+        if let Some(resources) = self.resources.take() {
+            let left_behind = resources.keep_changes(&self.node, true).await;
+            resources.release(&self.node, self.id, left_behind.is_some()).await;
             report.outputs_left_out.extend(left_behind);
         }
     }
 
     /// Gives the warnings.
     pub async fn restore_settings(&self) -> Vec<String> {
-        let uuids = self.holding.as_ref().map_or(&[][..], |holding| &holding.record.gpu_uuids);
+        let uuids = self.resources.as_ref().map_or(&[][..], |resources| &resources.record.gpu_uuids);
         self.node.gpus.restore_settings(&self.node.directory.settings(self.id), uuids).await
     }
 
     fn close(self) {
-        let _ = std::fs::remove_file(self.node.directory.outset(self.id));
+        let _ = std::fs::remove_file(self.node.directory.baseline(self.id));
         let _ = std::fs::remove_file(self.node.directory.allocation(self.id));
-        self.node.books.close(self.id);
+        self.node.state.close(self.id);
     }
 }
 

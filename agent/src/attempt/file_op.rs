@@ -14,14 +14,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-pub const ERRAND_COMMAND: &str = "__errand";
+pub const FILE_OP_COMMAND: &str = "__file-op";
 /// Not an argument, since a path may have a secret in it.
-const REQUEST: &str = "BERTH_ERRAND";
+const REQUEST: &str = "BERTH_FILE_OP";
 /// So that a file system which hangs doesn't keep the GPUs.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
-pub enum Errand {
+pub enum FileOp {
     /// These answer in JSON. The first three read what they are asked about, which may be too long for a variable.
     ListMetricFiles,
     ReadMetrics,
@@ -44,28 +44,28 @@ fn question<T: DeserializeOwned>(input: impl Read) -> serde_json::Result<T> {
     serde_json::from_reader(io::BufReader::new(input))
 }
 
-impl Errand {
+impl FileOp {
     fn carry_out(self, input: impl Read, mut out: impl Write) -> io::Result<()> {
         match self {
-            Errand::ListMetricFiles => serde_json::to_writer(&mut out, &question::<Search>(input)?.list())?,
-            Errand::ReadMetrics => {
+            FileOp::ListMetricFiles => serde_json::to_writer(&mut out, &question::<Search>(input)?.list())?,
+            FileOp::ReadMetrics => {
                 let (search, before): (Search, Option<Versions>) = question(input)?;
                 serde_json::to_writer(&mut out, &search.read(before.as_ref()))?
             }
-            Errand::FindInterpreter => {
+            FileOp::FindInterpreter => {
                 serde_json::to_writer(&mut out, &interpreter::of_first(&question::<Vec<PathBuf>>(input)?))?
             }
-            Errand::Survey(directory, cap) => serde_json::to_writer(&mut out, &archive::survey(&directory, cap)?)?,
-            Errand::Pack(directory, cap, notes) => archive::pack(&directory, cap, notes, &mut out)?,
-            Errand::Unpack(scratch) => {
+            FileOp::Survey(directory, cap) => serde_json::to_writer(&mut out, &archive::survey(&directory, cap)?)?,
+            FileOp::Pack(directory, cap, notes) => archive::pack(&directory, cap, notes, &mut out)?,
+            FileOp::Unpack(scratch) => {
                 // Also after a failure, or what had been unpacked would count as the run's work.
                 let unpacked = archive::unpack(input, &workdir::within(&scratch));
                 unpacked.and(workdir::stamp(&scratch))?
             }
-            Errand::KeepChanges { scratch, output_dir, is_last } => {
+            FileOp::KeepChanges { scratch, output_dir, is_last } => {
                 workdir::keep_changes(&scratch, &output_dir, is_last)?
             }
-            Errand::Remove(directory) => remove_tree(&directory),
+            FileOp::Remove(directory) => remove_tree(&directory),
         }
         out.flush()
     }
@@ -76,7 +76,11 @@ impl Errand {
             return self.carry_out(input.map_or(Box::new(io::empty()) as Box<dyn Read>, |file| Box::new(file)), out);
         };
         let mut command = Command::new(OWN_BINARY);
-        command.arg(ERRAND_COMMAND).env_clear().env(REQUEST, serde_json::to_string(&(account, self))?).current_dir("/");
+        command
+            .arg(FILE_OP_COMMAND)
+            .env_clear()
+            .env(REQUEST, serde_json::to_string(&(account, self))?)
+            .current_dir("/");
         command.stdin(input.map_or(Stdio::null(), Stdio::from)).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn()?;
         let copied = child.stdout.take().map_or(Ok(0), |mut answer| io::copy(&mut answer, &mut out));
@@ -97,7 +101,7 @@ impl Errand {
         account: Option<Account>,
     ) -> io::Result<T> {
         // In memory, since a path may have a secret in it.
-        let mut input = File::from(rustix::fs::memfd_create("errand", rustix::fs::MemfdFlags::CLOEXEC)?);
+        let mut input = File::from(rustix::fs::memfd_create("file-op", rustix::fs::MemfdFlags::CLOEXEC)?);
         input.write_all(&serde_json::to_vec(question)?)?;
         input.rewind()?;
         self.ask_with(Some(input), account).await
@@ -113,13 +117,13 @@ impl Errand {
             self.run(account.as_ref(), input, &mut answer)?;
             Ok(serde_json::from_slice(&answer)?)
         });
-        tokio::time::timeout(PATIENCE, asked).await??
+        tokio::time::timeout(TIMEOUT, asked).await??
     }
 }
 
 /// For a directory that a job was given. It blocks.
 pub fn remove(directory: &Path, account: Option<&Account>) {
-    let _ = Errand::Remove(directory.to_owned()).run(account, None, io::sink());
+    let _ = FileOp::Remove(directory.to_owned()).run(account, None, io::sink());
     if let Err(error) = std::fs::remove_dir(directory)
         && error.kind() != io::ErrorKind::NotFound
     {
@@ -127,8 +131,7 @@ pub fn remove(directory: &Path, account: Option<&Account>) {
     }
 }
 
-pub fn run_errand() -> io::Result<()> {
-    let (account, errand): (Account, Errand) =
-        serde_json::from_str(&std::env::var(REQUEST).map_err(io::Error::other)?)?;
-    with_rights_of(Some(&account), || errand.carry_out(io::stdin().lock(), io::BufWriter::new(io::stdout().lock())))?
+pub fn run_file_op() -> io::Result<()> {
+    let (account, op): (Account, FileOp) = serde_json::from_str(&std::env::var(REQUEST).map_err(io::Error::other)?)?;
+    with_rights_of(Some(&account), || op.carry_out(io::stdin().lock(), io::BufWriter::new(io::stdout().lock())))?
 }

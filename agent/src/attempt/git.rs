@@ -1,7 +1,7 @@
 //! What a directory's code is at: `COMMIT`, or `COMMIT-dirty` if it has changes that aren't committed.
 
 use crate::host::account::Account;
-use crate::host::sys::{self, Birth};
+use crate::host::sys::{self, PreExec};
 use berth_spec::Command;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -27,7 +27,7 @@ async fn git(workdir: &Path, arguments: &[&str], account: Option<&Account>, path
     command.envs(account.map(|account| account.home.clone()).or_else(std::env::home_dir).map(|home| ("HOME", home)));
     let account = account.map(|account| (account.uid.into(), account.gid.into(), account.group_ids()));
     if account.is_some() {
-        sys::start_clean(&mut command, Birth { account, ..Birth::default() });
+        sys::start_clean(&mut command, PreExec { account, ..PreExec::default() });
     }
     let mut command = tokio::process::Command::from(command);
     match tokio::time::timeout(TIMEOUT, command.kill_on_drop(true).output()).await {

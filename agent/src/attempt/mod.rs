@@ -26,15 +26,15 @@ use crate::supervisor::{Task, time_since_boot};
 use allocation::Allocation;
 use anyhow::Result;
 use berth_proto::v1::{LogId, order};
-use resources::{Holding, Record};
+use resources::{NodeResources, Record};
 use std::collections::HashSet;
 use std::sync::Arc;
 use tokio::sync::mpsc;
 
-fn spawn(node: &Arc<Node>, id: u64, holding: Option<Holding>) -> Handle {
+fn spawn(node: &Arc<Node>, id: u64, resources: Option<NodeResources>) -> Handle {
     let (orders, inbox) = mpsc::unbounded_channel();
     let handle = Handle { orders, stop: Default::default(), lease: Default::default(), timeout: Default::default() };
-    tokio::spawn(Allocation::new(node.clone(), id, holding, &handle).serve(inbox));
+    tokio::spawn(Allocation::new(node.clone(), id, resources, &handle).serve(inbox));
     handle
 }
 
@@ -44,17 +44,17 @@ pub fn resume(node: &Arc<Node>) -> Result<()> {
     for id in node.directory.allocations()? {
         // A power cut may have emptied it. An allocation has the id of its first attempt.
         let record = read_json(&node.directory.allocation(id)).unwrap_or(Record { attempt: id, ..Record::default() });
-        let mut entries = node.books.lock();
+        let mut entries = node.state.lock();
         match entries.ledger.recover(id, record.attempt) {
             Leftover::Nothing => {
-                let _ = std::fs::remove_file(node.directory.outset(id));
+                let _ = std::fs::remove_file(node.directory.baseline(id));
                 std::fs::remove_file(node.directory.allocation(id))?;
                 continue;
             }
             Leftover::Server => claimed.extend([LogId::server(id)]),
             Leftover::Attempt => claimed.extend([LogId::server(id), LogId::run(record.attempt)]),
         }
-        entries.handles.insert(id, spawn(node, id, Some(Holding::adopt(node, id, record)?)));
+        entries.handles.insert(id, spawn(node, id, Some(NodeResources::adopt(node, id, record)?)));
     }
     for log in node.directory.tasks()?.into_iter().filter(|log| !claimed.contains(log)) {
         Task::attach(&node.directory.task(log), None).map(|task| shipping::ship(node, log, task));
@@ -63,7 +63,7 @@ pub fn resume(node: &Arc<Node>) -> Result<()> {
 }
 
 pub fn obey(node: &Arc<Node>, order: order::Kind) {
-    let entries = &mut *node.books.lock();
+    let entries = &mut *node.state.lock();
     for action in entries.ledger.obey(order, time_since_boot()) {
         match action {
             Action::Run(start) => {
@@ -79,7 +79,7 @@ pub fn obey(node: &Arc<Node>, order: order::Kind) {
             Action::Extend(id, until) => _ = entries.handles.get(&id).map(|handle| handle.lease.send_replace(until)),
             Action::Forget(attempt) => {
                 let _ = std::fs::remove_file(node.directory.report(attempt));
-                node.books.acknowledgements.send_replace(());
+                node.state.acknowledgements.send_replace(());
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Finds out when a server is ready.
 
-use super::environment::Setting;
+use super::environment::TaskEnv;
 use super::failure::Failure;
 use crate::supervisor::{LogReader, Task};
 use berth_proto::v1::{self, attempt_ended::Outcome, server::Ready};
@@ -49,20 +49,20 @@ enum Answer {
 }
 
 impl Probe {
-    pub fn new(server: &v1::Server, setting: &Setting) -> Result<Probe, Failure> {
+    pub fn new(server: &v1::Server, env: &TaskEnv) -> Result<Probe, Failure> {
         let wrong = |cause: String| {
-            Failure::new(Outcome::ServerExitedEarly, setting.mask(format!("`server.ready` is wrong: {cause}")))
+            Failure::new(Outcome::ServerExitedEarly, env.mask(format!("`server.ready` is wrong: {cause}")))
         };
         Ok(match &server.ready {
             Some(Ready::ReadyUrl(template)) => {
-                let url = setting.expand(template).map_err(wrong)?;
-                Probe::Http(url.parse().map_err(|error| wrong(format!("{url}: {error}")))?, setting.mask(url))
+                let url = env.expand(template).map_err(wrong)?;
+                Probe::Http(url.parse().map_err(|error| wrong(format!("{url}: {error}")))?, env.mask(url))
             }
             Some(Ready::ReadyRegex(pattern)) => Probe::Log(
                 RegexBuilder::new(pattern).multi_line(true).build().map_err(|error| wrong(error.to_string()))?,
             ),
             Some(Ready::ReadyPort(template)) => {
-                let port = setting.expand(template).map_err(wrong)?;
+                let port = env.expand(template).map_err(wrong)?;
                 let words = server.run.iter().flat_map(|run| &run.words).flat_map(|text| text.split_whitespace());
                 let is_forwarded = words.into_iter().any(|word| matches!(word, "docker" | "podman"));
                 match format!("http://localhost:{port}/health").parse() {

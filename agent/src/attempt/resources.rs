@@ -2,8 +2,8 @@
 
 use super::failure::Failure;
 use crate::Node;
-use crate::attempt::file_op::{self, Errand};
-use crate::gpu::{Gpu, Holder, Verdict};
+use crate::attempt::file_op::{self, FileOp};
+use crate::gpu::{Gpu, GpuVerdict, Holder};
 use crate::host::account::Account;
 use crate::host::directory::{write_json, write_json_durably};
 use crate::host::locks::{Locks, gpu_offset};
@@ -42,14 +42,14 @@ pub struct Record {
     pub output_dir: Option<PathBuf>,
 }
 
-pub struct Holding {
+pub struct NodeResources {
     pub record: Record,
     /// The holder's processes that were seen on a GPU.
     pub pids: BTreeSet<u32>,
     locks: Locks,
 }
 
-impl Holding {
+impl NodeResources {
     /// Looks at the GPUs again, and waits if the last job's memory is still draining.
     pub async fn await_free(node: &Node, indexes: &[u32]) -> Result<Vec<Arc<Gpu>>, Failure> {
         let mut gpus = Vec::new();
@@ -58,9 +58,11 @@ impl Holding {
             let mut pause = DRAIN_POLL.start;
             loop {
                 match node.gpus.look(&gpu).await {
-                    Verdict::Free => break gpus.push(gpu),
-                    Verdict::Draining => tokio::time::sleep(pause).await,
-                    Verdict::Busy(_) | Verdict::Unknown(_) | Verdict::Unhealthy(_) => return Err(Failure::declined()),
+                    GpuVerdict::Free => break gpus.push(gpu),
+                    GpuVerdict::Draining => tokio::time::sleep(pause).await,
+                    GpuVerdict::Busy(_) | GpuVerdict::Unknown(_) | GpuVerdict::Unhealthy(_) => {
+                        return Err(Failure::declined());
+                    }
                 }
                 pause = (pause * 2).min(DRAIN_POLL.end);
             }
@@ -68,16 +70,16 @@ impl Holding {
         Ok(gpus)
     }
 
-    pub async fn acquire(node: &Node, start: &v1::Start, gpus: &[Arc<Gpu>]) -> Result<Holding, Failure> {
+    pub async fn acquire(node: &Node, start: &v1::Start, gpus: &[Arc<Gpu>]) -> Result<NodeResources, Failure> {
         let locks = Locks::open(&node.config.lock_dir).map_err(|error| Failure::io("lock its GPUs", error))?;
         let gpu_uuids = gpus.iter().map(|gpu| gpu.info.uuid.clone()).collect();
         let record =
             Record { boot_id: node.directory.boot_id.clone(), job: start.job, gpu_uuids, ..Default::default() };
-        let mut holding = Holding { record, pids: BTreeSet::new(), locks };
-        match holding.claim(node, start) {
-            Ok(()) => Ok(holding),
+        let mut resources = NodeResources { record, pids: BTreeSet::new(), locks };
+        match resources.claim(node, start) {
+            Ok(()) => Ok(resources),
             Err(failure) => {
-                holding.release(node, start.allocation, false).await;
+                resources.release(node, start.allocation, false).await;
                 Err(failure)
             }
         }
@@ -105,13 +107,13 @@ impl Holding {
         Ok(())
     }
 
-    pub fn adopt(node: &Node, allocation: u64, record: Record) -> io::Result<Holding> {
-        let holding = Holding { record, pids: BTreeSet::new(), locks: Locks::open(&node.config.lock_dir)? };
-        for uuid in &holding.record.gpu_uuids {
-            node.gpus.hold(uuid, Holder { allocation, job: holding.record.job, ..Default::default() });
+    pub fn adopt(node: &Node, allocation: u64, record: Record) -> io::Result<NodeResources> {
+        let resources = NodeResources { record, pids: BTreeSet::new(), locks: Locks::open(&node.config.lock_dir)? };
+        for uuid in &resources.record.gpu_uuids {
+            node.gpus.hold(uuid, Holder { allocation, job: resources.record.job, ..Default::default() });
         }
-        holding.locks.share(&holding.lock_offsets(node))?;
-        Ok(holding)
+        resources.locks.share(&resources.lock_offsets(node))?;
+        Ok(resources)
     }
 
     pub fn lock_offsets(&self, node: &Node) -> Vec<i64> {
@@ -156,10 +158,9 @@ impl Holding {
     /// until the job is removed, and this says so.
     pub async fn keep_changes(&self, node: &Node, is_last: bool) -> Option<String> {
         let Record { scratch, account, attempt, .. } = &self.record;
-        let errand =
-            Errand::KeepChanges { scratch: scratch.clone(), output_dir: self.record.output_dir.clone()?, is_last };
+        let op = FileOp::KeepChanges { scratch: scratch.clone(), output_dir: self.record.output_dir.clone()?, is_last };
         let account = account.clone();
-        let kept = tokio::task::spawn_blocking(move || errand.run(account.as_ref(), None, io::sink())).await;
+        let kept = tokio::task::spawn_blocking(move || op.run(account.as_ref(), None, io::sink())).await;
         let error = kept.map_err(io::Error::from).flatten().err()?;
         let _ = std::os::unix::fs::symlink(scratch, node.directory.kept_scratch(*attempt));
         Some(format!("{} ({error})", crate::host::workdir::left_behind(scratch)))
@@ -167,7 +168,7 @@ impl Holding {
 
     /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.
     pub async fn release(self, node: &Node, allocation: u64, keeps_scratch: bool) {
-        let Holding { record: Record { gpu_uuids, scratch, cgroups, account, .. }, pids, locks } = self;
+        let NodeResources { record: Record { gpu_uuids, scratch, cgroups, account, .. }, pids, locks } = self;
         for cgroup in cgroups {
             crate::host::limits::remove(&cgroup).await;
         }

@@ -5,7 +5,7 @@ use crate::control::ledger::Stop;
 use crate::control::tunnel::Tunnel;
 use crate::host::console::Console;
 use crate::supervisor::Task;
-use berth_proto::{SHELL_PATIENCE, v1};
+use berth_proto::{SHELL_TIMEOUT, v1};
 use tokio::sync::{mpsc, watch};
 
 pub type User = (v1::Opening, Tunnel);
@@ -37,7 +37,7 @@ pub async fn serve(
                 Some(user) = users.recv() => user,
                 _ = task.exit() => return,
                 () = cancelled(stop.clone()) => return,
-                () = tokio::time::sleep(SHELL_PATIENCE) => return task.stop(),
+                () = tokio::time::sleep(SHELL_TIMEOUT) => return task.stop(),
             },
         };
         let exit = tokio::select! {

@@ -1,9 +1,9 @@
 //! `sync`: fetches the job's directory, once for all its points, and unpacks a fresh copy for each allocation.
 
-use super::environment::Setting;
+use super::environment::TaskEnv;
 use super::failure::Failure;
 use crate::Node;
-use crate::attempt::file_op::Errand;
+use crate::attempt::file_op::FileOp;
 use anyhow::Result;
 use berth_proto::Connection;
 use berth_proto::v1::{ReadSnapshotRequest, agents_client::AgentsClient, attempt_ended::Outcome};
@@ -75,14 +75,11 @@ async fn fetch(node: &Node, name: &str) -> Result<File, Failure> {
 }
 
 /// The result unpacks it, which mustn't be broken off.
-pub async fn prepare(
-    node: &Node,
-    setting: &Setting,
-) -> Result<impl Future<Output = Result<(), Failure>> + use<>, Failure> {
-    let archive = fetch(node, &setting.start.snapshot).await?;
-    let (account, scratch) = (setting.account.clone(), setting.scratch.clone());
+pub async fn prepare(node: &Node, env: &TaskEnv) -> Result<impl Future<Output = Result<(), Failure>> + use<>, Failure> {
+    let archive = fetch(node, &env.start.snapshot).await?;
+    let (account, scratch) = (env.account.clone(), env.scratch.clone());
     Ok(async move {
-        let unpack = move || Errand::Unpack(scratch).run(account.as_ref(), Some(archive), io::sink());
+        let unpack = move || FileOp::Unpack(scratch).run(account.as_ref(), Some(archive), io::sink());
         let unpacked = tokio::task::spawn_blocking(unpack).await.map_err(io::Error::from).flatten();
         unpacked.map_err(|error| Failure::io("unpack its synced directory", error))
     })

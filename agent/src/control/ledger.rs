@@ -120,7 +120,7 @@ impl Ledger {
                 };
                 allocations.into_iter().filter_map(extend).collect()
             }
-            order::Kind::Pulse(_)
+            order::Kind::HeartbeatAck(_)
             | order::Kind::ClearFaults(_)
             | order::Kind::OpenTunnel(_)
             | order::Kind::Purge(_) => Vec::new(),

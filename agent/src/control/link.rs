@@ -19,7 +19,7 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Short, since a frozen leader has been replaced by then, and leases run out meanwhile.
 const SILENCE_LIMIT: Duration = Duration::from_secs(4);
 /// Longer than a controller takes to notice that this agent's predecessor has gone.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(12);
+const RIVAL_TIMEOUT: Duration = Duration::from_secs(12);
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
 
 /// It grows fast, since a thousand nodes that all dial keep a starting controller from loading its jobs.
@@ -27,7 +27,7 @@ pub fn pause_before_dialling(out_of_contact: Duration) -> Duration {
     (out_of_contact / 4).clamp(RETRY.start, RETRY.end)
 }
 
-pub async fn attend_forever(
+pub async fn stay_connected(
     node: &Arc<Node>,
     mut dialer: Dialer,
     token_file: Option<&Path>,
@@ -45,7 +45,7 @@ pub async fn attend_forever(
         // At first these mean a mistake in the flags. Later on they are the controller's, which may be put right.
         let is_refusal = match status.code() {
             Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists => true,
-            Code::Aborted => rival_since.get_or_insert_with(Instant::now).elapsed() > RIVAL_PATIENCE,
+            Code::Aborted => rival_since.get_or_insert_with(Instant::now).elapsed() > RIVAL_TIMEOUT,
             _ => {
                 rival_since = None;
                 false
@@ -94,7 +94,7 @@ async fn attend(
         let sent = timeout(SILENCE_LIMIT, outbox.send(v1::Report { kind: Some(report) })).await;
         sent.ok().and_then(Result::ok).ok_or_else(silent)
     };
-    let (allocations, attempts) = node.books.lock().ledger.begin_connection(time_since_boot());
+    let (allocations, attempts) = node.state.lock().ledger.begin_connection(time_since_boot());
     let mut told = status(node);
     send(report::Kind::Hello(v1::Hello {
         protocol: PROTOCOL_VERSION,
@@ -115,7 +115,7 @@ async fn attend(
     let mut heard = Instant::now();
     loop {
         // The GPUs' state goes first, so that the controller never acts on a report with an older one.
-        let reports = node.books.lock().ledger.take_unsent(time_since_boot());
+        let reports = node.state.lock().ledger.take_unsent(time_since_boot());
         let status = status(node);
         if (&status.inventory, &status.conditions, &status.obstacle)
             != (&told.inventory, &told.conditions, &told.obstacle)
@@ -129,7 +129,7 @@ async fn attend(
         for report in reports {
             send(report).await?;
         }
-        let renew_in = node.books.lock().ledger.next_deadline().map(|at| at.saturating_sub(time_since_boot()));
+        let renew_in = node.state.lock().ledger.next_deadline().map(|at| at.saturating_sub(time_since_boot()));
         tokio::select! {
             biased;
             order = orders.message() => {
@@ -142,7 +142,7 @@ async fn attend(
                     connected.send_replace(true);
                 }
                 match order.kind {
-                    Some(order::Kind::Pulse(v1::Pulse { retain_ms })) => {
+                    Some(order::Kind::HeartbeatAck(v1::HeartbeatAck { retain_ms })) => {
                         let period = retain_ms.map(Duration::from_millis);
                         node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
                     }
@@ -157,12 +157,12 @@ async fn attend(
                 if heard.elapsed() > SILENCE_LIMIT {
                     return Err(silent());
                 }
-                let attempts = node.books.lock().progress.values().cloned().collect();
+                let attempts = node.state.lock().progress.values().cloned().collect();
                 let readings = node.gpus.status().readings;
                 let retain_ms = node.config.retain.map(|period| period.as_millis() as u64);
                 send(report::Kind::Heartbeat(v1::Heartbeat { readings, attempts, retain_ms })).await?;
             }
-            () = node.books.news.notified() => {}
+            () = node.state.news.notified() => {}
             () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}
         }
     }

@@ -46,7 +46,7 @@ impl Default for Shipping {
 }
 
 /// While this lives, the task's directory stays. After it, the directory goes once the controller has the log.
-pub struct Keep(#[expect(dead_code, reason = "dropping it is the signal")] oneshot::Sender<()>);
+pub struct TaskDirGuard(#[expect(dead_code, reason = "dropping it is the signal")] oneshot::Sender<()>);
 
 impl Shipping {
     pub fn connect(&self, dialer: Dialer) {
@@ -110,7 +110,7 @@ impl Shipping {
     }
 }
 
-pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> Keep {
+pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> TaskDirGuard {
     let (node, (keep, released)) = (node.clone(), oneshot::channel());
     let parcel = node.shipping.parcel(log);
     tokio::spawn(async move {
@@ -123,7 +123,7 @@ pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> Keep {
         tokio::time::sleep(HAND_OVER).await;
         let _ = tokio::fs::remove_dir_all(node.directory.task(log)).await;
     });
-    Keep(keep)
+    TaskDirGuard(keep)
 }
 
 async fn upload(connection: Connection, log: LogId, task: &Task, parcel: &Parcel) -> Result<()> {

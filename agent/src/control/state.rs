@@ -24,18 +24,18 @@ pub struct Entries {
     pub handles: BTreeMap<u64, Handle>,
     /// By attempt, while it runs.
     pub progress: BTreeMap<u64, v1::heartbeat::Progress>,
-    pub venues: BTreeMap<u64, Arc<crate::attempt::sessions::Venue>>,
+    pub sessions: BTreeMap<u64, Arc<crate::attempt::sessions::ExecSessions>>,
 }
 
 #[derive(Default)]
-pub struct Books {
+pub struct AgentState {
     entries: Mutex<Entries>,
     /// Signalled when there is something to send.
     pub news: Arc<Notify>,
     pub acknowledgements: watch::Sender<()>,
 }
 
-impl Books {
+impl AgentState {
     pub fn lock(&self) -> MutexGuard<'_, Entries> {
         lock(&self.entries)
     }

@@ -17,7 +17,7 @@ use tonic::Streaming;
 const CHUNK_BYTES: usize = 64 << 10;
 /// For a daemon that a command has handed its output to, which would keep it open for ever.
 const LAST_WORDS: Duration = Duration::from_millis(200);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(600);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Tunnel {
     from_user: Streaming<v1::Frame>,
@@ -93,7 +93,7 @@ impl Tunnel {
         send(&self.to_user, last).await;
         drop(self.to_user);
         let _ =
-            tokio::time::timeout(FLUSH_PATIENCE, async { while let Ok(Some(_)) = self.from_user.message().await {} })
+            tokio::time::timeout(FLUSH_TIMEOUT, async { while let Ok(Some(_)) = self.from_user.message().await {} })
                 .await;
     }
 

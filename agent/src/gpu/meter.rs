@@ -5,7 +5,7 @@
 
 use super::device::{GpuProcess, Reading};
 use super::energy::{Energy, Mark};
-use super::tally::{Owner, Tally};
+use super::tally::{ProcessOwner, Tally};
 use super::{Gpu, Gpus};
 use crate::lock;
 use crate::supervisor::time_since_boot;
@@ -24,7 +24,7 @@ const COUNTER_INTERVAL: Duration = Duration::from_secs(1);
 struct Probe {
     all: Arc<Gpus>,
     gpu: Arc<Gpu>,
-    owner: Owner,
+    owner: ProcessOwner,
     tally: Arc<Mutex<Tally>>,
     /// When the last look in the tally was taken. One that counted twice would make a stranger of a passing process.
     counted: Arc<Mutex<Option<Instant>>>,
@@ -32,7 +32,7 @@ struct Probe {
 
 pub struct Meter {
     probes: Vec<Probe>,
-    begin: Option<Bookmark>,
+    begin: Option<EnergyCheckpoint>,
     /// The last read of the counters.
     latest: Vec<Mark>,
     next_read_at: Duration,
@@ -42,7 +42,7 @@ pub struct Meter {
 
 /// The start of a window, from which a later agent can go on measuring.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Bookmark {
+pub struct EnergyCheckpoint {
     at: Duration,
     marks: Vec<Mark>,
 }
@@ -136,7 +136,7 @@ impl Probe {
 
 impl Meter {
     /// It samples from now on, but has no window yet.
-    pub fn start(all: &Arc<Gpus>, gpus: &[Arc<Gpu>], owner: &Owner) -> Meter {
+    pub fn start(all: &Arc<Gpus>, gpus: &[Arc<Gpu>], owner: &ProcessOwner) -> Meter {
         let probe = |gpu: &Arc<Gpu>| Probe {
             all: all.clone(),
             gpu: gpu.clone(),
@@ -152,14 +152,14 @@ impl Meter {
         Meter { probes, begin: None, latest: Vec::new(), next_read_at: Duration::ZERO, is_resumed: false, _samplers }
     }
 
-    pub async fn begin(&mut self) -> Bookmark {
+    pub async fn begin(&mut self) -> EnergyCheckpoint {
         let at = time_since_boot();
         self.latest = join_all(self.probes.iter().map(Probe::begin)).await;
-        self.begin.insert(Bookmark { at, marks: self.latest.clone() }).clone()
+        self.begin.insert(EnergyCheckpoint { at, marks: self.latest.clone() }).clone()
     }
 
     /// Takes up a window that an earlier agent began. The counters give its energy, and nothing its peaks.
-    pub fn resume(&mut self, begin: Bookmark) {
+    pub fn resume(&mut self, begin: EnergyCheckpoint) {
         for probe in &self.probes {
             let mut tally = lock(&probe.tally);
             tally.window.power = tally.window.power.with_gap();
@@ -211,7 +211,7 @@ impl Meter {
         }
     }
 
-    fn sum_up(&self, begin: &Bookmark, now: Duration, ends: &[Mark]) -> Measured {
+    fn sum_up(&self, begin: &EnergyCheckpoint, now: Duration, ends: &[Mark]) -> Measured {
         let mut measured = Measured { length: now.saturating_sub(begin.at), ..Measured::default() };
         let (mut energies, mut peaks, mut clocks) = (Vec::new(), Vec::new(), Vec::new());
         for (probe, (first, last)) in self.probes.iter().zip(begin.marks.iter().zip(ends)) {

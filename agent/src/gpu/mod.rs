@@ -18,10 +18,10 @@ mod tally;
 pub use device::{Backend, Vendor};
 pub use handle::Gpu;
 pub use mask::Mask;
-pub use meter::{Bookmark, Conditions, Measured, Meter};
-pub use occupancy::Verdict;
+pub use meter::{Conditions, EnergyCheckpoint, Measured, Meter};
+pub use occupancy::GpuVerdict;
 pub use settings::restore_settings;
-pub use tally::Owner;
+pub use tally::ProcessOwner;
 
 use crate::host::locks::{Locks, gpu_offset, offer_offset};
 use crate::host::processes::Process;
@@ -31,7 +31,7 @@ use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{GpuReading, NodeStatus};
 use device::{GpuProcess, Health, Reading};
 use inventory::Offer;
-use occupancy::{Departed, Occupancy, Rules, Sight};
+use occupancy::{Departed, GpuSample, Occupancy, Rules};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ use tokio::task::JoinSet;
 
 /// Each look lists the processes, which disturbs the jobs on all GPUs.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-const DISCOVERY_PATIENCE: Duration = Duration::from_secs(20);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(20);
 /// These hold a GPU without using it.
 const RESIDENTS: [&str; 6] =
     ["Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "nvidia-cuda-mps-server", "nv-hostengine"];
@@ -68,7 +68,7 @@ struct State {
     /// Raised when the holder changes, which makes a look that is under way worthless.
     generation: u64,
     occupancy: Occupancy,
-    verdict: Option<Verdict>,
+    verdict: Option<GpuVerdict>,
     reading: Option<Reading>,
     odometer: energy::Odometer,
     faults: health::Faults,
@@ -89,15 +89,15 @@ pub struct Gpus {
 impl Gpus {
     pub async fn open(config: Arc<Config>, news: Arc<Notify>) -> Result<Arc<Gpus>> {
         let backend = config.backend.clone();
-        let discovery =
-            match tokio::time::timeout(DISCOVERY_PATIENCE, tokio::task::spawn_blocking(move || backend.discover()))
-                .await
-            {
-                Ok(discovered) => discovered?.map_err(|cause| anyhow!(cause))?,
-                Err(_) => {
-                    device::Discovery { problem: Some("the driver doesn't answer".to_owned()), ..Default::default() }
-                }
-            };
+        let discovery = match tokio::time::timeout(
+            DISCOVERY_TIMEOUT,
+            tokio::task::spawn_blocking(move || backend.discover()),
+        )
+        .await
+        {
+            Ok(discovered) => discovered?.map_err(|cause| anyhow!(cause))?,
+            Err(_) => device::Discovery { problem: Some("the driver doesn't answer".to_owned()), ..Default::default() },
+        };
         let count = discovery.gpus.len();
         match (&discovery.problem, config.gpus.iter().find(|index| **index as usize >= count)) {
             (Some(problem), _) => tracing::warn!("{problem}; trying again"),
@@ -205,12 +205,12 @@ impl Gpus {
         Process::find(process.pid).is_some_and(|process| names.any(|name| process.is_named(name)))
     }
 
-    fn sight(&self, gpu: &Gpu, reading: &Reading) -> Sight {
+    fn sample(&self, gpu: &Gpu, reading: &Reading) -> GpuSample {
         let (ignored, processes): (Vec<GpuProcess>, _) =
             reading.processes.iter().partition(|process| self.is_ignored(process));
         let ignored_mib: u64 = ignored.iter().filter_map(|process| process.memory_mib).sum();
         let claimed_elsewhere = !self.is_simulated() && self.locks.is_claimed_by_another(gpu_offset(&gpu.info.uuid));
-        Sight {
+        GpuSample {
             memory_mib: reading.memory_used_mib.map(|used| used.saturating_sub(ignored_mib)),
             processes,
             claimed_elsewhere,
@@ -218,7 +218,7 @@ impl Gpus {
     }
 
     /// Reads the GPU now. One that is held is judged only once it is released.
-    pub async fn look(&self, gpu: &Gpu) -> Verdict {
+    pub async fn look(&self, gpu: &Gpu) -> GpuVerdict {
         let generation = self.change(&gpu.key, |state| state.generation);
         let restored = self.retry_restore(gpu).await;
         let look = gpu.try_call(|device| {
@@ -236,9 +236,9 @@ impl Gpus {
         }
         let fault = self.note_health(gpu, health);
         let reading = restored.and(reading);
-        let sight = match &reading {
+        let sample = match &reading {
             Ok(_) if gpu.info.uuid.is_empty() => Err("it isn't identified yet".to_owned()),
-            Ok(reading) => Ok(self.sight(gpu, reading)),
+            Ok(reading) => Ok(self.sample(gpu, reading)),
             Err(cause) => Err(cause.clone()),
         };
         let rules = Rules { threshold_mib: self.config.busy_threshold_mib, settle: self.config.settle };
@@ -246,10 +246,10 @@ impl Gpus {
             state.reading = reading.ok();
             state.reading.iter().for_each(|reading| state.odometer.add(Instant::now(), reading.watts, counter));
             if state.holder.is_some() || state.generation != generation {
-                return Verdict::Busy("held by another job".to_owned());
+                return GpuVerdict::Busy("held by another job".to_owned());
             }
-            let verdict = state.occupancy.judge(sight, &rules, Instant::now());
-            let verdict = fault.map_or(verdict, Verdict::Unhealthy);
+            let verdict = state.occupancy.judge(sample, &rules, Instant::now());
+            let verdict = fault.map_or(verdict, GpuVerdict::Unhealthy);
             if state.verdict.replace(verdict.clone()).as_ref() != Some(&verdict) {
                 self.news.notify_one();
             }
@@ -319,10 +319,10 @@ impl Gpus {
                     (Some(Holder { disowned: true, job, .. }), _) => {
                         (Kind::Busy, format!("job {job}, which the controller doesn't know"))
                     }
-                    (Some(_), _) | (None, Some(Verdict::Free)) => (Kind::Free, String::new()),
-                    (None, Some(Verdict::Draining)) => (Kind::Free, "the last job's memory is draining".to_owned()),
-                    (None, Some(Verdict::Busy(why))) => (Kind::Busy, why.clone()),
-                    (None, Some(Verdict::Unknown(why) | Verdict::Unhealthy(why))) => (Kind::Unknown, why.clone()),
+                    (Some(_), _) | (None, Some(GpuVerdict::Free)) => (Kind::Free, String::new()),
+                    (None, Some(GpuVerdict::Draining)) => (Kind::Free, "the last job's memory is draining".to_owned()),
+                    (None, Some(GpuVerdict::Busy(why))) => (Kind::Busy, why.clone()),
+                    (None, Some(GpuVerdict::Unknown(why) | GpuVerdict::Unhealthy(why))) => (Kind::Unknown, why.clone()),
                     (None, None) => (Kind::Unknown, "not read yet".to_owned()),
                 };
                 let reading = state.reading.clone().unwrap_or_default();

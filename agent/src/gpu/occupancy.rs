@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 const DRAIN_LIMIT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum GpuVerdict {
     Free,
     /// The last job's memory is still going. The next may be placed, and waits.
     Draining,
@@ -21,7 +21,7 @@ pub enum Verdict {
 
 /// One look at a GPU, with the ignored processes and their memory taken out.
 #[derive(Default)]
-pub struct Sight {
+pub struct GpuSample {
     pub memory_mib: Option<u64>,
     pub processes: Vec<GpuProcess>,
     pub claimed_elsewhere: bool,
@@ -46,33 +46,33 @@ pub struct Occupancy {
 }
 
 impl Occupancy {
-    pub fn judge(&mut self, sight: DriverResult<Sight>, rules: &Rules, now: Instant) -> Verdict {
-        let sight = match sight {
-            Ok(sight) => sight,
-            Err(cause) => return Verdict::Unknown(cause),
+    pub fn judge(&mut self, sample: DriverResult<GpuSample>, rules: &Rules, now: Instant) -> GpuVerdict {
+        let sample = match sample {
+            Ok(sample) => sample,
+            Err(cause) => return GpuVerdict::Unknown(cause),
         };
-        if sight.processes.is_empty() && sight.memory_mib.is_none_or(|used| used < rules.threshold_mib) {
+        if sample.processes.is_empty() && sample.memory_mib.is_none_or(|used| used < rules.threshold_mib) {
             self.departed = None;
             return match self.stranger_seen {
-                _ if sight.claimed_elsewhere => {
-                    Verdict::Busy("held by another Berth cluster on this machine".to_owned())
+                _ if sample.claimed_elsewhere => {
+                    GpuVerdict::Busy("held by another Berth cluster on this machine".to_owned())
                 }
-                Some(seen) if now < seen + rules.settle => Verdict::Busy("in use a moment ago; settling".to_owned()),
-                _ => Verdict::Free,
+                Some(seen) if now < seen + rules.settle => GpuVerdict::Busy("in use a moment ago; settling".to_owned()),
+                _ => GpuVerdict::Free,
             };
         }
         let is_draining = |job: &Departed| {
-            now < job.at + DRAIN_LIMIT && sight.processes.iter().all(|process| job.pids.contains(&process.pid))
+            now < job.at + DRAIN_LIMIT && sample.processes.iter().all(|process| job.pids.contains(&process.pid))
         };
         if self.departed.as_ref().is_some_and(is_draining) {
-            return Verdict::Draining;
+            return GpuVerdict::Draining;
         }
         self.stranger_seen = Some(now);
-        let pids = sight.processes.iter().take(3).map(|process| format!("pid {}", process.pid));
+        let pids = sample.processes.iter().take(3).map(|process| format!("pid {}", process.pid));
         // Whole GiB, so that a stranger's every allocation isn't news for the controller.
         let rounded = |mib: u64| show_mebibytes(if mib < 1024 { mib } else { (mib + 512) / 1024 * 1024 });
         let since = self.departed.as_ref().map(|departed| format!("in use since job {} ran here", departed.job));
-        Verdict::Busy(pids.chain(sight.memory_mib.map(rounded)).chain(since).collect::<Vec<_>>().join(", "))
+        GpuVerdict::Busy(pids.chain(sample.memory_mib.map(rounded)).chain(since).collect::<Vec<_>>().join(", "))
     }
 }
 
@@ -80,20 +80,20 @@ impl Occupancy {
 mod tests {
     use super::*;
 
-    fn judge(occupancy: &mut Occupancy, at: Instant, memory_mib: Option<u64>, pids: &[u32]) -> Verdict {
+    fn judge(occupancy: &mut Occupancy, at: Instant, memory_mib: Option<u64>, pids: &[u32]) -> GpuVerdict {
         let processes = pids.iter().map(|pid| GpuProcess { pid: *pid, memory_mib: None }).collect();
         let rules = Rules { threshold_mib: 1024, settle: Duration::from_secs(3) };
-        occupancy.judge(Ok(Sight { memory_mib, processes, claimed_elsewhere: false }), &rules, at)
+        occupancy.judge(Ok(GpuSample { memory_mib, processes, claimed_elsewhere: false }), &rules, at)
     }
 
     #[test]
     fn a_stranger_keeps_a_gpu_busy_until_it_has_settled() {
         let (mut gpu, start) = (Occupancy::default(), Instant::now());
-        assert_eq!(judge(&mut gpu, start, Some(1023), &[]), Verdict::Free);
-        assert_eq!(judge(&mut gpu, start, Some(1024), &[]), Verdict::Busy("1 GiB".into()));
-        assert_eq!(judge(&mut gpu, start, None, &[7]), Verdict::Busy("pid 7".into()));
-        assert!(matches!(judge(&mut gpu, start + Duration::from_millis(2999), None, &[]), Verdict::Busy(_)));
-        assert_eq!(judge(&mut gpu, start + Duration::from_secs(3), None, &[]), Verdict::Free);
+        assert_eq!(judge(&mut gpu, start, Some(1023), &[]), GpuVerdict::Free);
+        assert_eq!(judge(&mut gpu, start, Some(1024), &[]), GpuVerdict::Busy("1 GiB".into()));
+        assert_eq!(judge(&mut gpu, start, None, &[7]), GpuVerdict::Busy("pid 7".into()));
+        assert!(matches!(judge(&mut gpu, start + Duration::from_millis(2999), None, &[]), GpuVerdict::Busy(_)));
+        assert_eq!(judge(&mut gpu, start + Duration::from_secs(3), None, &[]), GpuVerdict::Free);
     }
 
     #[test]
@@ -102,9 +102,9 @@ mod tests {
         let after_job =
             || Occupancy { departed: Some(Departed { job: 5, at: start, pids: [7].into() }), stranger_seen: None };
         let mut gpu = after_job();
-        assert_eq!(judge(&mut gpu, start, Some(9000), &[7]), Verdict::Draining);
-        assert_eq!(judge(&mut gpu, start, Some(0), &[]), Verdict::Free);
-        let left_behind = |prefix: &str| Verdict::Busy(format!("{prefix}9 GiB, in use since job 5 ran here"));
+        assert_eq!(judge(&mut gpu, start, Some(9000), &[7]), GpuVerdict::Draining);
+        assert_eq!(judge(&mut gpu, start, Some(0), &[]), GpuVerdict::Free);
+        let left_behind = |prefix: &str| GpuVerdict::Busy(format!("{prefix}9 GiB, in use since job 5 ran here"));
         assert_eq!(judge(&mut after_job(), start + DRAIN_LIMIT, Some(9000), &[]), left_behind(""));
         assert_eq!(judge(&mut after_job(), start, Some(9000), &[8]), left_behind("pid 8, "));
     }

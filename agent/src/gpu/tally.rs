@@ -10,7 +10,7 @@ use std::time::Duration;
 
 /// How to tell the allocation's processes from a stranger's.
 #[derive(Clone)]
-pub struct Owner {
+pub struct ProcessOwner {
     pub marker: String,
     pub supervisors: Arc<Mutex<Vec<u32>>>,
 }
@@ -84,7 +84,7 @@ impl Tally {
         }
     }
 
-    pub fn add_processes(&mut self, listed: &[GpuProcess], owner: &Owner) {
+    pub fn add_processes(&mut self, listed: &[GpuProcess], owner: &ProcessOwner) {
         for process in listed {
             self.note_process(process.pid, owner);
         }
@@ -99,7 +99,7 @@ impl Tally {
         self.present = strangers;
     }
 
-    fn note_process(&mut self, pid: u32, owner: &Owner) {
+    fn note_process(&mut self, pid: u32, owner: &ProcessOwner) {
         if self.own.contains(&pid) || self.in_containers.contains(&pid) || self.others.get(&pid) == Some(&true) {
             return;
         }

@@ -138,7 +138,7 @@ impl Directory {
     }
 
     /// How things stood before the allocation's latest run.
-    pub fn outset(&self, allocation: u64) -> PathBuf {
+    pub fn baseline(&self, allocation: u64) -> PathBuf {
         self.root.join(format!("allocations/{allocation}.outset"))
     }
 

@@ -53,7 +53,7 @@ pub(crate) fn take_over_signals() -> io::Result<File> {
 
 /// What a job's first process gets between fork and exec.
 #[derive(Default)]
-pub(crate) struct Birth {
+pub(crate) struct PreExec {
     pub umask: Option<u32>,
     pub limits: Vec<(Resource, Rlimit)>,
     /// Their `cgroup.procs`.
@@ -65,7 +65,7 @@ pub(crate) struct Birth {
 }
 
 /// Makes `command` start in a session of its own, with no signal ignored or blocked, and die with its parent.
-pub(crate) fn start_clean(command: &mut Command, birth: Birth) {
+pub(crate) fn start_clean(command: &mut Command, pre_exec: PreExec) {
     let prepare = move || {
         // The kernel's `sigaction`, all zero, means SIG_DFL. libc's would skip the signals that it keeps for itself.
         let default_action = [0u64; 4];
@@ -77,14 +77,14 @@ pub(crate) fn start_clean(command: &mut Command, birth: Birth) {
             check(libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), std::ptr::null_mut()))?;
         }
         rustix::process::setsid()?;
-        if birth.has_terminal {
+        if pre_exec.has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
-        birth.cgroups.iter().try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))?;
-        birth.cpus.iter().try_for_each(|cpus| rustix::thread::sched_setaffinity(None, cpus))?;
-        birth.umask.map(|mask| rustix::process::umask(rustix::fs::Mode::from_bits_truncate(mask)));
-        birth.limits.iter().try_for_each(|(resource, limit)| rustix::process::setrlimit(*resource, *limit))?;
-        if let Some((uid, gid, groups)) = &birth.account {
+        pre_exec.cgroups.iter().try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))?;
+        pre_exec.cpus.iter().try_for_each(|cpus| rustix::thread::sched_setaffinity(None, cpus))?;
+        pre_exec.umask.map(|mask| rustix::process::umask(rustix::fs::Mode::from_bits_truncate(mask)));
+        pre_exec.limits.iter().try_for_each(|(resource, limit)| rustix::process::setrlimit(*resource, *limit))?;
+        if let Some((uid, gid, groups)) = &pre_exec.account {
             unistd::setgroups(groups).and_then(|()| unistd::setgid(*gid)).and_then(|()| unistd::setuid(*uid))?;
         }
         // Last, since a change of user clears it.

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use walkdir::{DirEntry, WalkDir};
 
 /// Longer than the coarsest file system's clock takes to move.
-const TICK_PATIENCE: Duration = Duration::from_secs(3);
+const TICK_TIMEOUT: Duration = Duration::from_secs(3);
 const RESERVE_BYTES: u64 = 64 << 20;
 /// The synced copy's neighbours in the allocation's scratch directory.
 const WORKDIR: &str = "workdir";
@@ -59,7 +59,7 @@ fn next_tick(scratch: &Path) -> io::Result<(i64, i64)> {
     let began = Instant::now();
     loop {
         let now = touch()?;
-        if now != first || began.elapsed() > TICK_PATIENCE {
+        if now != first || began.elapsed() > TICK_TIMEOUT {
             return Ok(now);
         }
         std::thread::sleep(Duration::from_micros(500));

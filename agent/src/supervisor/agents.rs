@@ -1,7 +1,7 @@
 //! A supervisor's connections to agents, which come and go. Nothing here blocks.
 
 use super::{CLOSE_INPUT, EXTEND, LEND_CONSOLE, OUTPUT, RETIME, STOP, files};
-use berth_proto::SHELL_PATIENCE;
+use berth_proto::SHELL_TIMEOUT;
 use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -92,7 +92,7 @@ impl Agents {
 
     /// Whether no agent can bring a task's streams to its user again.
     pub fn have_abandoned_the_streams(&self) -> bool {
-        if self.console.is_empty() { self.one_has_left } else { self.last_seen.elapsed() > SHELL_PATIENCE }
+        if self.console.is_empty() { self.one_has_left } else { self.last_seen.elapsed() > SHELL_TIMEOUT }
     }
 
     pub fn are_there(&mut self) -> bool {

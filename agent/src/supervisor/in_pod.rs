@@ -6,7 +6,7 @@
 //! It dials a socket that is mounted into the Pod, and sends a [`Greeting`]. It is sent a [`Launch`], answers with an
 //! empty line, and is then sent one byte with the task's files attached.
 
-use super::process::{claim, take_up_post};
+use super::process::{claim, claim_task};
 use super::spawn::{OpenStreams, open_streams};
 use super::watch::Watch;
 use super::*;
@@ -30,12 +30,12 @@ use tokio::sync::Mutex;
 
 pub const POD_COMMAND: &str = "__pod";
 /// Where a Pod has the directory with its socket.
-pub const MEETING_PLACE: &str = "/.berth/agent";
+pub const SOCKET_DIR: &str = "/.berth/agent";
 /// From the agent, it asks for one more supervisor in the Pod, for `ctl exec`.
-const GUEST_SIGNAL: Signal = Signal::HUP;
+const EXEC_SIGNAL: Signal = Signal::HUP;
 const MAX_GREETING_BYTES: u64 = 16 << 20;
 const MAX_EXIT_BYTES: u64 = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// The task's socket, its log, the room for its exit record, and perhaps three streams.
 const MAX_FILES: usize = 6;
 
@@ -51,10 +51,10 @@ pub struct PodRecord {
 // ---- In the Pod ----
 
 pub fn supervise_in_pod() -> io::Result<()> {
-    let signals = take_up_post()?;
+    let signals = claim_task()?;
     // Keeps the job, which has the same user, out of this process's files.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let mut agent = std::os::unix::net::UnixStream::connect(Path::new(MEETING_PLACE).join("socket"))
+    let mut agent = std::os::unix::net::UnixStream::connect(Path::new(SOCKET_DIR).join("socket"))
         .map_err(|error| io::Error::other(format!("the agent no longer waits for this Pod: {error}")))?;
     writeln!(agent, "{}", serde_json::to_string(&std::env::vars_os().collect::<Greeting>())?)?;
     let mut line = Vec::new();
@@ -96,7 +96,7 @@ fn obey_signals(records: &[u8]) -> bool {
         records.any(|record| record.starts_with(&signal.as_raw().to_ne_bytes()) && record[SENDER] == [0; 4])
     };
     // Unlike the arguments, this begins with the loader.
-    if let Some(words) = has(GUEST_SIGNAL).then(|| std::fs::read("/proc/self/cmdline").ok()).flatten() {
+    if let Some(words) = has(EXEC_SIGNAL).then(|| std::fs::read("/proc/self/cmdline").ok()).flatten() {
         let mut words = words.split(|byte| *byte == 0).filter(|word| !word.is_empty()).map(OsStr::from_bytes);
         let _ = words.next().map(|program| std::process::Command::new(program).args(words).spawn());
     }
@@ -106,7 +106,7 @@ fn obey_signals(records: &[u8]) -> bool {
 // ---- In the agent ----
 
 /// The socket that a Pod's supervisors dial.
-pub struct Meeting {
+pub struct PodSocket {
     listener: UnixListener,
     pod: Arc<str>,
 }
@@ -119,14 +119,14 @@ pub struct Waiting {
     pod: Arc<str>,
 }
 
-impl Meeting {
-    pub fn open(directory: &Path, pod: Arc<str>, account: Option<&Account>) -> io::Result<Meeting> {
+impl PodSocket {
+    pub fn open(directory: &Path, pod: Arc<str>, account: Option<&Account>) -> io::Result<PodSocket> {
         let socket = directory.join("socket");
         let _ = std::fs::remove_file(&socket);
         let listener = UnixListener::bind(socket_path(&File::open(directory)?))?;
         std::fs::set_permissions(&socket, std::fs::Permissions::from_mode(0o600))?;
         std::os::unix::fs::lchown(socket, account.map(|account| account.uid), None)?;
-        Ok(Meeting { listener, pod })
+        Ok(PodSocket { listener, pod })
     }
 
     /// `is_first` is whether it must be the Pod's first process.
@@ -139,7 +139,7 @@ impl Meeting {
             return Err(io::Error::other("the supervisor isn't the Pod's first process"));
         }
         let (mut stream, mut line) = (BufReader::new(stream), Vec::new());
-        tokio::time::timeout(PATIENCE, (&mut stream).take(MAX_GREETING_BYTES).read_until(b'\n', &mut line)).await??;
+        tokio::time::timeout(TIMEOUT, (&mut stream).take(MAX_GREETING_BYTES).read_until(b'\n', &mut line)).await??;
         Ok((Waiting { stream: stream.into(), process, pod: self.pod.clone() }, serde_json::from_slice(&line)?))
     }
 }
@@ -148,7 +148,7 @@ impl Waiting {
     /// `message` is the launch as a line.
     pub(super) async fn hand_over(&self, launch: &Launch, message: &[u8]) -> io::Result<()> {
         let mut stream = self.stream.lock().await;
-        tokio::time::timeout(PATIENCE, async { stream.write_all(message).await.and(stream.read_u8().await) }).await??;
+        tokio::time::timeout(TIMEOUT, async { stream.write_all(message).await.and(stream.read_u8().await) }).await??;
         let streams = launch.streams.as_ref().map(|_| open_streams(launch)).transpose()?;
         let pod = Some(PodRecord { name: self.pod.to_string(), supervisor_started_at: self.process.started_at });
         let (socket, log) =
@@ -191,7 +191,7 @@ pub fn invite_guest(task_directory: &Path) -> bool {
     let record = record.filter(|record| berth_proto::boot_id().is_ok_and(|boot| boot == record.boot_id));
     record
         .and_then(|record| record.supervisor_in_pod())
-        .inspect(|pid| processes::signal(&[*pid], GUEST_SIGNAL))
+        .inspect(|pid| processes::signal(&[*pid], EXEC_SIGNAL))
         .is_some()
 }
 

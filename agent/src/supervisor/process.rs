@@ -19,7 +19,7 @@ const EXIT_RECORD_BYTES: usize = 2048;
 
 /// Sees through each launch that comes on standard input, one after another, until the agent hangs up.
 pub fn supervise() -> io::Result<()> {
-    let signals = take_up_post()?;
+    let signals = claim_task()?;
     // Entering a cgroup takes milliseconds, which is why supervisors are started ahead of need, and used again.
     let cgroup = cgroup::enter();
     let result = serve(&signals, cgroup.as_deref());
@@ -49,7 +49,7 @@ fn serve(signals: &File, cgroup: Option<&Path>) -> io::Result<()> {
 }
 
 /// Gives the file from which its signals are read.
-pub(super) fn take_up_post() -> io::Result<File> {
+pub(super) fn claim_task() -> io::Result<File> {
     let signals = sys::take_over_signals()?;
     let _ = rustix::process::setsid();
     let _ = rustix::thread::set_name(c"berth-task");

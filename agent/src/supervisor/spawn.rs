@@ -2,7 +2,7 @@
 
 use super::{End, Launch, Streams};
 use crate::host::account::with_rights_of;
-use crate::host::sys::{self, Birth};
+use crate::host::sys::{self, PreExec};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Rlimit};
 use rustix::thread::CpuSet;
@@ -39,7 +39,7 @@ pub fn open_streams(launch: &Launch) -> io::Result<OpenStreams> {
     Ok(OpenStreams(streams, log))
 }
 
-fn birth(launch: &Launch) -> io::Result<Birth> {
+fn pre_exec(launch: &Launch) -> io::Result<PreExec> {
     let limit = |(name, soft): &(String, Option<u64>)| {
         let resource = sys::RESOURCES.iter().find(|(known, _)| known == name)?.1;
         let maximum = rustix::process::getrlimit(resource).maximum;
@@ -47,7 +47,7 @@ fn birth(launch: &Launch) -> io::Result<Birth> {
     };
     let mut cpus = CpuSet::new();
     launch.cpus.iter().for_each(|cpu| cpus.set(*cpu));
-    Ok(Birth {
+    Ok(PreExec {
         umask: launch.umask,
         limits: launch.limits.iter().filter_map(limit).collect(),
         cgroups: launch
@@ -87,7 +87,7 @@ pub fn start(
             .stdin(input)
             .stdout(output)
             .stderr(errors);
-        sys::start_clean(&mut command, birth(launch)?);
+        sys::start_clean(&mut command, pre_exec(launch)?);
         let began = Instant::now();
         io::Result::Ok((Pid::from_child(&command.spawn()?), log, began))
     };

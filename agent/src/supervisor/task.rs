@@ -20,7 +20,7 @@ const TASK_MARKER: &str = "BERTH_TASK";
 const CHUNK_BYTES: u64 = 256 << 10;
 
 #[derive(Default)]
-struct Progress {
+struct TaskProgress {
     command_started: bool,
     command_exited: bool,
     is_stuck: bool,
@@ -32,7 +32,7 @@ pub struct Task {
     directory: Arc<Path>,
     pub supervisor: u32,
     /// Also signalled when the log grows.
-    progress: watch::Receiver<Progress>,
+    progress: watch::Receiver<TaskProgress>,
     stop: Arc<Notify>,
     /// In milliseconds, and 0 for none.
     timeout: watch::Sender<Option<u128>>,
@@ -63,7 +63,7 @@ impl Task {
         let directory: Arc<Path> = directory.exists().then(|| directory.into())?;
         let record: TaskRecord = read_json(&directory.join("task.json")).unwrap_or_default();
         let exit = Task::recorded_exit(&directory);
-        let (sender, progress) = watch::channel(Progress {
+        let (sender, progress) = watch::channel(TaskProgress {
             command_started: !record.has_container,
             command_exited: exit.is_some(),
             is_stuck: false,
@@ -83,7 +83,7 @@ impl Task {
         Some(task)
     }
 
-    async fn follow(self, record: TaskRecord, progress: watch::Sender<Progress>) {
+    async fn follow(self, record: TaskRecord, progress: watch::Sender<TaskProgress>) {
         let exit = loop {
             let connected = async { UnixStream::connect(socket_path(&File::open(&self.directory)?)).await }.await;
             // A connection that ends shows nothing: only a refused one shows that the supervisor is gone.
@@ -102,7 +102,7 @@ impl Task {
                 None => tokio::time::sleep(Duration::from_millis(20)).await,
             }
         };
-        progress.send_replace(Progress {
+        progress.send_replace(TaskProgress {
             command_started: true,
             command_exited: true,
             is_stuck: false,
@@ -110,7 +110,7 @@ impl Task {
         });
     }
 
-    async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<Progress>) {
+    async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<TaskProgress>) {
         let (mut events, mut lease) = ([0; 1024], self.lease.clone());
         // Supervisors from before there were leases are never sent one, since theirs stays at zero.
         lease.iter_mut().filter(|lease| !lease.borrow().is_zero()).for_each(watch::Receiver::mark_changed);
@@ -142,7 +142,7 @@ impl Task {
     }
 
     /// A task counts as ended only once its processes are shown to be gone.
-    async fn clean_up_after_supervisor(&self, record: &TaskRecord, progress: &watch::Sender<Progress>) -> Exit {
+    async fn clean_up_after_supervisor(&self, record: &TaskRecord, progress: &watch::Sender<TaskProgress>) -> Exit {
         let began = std::time::Instant::now();
         let rebooted = berth_proto::boot_id().is_ok_and(|boot| boot != record.boot_id);
         // One that lives has finished this task, whose directory is being removed, and its cgroup may hold the next.

@@ -37,9 +37,9 @@ impl Policy for Berth<'_> {
         let plan = Arc::new(plan.expect("the trace's numbers were checked"));
         let entry = JobEntry {
             id: JobId(job as u64),
-            settings: Settings { owner: user.as_str().into(), ..Settings::of(&plan) },
+            settings: JobSettings { owner: user.as_str().into(), ..JobSettings::of(&plan) },
             plan,
-            progress: Progress::default(),
+            progress: JobProgress::default(),
             points: Vec::new(),
             running: Vec::new(),
             warmed_nodes: Vec::new(),

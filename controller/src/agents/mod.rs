@@ -120,8 +120,8 @@ impl Service {
             match report.kind {
                 Some(report::Kind::Heartbeat(heartbeat)) => {
                     live.set_heartbeat(&name, heartbeat);
-                    let pulse = v1::Pulse { retain_ms: self.0.retain.map(|period| period.as_millis() as u64) };
-                    let _ = orders.try_send(v1::Order { kind: Some(order::Kind::Pulse(pulse)) });
+                    let ack = v1::HeartbeatAck { retain_ms: self.0.retain.map(|period| period.as_millis() as u64) };
+                    let _ = orders.try_send(v1::Order { kind: Some(order::Kind::HeartbeatAck(ack)) });
                 }
                 Some(report::Kind::Purged(key)) => self.0.housekeeping.note_purged(key),
                 Some(report) => {

@@ -149,7 +149,7 @@ impl Service {
     async fn job_record(&self, target: v1::Target) -> Answer<JobRecord> {
         self.0.live.note_call();
         self.leader()?;
-        let record = records::get_job(&self.0.storage.archive, target.job)
+        let record = records::get_job(&self.0.storage.db, target.job)
             .await
             .map_err(store_failed)?
             .ok_or_else(|| no_such_job(target.job))?;

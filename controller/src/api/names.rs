@@ -43,7 +43,7 @@ impl Service {
         let mut window = FIRST_WINDOW;
         while below > latest_live.unwrap_or(0) + 1 {
             let from = below.saturating_sub(window);
-            let mut pages = Pages::new(&self.0.storage.archive, ENDED, from);
+            let mut pages = Pages::new(&self.0.storage.db, ENDED, from);
             let mut latest = None;
             while let Some(page) = pages.next::<JobRecord>().await.map_err(store_failed)? {
                 latest = page.iter().rfind(|(_, job)| matches(job)).map(|(id, _)| *id).or(latest);

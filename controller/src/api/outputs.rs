@@ -21,7 +21,7 @@ impl Service {
         let mut prunable = Vec::new();
         for directory in request.directories {
             if let Entry::Vacant(unknown) = expired.entry(directory.job) {
-                let job = records::get_job(&self.0.storage.archive, directory.job).await.map_err(store_failed)?;
+                let job = records::get_job(&self.0.storage.db, directory.job).await.map_err(store_failed)?;
                 unknown.insert(job.is_some_and(|job| has_expired(&job, period)));
             }
             if !expired[&directory.job] {

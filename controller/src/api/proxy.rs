@@ -23,7 +23,7 @@ use tower::{Service, ServiceExt};
 /// Keeps two controllers that each think the other leads from passing a call to and fro.
 const FORWARDED: &str = "berth-forwarded";
 /// How long a call waits for there to be a leader, before its caller is sent on to another controller.
-const PATIENCE: Duration = Duration::from_millis(700);
+const TIMEOUT: Duration = Duration::from_millis(700);
 
 /// One for each caller's connection, so that one's flood or stalled stream can't hold up another's heartbeat.
 type Connections = SharedValues<(Option<SocketAddr>, String), OnceCell<Channel>>;
@@ -87,7 +87,7 @@ async fn find_leader(
     caller: Option<SocketAddr>,
     may_forward: bool,
 ) -> Option<Upstream> {
-    let (mut route, deadline) = (shared.route.subscribe(), Instant::now() + PATIENCE);
+    let (mut route, deadline) = (shared.route.subscribe(), Instant::now() + TIMEOUT);
     loop {
         let is_known =
             |route: &Route| matches!(route, Route::Here(_)) || (may_forward && matches!(route, Route::There(_)));

@@ -15,7 +15,7 @@ const PAGE: usize = 500;
 
 impl Service {
     pub(super) async fn point_record(&self, job: u64, point: u32) -> Answer<Option<PointRecord>> {
-        records::get(&self.0.storage.archive, &records::point_key(job, point)).await.map_err(store_failed)
+        records::get(&self.0.storage.db, &records::point_key(job, point)).await.map_err(store_failed)
     }
 
     /// The records are in the order of their ids. Those of single points that are missing are read.
@@ -24,8 +24,7 @@ impl Service {
         records: Vec<(JobRecord, Option<PointRecord>)>,
         role: &Role,
     ) -> Answer<Vec<v1::Job>> {
-        let (mut jobs, mut points, is_alone) =
-            (Vec::new(), PointReader::new(&self.0.storage.archive), records.len() == 1);
+        let (mut jobs, mut points, is_alone) = (Vec::new(), PointReader::new(&self.0.storage.db), records.len() == 1);
         for (record, only_point) in records {
             let only_point = match only_point {
                 None if !record.is_sweep && is_alone => self.point_record(record.id, 1).await?,
@@ -104,7 +103,7 @@ impl Service {
         while let size @ 1.. = left.min(PAGE) {
             // Live jobs are read first: one that ends meanwhile is then seen twice, and not never.
             let live = self.inspect(move |leader| leader.live_jobs(after, size)).await?;
-            let mut pages = Pages::new(&self.0.storage.archive, ENDED, after.saturating_add(1)).of(size);
+            let mut pages = Pages::new(&self.0.storage.db, ENDED, after.saturating_add(1)).of(size);
             let ended = if request.with_ended { pages.next::<JobRecord>().await.map_err(store_failed)? } else { None };
             let mut merged = BTreeMap::from_iter(ended.into_iter().flatten().map(|(id, record)| (id, (record, None))));
             merged.extend(live.into_iter().map(|job| (job.0.id, job)));
@@ -137,7 +136,7 @@ impl Service {
             }
             return sink.send(v1::PointPage { points: vec![point] }).await;
         }
-        let mut pages = Pages::new(&self.0.storage.archive, records::points_prefix(job.id), 1);
+        let mut pages = Pages::new(&self.0.storage.db, records::points_prefix(job.id), 1);
         let mut recorded = BTreeMap::<u64, PointRecord>::new();
         let mut points = Vec::new();
         let mut bytes = 0;

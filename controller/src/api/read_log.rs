@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 /// How long the end of a log may fail to arrive, after its attempt has ended, before a reader is told.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Outputs, and a log that another controller completes, come with no signal.
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 
@@ -73,7 +73,7 @@ impl Service {
     ) -> Answer<Option<String>> {
         // A job that is retried or reuses others may have attempts that were pruned before it began.
         let age = Duration::from_millis(berth_proto::unix_time_ms().saturating_sub(attempt.finished_at_ms));
-        let is_pruned = |period: &Duration| has_expired(job, *period) || (age > *period && since.elapsed() >= PATIENCE);
+        let is_pruned = |period: &Duration| has_expired(job, *period) || (age > *period && since.elapsed() >= TIMEOUT);
         if let Some(period) = self.0.retain.filter(is_pruned) {
             return Ok(Some(format!("{what} isn't kept, since `--retain` is {}", show_duration(period))));
         }
@@ -87,7 +87,7 @@ impl Service {
             }
             (Some(true), _) => format!("{what} is still on its way from node {}, or has been deleted", attempt.node),
         };
-        if since.elapsed() < PATIENCE { Ok(None) } else { Err(Status::data_loss(late)) }
+        if since.elapsed() < TIMEOUT { Ok(None) } else { Err(Status::data_loss(late)) }
     }
 
     pub(super) async fn send_log(
@@ -146,7 +146,7 @@ impl Service {
                     (changes, last_news) = (self.0.live.watch(target.job), Instant::now());
                     found = self.find_attempt(&role, target, owns).await?;
                 }
-                () = sleep(if is_growing { PATIENCE } else { LOOK_AGAIN }) => drop(self.leader()?),
+                () = sleep(if is_growing { TIMEOUT } else { LOOK_AGAIN }) => drop(self.leader()?),
             }
         }
     }

@@ -7,13 +7,13 @@ use crate::storage::records::{self, REMOVALS};
 use berth_proto::v1;
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Service {
     /// Gives a note if the jobs' data hasn't all gone yet.
     pub(super) async fn remove(&self, request: v1::RemoveJobsRequest, role: Role) -> Answer<String> {
         let v1::RemoveJobsRequest { jobs, key } = request;
-        let store = &self.0.storage.archive.store;
+        let store = &self.0.storage.db.store;
         if store.get(&records::request_key(&key)).await.map_err(store_failed)?.is_none() {
             let mut records = Vec::new();
             for job in &jobs {
@@ -23,7 +23,7 @@ impl Service {
             self.ask(|reply| Command::RemoveJobs(records, key, reply)).await?;
             self.0.telemetry.forget(&names);
         }
-        if tokio::time::timeout(PATIENCE, self.until_carried_out(&jobs)).await.is_ok_and(|result| result.is_ok()) {
+        if tokio::time::timeout(TIMEOUT, self.until_carried_out(&jobs)).await.is_ok_and(|result| result.is_ok()) {
             return Ok(String::new());
         }
         let cause = self.0.housekeeping.removal_complaint.borrow().clone();
@@ -39,7 +39,7 @@ impl Service {
         loop {
             rounds.changed().await?;
             while let Some(job) = left.last()
-                && self.0.storage.archive.store.get(&records::job_key(REMOVALS, *job)).await?.is_none()
+                && self.0.storage.db.store.get(&records::job_key(REMOVALS, *job)).await?.is_none()
             {
                 left.pop();
             }

@@ -70,7 +70,7 @@ impl Storage {
         };
         if plan.spec.sync
             && self
-                .archive
+                .db
                 .objects
                 .describe(&crate::storage::logs::snapshot_name(&snapshot))
                 .await

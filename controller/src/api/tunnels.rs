@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tonic::{Status, Streaming};
 
-const DIAL_BACK_PATIENCE: Duration = Duration::from_secs(10);
+const DIAL_BACK_TIMEOUT: Duration = Duration::from_secs(10);
 const DIAL_BACK_PAUSE: Duration = Duration::from_millis(100);
 
 /// The node's call, and what it waits on until the tunnel is over.
@@ -58,7 +58,7 @@ impl Service {
             return Err(Status::failed_precondition(format!("node {} is unreachable", attempt.node)));
         }
         let silent = |_| Status::deadline_exceeded(format!("node {} doesn't answer", attempt.node));
-        tokio::time::timeout(DIAL_BACK_PATIENCE, arrived).await.map_err(silent)?.map_err(|_| not_leading())
+        tokio::time::timeout(DIAL_BACK_TIMEOUT, arrived).await.map_err(silent)?.map_err(|_| not_leading())
     }
 
     /// Tries for as long as the job lives: its node may be away, or an attempt may end before it gets that far.

@@ -88,7 +88,7 @@ impl Service {
     }
 
     async fn send_recorded_points(&self, job: &JobRecord, sink: &Sink<v1::JobUpdate>) -> Answer<()> {
-        let mut pages = Pages::new(&self.0.storage.archive, records::points_prefix(job.id), 0);
+        let mut pages = Pages::new(&self.0.storage.db, records::points_prefix(job.id), 0);
         while let Some(page) = pages.next::<PointRecord>().await.map_err(store_failed)? {
             let points =
                 page.into_iter().map(|(number, record)| views::point(job, number as u32, Some(record))).collect();

@@ -49,16 +49,16 @@ impl Chores {
         // A job may have come since the first look, but none can from now on.
         self.drop_what_is_used(&mut unused).await?;
         self.write(unused.keys.into_iter().map(|key| (key, None)).collect()).await?;
-        let archive = &self.shared.storage.archive;
-        archive.store.erase_deleted().await?;
-        archive.objects.delete_all(unused.objects).await
+        let db = &self.shared.storage.db;
+        db.store.erase_deleted().await?;
+        db.objects.delete_all(unused.objects).await
     }
 
     async fn keys_under(&self, prefix: &str) -> Result<Vec<String>> {
         let mut keys = Vec::new();
         let mut from = String::new();
         loop {
-            let page = self.shared.storage.archive.store.scan(prefix, &from, PARTS_PER_READ).await?;
+            let page = self.shared.storage.db.store.scan(prefix, &from, PARTS_PER_READ).await?;
             keys.extend(page.iter().map(|(key, _)| format!("{prefix}{key}")));
             let Some((last, _)) = page.get(PARTS_PER_READ - 1) else { return Ok(keys) };
             from = format!("{last}\0");
@@ -76,21 +76,21 @@ impl Chores {
         }
         for folder in blobs.into_iter().map(|name| format!("{BLOBS}{name}/")) {
             candidates.keys.extend(self.keys_under(&folder).await?);
-            candidates.objects.extend(self.shared.storage.archive.objects.names(&folder).await?);
+            candidates.objects.extend(self.shared.storage.db.objects.names(&folder).await?);
         }
         Ok(candidates)
     }
 
     async fn everything(&self) -> Result<Candidates> {
         let storage = &self.shared.storage;
-        let objects = &storage.archive.objects;
+        let objects = &storage.db.objects;
         let mut candidates =
             Candidates { keys: self.keys_under(BLOBS).await?.into_iter().collect(), ..Candidates::default() };
         // A restored store may share the object store with its original, whose later jobs it doesn't know.
         let is_restored = storage.check().await?.is_some_and(|cluster| cluster.restored_below > 0);
         let mut known = HashSet::new();
         if is_restored {
-            records::visit_jobs(&storage.archive, |job| _ = known.insert(job.snapshot)).await?;
+            records::visit_jobs(&storage.db, |job| _ = known.insert(job.snapshot)).await?;
         } else {
             candidates.objects = objects.names(BLOBS).await?;
         }
@@ -113,7 +113,7 @@ impl Chores {
         let all = candidates.keys.iter().chain(&candidates.objects);
         let mut unused = HashSet::<String>::from_iter(all.filter_map(|object| name_of(object)).map(str::to_owned));
         if !unused.is_empty() {
-            records::visit_jobs(&self.shared.storage.archive, |job| {
+            records::visit_jobs(&self.shared.storage.db, |job| {
                 unused.remove(&job.definition);
                 unused.remove(&job.environment);
                 if !self.shared.retain.is_some_and(|period| has_expired(&job, period)) {
@@ -131,7 +131,7 @@ impl Chores {
     /// Those that an earlier release stored in the clear.
     pub(super) async fn encrypt_snapshots(&self) -> Result<()> {
         let (storage, logs) = (&self.shared.storage, &self.shared.logs);
-        for object in storage.archive.objects.names(SNAPSHOTS).await? {
+        for object in storage.db.objects.names(SNAPSHOTS).await? {
             let Some(name) = snapshot_of(&object).filter(|name| plain_snapshot_name(name) == object) else { continue };
             let plain = logs.view_archive(object.clone()).await?;
             if plain.is_complete {
@@ -144,7 +144,7 @@ impl Chores {
                 upload.append(sealer.push(&[], true)?).await?;
                 logs.complete_archive(&snapshot_name(name), upload).await?;
             }
-            storage.archive.objects.delete(&object).await?;
+            storage.db.objects.delete(&object).await?;
         }
         Ok(())
     }

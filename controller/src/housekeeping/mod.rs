@@ -93,8 +93,7 @@ impl Chores {
             .housekeeping
             .removal_complaint
             .send_replace(removed.as_ref().err().map(|error| format!("{error:#}")));
-        let mut results =
-            vec![removed, self.move_records_out().await, self.shared.storage.archive.store.compact().await];
+        let mut results = vec![removed, self.move_records_out().await, self.shared.storage.db.store.compact().await];
         if Instant::now() >= self.next_sweep {
             self.next_sweep = Instant::now() + REQUEST_SWEEP;
             results.push(self.forget_requests().await);

@@ -16,7 +16,7 @@ impl Chores {
     async fn move_from(&mut self, prefix: &'static str, mut from: String) -> Result<String> {
         for _ in 0..MOVES_PER_ROUND {
             let stays = |key: &str, value: &_| self.shared.storage.keeps_in_the_store(key, value);
-            let prepared = self.shared.storage.archive.prepare_move(prefix, &from, stays).await;
+            let prepared = self.shared.storage.db.prepare_move(prefix, &from, stays).await;
             let is_empty = prepared.as_ref().is_ok_and(Move::is_empty);
             // One that fails half-way leaves segments too.
             if !is_empty {
@@ -36,7 +36,7 @@ impl Chores {
 
     pub(super) async fn move_records_out(&mut self) -> Result<()> {
         let storage = self.shared.storage.clone();
-        if !storage.archive.moves {
+        if !storage.db.moves {
             return Ok(());
         }
         for name in storage.take_large_blobs() {
@@ -55,10 +55,10 @@ impl Chores {
         if !earlier.is_empty() && found_at.elapsed() < TICK {
             return Ok(());
         }
-        let archive = &self.shared.storage.archive;
-        let unused = archive.unused_segments().await?;
+        let db = &self.shared.storage.db;
+        let unused = db.unused_segments().await?;
         self.ask(Command::Confirm).await?;
-        archive.objects.delete_all(&unused & earlier).await?;
+        db.objects.delete_all(&unused & earlier).await?;
         let left = &unused - earlier;
         self.unused_segments = (!left.is_empty()).then(|| (Instant::now(), left));
         Ok(())

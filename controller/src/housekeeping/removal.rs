@@ -15,7 +15,7 @@ use std::time::Duration;
 
 const REMOVALS_AT_ONCE: usize = 10_000;
 const LOGS_PER_PURGE: usize = 10_000;
-const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn logs_of(purge: &PurgeRecord) -> impl Iterator<Item = LogId> {
     let runs = purge.attempts.iter().copied().map(LogId::run);
@@ -46,7 +46,7 @@ fn into_purges(logs: impl Iterator<Item = (LogId, String)>) -> Vec<PurgeRecord> 
 impl Chores {
     pub(super) async fn carry_out_removals(&mut self) -> Result<()> {
         let storage = self.shared.storage.clone();
-        let mut pages = Pages::new(&storage.archive, REMOVALS, 0).of(REMOVALS_AT_ONCE);
+        let mut pages = Pages::new(&storage.db, REMOVALS, 0).of(REMOVALS_AT_ONCE);
         let removals = pages.next::<RemovalRecord>().await?.unwrap_or_default();
         if removals.is_empty() {
             return self.carry_out_purges().await;
@@ -54,21 +54,21 @@ impl Chores {
         self.turn_points_into_purges(&removals.iter().map(|(job, _)| *job).collect()).await?;
         let purged = self.carry_out_purges().await;
         self.collect_garbage(&removals).await?;
-        storage.archive.store.erase_deleted().await?;
+        storage.db.store.erase_deleted().await?;
         self.write(removals.iter().map(|(job, _)| (records::job_key(REMOVALS, *job), None)).collect()).await?;
         purged
     }
 
     async fn turn_points_into_purges(&mut self, jobs: &BTreeSet<u64>) -> Result<()> {
         let storage = self.shared.storage.clone();
-        let archive = &storage.archive;
-        let deletion = archive.deletion().await?;
+        let db = &storage.db;
+        let deletion = db.deletion().await?;
         let mut deletions = Vec::new();
         let mut nodes = HashMap::new();
         // Only a later job can have reused these, unless they are reused themselves.
         let mut first_sharer = jobs.first().copied().unwrap_or_default();
         for job in jobs {
-            let mut pages = Pages::new(archive, records::points_prefix(*job), 0);
+            let mut pages = Pages::new(db, records::points_prefix(*job), 0);
             while let Some(page) = pages.next::<PointRecord>().await? {
                 for (number, point) in page {
                     deletions.push((records::point_key(*job, number as u32), deletion.clone()));
@@ -82,7 +82,7 @@ impl Chores {
             }
         }
         let mut unused = HashSet::from_iter(nodes.keys().copied());
-        records::drop_logs_in_use(archive, &mut unused, first_sharer, jobs).await?;
+        records::drop_logs_in_use(db, &mut unused, first_sharer, jobs).await?;
         let mut writes = Vec::new();
         for purge in into_purges(nodes.into_iter().filter(|(log, _)| unused.contains(log))) {
             writes.push(put(format!("{PURGES}{}", berth_proto::random_id()?), &purge));
@@ -95,7 +95,7 @@ impl Chores {
     async fn read_purges(&self) -> Result<BTreeMap<String, PurgeRecord>> {
         let mut purges = BTreeMap::new();
         let mut from = String::new();
-        while let page = records::next_page(&self.shared.storage.archive, PURGES, &mut from).await?
+        while let page = records::next_page(&self.shared.storage.db, PURGES, &mut from).await?
             && !page.is_empty()
         {
             purges.extend(page);
@@ -124,7 +124,7 @@ impl Chores {
             BTreeSet::from_iter(orders.into_iter().filter_map(send))
         });
         let asked = asked.await?;
-        let _ = tokio::time::timeout(ANSWER_PATIENCE, purged.subscribe().wait_for(|keys| asked.is_subset(keys))).await;
+        let _ = tokio::time::timeout(ANSWER_TIMEOUT, purged.subscribe().wait_for(|keys| asked.is_subset(keys))).await;
         Ok(asked)
     }
 

@@ -13,22 +13,22 @@ pub(super) const REQUEST_SWEEP: Duration = Duration::from_secs(600);
 
 impl Chores {
     pub(super) async fn forget_requests(&mut self) -> Result<()> {
-        let due = due_requests(&self.shared.storage.archive, berth_proto::unix_time_ms()).await?;
+        let due = due_requests(&self.shared.storage.db, berth_proto::unix_time_ms()).await?;
         let earlier = std::mem::replace(&mut self.due_requests, due);
         self.write(self.due_requests.intersection(&earlier).map(|key| (key.clone(), None)).collect()).await
     }
 }
 
 /// The keys of the requests that have outlived their job by a day.
-async fn due_requests(archive: &crate::Archive, now_ms: u64) -> Result<BTreeSet<String>> {
+async fn due_requests(db: &crate::Database, now_ms: u64) -> Result<BTreeSet<String>> {
     let is_old = |time_ms: u64| Duration::from_millis(now_ms.saturating_sub(time_ms)) > REQUEST_LIFE;
     let (mut due, mut from) = (BTreeSet::new(), String::new());
-    while let page = records::next_page::<RequestRecord>(archive, REQUESTS, &mut from).await?
+    while let page = records::next_page::<RequestRecord>(db, REQUESTS, &mut from).await?
         && !page.is_empty()
     {
         for (key, request) in page {
             if is_old(request.made_at_ms)
-                && let job = records::get_job(archive, request.job).await?
+                && let job = records::get_job(db, request.job).await?
                 && job.is_none_or(|job| job.final_state().has_ended() && is_old(job.finished_at_ms))
             {
                 due.insert(records::request_key(&key));
@@ -62,7 +62,7 @@ mod tests {
             writes.push(put(request_key(key), &RequestRecord { job, points: 0, made_at_ms }));
         }
         store.lead(&|_| {}).await.unwrap().commit(vec![writes]).await.unwrap();
-        let archive = crate::Archive::new(store, crate::Objects::in_memory(), false);
-        assert_eq!(due_requests(&archive, 10 * day).await.unwrap(), ["old", "removed"].map(request_key).into());
+        let db = crate::Database::new(store, crate::Objects::in_memory(), false);
+        assert_eq!(due_requests(&db, 10 * day).await.unwrap(), ["old", "removed"].map(request_key).into());
     }
 }

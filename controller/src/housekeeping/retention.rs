@@ -22,8 +22,8 @@ impl Chores {
 
     /// An object must be that old by the object store's own clock too, so one wrong clock deletes nothing.
     async fn prune_logs(&self, period: Duration) -> Result<()> {
-        let archive = &self.shared.storage.archive;
-        let objects = &archive.objects;
+        let db = &self.shared.storage.db;
+        let objects = &db.objects;
         // On a full disk, which is when pruning is needed most, the last reading serves.
         let stamped = objects.put("clock", Default::default()).await;
         let now = objects.describe("clock").await?.with_context(|| format!("{stamped:?}"))?.last_modified;
@@ -42,9 +42,9 @@ impl Chores {
             return Ok(());
         }
         let mut recent = BTreeSet::new();
-        records::visit_jobs(archive, |job| recent.extend((!has_expired(&job, period)).then_some(job.id))).await?;
+        records::visit_jobs(db, |job| recent.extend((!has_expired(&job, period)).then_some(job.id))).await?;
         for job in recent {
-            let mut pages = Pages::new(archive, records::points_prefix(job), 0);
+            let mut pages = Pages::new(db, records::points_prefix(job), 0);
             while let Some(page) = pages.next::<PointRecord>().await? {
                 for log in page.iter().flat_map(|(_, point)| &point.attempts).flat_map(Attempt::logs) {
                     old.remove(&log);

@@ -6,7 +6,7 @@ use crate::api::{ask, inspect};
 use crate::auth::Role;
 use crate::leader::{Command, Leader};
 use anyhow::Result;
-use berth_proto::{SHELL_PATIENCE, v1};
+use berth_proto::{SHELL_TIMEOUT, v1};
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError};
 use tokio::sync::mpsc;
@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 /// A client that has lost only its connection is back at once. One that lost the last leader may take long to find this one.
 pub(super) async fn cancel_abandoned(shared: Arc<Shared>, leader: mpsc::Sender<Command>) -> Result<()> {
     let inherited = inspect(&leader, Leader::interactive_jobs).await?;
-    let deadline = |(job, has_begun)| (job, Instant::now() + if has_begun { SHELL_PATIENCE } else { 2 * TICK });
+    let deadline = |(job, has_begun)| (job, Instant::now() + if has_begun { SHELL_TIMEOUT } else { 2 * TICK });
     let mut deadlines = BTreeMap::from_iter(inherited.into_iter().map(deadline));
     loop {
         sleep(TICK).await;

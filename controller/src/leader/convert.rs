@@ -2,7 +2,7 @@
 
 use berth_proto::store::v1::{JobRecord, PointRecord, job_record};
 use berth_proto::v1::{self, node_status::condition::Kind};
-use berth_scheduler::{Condition, GpuInfo, Halt, Link, NodeInfo, Place, PointStatus, Progress, Settings, State};
+use berth_scheduler::{Condition, GpuInfo, Halt, JobProgress, JobSettings, Link, NodeInfo, Place, PointStatus, State};
 use berth_spec::{Metrics, Params, Plan};
 use std::time::Duration;
 
@@ -31,8 +31,8 @@ pub fn point_status(record: &PointRecord) -> PointStatus {
     PointStatus { state: state(record.state()), failures: record.failures, ends_series: record.ends_series }
 }
 
-pub fn progress(record: &JobRecord) -> Progress {
-    Progress {
+pub fn progress(record: &JobRecord) -> JobProgress {
+    JobProgress {
         counts: Default::default(),
         halt: record.halt.as_ref().map(|halt| Halt { state: state(halt.state()), reason: halt.reason.clone() }),
         model: record.gpu_model.clone(),
@@ -46,11 +46,11 @@ pub fn progress(record: &JobRecord) -> Progress {
 }
 
 /// A user's priority above 0 orders only their own jobs.
-pub fn settings(record: &JobRecord, plan: &Plan) -> Settings {
-    let planned = Settings::of(plan);
+pub fn settings(record: &JobRecord, plan: &Plan) -> JobSettings {
+    let planned = JobSettings::of(plan);
     let priority = record.priority.unwrap_or(planned.priority);
     let highest_rank = if record.owner.is_empty() { priority } else { record.priority_from_admin.unwrap_or(0).max(0) };
-    Settings {
+    JobSettings {
         owner: record.owner.as_str().into(),
         rank: priority.min(highest_rank),
         priority,
@@ -60,7 +60,7 @@ pub fn settings(record: &JobRecord, plan: &Plan) -> Settings {
     }
 }
 
-pub fn record_progress(record: &mut JobRecord, progress: Progress) {
+pub fn record_progress(record: &mut JobRecord, progress: JobProgress) {
     let [pending, running, succeeded, failed, timed_out, cancelled, skipped, lost] = progress.counts;
     record.points = Some(v1::PointCounts { pending, running, succeeded, failed, timed_out, cancelled, skipped, lost });
     record.halt = progress.halt.map(|halt| job_record::Halt { state: wire_state(halt.state), reason: halt.reason });

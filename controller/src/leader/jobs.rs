@@ -61,7 +61,7 @@ impl Leader {
         let submitted = self.batch.submits.values().find(|(other, _)| other == key).map(|(_, record)| record);
         match submitted.or(self.batch.answers.get(key)) {
             Some(record) => Ok(Some(*record)),
-            None => records::get(&self.storage.archive, &records::request_key(key)).await.map_err(store_failed),
+            None => records::get(&self.storage.db, &records::request_key(key)).await.map_err(store_failed),
         }
     }
 

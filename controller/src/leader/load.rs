@@ -71,7 +71,7 @@ impl Leader {
             batch: Default::default(),
             milestones: Vec::new(),
         };
-        for (name, value) in storage.archive.scan(NODES, "", MAX_NODES).await? {
+        for (name, value) in storage.db.scan(NODES, "", MAX_NODES).await? {
             let record: NodeRecord = records::decode(&name, value)?;
             if let Some(inventory) = &record.inventory {
                 leader.apply(Event::Inventory(name.as_str().into(), convert::node_info(inventory)));
@@ -89,8 +89,7 @@ impl Leader {
     /// In few calls, since there may be a hundred thousand.
     async fn load_jobs(&mut self) -> Result<()> {
         let storage = self.storage.clone();
-        let (pages, mut points) =
-            (Pages::new(&storage.archive, LIVE, 0).of(JOBS_PER_READ), PointReader::new(&storage.archive));
+        let (pages, mut points) = (Pages::new(&storage.db, LIVE, 0).of(JOBS_PER_READ), PointReader::new(&storage.db));
         let pages = stream::try_unfold(pages, async |mut pages| {
             anyhow::Ok(pages.next::<JobRecord>().await?.map(|page| (page, pages)))
         });

@@ -178,7 +178,7 @@ impl Leader {
                 self.batch.reply(reply, answer)
             }
             Command::MoveOut(moved, reply) => {
-                self.batch.first.extend(moved.writes(&self.storage.archive).await?);
+                self.batch.first.extend(moved.writes(&self.storage.db).await?);
                 self.batch.reply(reply, Ok(()))
             }
             Command::Confirm(reply) => self.batch.reply(reply, Ok(())),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use berth_proto::store::v1::NodeRecord;
 use berth_proto::v1::attempt_ended::Outcome;
 use berth_proto::v1::{self, node_status, order, report};
-use berth_scheduler::{AllocationId, Condition, Event, Holding, NodeName};
+use berth_scheduler::{AllocationId, AllocationInfo, Condition, Event, NodeName};
 use tokio::sync::mpsc;
 
 pub struct Session {
@@ -62,7 +62,7 @@ impl Leader {
         (node.last_session, node.session, node.process) = (session.id, Some(session), hello.process.clone());
         tracing::info!(node = %name, "connected");
         self.batch.orders.retain(|(node, _)| *node != name);
-        self.batch.orders.push((name.clone(), order::Kind::Pulse(v1::Pulse::default())));
+        self.batch.orders.push((name.clone(), order::Kind::HeartbeatAck(v1::HeartbeatAck::default())));
         self.update_status(&name, hello.status.clone().unwrap_or_default());
         self.batch.sessions_changed = true;
 
@@ -75,7 +75,7 @@ impl Leader {
         Ok(())
     }
 
-    fn reconcile(&mut self, held: &Holding, hello: &v1::Hello, earlier: &NodeRecord) -> Result<()> {
+    fn reconcile(&mut self, held: &AllocationInfo, hello: &v1::Hello, earlier: &NodeRecord) -> Result<()> {
         let name = &held.node;
         let Some(attempt) = held.attempt else {
             // One that isn't stopping is an idle server, which this step may yet give a point.
@@ -108,7 +108,7 @@ impl Leader {
     }
 
     /// Ends an allocation, and its attempt, without a report from its node.
-    pub(super) fn declare_gone(&mut self, held: &Holding, outcome: Outcome, reason: String) {
+    pub(super) fn declare_gone(&mut self, held: &AllocationInfo, outcome: Outcome, reason: String) {
         if let Some(attempt) = held.attempt {
             let report = v1::AttemptEnded { attempt: attempt.0, outcome: outcome.into(), reason, ..Default::default() };
             self.end_attempt(&held.node, report);

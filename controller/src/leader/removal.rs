@@ -27,7 +27,7 @@ impl Leader {
         if let Some(JobRecord { id, .. }) = jobs.iter().find(|job| self.jobs.contains_key(&JobId(job.id))) {
             return Err(Status::failed_precondition(format!("job {id} hasn't ended: `ctl cancel {id}` first")));
         }
-        let deletion = self.storage.archive.deletion().await.map_err(store_failed)?;
+        let deletion = self.storage.db.deletion().await.map_err(store_failed)?;
         for job in jobs {
             let removal = RemovalRecord {
                 definition: job.definition.clone(),

@@ -7,7 +7,7 @@ use crate::auth::Role;
 use crate::leader::convert;
 use berth_proto::store::v1::{JobRecord, PointRecord};
 use berth_proto::v1;
-use berth_scheduler::{AllocationId, AttemptId, Event, JobId, PointId, Settings};
+use berth_scheduler::{AllocationId, AttemptId, Event, JobId, JobSettings, PointId};
 use berth_spec::Plan;
 use tonic::Status;
 
@@ -17,7 +17,7 @@ fn exceeds(new: u64, limit: u64) -> bool {
 }
 
 impl Leader {
-    pub(super) fn settings(&self, record: &JobRecord, plan: &Plan) -> Settings {
+    pub(super) fn settings(&self, record: &JobRecord, plan: &Plan) -> JobSettings {
         let mut settings = convert::settings(record, plan);
         settings.is_held |= self.is_orphan(record);
         settings

@@ -44,12 +44,12 @@ fn aged(usage: UsageRecord, now_ms: u64) -> UsageRecord {
 
 impl Leader {
     pub(super) async fn load_users(&mut self) -> Result<()> {
-        for (name, value) in self.storage.archive.scan(USERS, "", MAX_USERS).await? {
+        for (name, value) in self.storage.db.scan(USERS, "", MAX_USERS).await? {
             let user: UserRecord = records::decode(&name, value)?;
             self.apply(Event::Cap(name.as_str().into(), user.max_gpus));
             self.users.insert(name.into(), user);
         }
-        for (name, value) in self.storage.archive.scan(USAGE, "", MAX_USERS).await? {
+        for (name, value) in self.storage.db.scan(USAGE, "", MAX_USERS).await? {
             let usage = aged(records::decode(&name, value)?, self.now.unix_ms);
             self.apply(Event::Used(name.as_str().into(), usage.decayed_gpu_seconds));
             self.usage.insert(name.into(), usage);

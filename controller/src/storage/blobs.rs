@@ -42,10 +42,10 @@ impl Storage {
         let sealed = Bytes::from(self.keys.seal(&name, contents)?);
         let parts: Vec<Bytes> = sealed.chunks(PART_BYTES).map(|part| sealed.slice_ref(part)).collect();
         // One that has moved out is stored again, which spares a submit the wait for the object store.
-        if self.archive.store.get(&part_key(&name, parts.len() - 1)).await?.is_some() {
+        if self.db.store.get(&part_key(&name, parts.len() - 1)).await?.is_some() {
             return Ok((name, Vec::new()));
         }
-        if self.archive.moves && sealed.len() > LARGE_BYTES {
+        if self.db.moves && sealed.len() > LARGE_BYTES {
             self.large_blobs.lock().unwrap_or_else(PoisonError::into_inner).push(name.clone());
         }
         let units =
@@ -55,7 +55,7 @@ impl Storage {
 
     pub(crate) async fn blob<R: Message + Default>(&self, name: &str) -> Result<R> {
         let mut sealed = Vec::new();
-        while let Some(part) = self.archive.get(&part_key(name, sealed.len() / PART_BYTES)).await? {
+        while let Some(part) = self.db.get(&part_key(name, sealed.len() / PART_BYTES)).await? {
             sealed.extend_from_slice(&part);
             if part.len() < PART_BYTES {
                 break;
@@ -69,7 +69,7 @@ impl Storage {
         let known: Vec<_> = definitions.iter().map(|name| self.plans.get(name)).collect();
         let missing = definitions.iter().zip(&known).filter(|(_, known)| known.is_none()).map(|(name, _)| name.clone());
         let missing = BTreeSet::from_iter(missing);
-        let found = self.archive.store.get_many(&Vec::from_iter(missing.iter().map(|name| part_key(name, 0)))).await?;
+        let found = self.db.store.get_many(&Vec::from_iter(missing.iter().map(|name| part_key(name, 0)))).await?;
         let keys = self.keys.clone();
         let parse = move |(name, sealed): (String, Option<Bytes>)| {
             let sealed = sealed.filter(|sealed| sealed.len() < PART_BYTES)?;

@@ -14,7 +14,7 @@ pub(crate) mod sealing;
 use crate::shared_values::SharedValues;
 use anyhow::{Context, Result, bail};
 use berth_proto::store::v1::ClusterRecord;
-use cold::Archive;
+use cold::Database;
 use futures_util::TryStreamExt;
 use keys::{Keys, write_private};
 use kv::{EtcdConfig, EtcdStore, RedbStore, Store};
@@ -43,7 +43,7 @@ pub struct StorageConfig {
 }
 
 pub struct Storage {
-    pub archive: Archive,
+    pub db: Database,
     pub(crate) keys: Arc<Keys>,
     /// By their definition's name, so that equal jobs and queries share one.
     pub(crate) plans: SharedValues<String, berth_spec::Plan>,
@@ -214,7 +214,12 @@ pub(crate) async fn claim(objects: &Objects, keys: &Keys) -> Result<String> {
 }
 
 /// Gives the mark of the object store to use. `own` is the one that this controller had before `--object-store`.
-async fn settle_in(objects: &Objects, own: Option<&Objects>, keys: &Keys, cluster_mark: &str) -> Result<String> {
+async fn adopt_object_store(
+    objects: &Objects,
+    own: Option<&Objects>,
+    keys: &Keys,
+    cluster_mark: &str,
+) -> Result<String> {
     let is_the_clusters = |mark: Option<String>| mark.as_deref() == Some(cluster_mark);
     let mark = match (read_mark(objects).await?, own) {
         _ if cluster_mark.is_empty() => claim(objects, keys).await?,
@@ -237,9 +242,9 @@ async fn settle_in(objects: &Objects, own: Option<&Objects>, keys: &Keys, cluste
 }
 
 impl Storage {
-    pub fn new(archive: Archive, keys: Arc<Keys>) -> Storage {
+    pub fn new(db: Database, keys: Arc<Keys>) -> Storage {
         Storage {
-            archive,
+            db,
             keys,
             plans: SharedValues::default(),
             large_blobs: Default::default(),
@@ -286,11 +291,11 @@ impl Storage {
         let new_keys = || if cluster.is_some() { Err(WrongStore::OtherKey.into()) } else { Keys::generate() };
         let keys = Arc::new(Keys::load_or_create(&config.key_path(), new_keys)?);
         let are_the_clusters = config.objects_are_the_clusters(cluster.as_ref());
-        let mut storage = Storage::new(Archive::new(store, objects, config.etcd.is_some()), keys);
+        let mut storage = Storage::new(Database::new(store, objects, config.etcd.is_some()), keys);
         storage.check_owner(cluster.as_ref())?;
         let cluster_mark = cluster.map(|cluster| cluster.object_store).unwrap_or_default();
         if are_the_clusters {
-            let (objects, own_dir) = (&storage.archive.objects, config.data_dir.join("objects"));
+            let (objects, own_dir) = (&storage.db.objects, config.data_dir.join("objects"));
             let own = own_dir.exists().then(|| Objects::in_directory(&own_dir)).transpose()?;
             let own = own.filter(|own| !(own.contains(objects) && objects.contains(own)));
             if own.as_ref().is_some_and(|own| own.contains(objects) || objects.contains(own)) {
@@ -300,7 +305,7 @@ impl Storage {
                     own_dir.display()
                 );
             }
-            storage.mark = settle_in(objects, own.as_ref(), &storage.keys, &cluster_mark).await?;
+            storage.mark = adopt_object_store(objects, own.as_ref(), &storage.keys, &cluster_mark).await?;
             if own.is_some() {
                 fs::remove_dir_all(&own_dir).with_context(|| format!("can't remove {}", own_dir.display()))?;
             }
@@ -315,8 +320,8 @@ impl Storage {
     pub(crate) async fn open_to_read(config: &StorageConfig) -> Result<Option<Storage>> {
         let (store, Some(_)) = config.open_store("").await? else { return Ok(None) };
         let keys = Keys::load_or_create(&config.key_path(), || Err(WrongStore::OtherKey.into()))?;
-        let mut storage = Storage::new(Archive::new(store, config.open_objects()?, false), Arc::new(keys));
-        storage.mark = read_mark(&storage.archive.objects).await?.unwrap_or_default();
+        let mut storage = Storage::new(Database::new(store, config.open_objects()?, false), Arc::new(keys));
+        storage.mark = read_mark(&storage.db.objects).await?.unwrap_or_default();
         storage.check().await.map(|_| Some(storage))
     }
 
@@ -330,7 +335,7 @@ impl Storage {
 
     /// Fails if the object store is no longer the one that was opened, as when a mount has gone.
     pub(crate) async fn check_objects(&self) -> Result<()> {
-        let objects = &self.archive.objects;
+        let objects = &self.db.objects;
         match self.mark.is_empty() || read_mark(objects).await?.as_ref() == Some(&self.mark) {
             true => Ok(()),
             false => Err(WrongStore::OtherObjects(objects.url.clone(), self.mark.clone()).into()),
@@ -339,11 +344,11 @@ impl Storage {
 
     /// Gives the cluster record, if this controller may use the store.
     pub(crate) async fn check(&self) -> Result<Option<ClusterRecord>> {
-        let cluster = read_cluster(&*self.archive.store).await?;
+        let cluster = read_cluster(&*self.db.store).await?;
         self.check_owner(cluster.as_ref())?;
         match cluster {
             Some(ClusterRecord { object_store, .. }) if !object_store.is_empty() && object_store != self.mark => {
-                Err(WrongStore::OtherObjects(self.archive.objects.url.clone(), object_store).into())
+                Err(WrongStore::OtherObjects(self.db.objects.url.clone(), object_store).into())
             }
             cluster => Ok(cluster),
         }

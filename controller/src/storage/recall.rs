@@ -55,7 +55,7 @@ impl WholeJob {
 impl Storage {
     pub async fn recall(&self, job: u64) -> Result<Recalled> {
         let changes = self.recalled.share(job, Arc::default);
-        Ok(Recalled { record: records::get_job(&self.archive, job).await?, changes })
+        Ok(Recalled { record: records::get_job(&self.db, job).await?, changes })
     }
 
     /// `None` if there is no such job.
@@ -64,7 +64,7 @@ impl Storage {
         let Some(record) = &recalled.record else { return Ok(None) };
         let plan = self.plan(&record.definition).await?;
         let environment = Arc::new(self.blob(&record.environment).await?);
-        let points = records::get_points(&self.archive, job).await?;
+        let points = records::get_points(&self.db, job).await?;
         Ok(Some(WholeJob { recalled, plan, environment, points }))
     }
 

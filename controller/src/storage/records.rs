@@ -1,6 +1,6 @@
 //! Where each record lies in the store.
 
-use crate::storage::cold::Archive;
+use crate::storage::cold::Database;
 use crate::storage::kv::Write;
 use anyhow::{Context, Result};
 use berth_proto::store::v1::{JobRecord, PointRecord};
@@ -66,20 +66,20 @@ pub fn decode<R: Message + Default>(key: &str, value: bytes::Bytes) -> Result<R>
     R::decode(value).with_context(|| format!("the stored record {key} is damaged"))
 }
 
-pub async fn get<R: Message + Default>(archive: &Archive, key: &str) -> Result<Option<R>> {
-    archive.get(key).await?.map(|value| decode(key, value)).transpose()
+pub async fn get<R: Message + Default>(db: &Database, key: &str) -> Result<Option<R>> {
+    db.get(key).await?.map(|value| decode(key, value)).transpose()
 }
 
-pub async fn get_job(archive: &Archive, job: u64) -> Result<Option<JobRecord>> {
+pub async fn get_job(db: &Database, job: u64) -> Result<Option<JobRecord>> {
     // In this order, a job that ends between the two reads is still found.
-    match get(archive, &job_key(LIVE, job)).await? {
-        None => get(archive, &job_key(ENDED, job)).await,
+    match get(db, &job_key(LIVE, job)).await? {
+        None => get(db, &job_key(ENDED, job)).await,
         live => Ok(live),
     }
 }
 
-pub async fn get_points(archive: &Archive, job: u64) -> Result<Vec<(u32, PointRecord)>> {
-    let (mut pages, mut points) = (Pages::new(archive, points_prefix(job), 0), Vec::new());
+pub async fn get_points(db: &Database, job: u64) -> Result<Vec<(u32, PointRecord)>> {
+    let (mut pages, mut points) = (Pages::new(db, points_prefix(job), 0), Vec::new());
     while let Some(page) = pages.next().await? {
         points.extend(page.into_iter().map(|(number, record)| (number as u32, record)));
     }
@@ -88,15 +88,15 @@ pub async fn get_points(archive: &Archive, job: u64) -> Result<Vec<(u32, PointRe
 
 /// Reads the points of many jobs, in the order of their ids, with one call for a page of them and not one for each job.
 pub struct PointReader<'a> {
-    archive: &'a Archive,
+    db: &'a Database,
     ahead: VecDeque<(String, bytes::Bytes)>,
     /// The key from which on nothing has been read. `None` if there is nothing more.
     unread: Option<String>,
 }
 
 impl<'a> PointReader<'a> {
-    pub fn new(archive: &'a Archive) -> Self {
-        PointReader { archive, ahead: VecDeque::new(), unread: Some(String::new()) }
+    pub fn new(db: &'a Database) -> Self {
+        PointReader { db, ahead: VecDeque::new(), unread: Some(String::new()) }
     }
 
     pub async fn of(&mut self, job: u64) -> Result<Vec<(u32, PointRecord)>> {
@@ -109,7 +109,7 @@ impl<'a> PointReader<'a> {
                 }
             }
             let Some(from) = self.unread.as_ref().filter(|from| **from < next_job) else { return Ok(points) };
-            self.ahead = self.archive.scan(POINTS, from.max(&first), PAGE).await?.into();
+            self.ahead = self.db.scan(POINTS, from.max(&first), PAGE).await?.into();
             self.unread = self.ahead.get(PAGE - 1).map(|(last, _)| format!("{last}\0"));
         }
     }
@@ -117,15 +117,15 @@ impl<'a> PointReader<'a> {
 
 /// Reads numbered records a page at a time.
 pub struct Pages<'a> {
-    archive: &'a Archive,
+    db: &'a Database,
     prefix: String,
     next: Option<u64>,
     size: usize,
 }
 
 impl<'a> Pages<'a> {
-    pub fn new(archive: &'a Archive, prefix: impl Into<String>, from: u64) -> Self {
-        Pages { archive, prefix: prefix.into(), next: Some(from), size: PAGE }
+    pub fn new(db: &'a Database, prefix: impl Into<String>, from: u64) -> Self {
+        Pages { db, prefix: prefix.into(), next: Some(from), size: PAGE }
     }
 
     pub fn of(self, size: usize) -> Self {
@@ -136,7 +136,7 @@ impl<'a> Pages<'a> {
     pub async fn next<R: Message + Default>(&mut self) -> Result<Option<Vec<(u64, R)>>> {
         let Some(from) = self.next else { return Ok(None) };
         let mut page = Vec::new();
-        for (number, value) in self.archive.scan(&self.prefix, &padded(from), self.size).await? {
+        for (number, value) in self.db.scan(&self.prefix, &padded(from), self.size).await? {
             let key = format!("{}{number}", self.prefix);
             page.push((
                 number.parse().with_context(|| format!("the store has a stray key {key}"))?,
@@ -150,19 +150,19 @@ impl<'a> Pages<'a> {
 
 /// The records under `prefix` from the key `from` on, which is moved past them. None are left if it is empty.
 pub async fn next_page<R: Message + Default>(
-    archive: &Archive,
+    db: &Database,
     prefix: &str,
     from: &mut String,
 ) -> Result<Vec<(String, R)>> {
-    let page = archive.scan(prefix, from, PAGE).await?;
+    let page = db.scan(prefix, from, PAGE).await?;
     page.last().into_iter().for_each(|(last, _)| *from = format!("{last}\0"));
     page.into_iter().map(|(key, value)| decode(&key, value).map(|record| (key, record))).collect()
 }
 
 /// Visits every job. One that ends meanwhile may be seen twice, but none is missed.
-pub(crate) async fn visit_jobs(archive: &Archive, mut visit: impl FnMut(JobRecord)) -> Result<()> {
+pub(crate) async fn visit_jobs(db: &Database, mut visit: impl FnMut(JobRecord)) -> Result<()> {
     for prefix in [LIVE, ENDED] {
-        let mut pages = Pages::new(archive, prefix, 0);
+        let mut pages = Pages::new(db, prefix, 0);
         while let Some(page) = pages.next::<JobRecord>().await? {
             for (_, job) in page {
                 visit(job);
@@ -174,14 +174,14 @@ pub(crate) async fn visit_jobs(archive: &Archive, mut visit: impl FnMut(JobRecor
 
 /// Takes out of `logs` each that a job from `first_job` on has, other than those in `except`.
 pub(crate) async fn drop_logs_in_use(
-    archive: &Archive,
+    db: &Database,
     logs: &mut HashSet<LogId>,
     first_job: u64,
     except: &BTreeSet<u64>,
 ) -> Result<()> {
     let mut from = padded(first_job);
     while !logs.is_empty()
-        && let page = next_page::<PointRecord>(archive, POINTS, &mut from).await?
+        && let page = next_page::<PointRecord>(db, POINTS, &mut from).await?
         && !page.is_empty()
     {
         for (key, point) in page {

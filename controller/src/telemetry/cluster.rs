@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 /// So that all metrics of one collection come from one census.
 const FRESH_FOR: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const MEBIBYTE: f64 = (1 << 20) as f64;
 const GPU_STATES: [State; 6] =
     [State::Free, State::Allocated, State::Busy, State::Drained, State::Unhealthy, State::Unknown];
@@ -54,7 +54,7 @@ impl View {
             }
             _ => return None,
         }
-        let census = answer.recv_timeout(PATIENCE).ok()?;
+        let census = answer.recv_timeout(TIMEOUT).ok()?;
         let jobs = shared.telemetry.recent_jobs.with_progress(&census.progress);
         let mut jobs_with_results = jobs.clone();
         jobs_with_results.retain(|(job, _)| shared.telemetry.exports_results(job, census.has_users));

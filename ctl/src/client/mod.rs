@@ -15,8 +15,8 @@ use tokio::sync::Mutex;
 use tonic::{Code, Status};
 
 /// For a controller that has never answered this command, and for one that has.
-const FIRST_PATIENCE: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(15);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
 
 pub type Api = ClusterClient<Connection>;
@@ -169,7 +169,7 @@ impl Client {
                     Err(Ok(status)) if !is_transient(&status) => bail!("{}", status.message()),
                     Err(Ok(status)) => {
                         // A stream that worked for a while starts a new outage.
-                        first_failure.take_if(|_| called.elapsed() > PATIENCE);
+                        first_failure.take_if(|_| called.elapsed() > TIMEOUT);
                         self.route.lock().await.api.take_if(|(current, _)| *current == number);
                         status
                     }
@@ -177,9 +177,9 @@ impl Client {
             };
             let failing_for = first_failure.get_or_insert_with(Instant::now).elapsed();
             match self.was_reached.get() {
-                false if began.elapsed() >= FIRST_PATIENCE => bail!("{}", status.message()),
-                true if failing_for >= PATIENCE && !for_ever => bail!("{}", status.message()),
-                true if failing_for >= FIRST_PATIENCE && !self.has_complained.replace(true) => {
+                false if began.elapsed() >= FIRST_TIMEOUT => bail!("{}", status.message()),
+                true if failing_for >= TIMEOUT && !for_ever => bail!("{}", status.message()),
+                true if failing_for >= FIRST_TIMEOUT && !self.has_complained.replace(true) => {
                     note(format!("waiting for the controller to come back: {}", status.message()))
                 }
                 _ => {}

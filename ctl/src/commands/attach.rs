@@ -5,7 +5,7 @@ use crate::client::{Api, Client};
 use crate::commands::{submit, wait};
 use crate::output::{self, note};
 use anyhow::{Context, Result, bail};
-use berth_proto::SHELL_PATIENCE;
+use berth_proto::SHELL_TIMEOUT;
 use berth_proto::v1::{self, AttachRequest, Target, frame::Kind, opening};
 use bytes::Bytes;
 use clap::Args;
@@ -25,7 +25,7 @@ use tonic::Streaming;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// A controller that hears no goodbye cancels the shell a little later.
-const GOODBYE_PATIENCE: Duration = Duration::from_secs(3);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct ExecFlags {
@@ -173,14 +173,14 @@ async fn attend(client: &Client, target: Target) -> Result<u8> {
             }
             result => return result,
         }
-        tunnel = timeout(SHELL_PATIENCE, open()).await.map_err(|_| Disconnected)??;
+        tunnel = timeout(SHELL_TIMEOUT, open()).await.map_err(|_| Disconnected)??;
         note("attached again; what was on its way at that moment may be missing");
     }
 }
 
 pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
     let (client, target, _) = submit::queue(&flags.try_into()?, true).await?;
-    let cancel = || timeout(GOODBYE_PATIENCE, client.call(async |mut api| Ok(api.cancel(target).await?)));
+    let cancel = || timeout(GOODBYE_TIMEOUT, client.call(async |mut api| Ok(api.cancel(target).await?)));
     let interrupted = interruption()?;
     let attended = tokio::select! {
         attended = attend(&client, target) => attended,

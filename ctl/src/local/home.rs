@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Home(PathBuf);
 
@@ -240,7 +240,7 @@ impl Home {
     fn start(&self, setup: Setup) -> Result<Running> {
         // One that is starting or exiting has no `running.json`, but holds the lock.
         let began = Instant::now();
-        while self.is_alive() && began.elapsed() < STOP_PATIENCE {
+        while self.is_alive() && began.elapsed() < STOP_TIMEOUT {
             match self.running() {
                 Some(running) => return Ok(running),
                 None => std::thread::sleep(Duration::from_millis(10)),
@@ -287,9 +287,9 @@ impl Home {
         let (pid, began) = (Pid::from_raw(running.pid as i32).context("running.json has no pid")?, Instant::now());
         let _ = kill_process(pid, Signal::TERM);
         while self.is_alive() {
-            if began.elapsed() > 2 * STOP_PATIENCE {
+            if began.elapsed() > 2 * STOP_TIMEOUT {
                 bail!("process {} doesn't end", running.pid);
-            } else if began.elapsed() > STOP_PATIENCE {
+            } else if began.elapsed() > STOP_TIMEOUT {
                 let _ = kill_process(pid, Signal::KILL);
             }
             tokio::time::sleep(Duration::from_millis(5)).await;

@@ -58,8 +58,8 @@ pub struct Sim {
     pub ended: BTreeMap<JobId, State>,
     pub plans: BTreeMap<JobId, Arc<Plan>>,
     pub points: BTreeMap<PointId, (PointStatus, String)>,
-    pub settings: BTreeMap<JobId, Settings>,
-    progress: BTreeMap<JobId, Progress>,
+    pub settings: BTreeMap<JobId, JobSettings>,
+    progress: BTreeMap<JobId, JobProgress>,
     pub nodes: BTreeMap<NodeName, (NodeInfo, Vec<Condition>)>,
 }
 
@@ -132,7 +132,7 @@ impl Sim {
     }
 
     pub fn refusal(&self, yaml: &str) -> Option<Refusal> {
-        self.scheduler.refusal(&plan(yaml), &Settings::default())
+        self.scheduler.refusal(&plan(yaml), &JobSettings::default())
     }
 
     pub fn submit(&mut self, yaml: &str) -> JobId {
@@ -142,7 +142,7 @@ impl Sim {
     pub fn submit_as(&mut self, owner: &str, yaml: &str) -> JobId {
         let (id, plan) = (JobId(self.plans.len() as u64 + 1), plan(yaml));
         let rank = if owner.is_empty() { plan.spec.priority } else { plan.spec.priority.min(0) };
-        self.settings.insert(id, Settings { owner: owner.into(), rank, ..Settings::of(&plan) });
+        self.settings.insert(id, JobSettings { owner: owner.into(), rank, ..JobSettings::of(&plan) });
         self.plans.insert(id, plan);
         self.step(self.entry(id));
         id

@@ -1,7 +1,7 @@
 //! A command: a script for bash, or a list of arguments.
 
 use crate::syntax::diagnostic::{Diagnostic, Result};
-use crate::syntax::node::{Kind, Node};
+use crate::syntax::node::{Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::template::name_length;
 
@@ -12,7 +12,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub(crate) fn parse(what: &str, node: &Node) -> Result<Command> {
+    pub(crate) fn parse(what: &str, node: &YamlNode) -> Result<Command> {
         let command = match &node.kind {
             Kind::List(items) => {
                 Command::Exec(items.iter().map(|item| argument(what, item)).collect::<Result<Vec<_>>>()?)
@@ -99,7 +99,7 @@ impl Command {
 }
 
 /// YAML reads an unquoted `{rate}` as a mapping with one empty entry.
-fn argument(what: &str, item: &Node) -> Result<String> {
+fn argument(what: &str, item: &YamlNode) -> Result<String> {
     match &item.kind {
         Kind::Map(entries) if entries.len() == 1 && matches!(entries[0].value.kind, Kind::Empty) => {
             Ok(format!("{{{}}}", entries[0].key))

@@ -9,7 +9,7 @@ pub(crate) enum Form {
     Values,
     /// Names, each with a value.
     Mapping,
-    Fields(&'static [Word]),
+    Fields(&'static [FieldDef]),
     Sweep,
     Metrics,
 }
@@ -17,17 +17,17 @@ pub(crate) enum Form {
 use Form::*;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Word {
+pub(crate) struct FieldDef {
     pub name: &'static str,
     pub form: Form,
     pub about: &'static str,
 }
 
-const fn word(name: &'static str, form: Form, about: &'static str) -> Word {
-    Word { name, form, about }
+const fn word(name: &'static str, form: Form, about: &'static str) -> FieldDef {
+    FieldDef { name, form, about }
 }
 
-pub(crate) fn names(tables: &[&[Word]]) -> Vec<&'static str> {
+pub(crate) fn names(tables: &[&[FieldDef]]) -> Vec<&'static str> {
     tables.iter().copied().flatten().map(|word| word.name).collect()
 }
 
@@ -36,10 +36,10 @@ const SWITCH: Form = Choice(&["true", "false"]);
 /// A top-level key that starts with this is only a place for YAML anchors.
 pub(crate) const ANCHORS_PREFIX: &str = "x-";
 
-pub(crate) const TOP_LEVEL: [&[Word]; 4] = [JOB, REQUEST, RUN, OWN_SYNTAX];
+pub(crate) const TOP_LEVEL: [&[FieldDef]; 4] = [JOB, REQUEST, RUN, OWN_SYNTAX];
 
 /// One value for the whole job.
-pub(crate) const JOB: &[Word] = &[
+pub(crate) const JOB: &[FieldDef] = &[
     word("name", Value, "A label in listings, which also works in place of the id"),
     word("inherit_env", SWITCH, "Pass on the submitter's variables, umask and limits"),
     word("secrets", Values, "Variables of the submitter that are masked in logs"),
@@ -57,7 +57,7 @@ pub(crate) const JOB: &[Word] = &[
 ];
 
 /// What a point asks of a node.
-pub(crate) const REQUEST: &[Word] = &[
+pub(crate) const REQUEST: &[FieldDef] = &[
     word("gpus", Value, "Whole GPUs on one node"),
     word("gpu_model", Value, "Part of the GPU model's name"),
     word("gpu_memory", Value, "The least memory of each GPU, such as 40GiB"),
@@ -73,13 +73,13 @@ pub(crate) const REQUEST: &[Word] = &[
     word("gpu_clock", Value, "A locked clock in MHz while it runs"),
 ];
 
-const TIMEOUT: Word = word("timeout", Value, "Stop it after this long: 90s, 1h30m or 1:30:00");
-const STOP_SIGNAL: Word = word("stop_signal", Value, "What all its processes get when it is stopped");
-const IMAGE: Word = word("image", Value, "Run in a container of this image");
-const COMMAND: Word = word("run", Values, "The command: a script for bash, or a list that is run with no shell");
+const TIMEOUT: FieldDef = word("timeout", Value, "Stop it after this long: 90s, 1h30m or 1:30:00");
+const STOP_SIGNAL: FieldDef = word("stop_signal", Value, "What all its processes get when it is stopped");
+const IMAGE: FieldDef = word("image", Value, "Run in a container of this image");
+const COMMAND: FieldDef = word("run", Values, "The command: a script for bash, or a list that is run with no shell");
 
 /// How a point runs once it is placed.
-pub(crate) const RUN: &[Word] = &[
+pub(crate) const RUN: &[FieldDef] = &[
     IMAGE,
     word("mounts", Values, "Paths of the node for the container, as HOST:CONTAINER[:ro]"),
     word("workdir", Value, "Where it runs, counted from the submitter's directory"),
@@ -89,7 +89,7 @@ pub(crate) const RUN: &[Word] = &[
     word("retries", Value, "Further attempts after a failure"),
 ];
 
-const OWN_SYNTAX: &[Word] = &[
+const OWN_SYNTAX: &[FieldDef] = &[
     COMMAND,
     word("env", Mapping, "More variables"),
     word("sweep", Sweep, "A point for each combination. Its parameters are variables for the command"),
@@ -108,7 +108,7 @@ const OWN_SYNTAX: &[Word] = &[
     word("check", Value, "An expression that must hold, or the point has failed"),
 ];
 
-pub(crate) const SERVER: &[Word] = &[
+pub(crate) const SERVER: &[FieldDef] = &[
     COMMAND,
     IMAGE,
     word("ready", Value, "A URL or a path such as /health that answers, or a regex on its log, once it is ready"),
@@ -117,27 +117,27 @@ pub(crate) const SERVER: &[Word] = &[
     word("per", Values, "Points that agree on these parameters share one server"),
 ];
 
-pub(crate) const MEASURE: &[Word] = &[
+pub(crate) const MEASURE: &[FieldDef] = &[
     word("from", Value, "A regex. The window begins at the first line that matches"),
     word("to", Value, "A regex. The window ends at the last line that matches"),
 ];
 
-pub(crate) const SLURM: &[Word] = &[
+pub(crate) const SLURM: &[FieldDef] = &[
     word("script", Value, "The script's text. `run` finds a copy at $BERTH_SCRIPT"),
     word("output", Value, "A file that gets the output too, with Slurm's % patterns"),
     word("error", Value, "The same for standard error, if it goes apart"),
     word("append", SWITCH, "Add to those files, in place of emptying them first"),
 ];
 
-pub(crate) const CUTOFF: &[Word] = &[
+pub(crate) const CUTOFF: &[FieldDef] = &[
     word("axis", Value, "Points that differ only in this parameter run in order"),
     word("when", Value, "The first point for which this expression holds ends the series"),
 ];
 
-pub(crate) const WARMUP: &[Word] =
+pub(crate) const WARMUP: &[FieldDef] =
     &[word("with", Mapping, "Its parameters. The rest come from the first point"), TIMEOUT, STOP_SIGNAL];
 
-pub(crate) const METRIC: &[Word] = &[
+pub(crate) const METRIC: &[FieldDef] = &[
     word("file", Value, "A pattern for a JSON or CSV file, in the output directory or else in `workdir`"),
     word("key", Value, "The number's path in that file, such as a.b.0, or its column"),
     word("expr", Value, "An expression over parameters and other metrics"),

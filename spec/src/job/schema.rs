@@ -1,6 +1,6 @@
 //! A JSON Schema of job files, for editors. It checks the structure; values are checked at submit.
 
-use crate::job::fields::{ANCHORS_PREFIX, Form, METRIC, TOP_LEVEL, Word};
+use crate::job::fields::{ANCHORS_PREFIX, FieldDef, Form, METRIC, TOP_LEVEL};
 use serde_json::{Map, Value, json};
 
 pub fn json_schema() -> Value {
@@ -21,8 +21,9 @@ pub fn json_schema() -> Value {
     schema
 }
 
-fn fields(words: &[Word]) -> Value {
-    let property = |word: &Word| (word.name.to_owned(), json!({"description": word.about, "anyOf": forms(word.form)}));
+fn fields(words: &[FieldDef]) -> Value {
+    let property =
+        |word: &FieldDef| (word.name.to_owned(), json!({"description": word.about, "anyOf": forms(word.form)}));
     json!({"type": "object", "additionalProperties": false, "properties": Map::from_iter(words.iter().map(property))})
 }
 

@@ -5,7 +5,7 @@ use crate::job::fields::{self, names};
 use crate::job::spec::Spec;
 use crate::syntax::diagnostic::{Result, Span};
 use crate::syntax::field::Field;
-use crate::syntax::node::Node;
+use crate::syntax::node::YamlNode;
 use crate::syntax::template::Template;
 use regex::Regex;
 use std::sync::LazyLock;
@@ -47,20 +47,20 @@ impl Server {
         self.per.is_some()
     }
 
-    pub(crate) fn parse(node: &Node) -> Result<Server> {
+    pub(crate) fn parse(node: &YamlNode) -> Result<Server> {
         node.only_keys("`server`", &names(&[fields::SERVER]))?;
-        let ready = |ready: &Node| -> Result<Ready> {
+        let ready = |ready: &YamlNode| -> Result<Ready> {
             match ready.text("`ready`")? {
                 OWN_PORT => Ok(Ready::Port(Field::new("ready", ready)?.template)),
                 path if is_path(path) => {
-                    let url = Node::text_at(ready.span, format!("http://localhost:{OWN_PORT}{path}"));
+                    let url = YamlNode::text_at(ready.span, format!("http://localhost:{OWN_PORT}{path}"));
                     Ok(Ready::Url(Field::new("ready", &url)?.template))
                 }
                 text if is_address(text) => Ok(Ready::Url(Field::new("ready", ready)?.template)),
                 text => Ok(Ready::Regex(text.to_owned())),
             }
         };
-        let per = |per: &Node| {
+        let per = |per: &YamlNode| {
             let items = per.items().iter().map(|item| Ok(item.text("an item of `per`")?.to_owned()));
             Ok((items.collect::<Result<_>>()?, per.span))
         };

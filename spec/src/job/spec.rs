@@ -11,7 +11,7 @@ use crate::sweep::{Names, Sweep};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
 use crate::syntax::expr::Expr;
 use crate::syntax::field::Field;
-use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::template::Template;
 use crate::syntax::units;
@@ -78,7 +78,7 @@ pub(crate) struct Warmup {
 }
 
 impl Spec {
-    pub(crate) fn parse(root: &Node) -> Result<Spec> {
+    pub(crate) fn parse(root: &YamlNode) -> Result<Spec> {
         check_keys(root)?;
         let run = root.get("run").map(|node| Command::parse("`run`", node)).transpose()?;
         let server = root.get("server").map(Server::parse).transpose()?.map(Box::new);
@@ -102,7 +102,7 @@ impl Spec {
         let job_id = |text: &str| text.parse().map_err(|_| "the id of a whole job, such as `12`".to_owned());
         let derived = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, expression(&entry.key, &entry.value)?));
         let variable = |entry: &Entry| match entry.value.kind {
-            Kind::Empty => Ok((entry.key_span, Field::new(&entry.key, &Node::text_at(entry.key_span, ""))?)),
+            Kind::Empty => Ok((entry.key_span, Field::new(&entry.key, &YamlNode::text_at(entry.key_span, ""))?)),
             _ => Ok((entry.key_span, Field::new(&entry.key, &entry.value)?)),
         };
         let mut spec = Spec {
@@ -203,38 +203,38 @@ impl Spec {
     }
 }
 
-pub(crate) fn check_keys(root: &Node) -> Result<()> {
+pub(crate) fn check_keys(root: &YamlNode) -> Result<()> {
     root.only_keys("the job", &names(&fields::TOP_LEVEL)).map_err(|error| {
         let has = |keys: &[&str]| keys.iter().any(|key| error.message.contains(&format!("`{key}`")));
         if has(&["command", "cmd", "script"]) { error.hint("did you mean `run`?") } else { error }
     })
 }
 
-pub(crate) fn entries<'a>(parent: &'a Node, key: &str) -> Result<&'a [Entry]> {
+pub(crate) fn entries<'a>(parent: &'a YamlNode, key: &str) -> Result<&'a [Entry]> {
     parent.get(key).map_or(Ok(&[]), |node| node.entries(&format!("`{key}`")))
 }
 
-pub(crate) fn expression(name: &str, node: &Node) -> Result<Expr> {
+pub(crate) fn expression(name: &str, node: &YamlNode) -> Result<Expr> {
     Expr::parse(node.text(&format!("`{name}`"))?, node.span)
 }
 
 type Parse<T> = std::result::Result<T, String>;
 
-pub(crate) fn constant<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Option<T>> {
+pub(crate) fn constant<T>(root: &YamlNode, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Option<T>> {
     Field::optional(root, name)?.map(|field| field.value(&Params::default(), parse)).transpose()
 }
 
 /// A list, or one text with commas.
-fn constants<T>(root: &Node, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Vec<T>> {
+fn constants<T>(root: &YamlNode, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Vec<T>> {
     let mut values = Vec::new();
-    for item in root.get(name).map_or(&[][..], Node::items) {
+    for item in root.get(name).map_or(&[][..], YamlNode::items) {
         let parse_each = |text: &str| text.split(',').map(|word| parse(word.trim())).collect::<Parse<Vec<T>>>();
         values.extend(Field::new(name, item)?.value(&Params::default(), parse_each)?);
     }
     Ok(values)
 }
 
-fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
+fn point_fields(root: &YamlNode) -> Result<Vec<(&'static str, Field)>> {
     let mut fields = Vec::new();
     for name in names(&[fields::REQUEST, fields::RUN]) {
         let Some(node) = root.get(name) else { continue };
@@ -259,7 +259,7 @@ fn point_fields(root: &Node) -> Result<Vec<(&'static str, Field)>> {
 }
 
 impl Cutoff {
-    fn parse(node: &Node) -> Result<Cutoff> {
+    fn parse(node: &YamlNode) -> Result<Cutoff> {
         node.only_keys("`cutoff`", &names(&[fields::CUTOFF]))?;
         let axis = node.require("`cutoff`", "axis")?;
         let when = expression("when", node.require("`cutoff`", "when")?)?;
@@ -268,7 +268,7 @@ impl Cutoff {
 }
 
 impl Warmup {
-    fn parse(node: &Node) -> Result<Warmup> {
+    fn parse(node: &YamlNode) -> Result<Warmup> {
         node.only_keys("`warmup`", &names(&[fields::WARMUP]))?;
         let value = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, entry.value.text("this")?.to_owned()));
         Ok(Warmup {

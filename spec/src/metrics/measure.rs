@@ -3,7 +3,7 @@
 use crate::job::fields::{MEASURE, names};
 use crate::metrics::scan::plain_text;
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
-use crate::syntax::node::Node;
+use crate::syntax::node::YamlNode;
 use crate::syntax::regexes::{Compiled, Compiler};
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ pub struct Measure {
 }
 
 impl Measure {
-    pub(crate) fn parse(node: &Node) -> Result<Measure> {
+    pub(crate) fn parse(node: &YamlNode) -> Result<Measure> {
         node.only_keys("`measure`", &names(&[MEASURE]))?;
         let pattern = |key: &str| node.get(key).map(|node| Ok(node.text(&format!("`{key}`"))?.to_owned())).transpose();
         let spans = ["from", "to"].map(|key| node.get(key).map_or(node.span, |pattern| pattern.span));

@@ -6,7 +6,7 @@ use crate::metrics::metric_regex::MetricRegex;
 use crate::syntax::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::syntax::expr::{Expr, Value};
 use crate::syntax::field::Field;
-use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::regexes::Compiler;
 use crate::syntax::template::Template;
@@ -42,8 +42,8 @@ pub enum MetricSource {
 }
 
 /// No regex starts with `{`.
-pub(crate) fn flag_value(text: &str, span: Span) -> Result<Node> {
-    if text.starts_with('{') { yaml::parse(text, span) } else { Ok(Node::text_at(span, text)) }
+pub(crate) fn flag_value(text: &str, span: Span) -> Result<YamlNode> {
+    if text.starts_with('{') { yaml::parse(text, span) } else { Ok(YamlNode::text_at(span, text)) }
 }
 
 impl Metric {

@@ -11,7 +11,7 @@ use crate::submit::server_scripts;
 use crate::sweep::{Sweep, file_source, holds_cases, is_range, spreadsheet};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::syntax::field::Field;
-use crate::syntax::node::{Kind, Node};
+use crate::syntax::node::{Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::rows::Packer;
 use crate::syntax::template::{Part, Template};
@@ -73,10 +73,10 @@ struct Within {
     depth: usize,
 }
 
-pub(crate) fn bind(root: &mut Node, axes: &[Axis], submitter: &impl Submitter) -> Result<()> {
+pub(crate) fn bind(root: &mut YamlNode, axes: &[Axis], submitter: &impl Submitter) -> Result<()> {
     let env = entries(root, "env")?.iter().filter_map(|entry| Field::new(&entry.key, &entry.value).ok());
     let env = env.map(|field| (field.name.clone(), field)).collect();
-    let secrets = root.get("secrets").map_or(&[][..], Node::items).iter().filter_map(|item| item.text("").ok());
+    let secrets = root.get("secrets").map_or(&[][..], YamlNode::items).iter().filter_map(|item| item.text("").ok());
     let secrets = secrets.flat_map(|names| names.split(',')).map(|name| name.trim().to_owned()).collect();
     let is_for_slurm = root.get("slurm").is_some();
     let mut binder = Binder {
@@ -111,7 +111,7 @@ pub(crate) fn bind(root: &mut Node, axes: &[Axis], submitter: &impl Submitter) -
     if root.get("server").and_then(|server| server.get("ready")?.text("").ok()).is_some_and(is_address) {
         binder.fields(root.get_mut("server"), &["ready"], Stage::Run)?;
     }
-    if let Some(Node { kind: Kind::Map(metrics), .. }) = root.get_mut("metrics") {
+    if let Some(YamlNode { kind: Kind::Map(metrics), .. }) = root.get_mut("metrics") {
         metrics
             .iter_mut()
             .try_for_each(|metric| binder.fields(Some(&mut metric.value), &["file", "key"], Stage::Run))?;
@@ -121,13 +121,13 @@ pub(crate) fn bind(root: &mut Node, axes: &[Axis], submitter: &impl Submitter) -
 }
 
 impl<S: Submitter> Binder<'_, S> {
-    fn fields(&self, parent: Option<&mut Node>, names: &[&str], stage: Stage) -> Result<()> {
-        let Some(Node { kind: Kind::Map(entries), .. }) = parent else { return Ok(()) };
+    fn fields(&self, parent: Option<&mut YamlNode>, names: &[&str], stage: Stage) -> Result<()> {
+        let Some(YamlNode { kind: Kind::Map(entries), .. }) = parent else { return Ok(()) };
         let mut chosen = entries.iter_mut().filter(|entry| names.contains(&entry.key.as_str()));
         chosen.try_for_each(|entry| self.node(&entry.key, &mut entry.value, stage))
     }
 
-    fn node(&self, field: &str, node: &mut Node, stage: Stage) -> Result<()> {
+    fn node(&self, field: &str, node: &mut YamlNode, stage: Stage) -> Result<()> {
         match &mut node.kind {
             Kind::Empty | Kind::Rows(_) | Kind::Cell(_) => Ok(()),
             Kind::List(items) => items.iter_mut().try_for_each(|item| self.node(field, item, stage)),
@@ -202,14 +202,14 @@ impl<S: Submitter> Binder<'_, S> {
         }
     }
 
-    fn constant(&self, name: &str, node: &Node) -> Result<String> {
+    fn constant(&self, name: &str, node: &YamlNode) -> Result<String> {
         let mut field = Field::new(name, node)?;
         field.template = self.template(&field, &field.template, Stage::Submit, Within::default())?;
         field.expand(&Params::default())
     }
 
     /// `{csv: FILE}` may be the whole sweep, or stand under a label wherever a list of cases may.
-    fn spreadsheets(&self, node: &mut Node) -> Result<()> {
+    fn spreadsheets(&self, node: &mut YamlNode) -> Result<()> {
         if let Some(source) = spreadsheet::source(node) {
             let path = self.constant("csv", source)?;
             *node = spreadsheet::cases(&path, &self.read(&path, source.span)?, source.span)?;
@@ -228,7 +228,7 @@ impl<S: Submitter> Binder<'_, S> {
         Ok(())
     }
 
-    fn sweep(&self, sweep: &mut Node) -> Result<()> {
+    fn sweep(&self, sweep: &mut YamlNode) -> Result<()> {
         match &mut sweep.kind {
             Kind::List(cases) => cases.iter_mut().try_for_each(|case| self.sweep(case.common_mut())),
             Kind::Map(entries) => entries.iter_mut().try_for_each(|entry| match holds_cases(&entry.value) {
@@ -240,7 +240,7 @@ impl<S: Submitter> Binder<'_, S> {
     }
 
     /// Values stay as written, `$` and all. Only the ends of ranges and the names of files are expanded.
-    fn axis(&self, axis: &mut Node) -> Result<()> {
+    fn axis(&self, axis: &mut YamlNode) -> Result<()> {
         if !axis.items().iter().any(|item| is_range(item) || file_source(item).is_some()) {
             return Ok(());
         }
@@ -286,6 +286,6 @@ fn add_values<'a>(
     } else if found.clone().nth(MAX_POINTS as usize).is_some() {
         return Err(too_many_points(item));
     }
-    found.for_each(|value| _ = values.push(Node::text_at(item, value)));
+    found.for_each(|value| _ = values.push(YamlNode::text_at(item, value)));
     Ok(())
 }

@@ -8,7 +8,7 @@ use crate::submit::bind;
 use crate::submit::check::size::{self, MAX_JOB_BYTES};
 use crate::sweep::{holds_cases, spreadsheet};
 use crate::syntax::diagnostic::{COMMAND_LINE, Diagnostic, Result, Sources, Span};
-use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::template::Template;
 use crate::syntax::{json, rows, yaml};
 use std::path::Path;
@@ -26,14 +26,14 @@ pub trait Submitter {
 }
 
 /// A script that a command names, which counts from the job's `workdir`.
-pub(crate) fn read_script(root: &Node, path: &str, submitter: &impl Submitter) -> Option<String> {
+pub(crate) fn read_script(root: &YamlNode, path: &str, submitter: &impl Submitter) -> Option<String> {
     let workdir = Template::parse(root.get("workdir").map_or(Ok(""), |workdir| workdir.text("")).ok()?).ok()?;
     let workdir = workdir.expand(&|name| submitter.variable(name)).unwrap_or_default();
     submitter.script(Path::new(&workdir).join(path).to_str()?)
 }
 
 pub struct Submission {
-    root: Node,
+    root: YamlNode,
     pub plan: Plan,
     pub warnings: Vec<Diagnostic>,
 }
@@ -49,7 +49,7 @@ impl Submission {
 
 pub struct Draft {
     pub sources: Sources,
-    pub(crate) root: Node,
+    pub(crate) root: YamlNode,
     pub(crate) axes: Vec<Axis>,
 }
 
@@ -57,7 +57,7 @@ pub struct Draft {
 pub(crate) struct Axis {
     pub name: String,
     pub name_span: Span,
-    pub values: Node,
+    pub values: YamlNode,
 }
 
 impl Default for Draft {
@@ -66,15 +66,15 @@ impl Default for Draft {
     }
 }
 
-pub(crate) fn empty_map(span: Span) -> Node {
-    Node { span, kind: Kind::Map(Vec::new()) }
+pub(crate) fn empty_map(span: Span) -> YamlNode {
+    YamlNode { span, kind: Kind::Map(Vec::new()) }
 }
 
 impl Draft {
     pub fn load(&mut self, file_name: &str, text: &str) -> Result<()> {
         let whole = self.sources.add(file_name, text);
         self.root = match yaml::parse(text, whole)? {
-            Node { kind: Kind::Empty, .. } => empty_map(whole),
+            YamlNode { kind: Kind::Empty, .. } => empty_map(whole),
             root => root,
         };
         if let Kind::Map(entries) = &mut self.root.kind {
@@ -89,7 +89,7 @@ impl Draft {
         mut resolve: impl AsyncFnMut(&str) -> std::result::Result<u64, E>,
     ) -> std::result::Result<(), E> {
         for field in ["after", "after_any"] {
-            for item in self.root.get_mut(field).map_or(&mut [][..], Node::items_mut) {
+            for item in self.root.get_mut(field).map_or(&mut [][..], YamlNode::items_mut) {
                 let Kind::Text(text) = &mut item.kind else { continue };
                 let mut jobs = Vec::new();
                 for job in text.split(',').map(str::trim) {
@@ -105,7 +105,7 @@ impl Draft {
     /// Names the job, unless it has a name.
     pub fn default_name(&mut self, name: &str) {
         if self.root.get("name").is_none() {
-            let name = Node::text_at(Span::default(), Template::literal(name).to_string());
+            let name = YamlNode::text_at(Span::default(), Template::literal(name).to_string());
             self.root.set("name", Span::default(), name);
         }
     }
@@ -118,13 +118,13 @@ impl Draft {
 
     pub fn set(&mut self, field: &str, value: &str) {
         let span = self.flag(field, value);
-        self.root.set(field, span, Node::text_at(span, value));
+        self.root.set(field, span, YamlNode::text_at(span, value));
     }
 
     pub fn set_list(&mut self, field: &str, flag: &str, values: &[String]) {
         let span = self.flag(flag, &values.join(" "));
-        let items = values.iter().map(|value| Node::text_at(span, value)).collect();
-        self.root.set(field, span, Node { span, kind: Kind::List(items) });
+        let items = values.iter().map(|value| YamlNode::text_at(span, value)).collect();
+        self.root.set(field, span, YamlNode { span, kind: Kind::List(items) });
     }
 
     fn assignment<'a>(&mut self, flag: &str, text: &'a str) -> Result<(&'a str, Span, &'a str, Span)> {
@@ -139,12 +139,13 @@ impl Draft {
     /// Sets one entry of a mapping such as `env`, from a flag's `KEY=VALUE`.
     pub fn set_entry(&mut self, field: &str, flag: &str, assignment: &str) -> Result<()> {
         let (key, key_span, value, value_span) = self.assignment(flag, assignment)?;
-        let value = if field == "metrics" { flag_value(value, value_span)? } else { Node::text_at(value_span, value) };
+        let value =
+            if field == "metrics" { flag_value(value, value_span)? } else { YamlNode::text_at(value_span, value) };
         self.set_within(field, key, key_span, value);
         Ok(())
     }
 
-    pub(crate) fn set_within(&mut self, field: &str, key: &str, key_span: Span, value: Node) {
+    pub(crate) fn set_within(&mut self, field: &str, key: &str, key_span: Span, value: YamlNode) {
         if self.root.get(field).is_none() {
             self.root.set(field, key_span, empty_map(key_span));
         }
@@ -157,7 +158,7 @@ impl Draft {
     pub fn set_axis(&mut self, assignment: &str) -> Result<()> {
         let (name, name_span, text, span) = self.assignment("sweep", assignment)?;
         let mut values = match text {
-            "" => Node { span: name_span, kind: Kind::Empty },
+            "" => YamlNode { span: name_span, kind: Kind::Empty },
             _ if text.starts_with(['{', '[']) => yaml::parse(text, span).map_err(|error| {
                 error.hint(r#"values that start with a bracket go in double quotes: 'v="[8,16]","[32,64]"'"#)
             })?,
@@ -167,7 +168,7 @@ impl Draft {
         if let Kind::List(items) = &mut values.kind
             && items.iter().all(|item| matches!(item.kind, Kind::Text(_)))
         {
-            *items = rows::packed(items.drain(..).map(|item| Node { span, ..item }));
+            *items = rows::packed(items.drain(..).map(|item| YamlNode { span, ..item }));
         }
         self.axes.push(Axis { name: name.to_owned(), name_span, values });
         Ok(())
@@ -192,7 +193,7 @@ impl Draft {
                 )
                 .hint("to run them side by side, keep that file in `$BERTH_OUTPUT_DIR`, or set `max_parallel`"),
             );
-            root.set("max_parallel", span, Node::text_at(span, "1"));
+            root.set("max_parallel", span, YamlNode::text_at(span, "1"));
             plan = Plan::new(Spec::parse(&root)?)?;
         }
         Ok(Submission { root, plan, warnings })
@@ -201,14 +202,14 @@ impl Draft {
 
 impl Axis {
     /// `charge` is given the bytes of each copy of the values, and may refuse it.
-    pub fn lay_over(&self, root: &mut Node, charge: &impl Fn(usize) -> Result<()>) -> Result<()> {
+    pub fn lay_over(&self, root: &mut YamlNode, charge: &impl Fn(usize) -> Result<()>) -> Result<()> {
         let Axis { name, name_span, values } = self;
         let mut sweep = root.get_mut("sweep").map_or_else(|| empty_map(*name_span), std::mem::take);
         let bytes = values.measure().0;
         if !replace_axis(&mut sweep, name, &|| charge(bytes).map(|()| values.clone()))? {
             if let Kind::List(_) = sweep.kind {
                 let cases = Entry { key: "(cases)".to_owned(), key_span: sweep.span, value: sweep };
-                sweep = Node { span: cases.key_span, kind: Kind::Map(vec![cases]) };
+                sweep = YamlNode { span: cases.key_span, kind: Kind::Map(vec![cases]) };
             }
             sweep.set(name, *name_span, values.clone());
         }
@@ -217,7 +218,7 @@ impl Axis {
     }
 }
 
-fn replace_axis(sweep: &mut Node, name: &str, values: &impl Fn() -> Result<Node>) -> Result<bool> {
+fn replace_axis(sweep: &mut YamlNode, name: &str, values: &impl Fn() -> Result<YamlNode>) -> Result<bool> {
     let mut replaced = false;
     match &mut sweep.kind {
         Kind::List(cases) => {

@@ -3,7 +3,7 @@
 use crate::job::command::Command;
 use crate::job::server::OWN_PORT;
 use crate::submit::draft::{Submitter, read_script};
-use crate::syntax::node::{Kind, Node};
+use crate::syntax::node::{Kind, YamlNode};
 use indexmap::IndexSet;
 use regex::Regex;
 use std::collections::BTreeSet;
@@ -21,7 +21,7 @@ fn variables_in(text: &str) -> impl Iterator<Item = String> {
 }
 
 /// Adds to `per` the parameters that the server's scripts read, and a `ready` if they read the job's port.
-pub(crate) fn fold_in(root: &mut Node, params: &IndexSet<String>, submitter: &impl Submitter) {
+pub(crate) fn fold_in(root: &mut YamlNode, params: &IndexSet<String>, submitter: &impl Submitter) {
     let command = root.get("server").and_then(|server| Command::parse("", server.get("run")?).ok());
     let Some(command) = command else { return };
     let mut read = BTreeSet::new();
@@ -37,13 +37,13 @@ pub(crate) fn fold_in(root: &mut Node, params: &IndexSet<String>, submitter: &im
     }
     let Some(server) = root.get_mut("server") else { return };
     if read.contains("BERTH_PORT") && server.get("ready").is_none() {
-        server.set("ready", server.span, Node::text_at(server.span, OWN_PORT));
+        server.set("ready", server.span, YamlNode::text_at(server.span, OWN_PORT));
     }
     let Some(per) = server.get_mut("per") else { return };
     let mut names = per.items().to_vec();
     for name in params.iter().filter(|name| read.contains(*name)) {
         if !names.iter().any(|listed| listed.text("").is_ok_and(|listed| listed == name)) {
-            names.push(Node::text_at(per.span, name));
+            names.push(YamlNode::text_at(per.span, name));
         }
     }
     per.kind = Kind::List(names);

@@ -5,7 +5,7 @@ pub(crate) mod spreadsheet;
 
 use crate::job::plan::{MAX_POINTS, too_many_points};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
-use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::rows::{Cells, Rows};
 use indexmap::IndexMap;
@@ -55,7 +55,7 @@ impl<T> Sequence<T> {
 pub(crate) type Names = IndexMap<Arc<str>, Span>;
 
 impl Sweep {
-    pub fn parse(node: Option<&Node>) -> Result<(Sweep, Names)> {
+    pub fn parse(node: Option<&YamlNode>) -> Result<(Sweep, Names)> {
         let Some(node) = node else { return Ok((Sweep { len: 1, shape: Shape::Product(Vec::new()) }, Names::new())) };
         match &node.kind {
             _ if spreadsheet::source(node).is_some() => Err(read_at_submit(node.span)),
@@ -178,7 +178,7 @@ fn read_at_submit(span: Span) -> Diagnostic {
     Diagnostic::new(span, "`csv`, `glob` and `lines` are read by `ctl submit`").hint("send the values themselves")
 }
 
-pub(crate) fn is_range(node: &Node) -> bool {
+pub(crate) fn is_range(node: &YamlNode) -> bool {
     let Kind::Map(entries) = &node.kind else { return false };
     let numeric = |key| node.get(key).and_then(|value| value.text(key).ok()).and_then(range::decimal).is_some();
     let only_range_keys = entries.iter().all(|entry| RANGE_KEYS.contains(&entry.key.as_str()));
@@ -186,12 +186,12 @@ pub(crate) fn is_range(node: &Node) -> bool {
 }
 
 /// `{glob: …}` or `{lines: …}`.
-pub(crate) fn file_source(node: &Node) -> Option<&Entry> {
+pub(crate) fn file_source(node: &YamlNode) -> Option<&Entry> {
     let Kind::Map(entries) = &node.kind else { return None };
     entries.first().filter(|entry| entries.len() == 1 && matches!(entry.key.as_str(), "glob" | "lines"))
 }
 
-pub(crate) fn is_case(node: &Node) -> bool {
+pub(crate) fn is_case(node: &YamlNode) -> bool {
     match &node.kind {
         Kind::Map(_) => !is_range(node) && file_source(node).is_none(),
         Kind::Rows(rows) => matches!(rows.item.kind, Kind::Map(_)),
@@ -199,7 +199,7 @@ pub(crate) fn is_case(node: &Node) -> bool {
     }
 }
 
-pub(crate) fn holds_cases(node: &Node) -> bool {
+pub(crate) fn holds_cases(node: &YamlNode) -> bool {
     matches!(&node.kind, Kind::List(items) if items.first().is_some_and(is_case))
 }
 
@@ -220,7 +220,7 @@ fn add_name(names: &mut Names, name: Arc<str>, span: Span) -> Result<()> {
     Ok(())
 }
 
-fn product(node: &Node) -> Result<(Sweep, Names)> {
+fn product(node: &YamlNode) -> Result<(Sweep, Names)> {
     let (mut len, mut factors, mut names) = (1, Vec::new(), Names::new());
     for entry in node.entries("a case")? {
         let (factor, factor_names) = match holds_cases(&entry.value) {
@@ -240,7 +240,7 @@ fn product(node: &Node) -> Result<(Sweep, Names)> {
     Ok((Sweep { len, shape: Shape::Product(factors) }, names))
 }
 
-fn cases(node: &Node, items: &[Node]) -> Result<(Sweep, Names)> {
+fn cases(node: &YamlNode, items: &[YamlNode]) -> Result<(Sweep, Names)> {
     let (mut len, mut parts, mut names) = (0, Vec::new(), Names::new());
     for item in items {
         let (case, case_names) = match &item.kind {
@@ -263,7 +263,7 @@ fn rows(Rows { item, cells }: &Rows) -> Result<(Sweep, Names)> {
     Ok((Sweep { len, shape: Shape::Rows(Box::new(case), cells.clone()) }, names))
 }
 
-fn mixed_list(item: &Node) -> Diagnostic {
+fn mixed_list(item: &YamlNode) -> Diagnostic {
     Diagnostic::new(item.span, "a list holds either values or cases, not both")
         .hint("a case is a mapping of parameters, such as `{tp: 2, rate: [1, 2]}`")
 }
@@ -306,12 +306,12 @@ fn axis(entry: &Entry) -> Result<Sweep> {
         within_limit(len, item.span)?;
     }
     if len == 0 {
-        return Err(not_a_value(entry, &Node { span: entry.value.span, kind: Kind::Empty }));
+        return Err(not_a_value(entry, &YamlNode { span: entry.value.span, kind: Kind::Empty }));
     }
     Ok(Sweep { len, shape: Shape::Axis(name.as_str().into(), Sequence(segments)) })
 }
 
-fn not_a_value(axis: &Entry, item: &Node) -> Diagnostic {
+fn not_a_value(axis: &Entry, item: &YamlNode) -> Diagnostic {
     let name = &axis.key;
     let error = |message: String| Diagnostic::new(item.span, message);
     match &item.kind {

@@ -2,7 +2,7 @@
 
 use crate::job::plan::{MAX_POINTS, too_many_points};
 use crate::syntax::diagnostic::{Diagnostic, Result};
-use crate::syntax::node::Node;
+use crate::syntax::node::YamlNode;
 use rust_decimal::prelude::ToPrimitive;
 use rust_decimal::{Decimal, RoundingStrategy};
 
@@ -56,7 +56,7 @@ fn spell(value: Decimal, decimals: u32) -> String {
     value.to_string()
 }
 
-pub(crate) fn parse(node: &Node) -> Result<Range> {
+pub(crate) fn parse(node: &YamlNode) -> Result<Range> {
     node.only_keys("a range", &RANGE_KEYS)?;
     let number = |key: &str| {
         let value = node.require("this range", key)?;
@@ -78,11 +78,11 @@ pub(crate) fn parse(node: &Node) -> Result<Range> {
     }
 }
 
-fn never_ends(node: &Node, from: Decimal, to: Decimal) -> Diagnostic {
+fn never_ends(node: &YamlNode, from: Decimal, to: Decimal) -> Diagnostic {
     Diagnostic::new(node.span, format!("this range never ends: it can't get from {from} to {to}"))
 }
 
-fn arithmetic(node: &Node, from: Decimal, to: Decimal, step: Decimal) -> Result<Range> {
+fn arithmetic(node: &YamlNode, from: Decimal, to: Decimal, step: Decimal) -> Result<Range> {
     if step.is_zero() || (to != from && (to < from) != step.is_sign_negative()) {
         let sign = if to < from { "negative" } else { "positive" };
         return Err(never_ends(node, from, to).hint(format!("give it a {sign} `step`")));
@@ -93,7 +93,7 @@ fn arithmetic(node: &Node, from: Decimal, to: Decimal, step: Decimal) -> Result<
     Ok(Range { count: steps + 1, decimals, rule: Rule::Steps { from, step } })
 }
 
-fn geometric(node: &Node, from: Decimal, to: Decimal, times: Decimal) -> Result<Range> {
+fn geometric(node: &YamlNode, from: Decimal, to: Decimal, times: Decimal) -> Result<Range> {
     let same_side = !from.is_zero() && !to.is_zero() && from.is_sign_negative() == to.is_sign_negative();
     let grows = times > Decimal::ONE;
     if !same_side || times <= Decimal::ZERO || times == Decimal::ONE || (to != from && grows != (to.abs() > from.abs()))

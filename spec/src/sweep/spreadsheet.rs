@@ -3,7 +3,7 @@
 use crate::job::plan::{MAX_POINTS, too_many_points};
 use crate::sweep::{MAX_PARAMS, too_many_params};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
-use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::rows::Packer;
 use crate::syntax::template::is_name;
 
@@ -11,13 +11,13 @@ use crate::syntax::template::is_name;
 const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 
 /// The file's name, if the node is `{csv: FILE}`.
-pub(crate) fn source(node: &Node) -> Option<&Node> {
+pub(crate) fn source(node: &YamlNode) -> Option<&YamlNode> {
     let is_alone = matches!(&node.kind, Kind::Map(entries) if entries.len() == 1);
     node.get("csv").filter(|name| is_alone && matches!(name.kind, Kind::Text(_)))
 }
 
 /// `span` is where the job names the file.
-pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
+pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<YamlNode> {
     let error = |start: usize, message: String| {
         Diagnostic::new(span, format!("line {} of `{path}` {message}", text[..start].matches('\n').count() + 1))
     };
@@ -69,20 +69,23 @@ pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<Node> {
         } else if count == MAX_POINTS {
             return Err(too_many_points(span));
         }
-        let entry =
-            |(key, cell): (&String, &str)| Entry { key: key.clone(), key_span: span, value: Node::text_at(span, cell) };
-        rows.push(Node { span, kind: Kind::Map(header.iter().zip(cells).map(entry).collect()) });
+        let entry = |(key, cell): (&String, &str)| Entry {
+            key: key.clone(),
+            key_span: span,
+            value: YamlNode::text_at(span, cell),
+        };
+        rows.push(YamlNode { span, kind: Kind::Map(header.iter().zip(cells).map(entry).collect()) });
         count += 1;
     }
     if count == 0 {
         return Err(Diagnostic::new(span, format!("`{path}` has no points"))
             .hint("give it a row of parameter names, and then a row for each point"));
     }
-    Ok(Node { span, kind: Kind::List(rows.finish()) })
+    Ok(YamlNode { span, kind: Kind::List(rows.finish()) })
 }
 
 /// The values of `--sweep`. Without quotes they are trimmed, as cells are.
-pub(crate) fn row(text: &str, span: Span) -> Result<Node> {
+pub(crate) fn row(text: &str, span: Span) -> Result<YamlNode> {
     let error = |message: String| {
         Diagnostic::new(span, message)
             .hint(r#"put each value that has a comma in double quotes: 'v="[8,16]","[32,64]"'"#)
@@ -107,7 +110,7 @@ pub(crate) fn row(text: &str, span: Span) -> Result<Node> {
             return Err(error(format!("a comma between brackets would cut off `{value}` as a value")));
         }
     }
-    Ok(Node { span, kind: Kind::List(record.iter().map(|value| Node::text_at(span, value)).collect()) })
+    Ok(YamlNode { span, kind: Kind::List(record.iter().map(|value| YamlNode::text_at(span, value)).collect()) })
 }
 
 fn check_header(names: &[&str]) -> std::result::Result<(), (String, &'static str)> {

@@ -1,7 +1,7 @@
 //! A field whose value may differ from point to point.
 
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
-use crate::syntax::node::Node;
+use crate::syntax::node::YamlNode;
 use crate::syntax::params::Params;
 use crate::syntax::template::Template;
 
@@ -13,13 +13,13 @@ pub(crate) struct Field {
 }
 
 impl Field {
-    pub fn new(name: &str, node: &Node) -> Result<Field> {
+    pub fn new(name: &str, node: &YamlNode) -> Result<Field> {
         let template = Template::parse(node.text(&format!("`{name}`"))?)
             .map_err(|message| Diagnostic::new(node.span, message).focus("${").hint("write `$$` for a dollar sign"))?;
         Ok(Field { name: name.to_owned(), span: node.span, template })
     }
 
-    pub fn optional(parent: &Node, name: &str) -> Result<Option<Field>> {
+    pub fn optional(parent: &YamlNode, name: &str) -> Result<Option<Field>> {
         parent.get(name).map(|node| Field::new(name, node)).transpose()
     }
 

@@ -1,7 +1,7 @@
 //! A job as JSON, in which it travels and is stored. It is streamed both ways, and a sweep's lists are packed.
 
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
-use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::rows::{Cells, Packer};
 use indexmap::IndexMap;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::{fmt, io};
 
 /// Refuses JSON that needs more than `most_nodes` once it is packed.
-pub(crate) fn parse(json: &str, most_nodes: usize) -> Result<Node> {
+pub(crate) fn parse(json: &str, most_nodes: usize) -> Result<YamlNode> {
     let nodes = Cell::new(0);
     let mut parser = serde_json::Deserializer::from_str(json);
     let root = Reader { nodes: &nodes, most_nodes, place: Place::Root }.deserialize(&mut parser);
@@ -38,14 +38,14 @@ struct Reader<'a> {
 type Read<E> = std::result::Result<Kind, E>;
 
 impl<'de> DeserializeSeed<'de> for Reader<'_> {
-    type Value = Node;
+    type Value = YamlNode;
 
-    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> std::result::Result<Node, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> std::result::Result<YamlNode, D::Error> {
         self.nodes.set(self.nodes.get() + 1);
         if self.nodes.get() > self.most_nodes {
             return Err(de::Error::custom("too many nodes"));
         }
-        Ok(Node { span: Span::default(), kind: parser.deserialize_any(self)? })
+        Ok(YamlNode { span: Span::default(), kind: parser.deserialize_any(self)? })
     }
 }
 
@@ -111,7 +111,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
 }
 
 /// A node, with the row from which its cells are filled.
-struct Filled<'a>(&'a Node, Option<(&'a Cells, usize)>);
+struct Filled<'a>(&'a YamlNode, Option<(&'a Cells, usize)>);
 
 impl Serialize for Filled<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> std::result::Result<S::Ok, S::Error> {
@@ -138,14 +138,14 @@ impl Serialize for Filled<'_> {
     }
 }
 
-impl Serialize for Node {
+impl Serialize for YamlNode {
     fn serialize<S: Serializer>(&self, out: S) -> std::result::Result<S::Ok, S::Error> {
         Filled(self, None).serialize(out)
     }
 }
 
 /// The length of the node's JSON, unless that is over `most`. Nothing is kept, and the count stops there.
-pub(crate) fn length(node: &Node, most: usize) -> Option<usize> {
+pub(crate) fn length(node: &YamlNode, most: usize) -> Option<usize> {
     struct Room(usize);
     impl io::Write for Room {
         fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -161,6 +161,6 @@ pub(crate) fn length(node: &Node, most: usize) -> Option<usize> {
     serde_json::to_writer(&mut room, node).ok().map(|()| most - room.0)
 }
 
-pub(crate) fn write(node: &Node) -> String {
+pub(crate) fn write(node: &YamlNode) -> String {
     serde_json::to_string(node).expect("every key is a text")
 }

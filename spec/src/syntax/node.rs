@@ -4,7 +4,7 @@ use crate::syntax::diagnostic::{Diagnostic, Result, Span};
 use crate::syntax::rows::Rows;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Node {
+pub(crate) struct YamlNode {
     pub span: Span,
     pub kind: Kind,
 }
@@ -14,7 +14,7 @@ pub(crate) enum Kind {
     #[default]
     Empty,
     Text(String),
-    List(Vec<Node>),
+    List(Vec<YamlNode>),
     Map(Vec<Entry>),
     /// Several items of a list within `sweep`.
     Rows(Box<Rows>),
@@ -26,12 +26,12 @@ pub(crate) enum Kind {
 pub(crate) struct Entry {
     pub key: String,
     pub key_span: Span,
-    pub value: Node,
+    pub value: YamlNode,
 }
 
-impl Node {
-    pub fn text_at(span: Span, text: impl Into<String>) -> Node {
-        Node { span, kind: Kind::Text(text.into()) }
+impl YamlNode {
+    pub fn text_at(span: Span, text: impl Into<String>) -> YamlNode {
+        YamlNode { span, kind: Kind::Text(text.into()) }
     }
 
     pub fn text(&self, what: &str) -> Result<&str> {
@@ -52,14 +52,14 @@ impl Node {
     }
 
     /// The items of a list; anything else counts as a list of one.
-    pub fn items(&self) -> &[Node] {
+    pub fn items(&self) -> &[YamlNode] {
         match &self.kind {
             Kind::List(items) => items,
             _ => std::slice::from_ref(self),
         }
     }
 
-    pub fn items_mut(&mut self) -> &mut [Node] {
+    pub fn items_mut(&mut self) -> &mut [YamlNode] {
         match self.kind {
             Kind::List(ref mut items) => items,
             _ => std::slice::from_mut(self),
@@ -76,18 +76,18 @@ impl Node {
         Diagnostic::new(self.span, format!("{what} must be {wanted}, but {found}")).hint(format!("give it {wanted}"))
     }
 
-    pub fn get(&self, key: &str) -> Option<&Node> {
+    pub fn get(&self, key: &str) -> Option<&YamlNode> {
         let Kind::Map(entries) = &self.kind else { return None };
         entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
     }
 
-    pub fn get_mut(&mut self, key: &str) -> Option<&mut Node> {
+    pub fn get_mut(&mut self, key: &str) -> Option<&mut YamlNode> {
         let Kind::Map(entries) = &mut self.kind else { return None };
         entries.iter_mut().find(|entry| entry.key == key).map(|entry| &mut entry.value)
     }
 
     /// Replaces or appends an entry. A node that is no mapping stays as it is, for the parser to report.
-    pub fn set(&mut self, key: &str, key_span: Span, value: Node) {
+    pub fn set(&mut self, key: &str, key_span: Span, value: YamlNode) {
         match (self.get_mut(key), value) {
             (Some(old), value) => *old = value,
             (None, value) => {
@@ -112,13 +112,13 @@ impl Node {
         }
     }
 
-    pub fn require(&self, what: &str, key: &str) -> Result<&Node> {
+    pub fn require(&self, what: &str, key: &str) -> Result<&YamlNode> {
         let missing = || Diagnostic::new(self.span, format!("{what} has no `{key}`")).hint(format!("add `{key}:`"));
         self.get(key).ok_or_else(missing)
     }
 
     /// For packed items, what they have in common. Any other node is itself.
-    pub fn common_mut(&mut self) -> &mut Node {
+    pub fn common_mut(&mut self) -> &mut YamlNode {
         match self.kind {
             Kind::Rows(ref mut rows) => &mut rows.item,
             _ => self,
@@ -134,7 +134,7 @@ impl Node {
             Kind::Empty | Kind::Cell(_) => (own, 0),
             Kind::Text(text) => (own + text.len(), 0),
             Kind::Rows(rows) => rows.item.measure(),
-            Kind::List(items) => items.iter().map(Node::measure).fold((own, 1), add),
+            Kind::List(items) => items.iter().map(YamlNode::measure).fold((own, 1), add),
             Kind::Map(entries) => {
                 let keys: usize = entries.iter().map(|entry| entry.key.len()).sum();
                 entries.iter().map(|entry| entry.value.measure()).fold((own + keys, 1), add)

@@ -1,7 +1,7 @@
 //! Long lists in a sweep, packed so that they take little more memory than their text.
 
 use crate::sweep::is_case;
-use crate::syntax::node::{Kind, Node};
+use crate::syntax::node::{Kind, YamlNode};
 use std::sync::Arc;
 
 /// A table of texts in one allocation.
@@ -41,20 +41,20 @@ impl Cells {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rows {
     /// What they have in common, with a [`Kind::Cell`] in the place of each text.
-    pub item: Node,
+    pub item: YamlNode,
     pub cells: Arc<Cells>,
 }
 
 /// Builds a list whose values and cases are packed into [`Rows`].
 #[derive(Default)]
 pub(crate) struct Packer {
-    items: Vec<Node>,
-    open: Option<(Node, Cells)>,
+    items: Vec<YamlNode>,
+    open: Option<(YamlNode, Cells)>,
 }
 
 impl Packer {
     /// Says whether the item has joined the one before it, and so takes no more memory than its texts.
-    pub fn push(&mut self, mut item: Node) -> bool {
+    pub fn push(&mut self, mut item: YamlNode) -> bool {
         let mut row = Vec::new();
         let is_a_case = is_case(&item);
         match &mut item.kind {
@@ -80,17 +80,18 @@ impl Packer {
         let Some((item, mut cells)) = self.open.take() else { return };
         cells.text.shrink_to_fit();
         cells.ends.shrink_to_fit();
-        self.items.push(Node { span: item.span, kind: Kind::Rows(Box::new(Rows { item, cells: Arc::new(cells) })) });
+        self.items
+            .push(YamlNode { span: item.span, kind: Kind::Rows(Box::new(Rows { item, cells: Arc::new(cells) })) });
     }
 
-    pub fn finish(mut self) -> Vec<Node> {
+    pub fn finish(mut self) -> Vec<YamlNode> {
         self.close();
         self.items
     }
 }
 
 /// A text with a NUL stays where it is, for the parser to report.
-fn take_text(node: &mut Node, row: &mut Vec<String>) {
+fn take_text(node: &mut YamlNode, row: &mut Vec<String>) {
     if let Kind::Text(text) = &mut node.kind
         && !text.contains('\0')
     {
@@ -99,7 +100,7 @@ fn take_text(node: &mut Node, row: &mut Vec<String>) {
     }
 }
 
-pub(crate) fn packed(items: impl IntoIterator<Item = Node>) -> Vec<Node> {
+pub(crate) fn packed(items: impl IntoIterator<Item = YamlNode>) -> Vec<YamlNode> {
     let mut packer = Packer::default();
     items.into_iter().for_each(|item| _ = packer.push(item));
     packer.finish()

@@ -1,8 +1,8 @@
-//! Reads YAML into a [`Node`] tree, within the limits on size and depth.
+//! Reads YAML into a [`YamlNode`] tree, within the limits on size and depth.
 
 use crate::job::fields::{TOP_LEVEL, names};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
-use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::node::{Entry, Kind, YamlNode};
 use regex::{Captures, Regex};
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 use std::collections::{HashMap, HashSet};
@@ -14,7 +14,7 @@ const MAX_DEPTH: usize = 32;
 pub(crate) const MAX_EXPANDED_BYTES: usize = 64 << 20;
 
 /// Parses `text`, which lies at `origin`.
-pub(crate) fn parse(text: &str, origin: Span) -> Result<Node> {
+pub(crate) fn parse(text: &str, origin: Span) -> Result<YamlNode> {
     if text.len() > MAX_FILE_BYTES {
         return Err(Diagnostic::new(Span::default(), "the job file is larger than the limit of 1 MiB")
             .hint("move long lists of values to a file, and name it with `{lines: FILE}`"));
@@ -29,7 +29,7 @@ pub(crate) fn parse(text: &str, origin: Span) -> Result<Node> {
 }
 
 /// Reads a file that is indented with tabs throughout. One space for each keeps the spans true.
-fn read_tabs(text: &str, origin: Span) -> Option<Node> {
+fn read_tabs(text: &str, origin: Span) -> Option<YamlNode> {
     let mut spaced = String::new();
     for line in text.split_inclusive('\n') {
         let rest = line.trim_start_matches('\t');
@@ -39,7 +39,7 @@ fn read_tabs(text: &str, origin: Span) -> Option<Node> {
         spaced.extend(std::iter::repeat_n(" ", line.len() - rest.len()).chain([rest]));
     }
     // A tab that indents within a script would reach it changed.
-    fn has_indented_text(node: &Node) -> bool {
+    fn has_indented_text(node: &YamlNode) -> bool {
         match &node.kind {
             Kind::Empty | Kind::Rows(_) | Kind::Cell(_) => false,
             Kind::Text(text) => text.contains("\n "),
@@ -51,7 +51,7 @@ fn read_tabs(text: &str, origin: Span) -> Option<Node> {
 }
 
 /// JSON escapes a character beyond the first 65,536 as a pair, which YAML doesn't know. The spans are lost.
-fn read_json(text: &str) -> Option<Node> {
+fn read_json(text: &str) -> Option<YamlNode> {
     serde_json::from_str::<serde_json::Value>(text).ok()?;
     let pair_or_backslash = Regex::new(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..").ok()?;
     let decode = |found: &Captures| match serde_json::from_str::<String>(&format!("\"{}\"", &found[0])) {
@@ -75,7 +75,7 @@ fn pasted_text(text: &str, error: &Diagnostic) -> Option<Diagnostic> {
     Some(error.clone().hint(format!("line {} has {cause}: {way_out}", text[..at].matches('\n').count() + 1)))
 }
 
-fn read(text: &str, origin: Span) -> Result<Node> {
+fn read(text: &str, origin: Span) -> Result<YamlNode> {
     let body = text.strip_prefix('\u{feff}').unwrap_or(text);
     let mut reader = Reader {
         parser: Parser::new_from_str(body),
@@ -90,7 +90,7 @@ fn read(text: &str, origin: Span) -> Result<Node> {
             (Event::StreamEnd, _) => return Ok(document.unwrap_or_default()),
             (Event::StreamStart | Event::DocumentStart(..) | Event::DocumentEnd, _) => {}
             (event, span) => match reader.node(event, span, 1)? {
-                Node { kind: Kind::Empty, .. } => {}
+                YamlNode { kind: Kind::Empty, .. } => {}
                 node if document.is_none() => document = Some(node),
                 _ => {
                     return Err(Diagnostic::new(span, "the file holds a second YAML document")
@@ -106,7 +106,7 @@ struct Reader<'a> {
     origin: Span,
     /// The parser counts characters; spans count bytes.
     offsets: Vec<usize>,
-    anchors: HashMap<usize, Node>,
+    anchors: HashMap<usize, YamlNode>,
     expanded_bytes: usize,
 }
 
@@ -131,7 +131,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node> {
+    fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<YamlNode> {
         let (node, anchor) = match event {
             Event::Scalar(_, _, _, Some(_)) | Event::SequenceStart(_, Some(_)) | Event::MappingStart(_, Some(_)) => {
                 return Err(Diagnostic::new(
@@ -141,9 +141,9 @@ impl<'a> Reader<'a> {
                 .hint("quote a value that starts with `!`"));
             }
             Event::Scalar(text, ScalarStyle::Plain, anchor, _) if text.is_empty() || text == "~" && is_empty(span) => {
-                (Node { span, kind: Kind::Empty }, anchor)
+                (YamlNode { span, kind: Kind::Empty }, anchor)
             }
-            Event::Scalar(text, _, anchor, _) => (Node::text_at(span, text), anchor),
+            Event::Scalar(text, _, anchor, _) => (YamlNode::text_at(span, text), anchor),
             Event::SequenceStart(..) | Event::MappingStart(..) if depth > MAX_DEPTH => return Err(too_deep(span)),
             Event::SequenceStart(anchor, _) => (self.list(span, depth)?, anchor),
             Event::MappingStart(anchor, _) => (self.map(span, depth)?, anchor),
@@ -157,7 +157,7 @@ impl<'a> Reader<'a> {
         Ok(node)
     }
 
-    fn alias(&mut self, anchor: usize, span: Span, depth: usize) -> Result<Node> {
+    fn alias(&mut self, anchor: usize, span: Span, depth: usize) -> Result<YamlNode> {
         let circular = || Diagnostic::new(span, "this alias stands inside its own anchor").hint("write the value out");
         let node = self.anchors.get(&anchor).ok_or_else(circular)?.clone();
         let (bytes, height) = node.measure();
@@ -174,23 +174,23 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn list(&mut self, start: Span, depth: usize) -> Result<Node> {
+    fn list(&mut self, start: Span, depth: usize) -> Result<YamlNode> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
-                (Event::SequenceEnd, end) => return Ok(Node { span: start.to(end), kind: Kind::List(items) }),
+                (Event::SequenceEnd, end) => return Ok(YamlNode { span: start.to(end), kind: Kind::List(items) }),
                 (event, span) => items.push(self.node(event, span, depth + 1)?),
             }
         }
     }
 
-    fn map(&mut self, start: Span, depth: usize) -> Result<Node> {
+    fn map(&mut self, start: Span, depth: usize) -> Result<YamlNode> {
         let (mut entries, mut seen, mut merge) = (Vec::new(), HashSet::new(), None);
         loop {
             let (key, key_span) = match self.next()? {
                 (Event::MappingEnd, end) => {
                     merge.map_or(Ok(()), |(position, sources)| merge_into(&mut entries, position, &sources, seen))?;
-                    return Ok(Node { span: start.to(end), kind: Kind::Map(entries) });
+                    return Ok(YamlNode { span: start.to(end), kind: Kind::Map(entries) });
                 }
                 (event, span) => (self.node(event, span, depth + 1)?.text("a key")?.to_owned(), span),
             };
@@ -218,7 +218,7 @@ impl<'a> Reader<'a> {
 }
 
 /// `<<`. A mapping's own keys win, and then the earlier of the merged ones. They take its place, since order matters in a sweep.
-fn merge_into(entries: &mut Vec<Entry>, position: usize, sources: &Node, mut seen: HashSet<String>) -> Result<()> {
+fn merge_into(entries: &mut Vec<Entry>, position: usize, sources: &YamlNode, mut seen: HashSet<String>) -> Result<()> {
     let mut merged = Vec::new();
     for source in sources.items() {
         let found = source.entries("what `<<` merges").map_err(|error| error.hint("write `<<: *ANCHOR`"))?;

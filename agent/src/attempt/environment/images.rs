@@ -1,6 +1,6 @@
 //! Launches for the tasks that run in an image: in a Docker container, or in a Pod.
 
-use super::{Runnable, Setting, Variables};
+use super::{Runnable, TaskEnv, Variables};
 use crate::attempt::failure::Failure;
 use crate::gpu::Vendor;
 use crate::host::account::Account;
@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 /// The beginnings of the variables that name places on the submitter's machine.
 const OF_ANOTHER_MACHINE: [&str; 5] = ["LD_", "PATH", "SHELL", "TMPDIR", "XDG_"];
 
-impl Setting {
+impl TaskEnv {
     fn declared_mounts(&self) -> Vec<Mount> {
         let declared = |mount: &v1::Mount| Mount {
             host: self.directory.join(&mount.host),
@@ -128,7 +128,7 @@ impl Setting {
         let (waiting, mut of_pod) = match &runnable.beside {
             Some(task) => pods.join(task, self.account.as_ref()).await?,
             None => {
-                let say = |delay: String| self.node.books.note(self.start.attempt, |progress| progress.delay = delay);
+                let say = |delay: String| self.node.state.note(self.start.attempt, |progress| progress.delay = delay);
                 pods.start(&request, &say).await.inspect(|_| say(String::new()))?
             }
         };

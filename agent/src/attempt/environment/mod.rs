@@ -3,7 +3,7 @@
 mod images;
 
 use super::failure::Failure;
-use super::resources::Holding;
+use super::resources::NodeResources;
 use crate::Node;
 use crate::gpu::{Gpu, Vendor};
 use crate::host::account::Account;
@@ -31,7 +31,7 @@ const SHELL_IN_AN_IMAGE: &str =
 
 type Variables = BTreeMap<OsString, OsString>;
 
-pub struct Setting {
+pub struct TaskEnv {
     node: Arc<Node>,
     pub start: v1::Start,
     work: v1::Work,
@@ -82,31 +82,31 @@ fn expand(variables: &Variables, template: &str, quote: fn(&str) -> String) -> R
     Template::parse(template)?.expand(&value)
 }
 
-impl Setting {
+impl TaskEnv {
     pub fn new(
         node: &Arc<Node>,
         start: &v1::Start,
-        holding: &Holding,
+        resources: &NodeResources,
         marker: &str,
         account: Option<Account>,
-    ) -> Result<Setting, Failure> {
+    ) -> Result<TaskEnv, Failure> {
         let (work, inherited) = (start.work.clone().unwrap_or_default(), start.environment.clone().unwrap_or_default());
-        let (limits, scratch) = (start.limits.unwrap_or_default(), holding.record.scratch.clone());
+        let (limits, scratch) = (start.limits.unwrap_or_default(), resources.record.scratch.clone());
         let directory = if start.snapshot.is_empty() {
             Path::new("/").join(os(&inherited.directory))
         } else {
             crate::host::workdir::within(&scratch)
         };
-        let mut setting = Setting {
+        let mut env = TaskEnv {
             node: node.clone(),
             start: v1::Start { environment: None, ..start.clone() },
             account,
             variables: Variables::new(),
-            gpus: holding.gpus(node),
-            gpu_uuids: holding.record.gpu_uuids.clone(),
-            ports: holding.record.ports.clone(),
+            gpus: resources.gpus(node),
+            gpu_uuids: resources.record.gpu_uuids.clone(),
+            ports: resources.record.ports.clone(),
             marker: marker.to_owned(),
-            locks: holding.lock_offsets(node),
+            locks: resources.lock_offsets(node),
             cgroups: node.enforcer.cgroups(marker, &limits),
             workdir: directory.join(&work.workdir).components().collect(),
             output_dir: node.directory.output(start.job, start.point, start.attempt),
@@ -118,7 +118,7 @@ impl Setting {
         };
         let mut basic: Variables =
             BASIC_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
-        if let Some(Account { name, home, shell, .. }) = &setting.account {
+        if let Some(Account { name, home, shell, .. }) = &env.account {
             let own = [
                 ("PATH", DEFAULT_PATH.as_ref()),
                 ("HOME", home.as_os_str()),
@@ -128,9 +128,9 @@ impl Setting {
             ];
             basic.extend(own.map(|(name, value): (_, &OsStr)| (name.into(), value.into())));
         }
-        let base = if setting.work.inherit_env { setting.inherited_variables().collect() } else { basic };
-        setting.variables = setting.complete(base, false)?;
-        Ok(setting)
+        let base = if env.work.inherit_env { env.inherited_variables().collect() } else { basic };
+        env.variables = env.complete(base, false)?;
+        Ok(env)
     }
 
     fn inherited_variables(&self) -> impl Iterator<Item = (OsString, OsString)> {

@@ -1,9 +1,9 @@
 //! Finds the causes that an exit status doesn't show: the memory limit, Kubernetes, and a missing interpreter.
 
 use super::Attempt;
-use crate::attempt::environment::Setting;
+use crate::attempt::environment::TaskEnv;
 use crate::attempt::failure::Failure;
-use crate::attempt::file_op::Errand;
+use crate::attempt::file_op::FileOp;
 use crate::attempt::interpreter;
 use crate::host::limits;
 use crate::runtime::docker;
@@ -32,7 +32,7 @@ impl Attempt<'_> {
         }
     }
 
-    pub(super) async fn blame_interpreter(&self, failure: Failure, setting: &Setting) -> Failure {
+    pub(super) async fn blame_interpreter(&self, failure: Failure, env: &TaskEnv) -> Failure {
         if failure.exit_code != Some(127) {
             return failure;
         }
@@ -45,10 +45,10 @@ impl Attempt<'_> {
             _ => interpreter::program_in(&last_line),
         };
         let Some(program) = program else { return failure };
-        let path = if program.contains('/') { String::new() } else { setting.expand("$PATH").unwrap_or_default() };
+        let path = if program.contains('/') { String::new() } else { env.expand("$PATH").unwrap_or_default() };
         let candidates: Vec<PathBuf> =
-            path.split(':').map(|directory| setting.workdir.join(directory).join(program)).collect();
-        let found = Errand::FindInterpreter.ask_about::<Option<String>>(&candidates, setting.account.clone()).await;
+            path.split(':').map(|directory| env.workdir.join(directory).join(program)).collect();
+        let found = FileOp::FindInterpreter.ask_about::<Option<String>>(&candidates, env.account.clone()).await;
         let reason = match found.ok().flatten() {
             Some(named) if named.ends_with('\r') => {
                 format!("can't run `{program}`: it has Windows line endings; save it with LF")
@@ -58,12 +58,12 @@ impl Attempt<'_> {
             }
             None => return failure,
         };
-        Failure { reason: setting.mask(reason), ..failure }
+        Failure { reason: env.mask(reason), ..failure }
     }
 
     /// The kernel's SIGKILL looks like any other, and the process that gets it may not be the one that fails.
     pub(super) fn blame_memory(&mut self, outcome: Outcome, reason: String) -> String {
-        let cgroups = self.allocation.holding.as_ref().map_or(&[][..], |holding| &holding.record.cgroups);
+        let cgroups = self.allocation.resources.as_ref().map_or(&[][..], |resources| &resources.record.cgroups);
         let in_container = |task: &PathBuf| docker::ending(task).is_some_and(|ending| ending.ran_out_of_memory);
         let in_pod = |task: &PathBuf| Task::recorded_exit(task).is_some_and(|exit| exit.ran_out_of_memory);
         let ran_out = match self.node.pods {

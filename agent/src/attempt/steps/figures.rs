@@ -2,8 +2,8 @@
 
 use super::Attempt;
 use super::window::Window;
-use crate::attempt::environment::Setting;
-use crate::attempt::file_op::Errand;
+use crate::attempt::environment::TaskEnv;
+use crate::attempt::file_op::FileOp;
 use crate::attempt::metric_files::{self, Findings, Search, SharedFile, Wanted};
 use crate::supervisor::{Exit, LogReader, Task};
 use berth_metric_files::{Finding, Source, without_value};
@@ -30,24 +30,24 @@ impl Attempt<'_> {
             let so_far = scanner
                 .values()
                 .map(|(name, found)| v1::Metric { name: name.to_owned(), value: found.ok().map(|found| found.value) });
-            self.node.books.note(self.start.attempt, |progress| progress.metrics = so_far.collect());
+            self.node.state.note(self.start.attempt, |progress| progress.metrics = so_far.collect());
         }
         scanner.finish();
         scanner
     }
 
     /// Also gives the metrics whose patterns can't be expanded.
-    pub(super) fn file_search(&self, setting: &Setting) -> (Search, Vec<Finding>) {
+    pub(super) fn file_search(&self, env: &TaskEnv) -> (Search, Vec<Finding>) {
         let mut wanted = Vec::new();
         let mut failed = Vec::new();
         for v1::MetricSource { name, kind } in &self.start.metrics {
             let Some(metric_source::Kind::File(file)) = kind else { continue };
-            match (setting.expand_with(&file.glob, glob::Pattern::escape), setting.expand(&file.key)) {
+            match (env.expand_with(&file.glob, glob::Pattern::escape), env.expand(&file.key)) {
                 (Ok(glob), Ok(key)) if glob.len().max(key.len()) > MAX_PATH_BYTES => {
                     failed.push(without_value(name, "its `file` or `key` expands past the limit of 4 KiB"))
                 }
                 (Ok(glob), Ok(key)) => wanted.push(Wanted {
-                    outside: setting.pattern_on_the_node(&glob),
+                    outside: env.pattern_on_the_node(&glob),
                     source: Source { name: name.clone(), glob, key },
                     own: file.own.iter().map(|own| (own.glob.clone(), own.of_any_point.clone())).collect(),
                 }),
@@ -56,14 +56,14 @@ impl Attempt<'_> {
         }
         let reserved = BUILT_IN_METRICS.into_iter().chain(self.work.measure.as_ref().map(|_| MEASURED_S));
         let reserved = reserved.map(str::to_owned).collect();
-        (Search { output_dir: setting.output_dir.clone(), scratch: setting.scratch.clone(), wanted, reserved }, failed)
+        (Search { output_dir: env.output_dir.clone(), scratch: env.scratch.clone(), wanted, reserved }, failed)
     }
 
-    async fn read_files(&self, setting: &Setting) -> Findings {
-        let (search, failed) = self.file_search(setting);
+    async fn read_files(&self, env: &TaskEnv) -> Findings {
+        let (search, failed) = self.file_search(env);
         let mut findings = Findings::default();
-        if !search.wanted.is_empty() || setting.output_dir.join(metric_files::AUTOMATIC).symlink_metadata().is_ok() {
-            match Errand::ReadMetrics.ask_about(&(search, &self.outset.files), setting.account.clone()).await {
+        if !search.wanted.is_empty() || env.output_dir.join(metric_files::AUTOMATIC).symlink_metadata().is_ok() {
+            match FileOp::ReadMetrics.ask_about(&(search, &self.baseline.files), env.account.clone()).await {
                 Ok(found) => findings = found,
                 Err(error) => findings.warnings.push(format!("can't read its metric files: {error}")),
             }
@@ -72,10 +72,10 @@ impl Attempt<'_> {
         findings
     }
 
-    pub(super) async fn note_metrics(&mut self, scanner: &MetricScanner, setting: &Setting) {
-        let Findings { mut declared, automatic, warnings, shared } = self.read_files(setting).await;
+    pub(super) async fn note_metrics(&mut self, scanner: &MetricScanner, env: &TaskEnv) {
+        let Findings { mut declared, automatic, warnings, shared } = self.read_files(env).await;
         let report = &mut self.report;
-        report.warnings.extend(warnings.into_iter().map(|warning| setting.mask(warning)));
+        report.warnings.extend(warnings.into_iter().map(|warning| env.mask(warning)));
         declared.extend(scanner.values().map(|(name, value)| (name.to_owned(), value)));
         declared.sort_by_cached_key(|(name, _)| self.start.metrics.iter().position(|source| source.name == *name));
         for (name, found) in declared {
@@ -83,20 +83,20 @@ impl Attempt<'_> {
             match found {
                 Ok(quantity) if quantity.unit.is_empty() => {}
                 Ok(quantity) => _ = report.units.insert(name.clone(), quantity.unit),
-                Err(warning) => report.warnings.push(setting.mask(warning)),
+                Err(warning) => report.warnings.push(env.mask(warning)),
             }
             report.metrics.push(v1::Metric { name, value });
         }
         // What the job file declares wins over a number of the same name in `metrics.json`.
         for (name, value) in automatic {
             if self.start.metrics.iter().all(|source| source.name != name) {
-                report.metrics.push(v1::Metric { name: setting.mask(name), value });
+                report.metrics.push(v1::Metric { name: env.mask(name), value });
             }
         }
         // An agent that isn't root runs all users' jobs under one account.
-        let has_own_account = setting.account.is_some() || rustix::process::geteuid().is_root();
+        let has_own_account = env.account.is_some() || rustix::process::geteuid().is_root();
         for SharedFile { path, metrics, is_named, is_private } in shared {
-            let shown_name = setting.mask(path.rsplit('/').next().unwrap_or_default().to_owned());
+            let shown_name = env.mask(path.rsplit('/').next().unwrap_or_default().to_owned());
             let is_private = is_private && has_own_account;
             report.shared_files.push(v1::SharedFile { path, metrics, is_named, shown_name, is_private });
         }
@@ -106,7 +106,7 @@ impl Attempt<'_> {
         let conditions = window.conditions();
         let report = &mut self.report;
         report.warnings.extend(exit.warnings.iter().cloned().chain(conditions.warnings));
-        report.warnings.append(&mut self.outset.warnings);
+        report.warnings.append(&mut self.baseline.warnings);
         let has_sensors = !self.node.gpus.is_simulated() && !self.start.gpu_ids.is_empty();
         let measured = match window.conclude(run, exit, self.node.config.log_cap_bytes) {
             Ok(measured) => Some(measured),
@@ -143,8 +143,8 @@ impl Attempt<'_> {
             power_limit_w: conditions.power_limit_w,
             peak_temperature_c: measured.peak_temperature_c.map(f64::from),
             mean_clock_mhz: rounded(measured.mean_clock_mhz, 10.0),
-            git_commit: self.outset.git_commit.clone().unwrap_or_default(),
+            git_commit: self.baseline.git_commit.clone().unwrap_or_default(),
         });
-        self.allocation.holding.iter_mut().for_each(|holding| holding.pids.extend(&conditions.own_pids));
+        self.allocation.resources.iter_mut().for_each(|resources| resources.pids.extend(&conditions.own_pids));
     }
 }

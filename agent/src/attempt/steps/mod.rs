@@ -1,16 +1,16 @@
 //! One attempt: take the GPUs, apply the settings, get a server ready, run, measure, and put the settings back.
 
+mod baseline;
 mod blame;
 mod figures;
-mod outset;
 mod preparation;
 mod server;
 mod window;
 
 use super::allocation::{Allocation, cancelled};
-use super::environment::{Runnable, Setting};
+use super::environment::{Runnable, TaskEnv};
 use super::failure::{Failure, judge};
-use super::resources::Holding;
+use super::resources::NodeResources;
 use super::sessions;
 use super::shell::{self, User, Users};
 use crate::Node;
@@ -18,16 +18,16 @@ use crate::control::ledger::Stop;
 use crate::gpu::{Gpu, Meter};
 use crate::supervisor::fence::{Fence, Phase};
 use crate::supervisor::{End, Exit, Launch, Task, time_since_boot};
+use baseline::Baseline;
 use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
 use berth_spec::WARMUP_POINT;
-use outset::Outset;
 use std::sync::Arc;
 use std::time::Duration;
 use tracing::{Instrument, info_span};
 use window::Window;
 
 /// A client often notices that its server has died before the server's supervisor does.
-const SERVER_DEATH_PATIENCE: Duration = Duration::from_millis(200);
+const SERVER_DEATH_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub struct Attempt<'a> {
     allocation: &'a mut Allocation,
@@ -38,7 +38,7 @@ pub struct Attempt<'a> {
     report: v1::AttemptEnded,
     /// Those in the allocation's cgroup before this attempt.
     earlier_oom_kills: u64,
-    outset: Outset,
+    baseline: Baseline,
 }
 
 type Step<T = ()> = Result<T, Failure>;
@@ -48,7 +48,7 @@ impl<'a> Attempt<'a> {
         let report = v1::AttemptEnded { attempt: start.attempt, allocation: start.allocation, ..Default::default() };
         let (work, limits) = (start.work.clone().unwrap_or_default(), start.limits.unwrap_or_default());
         let node = allocation.node.clone();
-        Attempt { node, allocation, start, work, limits, report, earlier_oom_kills: 0, outset: Outset::default() }
+        Attempt { node, allocation, start, work, limits, report, earlier_oom_kills: 0, baseline: Baseline::default() }
     }
 
     pub async fn run(mut self) -> v1::AttemptEnded {
@@ -60,7 +60,7 @@ impl<'a> Attempt<'a> {
             Outcome::Succeeded | Outcome::Declined => tracing::debug!("ended: {outcome:?}"),
             _ => tracing::info!("ended: {outcome:?}"),
         }
-        sessions::close_venue(&self.node, self.start.attempt).await;
+        sessions::close_sessions(&self.node, self.start.attempt).await;
         let reason = self.blame_memory(outcome, reason);
         let mut keeps_server = self.report.keeps_server && *self.allocation.stop.borrow() == Stop::No;
         if keeps_server {
@@ -106,73 +106,73 @@ impl<'a> Attempt<'a> {
     }
 
     /// With `requeue_after`, it waits for a lease that leaves a task time to run.
-    async fn await_lease(&self, setting: &Setting) -> Step<Option<Fence>> {
+    async fn await_lease(&self, env: &TaskEnv) -> Step<Option<Fence>> {
         let mut lease = self.allocation.lease.clone();
         let leaves_time =
-            |until: &Duration| setting.fence(*until).is_none_or(|fence| fence.phase(time_since_boot()) == Phase::Run);
+            |until: &Duration| env.fence(*until).is_none_or(|fence| fence.phase(time_since_boot()) == Phase::Run);
         let renewed = async { lease.wait_for(leaves_time).await.map(|until| *until).map_err(|_| Failure::fenced()) };
-        Ok(setting.fence(self.unless_cancelled(renewed).await?))
+        Ok(env.fence(self.unless_cancelled(renewed).await?))
     }
 
-    async fn launch(&self, launch: Launch, setting: &Setting) -> Step {
-        let launch = Launch { fence: self.await_lease(setting).await?, ..launch };
+    async fn launch(&self, launch: Launch, env: &TaskEnv) -> Step {
+        let launch = Launch { fence: self.await_lease(env).await?, ..launch };
         self.node.supervisors.launch(&launch).await.map_err(|error| Failure::io("start it", error))
     }
 
     async fn steps(&mut self) -> Step {
         let (node, is_first) = (self.node.clone(), self.start.attempt == self.start.allocation);
-        self.recall_outset();
+        self.load_baseline();
         self.allocation.attach_server();
         let inherited_run = self.allocation.attach_run(self.start.attempt);
-        let holding = match self.allocation.holding.take() {
-            Some(holding) => holding,
+        let resources = match self.allocation.resources.take() {
+            Some(resources) => resources,
             None if !is_first => return Err(Failure::declined()),
             None => {
-                Holding::acquire(
+                NodeResources::acquire(
                     &node,
                     &self.start,
-                    &self.unless_cancelled(Holding::await_free(&node, &self.start.gpu_ids)).await?,
+                    &self.unless_cancelled(NodeResources::await_free(&node, &self.start.gpu_ids)).await?,
                 )
                 .await?
             }
         };
-        let holding = self.allocation.holding.insert(holding);
-        holding.recover_gpus(&node, &self.start);
+        let resources = self.allocation.resources.insert(resources);
+        resources.recover_gpus(&node, &self.start);
         let account = match preparation::account(&self.start).await {
             // What runs already must be seen to its end, with no more rights than it has.
-            Err(_) if inherited_run.is_some() && holding.record.account.is_some() => holding.record.account.clone(),
+            Err(_) if inherited_run.is_some() && resources.record.account.is_some() => resources.record.account.clone(),
             account => account?,
         };
-        holding.record.account = account.clone();
-        let setting = Arc::new(Setting::new(&node, &self.start, holding, &self.allocation.owner.marker, account)?);
-        self.report.output_dir = setting.output_dir.to_string_lossy().into_owned();
-        if !self.start.snapshot.is_empty() && holding.record.scratch.is_absolute() {
-            holding.record.output_dir = Some(setting.output_dir.clone());
+        resources.record.account = account.clone();
+        let env = Arc::new(TaskEnv::new(&node, &self.start, resources, &self.allocation.owner.marker, account)?);
+        self.report.output_dir = env.output_dir.to_string_lossy().into_owned();
+        if !self.start.snapshot.is_empty() && resources.record.scratch.is_absolute() {
+            resources.record.output_dir = Some(env.output_dir.clone());
         }
         if let Some(run) = inherited_run {
-            let gpus = holding.gpus(&node);
-            let users = sessions::open_venue(&node, setting.clone(), self.allocation.lease.clone());
+            let gpus = resources.gpus(&node);
+            let users = sessions::open_sessions(&node, env.clone(), self.allocation.lease.clone());
             if self.start.interactive {
                 tokio::spawn(shell::adopt(run.clone(), users, self.allocation.stop.clone()));
             }
             let window = self.window(&gpus).inherited();
-            return self.finish_run(run, window, &setting).instrument(info_span!("run")).await;
+            return self.finish_run(run, window, &env).instrument(info_span!("run")).await;
         }
-        if holding.record.boot_id != node.directory.boot_id {
+        if resources.record.boot_id != node.directory.boot_id {
             return Err(Failure::rebooted());
         }
-        let gpus = holding.gpus(&node);
+        let gpus = resources.gpus(&node);
         let is_new = self.allocation.server.is_none();
         if is_new && (gpus.len() != self.start.gpu_ids.len() || node.directory.obstacle().is_some()) {
             return Err(Failure::declined());
         }
-        holding.note_attempt(&node, &self.start, setting.cgroups())?;
+        resources.note_attempt(&node, &self.start, env.cgroups())?;
         // A server that an earlier agent started for this attempt has been admitted already.
         if let Some(pods) = node.pods.as_ref().filter(|_| is_new || !is_first) {
             self.unless_cancelled(pods.admit(!gpus.is_empty())).await?;
         }
-        self.prepare(&setting, is_new).await?;
-        let mut users = sessions::open_venue(&node, setting.clone(), self.allocation.lease.clone());
+        self.prepare(&env, is_new).await?;
+        let mut users = sessions::open_sessions(&node, env.clone(), self.allocation.lease.clone());
 
         let settings = node.directory.settings(self.allocation.id);
         // An earlier agent may have got part of the way.
@@ -185,14 +185,14 @@ impl<'a> Attempt<'a> {
         if let Some(server) = self.work.server.clone() {
             let task = if is_first {
                 // What a point's own server writes is that point's too.
-                self.list_metric_files(&setting).await;
-                self.start_server(&server, &setting).instrument(info_span!("server start")).await?
+                self.list_metric_files(&env).await;
+                self.start_server(&server, &env).instrument(info_span!("server start")).await?
             } else {
-                self.reuse_server(&server, &setting).instrument(info_span!("server reset")).await?
+                self.reuse_server(&server, &env).instrument(info_span!("server reset")).await?
             };
             let host = crate::host_name();
-            let address = setting.port().map_or(host.clone(), |port| format!("{host}:{port}"));
-            node.books.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
+            let address = env.port().map_or(host.clone(), |port| format!("{host}:{port}"));
+            node.state.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
             if self.work.run.is_none() {
                 let exit = self.see_through(&task).await;
                 return judge(&task, &exit, self.timeout()).map_err(|failure| match failure.outcome {
@@ -210,31 +210,30 @@ impl<'a> Attempt<'a> {
             }
             false => None,
         };
-        self.list_metric_files(&setting).await;
-        self.note_commit(&setting).await;
-        let result = self.run_command(&setting, &gpus, user).instrument(info_span!("run")).await;
+        self.list_metric_files(&env).await;
+        self.note_commit(&env).await;
+        let result = self.run_command(&env, &gpus, user).instrument(info_span!("run")).await;
         match result {
-            Err(failure) => Err(self.blame_interpreter(failure, &setting).await),
+            Err(failure) => Err(self.blame_interpreter(failure, &env).await),
             ok => ok,
         }
     }
 
-    async fn run_command(&mut self, setting: &Setting, gpus: &[Arc<Gpu>], user: Option<(User, Users)>) -> Step {
+    async fn run_command(&mut self, env: &TaskEnv, gpus: &[Arc<Gpu>], user: Option<(User, Users)>) -> Step {
         let (node, settings) = (self.node.clone(), self.node.directory.settings(self.allocation.id));
         let (command, term) =
             (self.work.run.clone().unwrap_or_default(), user.as_ref().map_or("", |((opening, _), _)| &opening.term));
         let runnable = Runnable { term, has_user: user.is_some(), ..Runnable::new(&command, &self.work.image) };
-        let mut launch = self
-            .unless_cancelled(setting.launch(runnable, node.directory.task(LogId::run(self.start.attempt))))
-            .await?;
+        let mut launch =
+            self.unless_cancelled(env.launch(runnable, node.directory.task(LogId::run(self.start.attempt)))).await?;
         let console =
-            user.as_ref().map(|((opening, _), _)| sessions::add_console(&mut launch, opening, setting)).transpose()?;
-        self.await_lease(setting).await?;
+            user.as_ref().map(|((opening, _), _)| sessions::add_console(&mut launch, opening, env)).transpose()?;
+        self.await_lease(env).await?;
         let mut window = self.window(gpus);
         if !launch.has_container {
             window.begin_with_the_run().await;
         }
-        self.launch(Launch { timeout: self.timeout(), settings: Some(settings), ..launch }, setting).await?;
+        self.launch(Launch { timeout: self.timeout(), settings: Some(settings), ..launch }, env).await?;
         let run = self
             .allocation
             .attach_run(self.start.attempt)
@@ -242,7 +241,7 @@ impl<'a> Attempt<'a> {
         if let Some(((first, users), console)) = user.zip(console) {
             tokio::spawn(shell::serve(run.clone(), console, Some(first), users, self.allocation.stop.clone()));
         }
-        self.finish_run(run, window, setting).await
+        self.finish_run(run, window, env).await
     }
 
     fn window(&self, gpus: &[Arc<Gpu>]) -> Window {
@@ -250,7 +249,7 @@ impl<'a> Attempt<'a> {
         Window::new(meter, self.work.measure.clone(), self.node.directory.task(LogId::run(self.start.attempt)))
     }
 
-    async fn finish_run(&mut self, run: Task, mut window: Window, setting: &Setting) -> Step {
+    async fn finish_run(&mut self, run: Task, mut window: Window, env: &TaskEnv) -> Step {
         let had_ended = run.has_exited() && window.is_inherited();
         let server = self.allocation.server.clone();
         let server_exited = async || match &server {
@@ -270,7 +269,7 @@ impl<'a> Attempt<'a> {
         let outcome = result.as_ref().map_or_else(|failure| failure.outcome, |()| Outcome::Succeeded);
         if let Some(server) = &server {
             if outcome == Outcome::Failed {
-                let _ = tokio::time::timeout(SERVER_DEATH_PATIENCE, server_exited()).await;
+                let _ = tokio::time::timeout(SERVER_DEATH_TIMEOUT, server_exited()).await;
             }
             // A server that died after a good run, while the agent was away, spoiled nothing.
             let was_in_time = had_ended && outcome == Outcome::Succeeded;
@@ -291,7 +290,7 @@ impl<'a> Attempt<'a> {
         self.report.log_bytes = run.log_bytes();
         self.report.age_ms = time_since_boot().saturating_sub(exit.ended_at).as_millis() as u64;
         if !matches!(exit.end, End::NotStarted { .. }) {
-            self.note_metrics(&scanner, setting).await;
+            self.note_metrics(&scanner, env).await;
             self.note_measurements(&window, &run, &exit);
         }
         result

@@ -1,7 +1,7 @@
 //! Gets an attempt's server ready: a new one, or the one that the last point used.
 
 use super::{Attempt, Step};
-use crate::attempt::environment::{Runnable, Setting};
+use crate::attempt::environment::{Runnable, TaskEnv};
 use crate::attempt::failure::{Failure, judge};
 use crate::attempt::readiness::{Probe, Readiness};
 use crate::supervisor::{Launch, StopCause, Task};
@@ -16,21 +16,20 @@ const VACATING: Duration = Duration::from_secs(10);
 const PORT_POLL: Duration = Duration::from_millis(100);
 
 impl Attempt<'_> {
-    pub(super) async fn start_server(&mut self, server: &v1::Server, setting: &Setting) -> Step<Task> {
-        let probe = Probe::new(server, setting)?;
+    pub(super) async fn start_server(&mut self, server: &v1::Server, env: &TaskEnv) -> Step<Task> {
+        let probe = Probe::new(server, env)?;
         if self.allocation.server.is_none() {
-            if let Some(port) = probe.local_port().filter(|port| !setting.has_port(*port)) {
+            if let Some(port) = probe.local_port().filter(|port| !env.has_port(*port)) {
                 self.await_fixed_port(port).await?;
                 self.unless_cancelled(await_vacant(&probe, port)).await?;
             }
             let (command, directory) =
                 (server.run.clone().unwrap_or_default(), self.node.directory.task(LogId::server(self.allocation.id)));
-            let launch =
-                self.unless_cancelled(setting.launch(Runnable::new(&command, &server.image), directory)).await?;
+            let launch = self.unless_cancelled(env.launch(Runnable::new(&command, &server.image), directory)).await?;
             let timeout = self.timeout().filter(|_| self.work.run.is_none());
             self.launch(
                 Launch { timeout, settings: Some(self.node.directory.settings(self.allocation.id)), ..launch },
-                setting,
+                env,
             )
             .await?;
             self.allocation.attach_server();
@@ -60,21 +59,21 @@ impl Attempt<'_> {
     async fn await_fixed_port(&mut self, port: u16) -> Step {
         let deadline = Instant::now() + Duration::from_millis(self.limits.ready_timeout_ms);
         let taken = format!("another job's server has port {port}; with `$BERTH_PORT` they would run side by side");
-        while let Some(holding) = &mut self.allocation.holding
-            && !holding.claim_fixed_port(&self.node, self.allocation.id, port)
+        while let Some(resources) = &mut self.allocation.resources
+            && !resources.claim_fixed_port(&self.node, self.allocation.id, port)
         {
             if Instant::now() > deadline {
                 return Err(Failure::new(Outcome::Failed, taken));
             }
-            self.node.books.note(self.start.attempt, |progress| progress.delay = taken.clone());
+            self.node.state.note(self.start.attempt, |progress| progress.delay = taken.clone());
             self.unless_cancelled(tokio::time::sleep(PORT_POLL).map(Ok)).await?;
         }
-        self.node.books.note(self.start.attempt, |progress| progress.delay.clear());
+        self.node.state.note(self.start.attempt, |progress| progress.delay.clear());
         Ok(())
     }
 
     async fn await_ready(&self, probe: &Probe, task: &Task) -> Step<Readiness> {
-        let patience = Duration::from_millis(self.limits.ready_timeout_ms);
+        let limit = Duration::from_millis(self.limits.ready_timeout_ms);
         self.unless_cancelled(async {
             tokio::select! {
                 biased;
@@ -85,9 +84,9 @@ impl Attempt<'_> {
                         None => Err(Failure::of_helper(Outcome::ServerExitedEarly, "the server exited before it was ready", task, &exit)),
                     }
                 }
-                readiness = probe.until_ready(task, patience) => Ok(readiness),
-                () = tokio::time::sleep(patience) => {
-                    let what = format!("the server wasn't ready after {} ({probe})", show_duration(patience));
+                readiness = probe.until_ready(task, limit) => Ok(readiness),
+                () = tokio::time::sleep(limit) => {
+                    let what = format!("the server wasn't ready after {} ({probe})", show_duration(limit));
                     Err(Failure::with_last_lines(Outcome::ServerNeverReady, &what, task))
                 }
             }
@@ -96,10 +95,10 @@ impl Attempt<'_> {
     }
 
     /// A server that has gone since the last point is no fault of this one, which is declined and gets a new server.
-    pub(super) async fn reuse_server(&self, server: &v1::Server, setting: &Setting) -> Step<Task> {
+    pub(super) async fn reuse_server(&self, server: &v1::Server, env: &TaskEnv) -> Step<Task> {
         let task = self.allocation.server.clone().filter(|task| !task.has_exited()).ok_or_else(Failure::declined)?;
         if !matches!(server.ready, Some(v1::server::Ready::ReadyRegex(_))) && !self.silence_file().exists() {
-            let ready = self.await_ready(&Probe::new(server, setting)?, &task).await;
+            let ready = self.await_ready(&Probe::new(server, env)?, &task).await;
             ready
                 .map_err(|failure| if failure.outcome == Outcome::Cancelled { failure } else { Failure::declined() })?;
         }
@@ -107,10 +106,9 @@ impl Attempt<'_> {
         let directory = self.node.directory.reset_task(self.start.attempt);
         if !directory.exists() {
             let timeout = Some(Duration::from_millis(self.limits.ready_timeout_ms));
-            let launch = self
-                .unless_cancelled(setting.launch(Runnable::new(command, &self.work.image), directory.clone()))
-                .await?;
-            self.launch(Launch { timeout, ..launch }, setting).await?;
+            let launch =
+                self.unless_cancelled(env.launch(Runnable::new(command, &self.work.image), directory.clone())).await?;
+            self.launch(Launch { timeout, ..launch }, env).await?;
         }
         let reset = self.allocation.attach(&directory).ok_or_else(Failure::declined)?;
         let exit = self.allocation.see_through(&reset).await;

@@ -1,6 +1,6 @@
 //! The stretch of a run that is measured: all of it, or what lies between two lines of its output.
 
-use crate::gpu::{Bookmark, Conditions, Measured, Meter};
+use crate::gpu::{Conditions, EnergyCheckpoint, Measured, Meter};
 use crate::host::directory::{read_json, write_json};
 use crate::supervisor::{Exit, LogReader, Task, head_bytes, time_since_boot};
 use berth_proto::v1;
@@ -22,7 +22,7 @@ const SHORTEST: Duration = Duration::from_millis(100);
 #[derive(Default, Serialize, Deserialize)]
 struct Checkpoint {
     offset: u64,
-    begin: Option<Bookmark>,
+    begin: Option<EnergyCheckpoint>,
     /// Until the last `to`.
     measured: Option<Measured>,
     /// How long the two lines may have lain unread.

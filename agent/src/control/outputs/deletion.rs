@@ -51,7 +51,7 @@ pub async fn purge(node: Arc<Node>, v1::Purge { key, attempts, allocations }: v1
     loop {
         // One that was given up for lost may still be stopping.
         let is_held = {
-            let entries = node.books.lock();
+            let entries = node.state.lock();
             entries.handles.keys().any(|allocation| logs.contains(&LogId::server(*allocation)))
         };
         if node.shipping.withdraw(&logs) && !is_held {
@@ -78,7 +78,7 @@ pub async fn purge(node: Arc<Node>, v1::Purge { key, attempts, allocations }: v1
         is_gone
     });
     if removed.await.unwrap_or(false) {
-        node.books.send(report::Kind::Purged(key.clone()));
+        node.state.send(report::Kind::Purged(key.clone()));
     }
     lock(&node.purging).remove(&key);
 }
@@ -98,8 +98,8 @@ pub async fn prune_forever(node: Arc<Node>) {
 /// Those that are old enough by this node's own clock, and that it has no more use for. It blocks.
 fn old_directories(node: &Node, period: Duration) -> BTreeMap<u64, (Directory, PathBuf)> {
     let mut directories = output_directories(node);
-    let mut in_use = node.books.lock().ledger.attempts();
-    in_use.extend(node.books.lock().handles.keys());
+    let mut in_use = node.state.lock().ledger.attempts();
+    in_use.extend(node.state.lock().handles.keys());
     directories.retain(|attempt, (directory, path)| {
         let age = path.symlink_metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
         directory.is_empty = is_empty(path);

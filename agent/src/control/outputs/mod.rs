@@ -5,7 +5,7 @@ mod deletion;
 pub use deletion::{prune_forever, purge};
 
 use crate::Node;
-use crate::attempt::file_op::Errand;
+use crate::attempt::file_op::FileOp;
 use crate::control::shipping::Parcel;
 use crate::host::account::Account;
 use crate::host::archive::Survey;
@@ -29,11 +29,11 @@ fn is_empty(directory: &Path) -> bool {
 async fn survey(directory: PathBuf, cap: u64) -> io::Result<Survey> {
     let owned = directory.clone();
     let account = tokio::task::spawn_blocking(move || Account::owner_of(&owned)).await?;
-    Errand::Survey(directory, cap).ask(account).await
+    FileOp::Survey(directory, cap).ask(account).await
 }
 
 /// Notes in the report which of the attempt's outputs follow, and sends them.
-pub async fn hand_in(node: &Arc<Node>, report: &mut AttemptEnded) {
+pub async fn submit(node: &Arc<Node>, report: &mut AttemptEnded) {
     let directory = PathBuf::from(&report.output_dir);
     // No directory is pruned sooner than `--retain` after this.
     let _ = File::open(&directory).and_then(|directory| directory.set_modified(SystemTime::now()));
@@ -132,7 +132,7 @@ impl Shipment {
         let (sender, to_send) = mpsc::channel(1);
         tokio::task::spawn_blocking(move || {
             let account = Account::owner_of(&self.directory);
-            let pack = Errand::Pack(self.directory.clone(), self.cap, self.notes.clone());
+            let pack = FileOp::Pack(self.directory.clone(), self.cap, self.notes.clone());
             let parts = Parts(self, sender);
             pack.run(account.as_ref(), None, BufWriter::with_capacity(CHUNK_BYTES, &parts))?;
             parts.send(&[], true)

@@ -12,7 +12,7 @@ use futures_util::TryStreamExt;
 use std::time::Duration;
 
 /// A pull or a start may be silent for long.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 /// The engine refuses smaller limits.
 const LEAST_MIB: i64 = 6;
 const LEAST_MILLICPUS: u32 = 10;
@@ -34,7 +34,7 @@ pub(super) fn has_status(error: &Error, status: u16) -> bool {
 }
 
 pub(super) async fn connect() -> Result<Docker, String> {
-    let docker = Docker::connect_with_local_defaults().map_err(explain)?.with_timeout(PATIENCE);
+    let docker = Docker::connect_with_local_defaults().map_err(explain)?.with_timeout(TIMEOUT);
     docker.negotiate_version().await.map_err(explain)
 }
 

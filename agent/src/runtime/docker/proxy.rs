@@ -25,7 +25,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// How long `exec` waits for a container that is just being started.
-const START_PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// A sequence that nobody types, in place of Ctrl-P Ctrl-Q.
 const DETACH_KEYS: &str = "ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-@";
 
@@ -148,7 +148,7 @@ impl Proxy {
         let id = loop {
             match self.docker.create_exec(&self.container.name, config.clone()).await {
                 Err(error)
-                    if (has_status(&error, 404) || has_status(&error, 409)) && began.elapsed() < START_PATIENCE =>
+                    if (has_status(&error, 404) || has_status(&error, 409)) && began.elapsed() < START_TIMEOUT =>
                 {
                     tokio::time::sleep(Duration::from_millis(50)).await
                 }

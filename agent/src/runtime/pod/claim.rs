@@ -5,13 +5,13 @@
 
 use super::placement::{is_placed, why_unplaced};
 use super::quantity::amount;
-use super::{Hindrance, Pods};
+use super::{Blocker, Pods};
 use k8s_openapi::api::core::v1::{Container, Node, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(50);
 /// For each resource. It keeps the Pod within the size that Kubernetes stores.
 const MAX_CONTAINERS: u64 = 512;
@@ -84,11 +84,11 @@ impl Pods {
     }
 
     /// `None` once the node's GPUs are Berth's alone. Only if it `is_idle` is a claim that holds some of them replaced.
-    pub(super) async fn claim(&self, node: Node, is_idle: bool) -> kube::Result<Option<Hindrance>> {
+    pub(super) async fn claim(&self, node: Node, is_idle: bool) -> kube::Result<Option<Blocker>> {
         let (devices, began) = (offered(node), Instant::now());
         let claim = self.config.claim_template.as_ref().zip(self.claim_name());
         let Some((template, name)) = claim.filter(|_| !devices.is_empty()) else { return Ok(None) };
-        let busy = |why: &str| Ok(Some(Hindrance::Gpus(why.to_owned())));
+        let busy = |why: &str| Ok(Some(Blocker::Gpus(why.to_owned())));
         loop {
             let claim = match self.pods.get_opt(&name).await? {
                 Some(claim) if is_alive(&claim) && covers(&claim, &devices) => claim,
@@ -108,7 +108,7 @@ impl Pods {
                 Some(why) if devices.keys().any(|resource| why.contains(resource)) => {
                     "Kubernetes has given GPUs of this node to other Pods".to_owned()
                 }
-                None if began.elapsed() < PATIENCE => {
+                None if began.elapsed() < TIMEOUT => {
                     tokio::time::sleep(POLL).await;
                     continue;
                 }

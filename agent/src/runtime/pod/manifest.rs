@@ -3,7 +3,7 @@
 use super::entry::{self, Entry};
 use crate::host::account::Account;
 use crate::runtime::docker::Mount;
-use crate::supervisor::in_pod::MEETING_PLACE;
+use crate::supervisor::in_pod::SOCKET_DIR;
 use berth_spec::units::joined;
 use k8s_openapi::api::core::v1::*;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -51,7 +51,7 @@ pub struct Request {
 pub(super) struct Host<'a> {
     pub has_strict_groups: bool,
     pub entry: &'a Entry,
-    pub meeting: &'a Path,
+    pub socket: &'a Path,
 }
 
 fn text(path: &Path) -> String {
@@ -158,7 +158,7 @@ impl Request {
     }
 
     pub(super) fn fill_in(&self, pod: &mut Pod, host: Host<'_>) -> Result<(), String> {
-        let Host { has_strict_groups, entry, meeting } = host;
+        let Host { has_strict_groups, entry, socket } = host;
         let labels = [
             ("berth/job", self.job.to_string()),
             ("berth/point", self.point.to_string()),
@@ -172,7 +172,7 @@ impl Request {
         self.mounts.iter().try_for_each(|mount| mounts.add(mount, self.account.is_none()))?;
         self.directories.iter().for_each(|directory| mounts.add_from_node(directory, directory, false));
         mounts.add_from_node(&entry.directory, entry::PLACE.as_ref(), true);
-        mounts.add_from_node(meeting, MEETING_PLACE.as_ref(), true);
+        mounts.add_from_node(socket, SOCKET_DIR.as_ref(), true);
         let Mounts { volumes, mut offered, added } = mounts;
         offered.retain(|offered| added.iter().all(|added| added.mount_path != offered.mount_path));
         (spec.volumes, container.volume_mounts) = (Some(volumes), Some([offered, added].concat()));

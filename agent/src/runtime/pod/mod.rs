@@ -16,7 +16,7 @@ use crate::attempt::failure::Failure;
 use crate::host::account::Account;
 use crate::host::directory::Directory;
 use crate::lock;
-use crate::supervisor::in_pod::{self, Meeting, Waiting};
+use crate::supervisor::in_pod::{self, PodSocket, Waiting};
 use anyhow::{Context, Result};
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{NodeStatus, attempt_ended::Outcome};
@@ -29,10 +29,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 
-const CALL_PATIENCE: Duration = Duration::from_secs(15);
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(200);
 /// For the kubelet to say why a Pod has ended, and for a Pod to be there for `ctl exec`.
-const NEWS_PATIENCE: Duration = Duration::from_secs(10);
+const NEWS_TIMEOUT: Duration = Duration::from_secs(10);
 /// On every Pod that an agent makes: whose it is, and which data directory has the record of it.
 const AGENT_LABEL: &str = "berth/agent";
 const INSTANCE_LABEL: &str = "berth/instance";
@@ -45,7 +45,7 @@ pub struct PodConfig {
 }
 
 #[derive(Clone, PartialEq)]
-enum Hindrance {
+enum Blocker {
     /// Completes "node a …".
     Node(String),
     Gpus(String),
@@ -64,15 +64,15 @@ pub struct Pods {
     nodes: Api<Node>,
     entry: entry::Entry,
     /// Holds a directory for each Pod that may exist.
-    meetings: PathBuf,
+    socket_dirs: PathBuf,
     /// The names of those that have no task yet.
     starting: Mutex<Vec<Arc<str>>>,
-    hindrance: Mutex<Option<Hindrance>>,
+    blocker: Mutex<Option<Blocker>>,
     /// Whether the node can ignore the groups that an image gives a user.
     has_strict_groups: AtomicBool,
     /// Since when the claim may be held, or was last needed. Locked while it is made or released.
     claimed: tokio::sync::Mutex<Option<Instant>>,
-    /// Guests of one Pod would take each other's socket.
+    /// Two `exec`s in one Pod would take each other's socket.
     invitation: tokio::sync::Mutex<()>,
     news: Arc<Notify>,
 }
@@ -81,15 +81,15 @@ fn explain(error: &kube::Error) -> String {
     if let kube::Error::Api(status) = error { status.message.clone() } else { error.to_string() }
 }
 
-fn out_of_reach(error: kube::Error) -> Hindrance {
-    Hindrance::Node(format!("can't use Kubernetes ({})", explain(&error)))
+fn out_of_reach(error: kube::Error) -> Blocker {
+    Blocker::Node(format!("can't use Kubernetes ({})", explain(&error)))
 }
 
 pub async fn connect_to_kubernetes() -> Result<kube::Client> {
     berth_proto::choose_tls_provider();
     let mut config =
         kube::Config::infer().await.context("can't find Kubernetes: this must run in a Pod with a service account")?;
-    (config.connect_timeout, config.read_timeout) = (Some(CALL_PATIENCE), Some(CALL_PATIENCE));
+    (config.connect_timeout, config.read_timeout) = (Some(CALL_TIMEOUT), Some(CALL_TIMEOUT));
     Ok(config.try_into()?)
 }
 
@@ -100,7 +100,7 @@ impl Pods {
         directory: &Directory,
         news: Arc<Notify>,
     ) -> Result<Pods> {
-        let (client, meetings) = (connect_to_kubernetes().await?, directory.pods());
+        let (client, socket_dirs) = (connect_to_kubernetes().await?, directory.pods());
         Ok(Pods {
             config,
             node_name: node_name.to_owned(),
@@ -111,9 +111,9 @@ impl Pods {
             nodes: Api::all(client),
             entry: entry::Entry::install(&directory.entries())
                 .context("can't copy the binary to the data directory")?,
-            meetings,
+            socket_dirs,
             starting: Mutex::default(),
-            hindrance: Mutex::default(),
+            blocker: Mutex::default(),
             has_strict_groups: AtomicBool::default(),
             // An earlier agent may have left one.
             claimed: Some(Instant::now()).into(),
@@ -154,22 +154,22 @@ impl Pods {
         }))
     }
 
-    fn set_hindrance(&self, hindrance: Option<Hindrance>) {
-        if std::mem::replace(&mut *lock(&self.hindrance), hindrance.clone()) != hindrance {
+    fn set_blocker(&self, blocker: Option<Blocker>) {
+        if std::mem::replace(&mut *lock(&self.blocker), blocker.clone()) != blocker {
             self.news.notify_one();
         }
     }
 
     /// Not the point's fault, so it waits in the queue while the node says why.
-    fn decline(&self, hindrance: Hindrance) -> Failure {
-        self.set_hindrance(Some(hindrance));
+    fn decline(&self, blocker: Blocker) -> Failure {
+        self.set_blocker(Some(blocker));
         Failure::declined()
     }
 
     pub fn add_to(&self, status: &mut NodeStatus) {
-        match lock(&self.hindrance).clone() {
-            Some(Hindrance::Node(why)) => status.obstacle = why,
-            Some(Hindrance::Gpus(reason)) => {
+        match lock(&self.blocker).clone() {
+            Some(Blocker::Node(why)) => status.obstacle = why,
+            Some(Blocker::Gpus(reason)) => {
                 let free = status.conditions.iter_mut().filter(|condition| condition.kind() == Kind::Free);
                 free.for_each(|condition| *condition = Condition { kind: Kind::Busy.into(), reason: reason.clone() });
             }
@@ -178,14 +178,14 @@ impl Pods {
     }
 
     /// `is_idle` is whether no job has a GPU.
-    async fn find_hindrance(&self, needs_gpus: bool, is_idle: bool) -> Option<Hindrance> {
+    async fn find_blocker(&self, needs_gpus: bool, is_idle: bool) -> Option<Blocker> {
         let ask = async {
             let node = self.nodes.get(&self.node_name).await?;
             let features = node.status.as_ref().and_then(|status| status.features.as_ref());
             self.has_strict_groups
                 .store(features.is_some_and(|it| it.supplemental_groups_policy == Some(true)), Ordering::Relaxed);
             if let Some(why) = self.why_closed(&node).await? {
-                return Ok(Some(Hindrance::Node(why)));
+                return Ok(Some(Blocker::Node(why)));
             } else if !needs_gpus {
                 return Ok(None);
             }
@@ -198,7 +198,7 @@ impl Pods {
 
     /// Asks Kubernetes whether an attempt may start here.
     pub async fn admit(&self, needs_gpus: bool) -> Result<(), Failure> {
-        self.find_hindrance(needs_gpus, false).await.map_or(Ok(()), |hindrance| Err(self.decline(hindrance)))
+        self.find_blocker(needs_gpus, false).await.map_or(Ok(()), |blocker| Err(self.decline(blocker)))
     }
 
     /// One more supervisor in the Pod of the task `beside`.
@@ -211,12 +211,12 @@ impl Pods {
                 }
             };
             let _turn = self.invitation.lock().await;
-            let meeting = Meeting::open(&self.meetings.join(&name), name.into(), account)?;
+            let socket = PodSocket::open(&self.socket_dirs.join(&name), name.into(), account)?;
             in_pod::invite_guest(beside).then_some(()).ok_or_else(|| std::io::Error::other("it has ended"))?;
-            meeting.accept(false).await
+            socket.accept(false).await
         };
         let too_early = |_| Failure::new(Outcome::Failed, "the job's Pod isn't running yet: try again");
-        tokio::time::timeout(NEWS_PATIENCE, join)
+        tokio::time::timeout(NEWS_TIMEOUT, join)
             .await
             .map_err(too_early)?
             .map_err(|error| Failure::io("enter its Pod", error))
@@ -234,7 +234,7 @@ impl Pods {
                 }
             }
         };
-        tokio::time::timeout(NEWS_PATIENCE, ask).await.ok()
+        tokio::time::timeout(NEWS_TIMEOUT, ask).await.ok()
     }
 
     /// For a task that may not have noticed yet.

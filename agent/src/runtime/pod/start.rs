@@ -1,10 +1,10 @@
 //! Makes a task's Pod, and waits until its supervisor is there or it is clear that it won't be.
 
 use super::status::{self, Unstarted};
-use super::{Hindrance, POLL, Pods, Request, Started, manifest, out_of_reach, placement};
+use super::{Blocker, POLL, Pods, Request, Started, manifest, out_of_reach, placement};
 use crate::attempt::failure::Failure;
 use crate::lock;
-use crate::supervisor::in_pod::Meeting;
+use crate::supervisor::in_pod::PodSocket;
 use berth_proto::v1::attempt_ended::Outcome;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::api::ListParams;
@@ -16,9 +16,9 @@ use std::time::{Duration, Instant};
 
 const LONGEST_POLL: Duration = Duration::from_secs(5);
 /// How long Kubernetes may go on trying, as to pull an image or mount a volume, before the start counts as failed.
-const RETRY_PATIENCE: Duration = Duration::from_secs(60);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Kubernetes counts a Pod for some seconds after its end, so the next may find no room at first.
-const ROOM_PATIENCE: Duration = Duration::from_secs(15);
+const ROOM_TIMEOUT: Duration = Duration::from_secs(15);
 const ROOM_PAUSE: Duration = Duration::from_secs(1);
 
 /// Is told why the Pod isn't running yet.
@@ -32,8 +32,8 @@ impl Pods {
             match self.try_to_start(request, say).await {
                 Ok(started) => return Ok(started),
                 Err(Unstarted::Failed(failure)) => return Err(failure),
-                Err(Unstarted::NoRoom(why)) if began.elapsed() > ROOM_PATIENCE => {
-                    return Err(self.decline(Hindrance::Node(format!("has no room for a Pod ({why})"))));
+                Err(Unstarted::NoRoom(why)) if began.elapsed() > ROOM_TIMEOUT => {
+                    return Err(self.decline(Blocker::Node(format!("has no room for a Pod ({why})"))));
                 }
                 Err(Unstarted::NoRoom(why)) => say(format!("Kubernetes has no room for its Pod: {why}")),
             }
@@ -47,17 +47,17 @@ impl Pods {
         let random = berth_proto::random_id().map_err(failed)?;
         let name: Arc<str> = format!("{}-{job}-{point}-{task}-{}", self.config.job_template, &random[..6]).into();
         lock(&self.starting).push(name.clone());
-        let place = self.meetings.join(&*name);
+        let place = self.socket_dirs.join(&*name);
         let made = fs::create_dir(&place).and_then(|()| fs::set_permissions(&place, Permissions::from_mode(0o755)));
-        let meeting =
-            made.and_then(|()| Meeting::open(&place, name.clone(), request.account.as_ref())).map_err(failed)?;
+        let socket =
+            made.and_then(|()| PodSocket::open(&place, name.clone(), request.account.as_ref())).map_err(failed)?;
 
         let pod = self.new_pod(&self.config.job_template, &name).await;
         let mut pod = pod.map_err(|error| self.decline(out_of_reach(error)))?;
         let host = manifest::Host {
             has_strict_groups: self.has_strict_groups.load(Ordering::Relaxed),
             entry: &self.entry,
-            meeting: &place,
+            socket: &place,
         };
         request.fill_in(&mut pod, host).map_err(|why| Failure::new(Outcome::Refused, why))?;
         self.pods.create(&Default::default(), &pod).await.map_err(|error| match &error {
@@ -71,12 +71,12 @@ impl Pods {
         })?;
         tokio::select! {
             biased;
-            started = meeting.accept(true) => Ok(started.map_err(failed)?),
-            unstarted = self.until_hopeless(&name, say) => Err(unstarted),
+            started = socket.accept(true) => Ok(started.map_err(failed)?),
+            unstarted = self.until_start_fails(&name, say) => Err(unstarted),
         }
     }
 
-    async fn until_hopeless(&self, name: &str, say: Say<'_>) -> Unstarted {
+    async fn until_start_fails(&self, name: &str, say: Say<'_>) -> Unstarted {
         let (began, mut troubled_since) = (Instant::now(), None);
         loop {
             tokio::time::sleep((began.elapsed() / 10).clamp(POLL, LONGEST_POLL)).await;
@@ -92,7 +92,7 @@ impl Pods {
             if let Some(why) = unplaced.filter(|why| placement::is_about_the_node(why)) {
                 if let Some(failure) = self.misfit(&pod).await {
                     return failure.into();
-                } else if began.elapsed() > ROOM_PATIENCE {
+                } else if began.elapsed() > ROOM_TIMEOUT {
                     return Unstarted::NoRoom(why.to_owned());
                 }
                 say(format!("Kubernetes has no room for its Pod: {why}"));
@@ -107,7 +107,7 @@ impl Pods {
                 .or_else(|| Some(format!("its Pod can't start: {}", unplaced.or(warning.as_deref())?)));
             troubled_since = trouble.as_ref().map(|_| troubled_since.unwrap_or_else(Instant::now));
             match trouble {
-                Some(trouble) if !is_pulling && troubled_since.is_some_and(|at| at.elapsed() > RETRY_PATIENCE) => {
+                Some(trouble) if !is_pulling && troubled_since.is_some_and(|at| at.elapsed() > RETRY_TIMEOUT) => {
                     return Failure::new(Outcome::Refused, trouble).into();
                 }
                 Some(trouble) => say(format!("Kubernetes tries again, since {trouble}")),

@@ -1,6 +1,6 @@
 //! Removes the Pods that no task needs, and keeps the claim for as long as there is work. An idle node calls nobody.
 
-use super::{AGENT_LABEL, Hindrance, INSTANCE_LABEL, Pods};
+use super::{AGENT_LABEL, Blocker, INSTANCE_LABEL, Pods};
 use crate::supervisor::in_pod;
 use crate::{Node, lock};
 use kube::api::ListParams;
@@ -36,7 +36,7 @@ impl Pods {
 
     /// A Pod stays for as long as its task's directory, so that it can be asked why it ended.
     async fn remove_unneeded(&self, node: &Node) -> kube::Result<()> {
-        let Ok(places) = std::fs::read_dir(&self.meetings).map(|places| Vec::from_iter(places.flatten())) else {
+        let Ok(places) = std::fs::read_dir(&self.socket_dirs).map(|places| Vec::from_iter(places.flatten())) else {
             return Ok(());
         };
         if places.is_empty() {
@@ -71,10 +71,10 @@ impl Pods {
     }
 
     async fn tend_claim(&self, node: &Node) -> kube::Result<()> {
-        let hindrance = lock(&self.hindrance).clone();
-        let needs_gpus = node.gpus.is_any_held() || matches!(hindrance, Some(Hindrance::Gpus(_)));
-        if needs_gpus || hindrance.is_some() {
-            self.set_hindrance(self.find_hindrance(needs_gpus, !node.gpus.is_any_held()).await);
+        let blocker = lock(&self.blocker).clone();
+        let needs_gpus = node.gpus.is_any_held() || matches!(blocker, Some(Blocker::Gpus(_)));
+        if needs_gpus || blocker.is_some() {
+            self.set_blocker(self.find_blocker(needs_gpus, !node.gpus.is_any_held()).await);
         }
         let mut claimed = self.claimed.lock().await;
         if claimed.is_some_and(|at| at.elapsed() > CLAIM_LINGERS) && !needs_gpus && !node.gpus.is_any_held() {

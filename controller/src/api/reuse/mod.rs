@@ -49,7 +49,7 @@ impl Shared {
         let ranges = [plan.spec.range_params(), old_plan.spec.range_params()].concat();
         // Each result is used once, so that more repeats mean more runs.
         let mut results = BTreeMap::<Identity, VecDeque<(u32, v1::Attempt)>>::new();
-        let mut pages = Pages::new(&self.storage.archive, records::points_prefix(old.id), u64::from(WARMUP_POINT) + 1);
+        let mut pages = Pages::new(&self.storage.db, records::points_prefix(old.id), u64::from(WARMUP_POINT) + 1);
         while let Some(page) = pages.next::<PointRecord>().await? {
             for (number, mut record) in page.into_iter().filter(|(_, record)| record.state() == v1::State::Succeeded) {
                 let (number, Some(mut attempt)) = (number as u32, record.attempts.pop()) else { continue };

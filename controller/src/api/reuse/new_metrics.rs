@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 /// What a run has left reaches the controller a moment after its end.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Reader<'a> {
@@ -24,7 +24,7 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(logs: &'a Logs, metrics: &'a [&'a Metric]) -> Result<Self> {
         let regexes = MetricRegex::compile_all(metrics.iter().filter_map(|metric| metric.regex()))?;
-        Ok(Reader { logs, metrics, regexes, deadline: Instant::now() + PATIENCE })
+        Ok(Reader { logs, metrics, regexes, deadline: Instant::now() + TIMEOUT })
     }
 
     /// Each `file` metric as the old point would have looked for it, or the finding that it can't be known.

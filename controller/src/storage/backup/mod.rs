@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 
 const TITLE: &str = "berth backup ";
 const VERSION: u32 = 1;
-const UPLOAD_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+const UPLOAD_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 const CHUNK_BYTES: usize = 256 << 10;
 const BLOBS_PER_READ: usize = 64;
 
@@ -48,8 +48,8 @@ impl Writer {
 }
 
 async fn write_records(storage: &Storage, writer: &mut Writer) -> Result<Selection> {
-    let store = &storage.archive.store;
-    let mut selection = Selection::new(&storage.archive).await?;
+    let store = &storage.db.store;
+    let mut selection = Selection::new(&storage.db).await?;
     let (sender, mut entries) = mpsc::channel::<(String, Bytes)>(64);
     let mut segments = Vec::new();
     let copy = async {
@@ -64,7 +64,7 @@ async fn write_records(storage: &Storage, writer: &mut Writer) -> Result<Selecti
     };
     tokio::try_join!(store.snapshot(sender), copy)?;
     for (key, mut pointer) in segments {
-        let stored = storage.archive.read_segment(&pointer).await?;
+        let stored = storage.db.read_segment(&pointer).await?;
         let value = selection.take_in_segment(&pointer.object, stored.clone())?;
         // It may be restored into the same object store, where the original must stay as it is.
         if value != stored {
@@ -99,9 +99,9 @@ pub(crate) async fn write(storage: &Storage, logs: &Logs, chunks: mpsc::Sender<B
     writer.add(format!("{TITLE}{VERSION}\n").as_bytes());
     writer.write(Kind::KeyFile(storage.keys.file_contents()?.into())).await?;
     let selection = write_records(storage, &mut writer).await?;
-    let objects = &storage.archive.objects;
+    let objects = &storage.db.objects;
     // A log or an archive that is on its way is either here now, or among the objects afterwards.
-    let (is_whole, unfinished) = (logs.archives_settle(UPLOAD_PATIENCE).await, logs.unfinished().await?);
+    let (is_whole, unfinished) = (logs.archives_settle(UPLOAD_TIMEOUT).await, logs.unfinished().await?);
     for folder in [BLOBS, SNAPSHOTS, LOGS, OUTPUTS] {
         let is_wanted = |name: &str| selection.wants(name) && unfinished.iter().all(|(longer, _)| longer != name);
         let mut all = objects.list(folder).try_filter(|object| std::future::ready(is_wanted(object.location.as_ref())));
@@ -138,5 +138,5 @@ pub async fn back_up(config: &StorageConfig, chunks: mpsc::Sender<Bytes>) -> Res
     let _lock =
         config.lock().context("--data-dir is for a stopped controller; leave it out to back up a running one")?;
     let storage = Storage::open_to_read(config).await?.with_context(none)?;
-    write(&storage, &Logs::open(&config.data_dir, storage.archive.objects.clone())?, chunks).await.map(drop)
+    write(&storage, &Logs::open(&config.data_dir, storage.db.objects.clone())?, chunks).await.map(drop)
 }

@@ -22,7 +22,7 @@ const ATTEMPT_GAP: u64 = 1 << 32;
 /// So that no id which the old cluster gave out after its backup comes to mean another job.
 const JOB_GAP: u64 = 1_000_000;
 /// Longer than the lease of a controller that has just been killed.
-const ELECTION_PATIENCE: Duration = Duration::from_secs(10);
+const ELECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Restored {
@@ -124,7 +124,7 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
     let objects = config.open_objects()?;
     let object_store =
         if config.objects_are_the_clusters(None) { storage::claim(&objects, &keys).await? } else { String::new() };
-    let term = tokio::time::timeout(ELECTION_PATIENCE, store.lead(&|_| {})).await;
+    let term = tokio::time::timeout(ELECTION_TIMEOUT, store.lead(&|_| {})).await;
     let mut term = term.ok().context("a controller is running on that store: stop it first")??;
 
     let next_attempt = (cluster.next_attempt + ATTEMPT_GAP).max(berth_proto::unix_time_ms() * 1000);

@@ -1,7 +1,7 @@
 //! Keeps removed jobs out of a backup, also those whose data housekeeping has yet to delete.
 
 use crate::storage::blobs::blob_of;
-use crate::storage::cold::{Archive, TOMBSTONE};
+use crate::storage::cold::{Database, TOMBSTONE};
 use crate::storage::logs::{log_of, snapshot_of};
 use crate::storage::records::{self, ENDED, LIVE, POINTS, Pages, REMOVALS};
 use anyhow::Result;
@@ -22,9 +22,9 @@ pub(super) struct Selection {
 }
 
 impl Selection {
-    pub async fn new(archive: &Archive) -> Result<Selection> {
+    pub async fn new(db: &Database) -> Result<Selection> {
         let mut selection = Selection::default();
-        let mut pages = Pages::new(archive, REMOVALS, 0);
+        let mut pages = Pages::new(db, REMOVALS, 0);
         while let Some(page) = pages.next::<RemovalRecord>().await? {
             selection.removed_jobs.extend(page.into_iter().map(|(job, _)| job));
         }

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub(crate) const TOMBSTONE: Bytes = Bytes::from_static(&[0]);
 const CACHED_SEGMENTS: usize = 8;
 
-pub struct Archive {
+pub struct Database {
     pub store: Arc<dyn Store>,
     pub objects: Objects,
     /// Whether this controller moves records out.
@@ -33,9 +33,9 @@ fn may_be_in_a_segment(key: &str) -> bool {
     key.starts_with(ENDED) || key.starts_with(POINTS)
 }
 
-impl Archive {
-    pub fn new(store: Arc<dyn Store>, objects: Objects, moves: bool) -> Archive {
-        Archive { store, objects, moves, cache: Mutex::default() }
+impl Database {
+    pub fn new(store: Arc<dyn Store>, objects: Objects, moves: bool) -> Database {
+        Database { store, objects, moves, cache: Mutex::default() }
     }
 
     /// The store is read first, since a record leaves it only after it has arrived in a segment.
@@ -138,17 +138,17 @@ mod tests {
     async fn a_scan_crosses_gaps_deletions_and_segments() {
         let dir = tempfile::tempdir().unwrap();
         let store = Arc::new(RedbStore::open(&dir.path().join("store")).unwrap());
-        let (mut term, archive) = (store.lead(&|_| {}).await.unwrap(), Archive::new(store, Objects::in_memory(), true));
+        let (mut term, db) = (store.lead(&|_| {}).await.unwrap(), Database::new(store, Objects::in_memory(), true));
         let write = |job, value: &Bytes| vec![(job_key(ENDED, job), Some(value.clone()))];
         let record = Bytes::from_static(b"record");
         term.commit([1, 2, 3, 9, 30, 31].map(|job| write(job, &record)).into()).await.unwrap();
-        let moved = archive.prepare_move(ENDED, "", |_, _| false).await.unwrap();
-        term.commit(moved.writes(&archive).await.unwrap()).await.unwrap();
+        let moved = db.prepare_move(ENDED, "", |_, _| false).await.unwrap();
+        term.commit(moved.writes(&db).await.unwrap()).await.unwrap();
         term.commit([4, 8, 20, 40].map(|job| write(job, &record)).into()).await.unwrap();
         term.commit([2, 30].map(|job| write(job, &TOMBSTONE)).into()).await.unwrap();
 
         for (from, limit) in (0..42).flat_map(|from| (1..10).map(move |limit| (from, limit))) {
-            let found = archive.scan(ENDED, &job_key("", from), limit).await.unwrap();
+            let found = db.scan(ENDED, &job_key("", from), limit).await.unwrap();
             let expected = [1, 3, 4, 8, 9, 20, 31, 40].into_iter().filter(|job| *job >= from).take(limit);
             let expected = Vec::from_iter(expected.map(|job| (job_key("", job), record.clone())));
             assert_eq!(found, expected, "{limit} from {from}");

@@ -1,6 +1,6 @@
 //! Moves records out of the store. New objects count only once the leader's commit points to them.
 
-use super::{Archive, TOMBSTONE};
+use super::{Database, TOMBSTONE};
 use crate::storage::kv::{MAX_KEYS_AT_ONCE, Unit};
 use crate::storage::records::{self, BLOBS, CLUSTER, ENDED, POINTS, SEGMENTS, put};
 use anyhow::Result;
@@ -34,12 +34,12 @@ impl Move {
     }
 
     /// Only the one who writes may call this, and must commit the result next. A record that has changed stays.
-    pub(crate) async fn writes(self, archive: &Archive) -> Result<Vec<Unit>> {
+    pub(crate) async fn writes(self, db: &Database) -> Result<Vec<Unit>> {
         let Move { prefix, records, pointers, .. } = self;
         let mut unchanged = Vec::new();
         for some in records.chunks(MAX_KEYS_AT_ONCE) {
             let keys = Vec::from_iter(some.iter().map(|(key, _)| format!("{prefix}{key}")));
-            let present = archive.store.get_many(&keys).await?;
+            let present = db.store.get_many(&keys).await?;
             let is_unchanged = |(((_, moved), present), _): &((&(String, Bytes), Option<Bytes>), String)| {
                 present.as_ref() == Some(moved)
             };
@@ -49,7 +49,7 @@ impl Move {
     }
 }
 
-impl Archive {
+impl Database {
     async fn pointers(&self) -> Result<BTreeMap<String, SegmentRecord>> {
         let all = self.store.scan(SEGMENTS, "", i32::MAX as usize).await?;
         all.into_iter().map(|(last_key, value)| Ok((last_key.clone(), records::decode(&last_key, value)?))).collect()

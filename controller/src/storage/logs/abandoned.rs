@@ -2,7 +2,7 @@
 
 use super::Logs;
 use super::names::{object_name, partial_name};
-use crate::storage::cold::Archive;
+use crate::storage::cold::Database;
 use crate::storage::records;
 use anyhow::Result;
 use std::collections::{BTreeSet, HashSet};
@@ -26,7 +26,7 @@ impl Logs {
         Ok(())
     }
 
-    pub async fn store_abandoned(&self, archive: &Archive) -> Result<()> {
+    pub async fn store_abandoned(&self, db: &Database) -> Result<()> {
         self.set_abandoned_aside()?;
         let abandoned = self.staged(SET_ASIDE)?;
         for (log, entry) in &abandoned {
@@ -47,7 +47,7 @@ impl Logs {
         }
         // This comes last, since a removal deletes a job's points before its logs. One of the two sees the other.
         let mut removed = HashSet::from_iter(abandoned.iter().map(|(log, _)| *log));
-        records::drop_logs_in_use(archive, &mut removed, 0, &BTreeSet::new()).await?;
+        records::drop_logs_in_use(db, &mut removed, 0, &BTreeSet::new()).await?;
         self.objects.delete_all(removed.into_iter().flat_map(|log| [partial_name(log), object_name(log)])).await?;
         for (_, entry) in abandoned {
             fs::remove_file(entry.path())?;

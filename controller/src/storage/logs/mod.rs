@@ -193,8 +193,8 @@ impl Logs {
         Ok(views)
     }
 
-    /// Whether no archive has been on its way for a moment, within `patience`.
-    pub async fn archives_settle(&self, patience: Duration) -> bool {
+    /// Whether no archive has been on its way for a moment, within `limit`.
+    pub async fn archives_settle(&self, limit: Duration) -> bool {
         let settled = async {
             let mut quiet_looks = 0;
             while quiet_looks < 5 {
@@ -203,6 +203,6 @@ impl Logs {
                 quiet_looks = if is_busy { 0 } else { quiet_looks + 1 };
             }
         };
-        tokio::time::timeout(patience, settled).await.is_ok()
+        tokio::time::timeout(limit, settled).await.is_ok()
     }
 }

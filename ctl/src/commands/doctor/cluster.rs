@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const CLOCK_TOLERANCE_MS: u64 = 2000;
 const MOST_NAMED: usize = 5;
 const NEW_TOKEN: &str = "use the controller's admin.token, or one from `ctl users add`, in `ctl login` or BERTH_TOKEN";
@@ -39,7 +39,7 @@ pub async fn check() -> Vec<Finding> {
         }
     };
     let reached = ok("controller", format!("{} answers", dialer.address()));
-    match timeout(PATIENCE, ask(api)).await.unwrap_or_else(|_| Err(Status::unavailable("it doesn't answer calls"))) {
+    match timeout(TIMEOUT, ask(api)).await.unwrap_or_else(|_| Err(Status::unavailable("it doesn't answer calls"))) {
         Ok(findings) => [reached].into_iter().chain(findings).collect(),
         Err(status) if matches!(status.code(), Code::Unauthenticated | Code::PermissionDenied) => {
             vec![reached, problem("token", status.message(), NEW_TOKEN)]

@@ -18,7 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// A member that waits here with no data gives its name to whoever connects.
 const EMPTY_PORT: u16 = 2382;
-const CALL_PATIENCE: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// The part of etcd's configuration file that matters here.
@@ -75,7 +75,7 @@ async fn announces_emptiness(name: &str, url: &Url) -> bool {
         let (peer, mut answer) = (TcpStream::connect((url.host_str()?, EMPTY_PORT)).await.ok()?, String::new());
         peer.take(256).read_to_string(&mut answer).await.ok().map(|_| answer)
     };
-    tokio::time::timeout(CALL_PATIENCE, ask).await.is_ok_and(|answer| answer.as_deref() == Some(name))
+    tokio::time::timeout(CALL_TIMEOUT, ask).await.is_ok_and(|answer| answer.as_deref() == Some(name))
 }
 
 impl Member {
@@ -87,7 +87,7 @@ impl Member {
         let http = reqwest::Client::builder()
             .tls_certs_only(reqwest::Certificate::from_pem_bundle(&authority)?)
             .identity(reqwest::Identity::from_pem(&[&certificate[..], b"\n", &key].concat())?)
-            .timeout(CALL_PATIENCE)
+            .timeout(CALL_TIMEOUT)
             // The peer port agrees to HTTP/2, and then doesn't speak it.
             .http1_only()
             .no_proxy()
@@ -135,7 +135,7 @@ impl Member {
         };
         let mut causes = Vec::new();
         for endpoint in endpoints {
-            match tokio::time::timeout(CALL_PATIENCE, self.enrol(endpoint)).await {
+            match tokio::time::timeout(CALL_TIMEOUT, self.enrol(endpoint)).await {
                 Ok(Ok(())) => return Ok("existing"),
                 Ok(Err(error)) => causes.push(format!("{endpoint}: {error}")),
                 Err(_) => causes.push(format!("{endpoint}: no answer")),

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// Within the five minutes that Helm gives a hook. A job on a node that is down would never end.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -56,7 +56,7 @@ pub async fn run(command: Command) -> Result<()> {
         Command::JoinEtcd { file, configuration } => join_etcd::run(&file, &configuration).await?,
         // A cluster that doesn't answer must still be removable.
         Command::CancelJobs => {
-            if let Err(error) = tokio::time::timeout(PATIENCE, cancel_jobs).await.map_err(Into::into).flatten() {
+            if let Err(error) = tokio::time::timeout(TIMEOUT, cancel_jobs).await.map_err(Into::into).flatten() {
                 note(format!("warning: not every job has ended: {error:#}"));
             }
         }

@@ -14,7 +14,7 @@ use crossterm::event::{Event, EventStream};
 use futures_util::future::{Fuse, FusedFuture, LocalBoxFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use model::{LOG_LINES, Model, Wish};
+use model::{Action, LOG_LINES, Model};
 use rustix::process::Signal;
 use screen::Screen;
 use std::cell::RefCell;
@@ -108,24 +108,24 @@ pub async fn top() -> Result<u8> {
         screen.draw(|frame| draw::draw(frame, &mut shared.model.borrow_mut()))?;
         let wish = tokio::select! {
             Some(status) = endings.next() => return Ok(status),
-            _ = suspensions.recv() => Some(Wish::Suspend),
+            _ = suspensions.recv() => Some(Action::Suspend),
             event = events.next() => match event.context("the terminal has gone")?? {
                 Event::Key(key) => shared.model.borrow_mut().press(key),
                 _ => None,
             },
             failure = &mut watching => return failure.map(|()| 1),
-            Err(error) = &mut log, if !log.is_terminated() => Some(Wish::Say(format!("{error:#}"))),
-            Some(said) = cancels.next() => Some(Wish::Say(said)),
+            Err(error) = &mut log, if !log.is_terminated() => Some(Action::Say(format!("{error:#}"))),
+            Some(said) = cancels.next() => Some(Action::Say(said)),
             // The clock in the picture goes on while the controller is away.
             _ = timeout(Duration::from_secs(1), tokio::time::sleep(FRAME).then(|()| shared.changed.notified())) => None,
         };
         match wish {
-            Some(Wish::Quit) => return Ok(0),
-            Some(Wish::Suspend) => screen.suspend()?,
-            Some(Wish::OpenLog(target)) => log = follow_log(&client, &shared, target).boxed_local().fuse(),
-            Some(Wish::CloseLog) => log = Fuse::terminated(),
-            Some(Wish::Cancel(target)) => cancels.push(cancel(&client, target)),
-            Some(Wish::Say(text)) => shared.change(|model| model.say(text)),
+            Some(Action::Quit) => return Ok(0),
+            Some(Action::Suspend) => screen.suspend()?,
+            Some(Action::OpenLog(target)) => log = follow_log(&client, &shared, target).boxed_local().fuse(),
+            Some(Action::CloseLog) => log = Fuse::terminated(),
+            Some(Action::Cancel(target)) => cancels.push(cancel(&client, target)),
+            Some(Action::Say(text)) => shared.change(|model| model.say(text)),
             None => {}
         }
     }

@@ -11,7 +11,7 @@ const PAGE: isize = 10;
 const MESSAGE_LASTS: Duration = Duration::from_secs(8);
 
 /// What the loop is to do next.
-pub enum Wish {
+pub enum Action {
     Quit,
     Suspend,
     OpenLog(Target),
@@ -126,21 +126,21 @@ impl Model {
         }
     }
 
-    pub fn press(&mut self, key: KeyEvent) -> Option<Wish> {
+    pub fn press(&mut self, key: KeyEvent) -> Option<Action> {
         if key.kind == KeyEventKind::Release {
             return None;
         }
         self.message = None;
-        let (to_cancel, no_job) = (self.to_cancel.take(), || Wish::Say("no job is chosen".to_owned()));
+        let (to_cancel, no_job) = (self.to_cancel.take(), || Action::Say("no job is chosen".to_owned()));
         match key.code {
-            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Some(Wish::Quit),
-            KeyCode::Char('z') if key.modifiers == KeyModifiers::CONTROL => return Some(Wish::Suspend),
-            KeyCode::Char('y' | 'Y') => return to_cancel.map(Wish::Cancel),
+            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Some(Action::Quit),
+            KeyCode::Char('z') if key.modifiers == KeyModifiers::CONTROL => return Some(Action::Suspend),
+            KeyCode::Char('y' | 'Y') => return to_cancel.map(Action::Cancel),
             _ if to_cancel.is_some() => {}
-            KeyCode::Char('q') | KeyCode::Esc if self.log.take().is_some() => return Some(Wish::CloseLog),
-            KeyCode::Char('q') => return Some(Wish::Quit),
+            KeyCode::Char('q') | KeyCode::Esc if self.log.take().is_some() => return Some(Action::CloseLog),
+            KeyCode::Char('q') => return Some(Action::Quit),
             KeyCode::Char('l') | KeyCode::Enter if self.log.is_none() => {
-                return Some(self.chosen().map_or_else(no_job, Wish::OpenLog));
+                return Some(self.chosen().map_or_else(no_job, Action::OpenLog));
             }
             KeyCode::Char('c') => {
                 self.to_cancel = self.chosen();

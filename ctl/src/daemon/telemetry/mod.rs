@@ -25,7 +25,7 @@ use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 /// For each metric. The default of 2,000 would be passed by the states of 334 GPUs.
 const MAX_SERIES: usize = 200_000;
-const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Args, Default)]
 #[group(id = "telemetry")]
@@ -130,6 +130,6 @@ impl Telemetry {
         flushes.spawn_blocking(move || self.spans.map(|spans| spans.force_flush()));
         flushes.spawn_blocking(move || self.logs.map(|logs| logs.force_flush()));
         flushes.spawn_blocking(move || self.metrics.map(|metrics| metrics.force_flush()));
-        let _ = tokio::time::timeout(FLUSH_PATIENCE, flushes.join_all()).await;
+        let _ = tokio::time::timeout(FLUSH_TIMEOUT, flushes.join_all()).await;
     }
 }

@@ -8,7 +8,7 @@ use crate::job::fields::{SLURM, names};
 use crate::job::spec::constant;
 use crate::submit::draft::{Axis, Draft, Submitter, read_script};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
-use crate::syntax::node::{Kind, Node};
+use crate::syntax::node::{Kind, YamlNode};
 use crate::syntax::template::Template;
 use crate::syntax::units;
 use options::Options;
@@ -30,7 +30,7 @@ pub struct Slurm {
 }
 
 impl Slurm {
-    pub(crate) fn parse(node: &Node) -> Result<Slurm> {
+    pub(crate) fn parse(node: &YamlNode) -> Result<Slurm> {
         node.only_keys("`slurm`", &names(&[SLURM]))?;
         let text = |key: &str| node.get(key).map(|value| Ok(value.text(&format!("`{key}`"))?.to_owned())).transpose();
         let script = text("script")?;
@@ -121,9 +121,9 @@ impl Draft {
         let span = self.root.get("run").map(|run| run.span).unwrap_or_default();
         let kind = match command {
             Command::Shell(text) => Kind::Text(text),
-            Command::Exec(words) => Kind::List(words.into_iter().map(|word| Node::text_at(span, word)).collect()),
+            Command::Exec(words) => Kind::List(words.into_iter().map(|word| YamlNode::text_at(span, word)).collect()),
         };
-        self.root.set("run", span, Node { span, kind });
+        self.root.set("run", span, YamlNode { span, kind });
     }
 
     /// Flags and the job file win over the script's lines.
@@ -136,7 +136,7 @@ impl Draft {
         let given = |field: &str| self.root.get(field)?.text("").ok().map(str::to_owned);
         let mut options = Options::read(&directives, [given("gpus"), given("cpus")])?;
         notes.extend(options.note());
-        let literal = |span: Span, value: &str| Node::text_at(span, Template::literal(value).to_string());
+        let literal = |span: Span, value: &str| YamlNode::text_at(span, Template::literal(value).to_string());
         for (field, (span, value)) in options.fields {
             if self.root.get(field).is_none() {
                 self.root.set(field, span, literal(span, &value));
@@ -144,15 +144,15 @@ impl Draft {
         }
         self.root.set("slurm", whole, crate::submit::draft::empty_map(whole));
         if is_a_file {
-            self.set_within("slurm", "script", whole, Node::text_at(whole, text));
+            self.set_within("slurm", "script", whole, YamlNode::text_at(whole, text));
             self.default_name(path.rsplit('/').next().unwrap_or(path));
         }
         for (key, (span, value)) in options.logs {
-            self.set_within("slurm", key, span, Node::text_at(span, value));
+            self.set_within("slurm", key, span, YamlNode::text_at(span, value));
         }
         if let Some(array) = options.array.take() {
             for (name, value) in array.variables() {
-                self.set_within("env", name, array.span, Node::text_at(array.span, value.to_string()));
+                self.set_within("env", name, array.span, YamlNode::text_at(array.span, value.to_string()));
             }
             self.axes.insert(0, Axis { name: ARRAY_TASK.to_owned(), name_span: array.span, values: array.values() });
         }

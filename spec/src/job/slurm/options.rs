@@ -2,7 +2,7 @@
 
 use super::directives::Directive;
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
-use crate::syntax::node::{Entry, Kind, Node};
+use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::units;
 use indexmap::{IndexMap, IndexSet};
 
@@ -244,17 +244,17 @@ fn the_berth_way(option: &str) -> &'static str {
 }
 
 impl Array {
-    pub fn values(&self) -> Node {
+    pub fn values(&self) -> YamlNode {
         let span = self.span;
         let range = |part: &[u32; 3]| {
             let entry = |(key, number): (&str, &u32)| Entry {
                 key: key.to_owned(),
                 key_span: span,
-                value: Node::text_at(span, number.to_string()),
+                value: YamlNode::text_at(span, number.to_string()),
             };
-            Node { span, kind: Kind::Map(["from", "to", "step"].into_iter().zip(part).map(entry).collect()) }
+            YamlNode { span, kind: Kind::Map(["from", "to", "step"].into_iter().zip(part).map(entry).collect()) }
         };
-        Node { span, kind: Kind::List(self.parts.iter().map(range).collect()) }
+        YamlNode { span, kind: Kind::List(self.parts.iter().map(range).collect()) }
     }
 
     pub fn variables(&self) -> [(&'static str, u64); 4] {

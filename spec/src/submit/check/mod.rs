@@ -12,7 +12,7 @@ use crate::syntax::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::syntax::expr::Expr;
 use crate::syntax::field::Field;
 use crate::syntax::json;
-use crate::syntax::node::Node;
+use crate::syntax::node::YamlNode;
 use crate::syntax::regexes::Compiler;
 use crate::syntax::template::is_name;
 use std::collections::{BTreeMap, BTreeSet};
@@ -170,7 +170,7 @@ impl Plan {
     }
 
     /// Also gives the warnings. Each limit is checked before the work that it bounds.
-    pub(crate) fn checked(root: &Node) -> Result<(Plan, Vec<Diagnostic>)> {
+    pub(crate) fn checked(root: &YamlNode) -> Result<(Plan, Vec<Diagnostic>)> {
         check_keys(root)?;
         size::check_fields(root)?;
         let spec = Spec::parse(root)?;

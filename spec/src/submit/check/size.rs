@@ -10,7 +10,7 @@ use crate::metrics::metric::MetricSource;
 use crate::sweep::MAX_PARAMS;
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
 use crate::syntax::globs::MAX_PATH_BYTES;
-use crate::syntax::node::{Kind, Node};
+use crate::syntax::node::{Kind, YamlNode};
 use crate::syntax::template::{MAX_POINT_BYTES, MAX_VALUE_BYTES, Template};
 use std::collections::HashMap;
 
@@ -44,7 +44,7 @@ pub(crate) fn too_many_variables(span: Span) -> Diagnostic {
 }
 
 /// For before the fields are parsed, which takes memory for each `$`.
-pub(crate) fn check_fields(root: &Node) -> Result<()> {
+pub(crate) fn check_fields(root: &YamlNode) -> Result<()> {
     let (mut bytes, mut dollars) = (0, 0);
     for field in root.entries("the job")?.iter().filter(|field| field.key != "sweep") {
         let mut pending = vec![&field.value];
