@@ -25,7 +25,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         Err(error) => drop(draft.sources.error(&error)),
         Ok(job) => {
             job.warnings.iter().for_each(|warning| drop(draft.sources.warning(warning)));
-            let stored = Plan::from_submitted_json(&job.json()).expect("the controller refuses what the submitter accepted");
+            let stored =
+                Plan::from_submitted_json(&job.json()).expect("the controller refuses what the submitter accepted");
             assert_eq!(stored.total(), job.plan.total());
             for number in [1, stored.total()] {
                 assert_eq!(stored.point(number).unwrap().request, job.plan.point(number).unwrap().request);
