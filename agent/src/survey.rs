@@ -1,6 +1,6 @@
 //! What an agent would find on this machine, for `ctl doctor`.
 
-use crate::Backend;
+use crate::gpu::Backend;
 use crate::host::limits;
 use crate::runtime::docker;
 use berth_proto::v1::GpuInfo;
@@ -27,7 +27,7 @@ pub async fn drivers(backend: Backend) -> Result<Drivers, String> {
 
 /// Of `cpus` and `memory`.
 pub fn enforceable() -> Vec<&'static str> {
-    limits::Enforcer::find().enforced().collect()
+    limits::Enforcer::find().enforced().map(berth_model::Enforced::word).collect()
 }
 
 pub async fn docker_version() -> Result<String, String> {

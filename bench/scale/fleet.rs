@@ -1,6 +1,6 @@
 //! A thousand nodes that speak the real agent protocol, each on a TLS connection of its own, and run nothing.
 
-use berth_proto::Dialer;
+use berth_client::Dialer;
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{self, agents_client::AgentsClient, attempt_ended::Outcome, order, report};
 use std::collections::BTreeMap;

@@ -3,8 +3,9 @@
 mod fleet;
 
 use crate::samples::{cpu_seconds, memory_mib, percentile};
+use berth_client::{Connection, Dialer};
+use berth_proto::MAX_MESSAGE_BYTES;
 use berth_proto::v1::{self, cluster_client::ClusterClient};
-use berth_proto::{Connection, Dialer, MAX_MESSAGE_BYTES};
 use berth_tests::{Cluster, Etcd};
 use fleet::{Fleet, GPUS, NODES};
 use futures_util::StreamExt;
@@ -60,7 +61,7 @@ impl Bench {
         let variable =
             |n| v1::environment::Variable { name: format!("VARIABLE_{n}").into(), value: "x".repeat(50).into() };
         let request = v1::SubmitRequest {
-            key: berth_proto::random_id().unwrap(),
+            key: berth_host::random_id().unwrap(),
             job_json: format!(r#"{{"run": "python infer.py --seed {number}", "timeout": "{}"}}"#, 3600 + number),
             environment: Some(v1::Environment { variables: (0..30).map(variable).collect(), ..Default::default() }),
             ..Default::default()

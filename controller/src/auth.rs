@@ -1,23 +1,26 @@
 //! Who is calling, and what they may do. The leader says which tokens count; each call is checked against that.
 
+use crate::error::{Answer, Error};
 use crate::storage::keys::Keys;
-use berth_proto::store::v1::{ClusterRecord, JobRecord};
-use berth_proto::{Token, fingerprint};
+use berth_client::{Token, fingerprint};
+use berth_model::{JobId, JobRecord, Owner};
+use berth_proto::store::v1::ClusterRecord;
+use parking_lot::RwLock;
 use std::collections::HashMap;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use tokio::sync::watch;
 use tonic::{Request, Status};
-
-/// The admin's name in listings, which no user can have.
-pub(crate) const ADMIN: &str = "admin";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Role {
     #[default]
     Admin,
     Agent,
-    /// With the id from which on the jobs under that name are theirs.
-    User(Arc<str>, u64),
+    /// The jobs under that name are theirs from `first_job` on.
+    User {
+        name: Arc<str>,
+        first_job: JobId,
+    },
 }
 
 /// The holder of an accepted token.
@@ -33,37 +36,44 @@ pub(crate) struct Caller {
 pub(crate) struct Access(RwLock<HashMap<[u8; 32], Caller>>);
 
 impl Role {
-    /// As records spell it.
-    pub(crate) fn owner(&self) -> &str {
-        if let Role::User(name, _) = self { name } else { "" }
+    /// Gives whose the jobs are that it submits.
+    pub(crate) fn owner(&self) -> Owner {
+        if let Role::User { name, .. } = self { Owner::User(name.clone()) } else { Owner::Admin }
     }
 
-    pub(crate) fn first_job(&self) -> u64 {
-        if let Role::User(_, first_job) = self { *first_job } else { 0 }
+    /// Each owner has names of their own, so that knowing a hash gives nobody another's files.
+    pub(crate) fn snapshot_name(&self, keys: &Keys, generation: u64, sha256: &[u8]) -> String {
+        let whose = match self {
+            Role::User { name, first_job } => format!("{name} {first_job}"),
+            Role::Admin | Role::Agent => " 0".to_owned(),
+        };
+        keys.snapshot_name(&whose, generation, sha256)
     }
 
     pub(crate) fn has_submitted(&self, job: &JobRecord) -> bool {
-        *self != Role::Agent && self.owner() == job.owner && job.id >= self.first_job()
+        match self {
+            Role::Admin => job.owner == Owner::Admin,
+            Role::Agent => false,
+            Role::User { name, first_job } => job.owner.user() == Some(name) && job.id >= *first_job,
+        }
     }
 
     pub(crate) fn may_use(&self, job: &JobRecord) -> bool {
         *self == Role::Admin || self.has_submitted(job)
     }
 
-    pub(crate) fn check_owns(&self, job: &JobRecord) -> Result<(), Status> {
-        let whose = match job.owner.as_str() {
-            "" => "the admin",
-            owner if owner == self.owner() => "an earlier user of your name",
-            owner => owner,
+    pub(crate) fn check_owns(&self, job: &JobRecord) -> Answer<()> {
+        let whose = match &job.owner {
+            _ if self.may_use(job) => return Ok(()),
+            Owner::Admin => "the admin",
+            owner if *owner == self.owner() => "an earlier user of your name",
+            Owner::User(name) => name,
         };
-        let refusal =
-            || Status::permission_denied(format!("job {} belongs to {whose}: you can only see its state", job.id));
-        self.may_use(job).then_some(()).ok_or_else(refusal)
+        Err(Error::NotYours { job: job.id, whose: whose.to_owned() })
     }
 
-    pub(crate) fn check_is_admin(&self) -> Result<(), Status> {
-        let refusal = || Status::permission_denied("only the admin may do this: use the controller's admin.token");
-        (*self == Role::Admin).then_some(()).ok_or_else(refusal)
+    pub(crate) fn check_is_admin(&self) -> Answer<()> {
+        if *self == Role::Admin { Ok(()) } else { Err(Error::AdminOnly) }
     }
 }
 
@@ -74,7 +84,7 @@ impl Caller {
 
     pub async fn revoked(&self) -> Status {
         let _ = self.revoked.subscribe().wait_for(|revoked| *revoked).await;
-        Status::unauthenticated("this token has been revoked")
+        Error::Revoked.into()
     }
 }
 
@@ -86,19 +96,21 @@ impl Access {
             (Role::Agent, keys.join_token(cluster.join_generation)),
         ];
         let own = own.map(|(role, token)| (fingerprint(&token.secret), role));
-        let mut accepted = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        let mut accepted = self.0.write();
         let mut earlier = std::mem::take(&mut *accepted);
         for (hash, role) in own.into_iter().chain(users) {
             accepted.insert(hash, earlier.remove(&hash).unwrap_or(Caller { role, revoked: Default::default() }));
         }
-        earlier.values().for_each(|caller| _ = caller.revoked.send_replace(true));
+        for caller in earlier.values() {
+            caller.revoked.send_replace(true);
+        }
     }
 
     /// Adds the [`Caller`] to the request, if its token is of the kind that the service is for.
     pub fn admit(&self, mut request: Request<()>, for_agents: bool) -> Result<Request<()>, Status> {
         let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
         let token = header.and_then(|value| Token::parse(value.strip_prefix("Bearer ")?));
-        let accepted = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let accepted = self.0.read();
         let wanted = if for_agents {
             "the controller's join.token"
         } else {
@@ -111,7 +123,7 @@ impl Access {
         };
         let kind = match (&caller.role, for_agents) {
             (Role::Admin, true) => "the admin token",
-            (Role::User(..), true) => "a user's token",
+            (Role::User { .. }, true) => "a user's token",
             (Role::Agent, false) => "the join token",
             _ => {
                 request.extensions_mut().insert(caller.clone());

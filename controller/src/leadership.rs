@@ -1,10 +1,14 @@
 //! Stands for election, and drives the leader for as long as this controller is it.
 
-use crate::leader::{Command, Leader, Now};
+use crate::housekeeping::{self, Housekeeping};
+use crate::leader::{Inbox, Leader, LeaderHandle, Now, Route};
+use crate::storage::Storage;
 use crate::storage::WrongStore;
 use crate::storage::kv::Term;
-use crate::{Shared, housekeeping};
+use crate::storage::logs::Logs;
+use crate::telemetry::Telemetry;
 use anyhow::{Result, bail};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,40 +20,49 @@ use tokio::time::{Instant, sleep, sleep_until};
 const BATCH_COMMANDS: usize = 1024;
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(50)..Duration::from_secs(1);
 
-/// Where calls go.
-pub(crate) enum Route {
-    Here(mpsc::Sender<Command>),
-    /// To the controller at this address.
-    There(String),
-    /// With the cause.
-    Nowhere(String),
+/// What one term of leadership needs.
+pub(crate) struct Candidate {
+    pub storage: Arc<Storage>,
+    pub logs: Arc<Logs>,
+    pub leader: LeaderHandle,
+    pub housekeeping: Arc<Housekeeping>,
+    pub telemetry: Arc<Telemetry>,
 }
 
 /// Ends only if the store can't be used at all.
-pub(crate) async fn lead_forever(shared: Arc<Shared>) -> Result<()> {
-    let (mut pause, mut last_complaint) = (RETRY.start, String::new());
+pub(crate) async fn lead_forever(candidate: Candidate) -> Result<()> {
+    let pauses = || {
+        ExponentialBuilder::new()
+            .with_min_delay(RETRY.start)
+            .with_max_delay(RETRY.end)
+            .with_jitter()
+            .without_max_times()
+            .build()
+    };
+    let mut next_pauses = pauses();
+    let mut last_complaint = String::new();
     loop {
         let began = Instant::now();
-        let Err(error) = async { lead(&shared, stand_by(&shared).await?).await }.await;
+        let Err(error) = async { lead(&candidate, stand_by(&candidate).await?).await }.await;
         let complaint = format!("{error:#}");
-        shared.route.send_replace(Route::Nowhere(complaint.clone()));
-        shared.live.end_watches();
+        candidate.leader.route.send_replace(Route::Nowhere(complaint.clone()));
+        candidate.leader.live.end_watches();
         if error.is::<WrongStore>() {
             return Err(error);
         } else if began.elapsed() > RETRY.end * 10 {
-            (pause, last_complaint) = (RETRY.start, String::new());
+            next_pauses = pauses();
+            last_complaint.clear();
         }
         if std::mem::replace(&mut last_complaint, complaint) != last_complaint {
             tracing::warn!("not leading: {last_complaint}");
         }
-        sleep(pause).await;
-        pause = (pause * 2).min(RETRY.end);
+        sleep(next_pauses.next().unwrap_or(RETRY.end).min(RETRY.end)).await;
     }
 }
 
-async fn stand_by(shared: &Shared) -> Result<Box<dyn Term>> {
+async fn stand_by(candidate: &Candidate) -> Result<Box<dyn Term>> {
     let follow = |address: &str| {
-        shared.route.send_if_modified(|route| {
+        candidate.leader.route.send_if_modified(|route| {
             let is_news = !matches!(route, Route::There(known) if known == address);
             if is_news {
                 tracing::info!("standing by for {address}");
@@ -62,37 +75,43 @@ async fn stand_by(shared: &Shared) -> Result<Box<dyn Term>> {
     let mismatch = async {
         loop {
             sleep(RETRY.end).await;
-            match shared.storage.check().await {
+            match candidate.storage.check().await {
                 Err(error) if error.is::<WrongStore>() => return error,
-                Ok(Some(cluster)) if cluster.object_store == shared.storage.mark => std::future::pending().await,
+                Ok(Some(cluster)) if cluster.object_store == candidate.storage.mark => std::future::pending().await,
                 _ => {}
             }
         }
     };
     tokio::select! {
-        term = shared.storage.db.store.lead(&follow) => term,
+        term = candidate.storage.db.store.lead(&follow) => term,
         error = mismatch => Err(error),
     }
 }
 
-async fn lead(shared: &Arc<Shared>, term: Box<dyn Term>) -> Result<Infallible> {
+async fn lead(candidate: &Candidate, term: Box<dyn Term>) -> Result<Infallible> {
     let elected = Instant::now();
-    let now = || Now { since_election: elected.elapsed(), unix_ms: berth_proto::unix_time_ms() };
-    shared.route.send_if_modified(|route| {
+    let now = || Now { since_election: elected.elapsed(), unix_ms: berth_host::unix_time_ms() };
+    candidate.leader.route.send_if_modified(|route| {
         matches!(route, Route::There(_))
             .then(|| *route = Route::Nowhere("this one is taking over".to_owned()))
             .is_some()
     });
-    let term = shared.telemetry.begin_term(term);
-    let mut leader = Leader::load(shared.storage.clone(), shared.live.clone(), term, now()).await?;
-    shared.telemetry.note(&leader, elected.into_std());
+    let term = candidate.telemetry.begin_term(term);
+    let mut leader = Leader::load(candidate.storage.clone(), candidate.leader.live.clone(), term, now()).await?;
+    candidate.telemetry.note(&leader, elected.into_std());
     tracing::info!("leading");
     let (sender, mut inbox) = mpsc::channel(BATCH_COMMANDS);
     let mut chores = JoinSet::new();
-    chores.spawn(housekeeping::keep_house(shared.clone(), sender.clone()));
-    shared.route.send_replace(Route::Here(sender));
+    chores.spawn(housekeeping::keep_house(
+        candidate.housekeeping.clone(),
+        candidate.storage.clone(),
+        candidate.logs.clone(),
+        Inbox(sender.clone()),
+    ));
+    candidate.leader.route.send_replace(Route::Here(Inbox(sender)));
     loop {
-        let (mut commands, deadline) = (Vec::new(), leader.next_deadline().map(|deadline| elected + deadline));
+        let mut commands = Vec::new();
+        let deadline = leader.next_deadline().map(|deadline| elected + deadline);
         tokio::select! {
             biased;
             () = leader.deposed() => bail!("etcd has no quorum, or can't be reached (its lease there ran out)"),
@@ -101,6 +120,6 @@ async fn lead(shared: &Arc<Shared>, term: Box<dyn Term>) -> Result<Infallible> {
         }
         let began = std::time::Instant::now();
         leader.step(commands, now()).await?;
-        shared.telemetry.note(&leader, began);
+        candidate.telemetry.note(&leader, began);
     }
 }

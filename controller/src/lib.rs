@@ -3,6 +3,8 @@
 mod agents;
 mod api;
 mod auth;
+mod error;
+mod grpc;
 mod housekeeping;
 pub mod leader;
 mod leadership;
@@ -11,26 +13,29 @@ mod storage;
 mod telemetry;
 
 pub use auth::Role;
+pub use error::Error;
 pub use storage::backup::{Restored, back_up, restore};
 pub use storage::cold::{Database, Move};
-pub use storage::keys::{Keys, write_private};
+pub use storage::keys::Keys;
 pub use storage::objects::Objects;
 pub use storage::{Storage, StorageConfig};
-pub use storage::{kv, records};
+pub use storage::{kv, points, records};
 
 use anyhow::{Context, Result};
 use api::{health, proxy};
 use berth_proto::MAX_MESSAGE_BYTES;
 use berth_proto::v1::{agents_server::AgentsServer, cluster_server::ClusterServer};
-use leader::live;
-use leadership::Route;
+use housekeeping::Housekeeping;
+use leader::LeaderHandle;
+use leadership::Candidate;
 use std::fs::File;
 use std::net::{SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use storage::logs;
-use tokio::sync::watch;
+use storage::logs::Logs;
+use storage::migrations;
+use telemetry::Telemetry;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 
@@ -45,50 +50,33 @@ pub struct Config {
     pub export_job_metrics: Option<bool>,
 }
 
-/// What the services and the leader's task share.
-struct Shared {
-    storage: Arc<Storage>,
-    logs: logs::Logs,
-    live: Arc<live::Live>,
-    route: watch::Sender<Route>,
-    retain: Option<Duration>,
-    housekeeping: housekeeping::Housekeeping,
-    tunnels: api::Tunnels,
-    telemetry: telemetry::Telemetry,
-    data_dir: PathBuf,
-}
-
-impl Shared {
-    /// Writes the token files, which follow a rotation through any replica.
-    async fn publish_tokens(&self) -> Result<()> {
-        let cluster = self.storage.check().await?.unwrap_or_default();
-        self.storage.keys.publish(&self.data_dir, &cluster)
-    }
-}
-
 #[derive(Clone)]
-pub struct Handle(Arc<Shared>);
+pub struct Handle {
+    storage: Arc<Storage>,
+    leader: LeaderHandle,
+}
 
 impl Handle {
     /// Whether no job is live, and no client has been served for this long.
     pub async fn is_idle_for(&self, period: Duration) -> bool {
-        let no_jobs = || async { self.0.storage.db.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
-        self.0.live.quiet_for() >= period && no_jobs().await
+        let no_jobs = || async { self.storage.db.scan(records::LIVE, "", 1).await.is_ok_and(|jobs| jobs.is_empty()) };
+        self.leader.live.quiet_for() >= period && no_jobs().await
     }
 
     /// Why it can't serve calls, if it can't.
     pub fn obstacle(&self) -> Option<String> {
-        health::obstacle(&self.0.route.borrow())
+        health::obstacle(&self.leader.route.borrow())
     }
 
     /// Lets a standby take over at once. The process must exit next.
     pub async fn resign(&self) {
-        self.0.storage.db.store.resign().await
+        self.storage.db.store.resign().await
     }
 }
 
 pub struct Controller {
-    shared: Arc<Shared>,
+    candidate: Candidate,
+    data_dir: PathBuf,
     incoming: TcpIncoming,
     pub address: SocketAddr,
     pub advertised: String,
@@ -108,78 +96,90 @@ fn own_address(listening: SocketAddr, config: &StorageConfig) -> String {
     } else if let Some(ip) = config.etcd.iter().flat_map(|etcd| &etcd.endpoints).find_map(towards) {
         SocketAddr::new(ip, listening.port()).to_string()
     } else {
-        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listening.port())
+        format!("{}:{}", berth_host::host_name(), listening.port())
     }
 }
 
 impl Controller {
     /// Opens the data directory and the port. Nothing is served before [`Controller::run`].
     pub async fn open(config: Config) -> Result<Controller> {
-        let (dir, lock) = (&config.storage.data_dir, config.storage.lock()?);
+        let dir = &config.storage.data_dir;
+        let lock = config.storage.lock()?;
         let listener = tokio::net::TcpListener::bind(&config.listen).await;
         let listener = listener
             .with_context(|| format!("can't listen on {}; choose another HOST:PORT with --listen", config.listen))?;
         let address = listener.local_addr()?;
         let advertised = config.advertise.unwrap_or_else(|| own_address(address, &config.storage));
         let storage = Arc::new(Storage::open(&config.storage, &advertised).await?);
-        let logs = logs::Logs::open(dir, storage.db.objects.clone());
+        let logs = Logs::open(dir, storage.db.objects.clone());
         let logs = logs.with_context(|| format!("can't keep logs in {}", dir.display()))?;
-        let shared = Shared {
+        storage.publish_tokens(dir).await?;
+        let candidate = Candidate {
             storage,
-            logs,
-            live: Default::default(),
-            route: watch::Sender::new(Route::Nowhere("this one has only just started".to_owned())),
-            retain: config.retain,
-            housekeeping: Default::default(),
-            tunnels: Default::default(),
-            telemetry: telemetry::Telemetry::new(&advertised, config.export_job_metrics),
-            data_dir: dir.clone(),
+            logs: Arc::new(logs),
+            leader: LeaderHandle::default(),
+            housekeeping: Arc::new(Housekeeping::new(config.retain)),
+            telemetry: Arc::new(Telemetry::new(&advertised, config.export_job_metrics)),
         };
-        shared.publish_tokens().await?;
         let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-        Ok(Controller { shared: Arc::new(shared), incoming, address, advertised, _lock: lock })
+        Ok(Controller { candidate, data_dir: dir.clone(), incoming, address, advertised, _lock: lock })
     }
 
     pub fn handle(&self) -> Handle {
-        Handle(self.shared.clone())
+        Handle { storage: self.candidate.storage.clone(), leader: self.candidate.leader.clone() }
     }
 
     /// Serves until it is dropped. That is safe at any moment: all that was acknowledged is in the store.
     pub async fn run(self) -> Result<()> {
-        let Controller { shared, incoming, _lock, .. } = self;
-        let (service, keys) = (api::Service(shared.clone()), &shared.storage.keys);
-        let cluster = ClusterServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let agents = AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        telemetry::observe(&shared);
+        let Controller { candidate, data_dir, incoming, _lock, .. } = self;
+        let Candidate { storage, logs, leader, housekeeping, telemetry } = &candidate;
+        let agents = agents::AgentService::new(storage, logs, leader, housekeeping);
+        let jobs = api::JobReader::new(storage.clone(), leader.clone(), housekeeping.retain);
+        let cluster = api::ClusterService::new(jobs, logs, housekeeping, telemetry, agents.tunnels(), &data_dir);
+        let cluster = ClusterServer::new(cluster).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let agents = AgentsServer::new(agents).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        telemetry::observe(telemetry, leader);
         let (reporter, health) = tonic_health::server::health_reporter();
         let server = tonic::transport::Server::builder()
-            .tls_config(keys.tls())?
+            .tls_config(storage.keys.tls())?
             .http2_keepalive_interval(Some(Duration::from_secs(10)))
             .max_concurrent_streams(Some(4096))
             .initial_connection_window_size(16 << 20)
             .max_frame_size(berth_proto::MAX_FRAME_BYTES)
-            .layer(proxy::layer(shared.clone()))
-            .add_service(InterceptedService::new(cluster, service.gate(false)))
-            .add_service(InterceptedService::new(agents, service.gate(true)))
+            .layer(proxy::layer(leader, &storage.keys))
+            .add_service(InterceptedService::new(cluster, gate(leader, false)))
+            .add_service(InterceptedService::new(agents, gate(leader, true)))
             .add_service(health)
             .add_service(health::reflection().build_v1()?)
             .add_service(health::reflection().build_v1alpha()?)
             .serve_with_incoming(incoming);
         let mut tasks = tokio::task::JoinSet::new();
-        tasks.spawn(leadership::lead_forever(shared.clone()));
-        tasks.spawn(health::report(reporter, shared.route.subscribe()));
+        tasks.spawn(health::report(reporter, leader.route.subscribe()));
         tasks.spawn(async { server.await.context("the server stopped") });
-        tasks.spawn(async move {
-            loop {
-                tokio::time::sleep(Duration::from_secs(5)).await;
-                let _ = shared.publish_tokens().await;
-                let _ = shared
-                    .logs
-                    .store_abandoned(&shared.storage.db)
-                    .await
-                    .inspect_err(|error| tracing::debug!("{error:#}"));
-            }
-        });
+        tasks.spawn(keep_up(storage.clone(), logs.clone(), data_dir));
+        tasks.spawn(leadership::lead_forever(candidate));
         tasks.join_next().await.context("nothing to run")??
+    }
+}
+
+/// Only the leader knows the tokens, so without one every caller is told just that.
+fn gate(leader: &LeaderHandle, for_agents: bool) -> impl tonic::service::Interceptor + Clone + use<> {
+    let leader = leader.clone();
+    move |request| {
+        leader.inbox()?;
+        leader.live.access.admit(request, for_agents)
+    }
+}
+
+/// Every replica does this, whether it leads or not.
+async fn keep_up(storage: Arc<Storage>, logs: Arc<Logs>, data_dir: PathBuf) -> Result<()> {
+    loop {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        if let Ok(cluster) = storage.publish_tokens(&data_dir).await
+            && migrations::is_up_to_date(&cluster)
+            && let Err(error) = logs.store_abandoned(&storage.db).await
+        {
+            tracing::debug!("{error:#}");
+        }
     }
 }

@@ -1,14 +1,16 @@
 //! `ctl`: the client, the controller and the agent, in one binary.
 
-mod client;
+mod cluster;
 mod commands;
 mod daemon;
 mod local;
+mod login;
+mod node_flags;
 mod output;
 
 use anyhow::Result;
 use clap::FromArgMatches;
-use client::login;
+
 use commands::cli::{self, Cli, Command};
 use commands::{
     attach, backup, control, doctor, hooks, jobs, logs, manual, metrics, nodes, pull, report, results, submit, top,
@@ -19,7 +21,7 @@ use output::failure;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    berth_agent::limit_malloc_arenas();
+    berth_host::sys::limit_malloc_arenas();
     let mut arguments = std::env::args_os().skip(1);
     // These skip argument parsing and the async runtime: there is a supervisor for every task.
     let result = match arguments.next().as_ref().and_then(|first| first.to_str()) {
@@ -84,8 +86,8 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Exec(flags) => return attach::exec(flags).await,
         PortForward(flags) => return attach::port_forward(flags).await,
         Usage { json } => users::usage(json).await?,
-        Login(flags) => login::login(flags).await?,
-        Logout => login::logout()?,
+        Login(flags) => commands::login::login(flags).await?,
+        Logout => commands::login::logout()?,
         Users(command) => users::users(command).await?,
         Rm { ids } => control::remove(ids).await?,
         Pull(flags) => return pull::pull(flags).await,
@@ -98,8 +100,8 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Results(flags) => results::results(flags).await?,
         Report(flags) => report::report(flags).await?,
         Hook(command) => hooks::run(command).await?,
-        Up(flags) => local::up(flags).await?,
-        Down { cancel } => local::down(cancel).await?,
+        Up(flags) => commands::local::up(flags).await?,
+        Down { cancel } => commands::local::down(cancel).await?,
     }
     Ok(0)
 }

@@ -14,7 +14,7 @@ impl Submitter for SmallMachine {
         Ok(vec!["a".to_owned(), "$b".to_owned()])
     }
 
-    fn read(&self, _: &str) -> Result<String, String> {
+    fn read(&self, _: &str) -> std::io::Result<String> {
         Ok("1\n2\n".to_owned())
     }
 }

@@ -1,7 +1,7 @@
 //! A token has one spelling, and no token or address upsets the dialer.
 #![no_main]
 
-use berth_proto::{Dialer, Token};
+use berth_client::{Dialer, Token};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let (token, addresses) = text.split_once('@').unwrap_or((text, "head:7070"));

@@ -11,7 +11,7 @@ mod walk;
 pub use archive::read_archive;
 pub use walk::{Links, Walker};
 
-use berth_spec::units::shortened;
+use berth_model::text::shortened;
 use berth_spec::{MAX_NAME_BYTES, Quantity, parse_quantity};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::{Deserialize, Serialize};

@@ -1,7 +1,7 @@
 //! CSV: a key names a column, and the last row has its value.
 
 use crate::{Contents, Field, Known, Lookup, MAX_RECORD_BYTES};
-use berth_spec::units::plural;
+use berth_model::text::plural;
 use csv::ByteRecord;
 use std::collections::HashMap;
 use std::io::{self, Read};

@@ -2,7 +2,7 @@
 
 mod sim;
 
-use berth_scheduler::*;
+use berth_model::*;
 use sim::{Sim, node};
 
 #[test]
@@ -105,7 +105,7 @@ fn a_retry_goes_to_other_gpus_and_a_refusal_to_another_node() {
 #[test]
 fn what_no_node_could_run_is_refused() {
     let sim = Sim::with_nodes(&[("a", 2), ("b", 4)]);
-    let refusal = |yaml| sim.refusal(yaml).map(|refusal| format!("{}: {}", refusal.field, refusal.message));
+    let refusal = |yaml| sim.refusal(yaml).map(|refusal| format!("{}: {}", refusal.field.unwrap(), refusal.message));
     assert_eq!(refusal("gpus: 4\ngpu_memory: 24GiB\ngpu_model: a10"), None);
     let jobs = [
         "gpus: $tp\nsweep: {tp: [4, 8]}",

@@ -2,6 +2,7 @@
 
 mod sim;
 
+use berth_model::*;
 use berth_scheduler::*;
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
@@ -55,7 +56,7 @@ fn step() -> impl Strategy<Value = Step> {
         Declined,
         Refused,
         Contested,
-        ServerDidNotStart { timed_out: true },
+        ServerNeverReady,
     ];
     let point = || prop::option::of(1..6u32);
     prop_oneof![
@@ -84,13 +85,13 @@ fn play(steps: &[Step]) -> Sim {
                 }
             }
             Step::End(index, outcome, cutoff) if !sim.running.is_empty() => {
-                sim.end_at(index.index(sim.running.len()), outcome.clone(), *cutoff);
+                sim.end_at(index.index(sim.running.len()), *outcome, *cutoff);
             }
-            Step::Cancel(index, point) if !sim.plans.is_empty() => sim.step(Event::Cancel(job(index, &sim), *point)),
+            Step::Cancel(index, point) if !sim.plans.is_empty() => sim.step(Input::Cancel(job(index, &sim), *point)),
             Step::Retry(index, point) if !sim.plans.is_empty() => sim.retry(job(index, &sim), *point),
             Step::Stranger(gpu, true) => sim.set_condition("a", &[*gpu], Condition::Busy("pid 1".into())),
             Step::Stranger(gpu, false) => sim.set_condition("a", &[*gpu], Condition::Free),
-            Step::Unreachable => sim.step(Event::Unreachable("a".into())),
+            Step::Unreachable => sim.step(Input::Unreachable("a".into())),
             Step::Restart => sim.restart(),
             _ => {}
         }

@@ -2,8 +2,9 @@
 
 mod sim;
 
+use berth_model::*;
 use berth_scheduler::*;
-use sim::Sim;
+use sim::{Sim, owner};
 use std::time::Duration;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -22,10 +23,10 @@ fn a_long_sweep_does_not_hold_up_another_users_job() {
 #[test]
 fn order_is_priority_then_decayed_use_then_age_and_a_users_priority_counts_only_among_their_own() {
     let mut sim = Sim::with_nodes(&[("a", 1)]);
-    sim.step(Event::Used("ann".into(), 1000.0));
+    sim.step(Input::Used(owner("ann"), 1000.0));
     sim.now += HOUR * 24 * 14;
-    sim.step(Event::Used("bob".into(), 251.0));
-    sim.step(Event::Used("".into(), 1e9));
+    sim.step(Input::Used(owner("bob"), 251.0));
+    sim.step(Input::Used(owner(""), 1e9));
     for (owner, priority) in [("cat", 0), ("bob", 5), ("ann", 0), ("ann", 1), ("", 1), ("cat", -1), ("ann", 0)] {
         sim.submit_as(owner, &format!("priority: {priority}"));
     }
@@ -36,7 +37,7 @@ fn order_is_priority_then_decayed_use_then_age_and_a_users_priority_counts_only_
 #[test]
 fn a_cap_holds_a_user_back_and_reserves_nothing() {
     let mut sim = Sim::with_nodes(&[("a", 4)]);
-    sim.step(Event::Cap("ann".into(), Some(3)));
+    sim.step(Input::Cap(owner("ann"), Some(3)));
     let capped = sim.submit_as("ann", "repeat: 3\ngpus: 2");
     assert_eq!(sim.why(capped), "needs 2 GPUs, but ann has 2 of the 3 allowed");
     sim.submit_as("bob", "gpus: 2");
@@ -67,7 +68,7 @@ fn no_more_is_preempted_than_is_needed_and_it_runs_again_without_a_retry() {
     sim.submit("repeat: 3\npreemptible: true");
     let equal = sim.submit("");
     assert_eq!(sim.stopping, []);
-    sim.step(Event::Cancel(equal, None));
+    sim.step(Input::Cancel(equal, None));
     let urgent = sim.submit("gpus: 2\npriority: 1");
     assert_eq!((sim.stopping.len(), sim.why(urgent).as_str()), (2, "waits for job 2, which it has preempted, to stop"));
     sim.end("2.1", Outcome::Cancelled);
@@ -86,7 +87,7 @@ fn preemptible_work_borrows_what_is_kept_for_a_job_that_outranks_it_and_can_stil
     let scavenger = sim.submit("preemptible: true\npriority: -1");
     assert_eq!((sim.show().as_str(), sim.stopping.len()), ("1.1@a[0] 3.1@a[1]", 0));
     sim.finish("1.1");
-    sim.step(Event::Cancel(scavenger, Some(1)));
+    sim.step(Input::Cancel(scavenger, Some(1)));
     sim.end("3.1", Outcome::Cancelled);
     assert_eq!((sim.show().as_str(), sim.ended[&scavenger]), ("2.1@a[0, 1]", State::Cancelled));
 }

@@ -2,6 +2,7 @@
 
 mod sim;
 
+use berth_model::*;
 use berth_scheduler::*;
 use sim::Sim;
 
@@ -9,7 +10,7 @@ use sim::Sim;
 fn run_to_the_end(sim: &mut Sim, failure: Outcome, fails: impl Fn(PointId, &Placement) -> bool) -> usize {
     while !sim.running.is_empty() {
         match sim.running.iter().position(|(point, at)| fails(*point, at)) {
-            Some(position) => sim.end_at(position, failure.clone(), false),
+            Some(position) => sim.end_at(position, failure, false),
             None => sim.end_at(0, Outcome::Succeeded, false),
         }
     }
@@ -22,7 +23,7 @@ fn a_bad_gpu_eats_a_few_points_and_no_more() {
     for extra in ["", "max_parallel: 1", "max_parallel: 2"] {
         let mut sim = Sim::with_nodes(&[("a", 4)]);
         sim.submit(&format!("repeat: 60\n{extra}"));
-        assert_eq!(run_to_the_end(&mut sim, Outcome::Failed, |_, at| at.gpus == [0]), 4, "{extra}");
+        assert_eq!(run_to_the_end(&mut sim, Outcome::Failed, |_, at| at.site.gpus == [0]), 4, "{extra}");
     }
 }
 
@@ -30,7 +31,7 @@ fn a_bad_gpu_eats_a_few_points_and_no_more() {
 fn a_bad_node_is_passed_over_as_a_whole_and_the_reason_says_so() {
     let mut sim = Sim::with_nodes(&[("bad", 8), ("good", 1)]);
     let job = sim.submit("repeat: 100");
-    while let Some(position) = sim.running.iter().position(|(_, at)| &*at.node == "bad") {
+    while let Some(position) = sim.running.iter().position(|(_, at)| &*at.site.node == "bad") {
         sim.end_at(position, Outcome::Failed, false);
     }
     assert_eq!(sim.started.len(), 1 + 8 + 4);
@@ -54,11 +55,11 @@ fn points_that_fail_by_themselves_cost_no_gpu_and_all_get_their_turn() {
 
 #[test]
 fn a_server_that_fails_on_one_node_is_tried_on_another_before_its_points_are_given_up() {
-    let failure = Outcome::ServerDidNotStart { timed_out: false };
+    let failure = Outcome::ServerExitedEarly;
     let sweep = "repeat: 20\nserver: {run: s, per: []}";
     let mut sim = Sim::with_nodes(&[("a", 2), ("b", 4)]);
     sim.submit(sweep);
-    assert_eq!(run_to_the_end(&mut sim, failure.clone(), |_, at| &*at.node == "a"), 1);
+    assert_eq!(run_to_the_end(&mut sim, failure, |_, at| &*at.site.node == "a"), 1);
     let mut sim = Sim::with_nodes(&[("a", 2), ("b", 4)]);
     sim.submit(sweep);
     assert_eq!((run_to_the_end(&mut sim, failure, |_, _| true), sim.started.len()), (20, 2));
@@ -79,7 +80,7 @@ fn a_shared_server_moves_off_a_gpu_that_is_drained_or_unhealthy() {
 fn a_warm_up_on_a_node_that_is_cut_off_holds_nothing_back() {
     let mut sim = Sim::with_nodes(&[("a", 1), ("b", 1)]);
     sim.submit("sweep: {n: [1]}\nwarmup: {with: {n: 1}}");
-    sim.step(Event::Unreachable("a".into()));
+    sim.step(Input::Unreachable("a".into()));
     assert_eq!(sim.show(), "1.0@a[0] 1.0@b[0]");
 }
 

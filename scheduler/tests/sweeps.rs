@@ -2,6 +2,7 @@
 
 mod sim;
 
+use berth_model::*;
 use berth_scheduler::*;
 use sim::Sim;
 use std::time::Duration;
@@ -64,11 +65,11 @@ fn an_attempt_that_may_still_run_is_not_retried() {
 
 #[test]
 fn a_server_script_that_may_read_any_parameter_gets_a_try_with_each() {
-    for timed_out in [false, true] {
+    for failure in [Outcome::ServerExitedEarly, Outcome::ServerNeverReady] {
         let mut sim = Sim::with_nodes(&[("a", 1)]);
         sim.submit("server: {run: ./serve.sh}\nsweep: {tp: [1, 2, 4]}");
-        sim.end("1.1", Outcome::ServerDidNotStart { timed_out });
-        sim.end("1.2", Outcome::ServerDidNotStart { timed_out });
+        sim.end("1.1", failure);
+        sim.end("1.2", failure);
         assert_eq!(sim.show(), "1.3@a[0]");
     }
 }
@@ -109,7 +110,7 @@ fn a_second_copy_starts_once_points_prove_slower_than_loading() {
     let mut sim = Sim::with_nodes(&[("a", 4)]);
     sim.submit("server: {run: s, per: []}\nsweep: {rate: [1, 2, 3]}");
     sim.now = Duration::from_secs(100);
-    sim.step(Event::ServerReady(AllocationId(0)));
+    sim.step(Input::ServerReady(AllocationId(0)));
     assert_eq!(sim.show(), "1.1@a[0]");
     sim.now = sim.scheduler.next_deadline().unwrap();
     sim.decide();
@@ -120,7 +121,7 @@ fn a_second_copy_starts_once_points_prove_slower_than_loading() {
 fn a_server_that_never_gets_ready_fails_its_own_points_at_once() {
     let mut sim = Sim::with_nodes(&[("a", 1)]);
     let job = sim.submit(SHARED);
-    sim.end("1.1", Outcome::ServerDidNotStart { timed_out: true });
+    sim.end("1.1", Outcome::ServerNeverReady);
     let state = |point| sim.scheduler.point_state(PointId { job, point }).unwrap();
     assert_eq!([2, 3, 4, 5].map(state), [State::Running, State::Failed, State::Pending, State::Failed]);
 }
@@ -168,7 +169,7 @@ fn repeats_run_in_rounds_whatever_servers_and_widths_the_points_have() {
 #[test]
 fn rounds_on_other_hardware_do_not_wait_for_each_other() {
     let mut sim = Sim::with_nodes(&[("a", 1), ("b", 1)]);
-    sim.step(Event::Unreachable("a".into()));
+    sim.step(Input::Unreachable("a".into()));
     sim.submit("sweep: {host: [a, b]}\nnode: $host\nrepeat: 2");
     assert_eq!(order_of_starts(&mut sim), "2 4");
 }

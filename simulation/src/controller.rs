@@ -6,7 +6,8 @@ use crate::world::{Clock, Common};
 use anyhow::Result;
 use berth_controller::kv::Store;
 use berth_controller::leader::{Command, Leader, Now, Session};
-use berth_controller::{Move, Storage};
+use berth_controller::{Error, Move, Storage};
+use berth_model::JobId;
 use berth_proto::v1::{self, report};
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::Pin;
@@ -14,7 +15,6 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
-use tonic::Status;
 
 pub struct Controller {
     number: usize,
@@ -22,7 +22,7 @@ pub struct Controller {
     paused_until: Duration,
 }
 
-type Answer = oneshot::Receiver<Result<(), Status>>;
+type Answer = oneshot::Receiver<Result<(), Error>>;
 
 enum Activity {
     Idle(Box<Leader>),
@@ -71,10 +71,18 @@ impl Term {
         if let Some(hello) = stream.hello.take() {
             let (orders, to_send) = mpsc::channel(64);
             stream.orders = Some(to_send);
-            self.inbox.push(Command::Connect(hello, Session { id: stream.session, orders }, oneshot::channel().0));
+            self.inbox.push(Command::Connect(
+                hello.into(),
+                Session { id: stream.session, orders },
+                oneshot::channel().0,
+            ));
         }
         if !matches!(report, report::Kind::Heartbeat(_)) {
-            self.inbox.push(Command::Report(stream.node.clone(), stream.session, report));
+            self.inbox.push(Command::Report {
+                node: stream.node.clone(),
+                session: stream.session,
+                report: report.into(),
+            });
         }
         None
     }
@@ -104,7 +112,7 @@ impl Term {
             let is_silent = common.now > stream.heard + common.second * 10;
             if has_ended || is_silent || stream.orders.as_ref().is_some_and(mpsc::Receiver::is_closed) {
                 connection.controller_has_left = true;
-                self.inbox.push(Command::Disconnect(stream.node.clone(), stream.session));
+                self.inbox.push(Command::Disconnect { node: stream.node.clone(), session: stream.session });
             }
         }
     }
@@ -112,13 +120,16 @@ impl Term {
     fn keep_house(&mut self, common: &mut Common) {
         let db = &self.storage.db;
         if let Some((answer, unused)) = &mut self.chore {
-            if answer.try_recv().is_ok() {
-                unused.iter().for_each(|name| at_once(db.objects.delete(name)).unwrap());
+            if let Ok(answer) = answer.try_recv() {
+                if answer.is_ok() {
+                    // What isn't deleted now is found again.
+                    let _ = at_once(db.objects.delete_all(std::mem::take(unused)));
+                }
                 self.chore = None;
             }
         } else if common.one_in(40) {
             let (reply, answer) = oneshot::channel();
-            let chore = match Move::PREFIXES.get(common.random.usize(..4)) {
+            let chore = match Move::PREFIXES.get(common.random.usize(..=Move::PREFIXES.len())) {
                 Some(prefix) => at_once(db.prepare_move(prefix, "", |_, _| false))
                     .ok()
                     .filter(|moved| !moved.is_empty())
@@ -199,7 +210,9 @@ impl Controller {
     fn end_term(&mut self, common: &mut Common) {
         self.term = None;
         let own = common.connections.iter_mut().filter(|connection| connection.controller == self.number);
-        own.for_each(|connection| connection.controller_has_left = true);
+        for connection in own {
+            connection.controller_has_left = true;
+        }
     }
 
     pub fn strike(&mut self, common: &mut Common) {
@@ -232,17 +245,12 @@ impl Controller {
         command(&term.storage).map(|command| term.inbox.push(command)).is_some()
     }
 
-    pub fn waits(&self, jobs: Vec<u64>) -> Vec<String> {
+    pub fn waits(&self, jobs: Vec<JobId>) -> Vec<String> {
         let Some(Activity::Idle(leader)) = self.term.as_ref().and_then(|term| term.activity.as_ref()) else {
             return Vec::new();
         };
         jobs.into_iter()
-            .filter_map(|job| {
-                Some(format!(
-                    "job {job}: {}",
-                    leader.reason(berth_scheduler::JobId(job), None, &mut Default::default())?
-                ))
-            })
+            .filter_map(|job| Some(format!("job {job}: {}", leader.why_waiting(job.into(), &mut Default::default())?)))
             .collect()
     }
 }

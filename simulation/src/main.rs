@@ -2,10 +2,12 @@
 
 mod clients;
 mod controller;
-mod machine;
 mod network;
+mod node;
+mod objects;
 mod promises;
 mod store;
+mod task;
 mod worker;
 mod world;
 
@@ -21,10 +23,9 @@ fn play(seeds: std::ops::Range<u64>) -> Result<Tally, String> {
         let run =
             std::panic::AssertUnwindSafe(|| world::World::new(seed, keys.clone(), seeds.end - seeds.start == 1).run());
         let replay = |_| format!("seed {seed} failed; `cargo run -p berth-simulation -- {seed}` tells its story");
-        std::panic::catch_unwind(run)
-            .map_err(replay)?
-            .into_iter()
-            .for_each(|(what, count)| *total.entry(what).or_default() += count);
+        for (what, count) in std::panic::catch_unwind(run).map_err(replay)?.tally {
+            *total.entry(what).or_default() += count;
+        }
     }
     Ok(total)
 }
@@ -37,7 +38,11 @@ fn main() -> ExitCode {
         _ => Err("usage: berth-simulation FIRST_SEED [COUNT]".to_owned()),
     };
     match result {
-        Ok(tally) => tally.iter().for_each(|(what, count)| println!("{count:>10}  {what}")),
+        Ok(tally) => {
+            for (what, count) in tally {
+                println!("{count:>10}  {what}");
+            }
+        }
         Err(message) => {
             eprintln!("{message}");
             return ExitCode::FAILURE;
@@ -49,18 +54,36 @@ fn main() -> ExitCode {
 #[test]
 fn the_promises_hold_through_every_kind_of_fault() {
     let tally = play(0..500).unwrap();
-    let must_happen =
-        ["reboots", "elections", "repeated submits", "tasks stopped by their lease", "declines", "nodes removed"];
-    for what in must_happen.into_iter().chain([
+    for what in [
+        "reboots",
+        "elections",
+        "repeated submits",
+        "tasks stopped by their lease",
+        "declines",
+        "nodes removed",
         "commits that landed late",
         "commits that failed in part",
         "moves out of the store",
-    ]) {
+        "servers that died",
+        "servers that didn't start",
+        "resets",
+        "timeouts",
+        "timeouts changed",
+        "runs adopted",
+        "drafts reported",
+        "jobs of the user",
+        "jobs removed",
+        "failures of the object store",
+    ] {
         assert!(tally.get(what) >= Some(&20), "too few {what}: {tally:?}");
     }
 }
 
 #[test]
 fn a_seed_always_tells_the_same_story() {
-    assert_eq!(play(1000..1100), play(1000..1100));
+    let keys = world::fixed_keys();
+    for seed in 1000..1100 {
+        let play = || world::World::new(seed, keys.clone(), false).run();
+        assert_eq!(play(), play(), "seed {seed}");
+    }
 }

@@ -1,47 +1,59 @@
-//! The promises, judged from what really happens on the machines and in the store, not from what Berth believes.
+//! The promises, judged from what really happens on the nodes and in the store, not from what Berth believes.
 
-use crate::machine::{Hardware, Machine};
+use crate::clients::USER_CAP;
+use crate::node::{Hardware, Node};
 use crate::store::at_once;
-use berth_controller::Database;
+use crate::task::TaskId;
 use berth_controller::kv::Write;
-use berth_controller::records::{self, ENDED, LIVE};
-use berth_proto::store::v1::JobRecord;
-use berth_proto::v1::State;
+use berth_controller::records::{self, ENDED, EVENTS, LIVE, Pages, REMOVALS};
+use berth_controller::{Database, points};
+use berth_model::{Action, AttemptId, Event, JobId, JobRecord, Owner, State, WARMUP_POINT};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 #[derive(Default)]
 pub struct Witness {
     /// Each job is named after its request's key.
-    stored: BTreeMap<String, u64>,
+    stored: BTreeMap<String, JobId>,
+    of_the_user: BTreeSet<JobId>,
     ended: BTreeSet<String>,
-    acknowledged: BTreeSet<u64>,
-    launched: BTreeSet<u64>,
-    succeeded: BTreeSet<u64>,
+    removed: BTreeSet<JobId>,
+    acknowledged: BTreeSet<JobId>,
+    launched: BTreeSet<TaskId>,
+    succeeded: BTreeSet<AttemptId>,
 }
 
 impl Witness {
-    pub fn jobs(&self) -> Vec<u64> {
+    pub fn jobs(&self) -> Vec<JobId> {
         self.acknowledged.iter().copied().collect()
     }
 
     pub fn check_writes(&mut self, writes: Vec<Write>) {
         for (key, value) in writes {
-            match (key.strip_prefix(LIVE), value) {
-                (Some(_), Some(value)) => {
-                    let job: JobRecord = records::decode(&key, value).unwrap();
-                    let other = self.stored.iter().find(|(name, id)| (**name == job.name) != (**id == job.id));
-                    assert_eq!(other, None, "promise 1: {} is job {}, but was or replaces another", job.name, job.id);
-                    self.stored.insert(job.name, job.id);
+            if let Some(id) = key.strip_prefix(LIVE) {
+                match value {
+                    Some(value) => self.check_live_job(records::decode(&key, value).unwrap()),
+                    None => assert!(self.ended.remove(id), "promise 1: job {id} has vanished"),
                 }
-                (Some(id), None) => assert!(self.ended.remove(id), "promise 1: job {id} has vanished"),
-                (None, Some(_)) => self.ended.extend(key.strip_prefix(ENDED).map(str::to_owned)),
-                (None, None) => {}
+            } else if let (Some(id), Some(_)) = (key.strip_prefix(ENDED), value) {
+                self.ended.insert(id.to_owned());
+            } else if let Some(id) = key.strip_prefix(REMOVALS) {
+                self.removed.insert(JobId(id.parse().unwrap()));
             }
         }
     }
 
-    pub fn check_acknowledgement(&mut self, key: &str, job: u64) {
+    fn check_live_job(&mut self, job: JobRecord) {
+        let other = self.stored.iter().find(|(name, id)| (**name == job.name) != (**id == job.id));
+        assert_eq!(other, None, "promise 1: {} is job {}, but was or replaces another", job.name, job.id);
+        assert!(!self.removed.contains(&job.id), "job {} was removed, and is back", job.id);
+        if job.owner != Owner::Admin {
+            self.of_the_user.insert(job.id);
+        }
+        self.stored.insert(job.name, job.id);
+    }
+
+    pub fn check_acknowledgement(&mut self, key: &str, job: JobId) {
         assert_eq!(
             self.stored.get(key),
             Some(&job),
@@ -50,49 +62,92 @@ impl Witness {
         self.acknowledged.insert(job);
     }
 
+    pub fn check_removal(&self, job: JobId) {
+        assert!(self.removed.contains(&job), "the removal of job {job} is acknowledged, and isn't in the store");
+    }
+
     pub fn check_no_stranger(&self, hardware: &Hardware, gpus: &[u32], now: Duration) {
         assert!(gpus.iter().all(|gpu| hardware.strangers[*gpu as usize] <= now), "promise 2: a busy GPU was taken");
     }
 
-    pub fn check_first_launch(&mut self, attempt: u64) {
-        assert!(self.launched.insert(attempt), "promise 3: attempt {attempt} is run a second time");
+    pub fn check_first_launch(&mut self, task: TaskId) {
+        assert!(self.launched.insert(task), "promise 3: {task:?} is launched a second time");
     }
 
-    pub fn note_success(&mut self, attempt: u64) {
+    pub fn note_success(&mut self, attempt: AttemptId) {
         self.succeeded.insert(attempt);
     }
 
-    pub fn check_tasks(&self, machines: &[Machine]) {
+    pub fn check_tasks(&self, nodes: &[Node]) {
         let mut points = BTreeSet::new();
-        for Hardware { name, tasks, .. } in machines.iter().map(|machine| &machine.hardware) {
+        let mut users_gpus = 0;
+        for Hardware { name, tasks, .. } in nodes.iter().map(|node| &node.hardware) {
             let mut holders = BTreeMap::new();
-            for task in tasks.values().filter(|task| task.exit.is_none()) {
+            for (id, task) in tasks.iter().filter(|(_, task)| task.exit.is_none()) {
                 for gpu in &task.gpus {
                     let holder = *holders.entry(gpu).or_insert(task.allocation);
                     assert_eq!(holder, task.allocation, "promise 2: GPU {gpu} of {name} has two jobs");
                 }
-                // Each node has its own warm-up, which is point 0.
-                if let Some((job, point @ 1..)) = task.point {
-                    assert!(points.insert((job, point)), "promise 3: point {job}.{point} runs twice at once");
+                if let TaskId::Run(_) = id {
+                    // Each node has its own warm-up.
+                    let is_alone = task.point.is_warmup() || points.insert(task.point);
+                    assert!(is_alone, "promise 3: point {} runs twice at once", task.point);
+                    if self.of_the_user.contains(&task.point.job) {
+                        users_gpus += task.gpus.len() as u32;
+                    }
                 }
             }
         }
+        assert!(users_gpus <= USER_CAP, "the user runs on {users_gpus} GPUs, which is more than the cap");
     }
 
     pub fn check_the_end(&self, db: &Database) {
         for id in &self.acknowledged {
-            let job = at_once(records::get_job(db, *id)).unwrap().expect("promise 1: a job is lost");
-            let points = at_once(records::get_points(db, *id)).unwrap();
+            let job = at_once(records::get_job(db, *id)).unwrap();
+            if self.removed.contains(id) {
+                assert_eq!(job, None, "job {id} was removed, and is still there");
+                continue;
+            }
+            let job = job.expect("promise 1: a job is lost");
+            let points = at_once(points::get_points(db, *id)).unwrap();
             let attempts = || points.iter().flat_map(|(_, point)| &point.attempts);
-            assert!(
-                job.final_state().has_ended() && attempts().all(|attempt| attempt.state().has_ended()),
-                "job {id} hasn't ended"
-            );
-            let mut successes = attempts().filter(|attempt| attempt.state() == State::Succeeded);
+            assert!(job.has_ended() && attempts().all(|attempt| attempt.state.has_ended()), "job {id} hasn't ended");
+            let mut successes = attempts().filter(|attempt| attempt.state == State::Succeeded);
             assert!(successes.all(|attempt| self.succeeded.contains(&attempt.id)), "job {id} has a made-up success");
             let recorded =
-                points.iter().filter(|(number, point)| *number > 0 && point.state() == State::Succeeded).count();
-            assert_eq!(recorded as u32, job.points.unwrap().succeeded, "job {id} has lost results");
+                points.iter().filter(|(number, point)| *number != WARMUP_POINT && point.state == State::Succeeded);
+            assert_eq!(recorded.count() as u32, job.progress.counts[State::Succeeded], "job {id} has lost results");
+        }
+        self.check_events(db);
+    }
+
+    /// The log tells of each submit, each start and each end exactly once.
+    fn check_events(&self, db: &Database) {
+        let mut submitted = BTreeSet::new();
+        let mut removed = BTreeSet::new();
+        let mut begun = BTreeSet::new();
+        let mut ended = BTreeSet::new();
+        let mut pages = Pages::new(db, EVENTS, 0);
+        while let Some(page) = at_once(pages.next::<Vec<Event>>()).unwrap() {
+            for event in page.into_iter().flat_map(|(_, events)| events) {
+                let is_in_order = match event.action {
+                    Action::Submitted(job) => submitted.insert(job),
+                    Action::AttemptBegan(point, attempt) => submitted.contains(&point.job) && begun.insert(attempt),
+                    Action::AttemptEnded { attempt, .. } => begun.contains(&attempt) && ended.insert(attempt),
+                    Action::Removed(job) => {
+                        removed.insert(job);
+                        submitted.contains(&job)
+                    }
+                    _ => true,
+                };
+                assert!(is_in_order, "the log has this twice, or too early: {event:?}");
+            }
+        }
+        assert_eq!(submitted, self.stored.values().copied().collect(), "the log lacks a submit");
+        assert_eq!(removed, self.removed, "the log lacks a removal");
+        assert_eq!(begun, ended, "the log lacks the end of an attempt");
+        for task in &self.launched {
+            assert!(!matches!(task, TaskId::Run(attempt) if !begun.contains(attempt)), "the log lacks {task:?}");
         }
     }
 }

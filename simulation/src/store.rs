@@ -11,7 +11,11 @@ use std::task::{Context, Poll, Waker};
 
 pub struct SimulatedStore(Arc<Mutex<State>>);
 
-struct SimulatedTerm(Arc<Mutex<State>>, u64);
+struct SimulatedTerm {
+    state: Arc<Mutex<State>>,
+    number: u64,
+    writes_per_unit: usize,
+}
 
 struct State {
     random: fastrand::Rng,
@@ -134,7 +138,9 @@ impl Store for SimulatedStore {
     async fn lead(&self, _: &(dyn for<'a> Fn(&'a str) + Sync)) -> Result<Box<dyn Term>> {
         let mut state = self.0.lock().unwrap();
         state.term += 1;
-        Ok(Box::new(SimulatedTerm(self.0.clone(), state.term)))
+        // With few, a commit can break off between almost any two changes.
+        let writes_per_unit = [1, 3, 32][state.random.usize(..3)];
+        Ok(Box::new(SimulatedTerm { state: self.0.clone(), number: state.term, writes_per_unit }))
     }
 }
 
@@ -143,12 +149,12 @@ impl Term for SimulatedTerm {
     async fn commit(&mut self, mut units: Vec<Unit>) -> Result<()> {
         while !units.is_empty() {
             travel().await;
-            let state = &mut *self.0.lock().unwrap();
-            ensure!(state.term == self.1, "deposed");
+            let state = &mut *self.state.lock().unwrap();
+            ensure!(state.term == self.number, "deposed");
             let rest = units.split_off(state.random.usize(1..=units.len() * 2).min(units.len()));
             let part = std::mem::replace(&mut units, rest);
             if state.fault(150) {
-                state.on_its_way = Some((self.1, part));
+                state.on_its_way = Some((self.number, part));
                 bail!("no answer");
             }
             state.land(part);
@@ -163,9 +169,13 @@ impl Term for SimulatedTerm {
 
     async fn confirm(&mut self) -> Result<()> {
         travel().await;
-        ensure!(self.0.lock().unwrap().term == self.1, "deposed");
+        ensure!(self.state.lock().unwrap().term == self.number, "deposed");
         travel().await;
         Ok(())
+    }
+
+    fn writes_per_unit(&self) -> usize {
+        self.writes_per_unit
     }
 
     async fn lost(&self) {

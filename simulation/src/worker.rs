@@ -1,179 +1,321 @@
-//! Stands in for an allocation's task in the agent, one write at a time, so that a crash can fall between any two.
+//! Drives the agent's real machine on made-up tasks, one step at a time, so that a crash can fall between any two.
 
-use crate::machine::{Gpus, Hardware, Record, Task};
+use crate::node::{Gpus, Hardware, Holder, Record};
+use crate::task::{Task, TaskId};
 use crate::world::Common;
 use berth_agent::fence::{Fence, Phase};
 use berth_agent::ledger::{Ledger, Stop};
+use berth_agent::machine::{AttemptStep, Machine, Seen, Step, TaskEnd};
 use berth_agent::occupancy::GpuVerdict;
-use berth_proto::v1::{self, attempt_ended::Outcome, report};
+use berth_agent::{Failure, StopCause};
+use berth_model::{AllocationId, AttemptId, Outcome};
+use berth_proto::v1::{self, report};
 use std::collections::VecDeque;
 use std::time::Duration;
 
-#[derive(Default)]
-enum Stage {
-    #[default]
-    Idle,
-    Attempt(Box<v1::Start>),
-    /// With the report to store afterwards, if there is one.
-    Release(Option<v1::AttemptEnded>),
-    Store(v1::AttemptEnded),
-    Send(v1::AttemptEnded),
-    Close,
-}
-
-#[derive(Default)]
 pub struct Worker {
     pub orders: VecDeque<v1::Start>,
     pub stop: Stop,
     pub lease: Duration,
-    holding: Option<Record>,
-    stage: Stage,
+    id: AllocationId,
+    machine: Machine,
+    record: Option<Record>,
+    start: v1::Start,
+    report: v1::AttemptEnded,
+    retimed: Option<(AttemptId, Option<Duration>)>,
+    was_unwatched: bool,
+    /// This is when the present step was first tried.
+    step_began: Option<Duration>,
+}
+
+/// What a worker acts on.
+pub struct Surroundings<'a> {
+    pub ledger: &'a mut Ledger,
+    pub gpus: &'a mut Gpus,
+    pub hardware: &'a mut Hardware,
+    pub common: &'a mut Common,
+}
+
+impl Surroundings<'_> {
+    fn send(&mut self, report: report::Kind) {
+        self.ledger.report(report, self.hardware.clock.read(self.common));
+    }
+
+    /// Says whether the task is gone, or never was.
+    fn is_over(&mut self, id: TaskId, must_stop: bool) -> bool {
+        let Some(task) = self.hardware.tasks.get_mut(&id) else { return true };
+        if must_stop {
+            task.stop(StopCause::Asked, self.common);
+        }
+        task.exit.is_some()
+    }
+
+    fn end_of(&self, id: TaskId) -> Option<TaskEnd> {
+        self.hardware.tasks[&id].end()
+    }
 }
 
 impl Worker {
-    pub fn adopt(id: u64, record: Record, gpus: &mut Gpus) -> Worker {
-        record.gpus.iter().for_each(|gpu| _ = gpus.holders[*gpu as usize].get_or_insert((id, false)));
-        Worker { holding: Some(record), ..Default::default() }
+    pub fn new(id: AllocationId, record: Option<Record>) -> Worker {
+        Worker {
+            orders: VecDeque::new(),
+            stop: Stop::No,
+            lease: Duration::ZERO,
+            id,
+            machine: Machine::new(record.as_ref().map(|record| record.attempt)),
+            record,
+            start: v1::Start::default(),
+            report: v1::AttemptEnded::default(),
+            retimed: None,
+            was_unwatched: false,
+            step_began: None,
+        }
     }
 
-    /// Whether it goes on.
-    pub fn step(
-        &mut self,
-        id: u64,
-        ledger: &mut Ledger,
-        gpus: &mut Gpus,
-        hardware: &mut Hardware,
-        common: &mut Common,
-    ) -> bool {
-        let mut runs = hardware
-            .tasks
-            .values_mut()
-            .filter(|task| task.allocation == id && task.point.is_some() && task.exit.is_none());
-        let is_running =
-            runs.next().map(|run| (self.stop == Stop::Now).then(|| run.stop(Outcome::Cancelled, common))).is_some();
-        self.stage = match std::mem::take(&mut self.stage) {
-            stage if is_running => stage,
-            Stage::Idle => match self.orders.pop_front() {
-                Some(start) => Stage::Attempt(start.into()),
-                None if self.stop != Stop::No => Stage::Release(None),
-                None => Stage::Idle,
-            },
-            Stage::Attempt(start) => match self.attempt(&start, gpus, hardware, common) {
-                None => Stage::Attempt(start),
-                Some(outcome) => self.conclude(&start, outcome, hardware, common),
-            },
-            Stage::Release(report) => {
-                match hardware.tasks.get_mut(&(id, true)).filter(|server| server.exit.is_none()) {
-                    Some(server) => {
-                        server.stop(Outcome::Cancelled, common);
-                        Stage::Release(report)
-                    }
-                    None => {
-                        gpus.holders.iter_mut().for_each(|holder| _ = holder.take_if(|(holder, _)| *holder == id));
-                        report.map_or(Stage::Close, Stage::Store)
-                    }
-                }
-            }
-            Stage::Store(report) => {
-                hardware.reports.insert(report.attempt, report.clone());
-                Stage::Send(report)
-            }
-            Stage::Send(report) => {
-                common.tell(|| format!("{} reports {} as {:?}", hardware.name, report.attempt, report.outcome()));
-                let next = if report.keeps_server { Stage::Idle } else { Stage::Close };
-                hardware.tasks.retain(|key, _| *key != (report.attempt, false) || !report.keeps_server);
-                ledger.report(report::Kind::AttemptEnded(report), hardware.clock.read(common));
-                next
-            }
-            Stage::Close => {
-                hardware.records.remove(&id);
-                hardware.tasks.retain(|_, task| task.allocation != id);
-                ledger.close(id);
-                return false;
-            }
-        };
+    pub fn retime(&mut self, attempt: AttemptId, timeout: Option<Duration>) {
+        self.retimed = Some((attempt, timeout));
+    }
+
+    /// Says whether it goes on.
+    pub fn step(&mut self, node: &mut Surroundings) -> bool {
+        if *self.machine.step() == Step::Close {
+            node.hardware.records.remove(&self.id);
+            node.hardware.tasks.retain(|_, task| task.allocation != self.id);
+            node.ledger.close(self.id);
+            return false;
+        }
+        self.step_began.get_or_insert(node.common.now);
+        if let Some(seen) = self.try_step(node) {
+            node.common.tell(|| {
+                format!("on {}, {} has done {:?}: {seen:?}", node.hardware.name, self.id, self.machine.step())
+            });
+            self.machine.advance(seen, self.stop);
+            self.step_began = None;
+        }
         true
     }
 
-    fn conclude(&self, start: &v1::Start, outcome: Outcome, hardware: &Hardware, common: &mut Common) -> Stage {
-        if outcome == Outcome::Declined {
-            common.count("declines");
-        }
-        let has_server = hardware.tasks.get(&(start.allocation, true)).is_some_and(|server| server.exit.is_none());
-        let keeps_server =
-            has_server && self.stop == Stop::No && matches!(outcome, Outcome::Succeeded | Outcome::Failed);
-        let report = v1::AttemptEnded {
-            attempt: start.attempt,
-            allocation: start.allocation,
-            outcome: outcome.into(),
-            keeps_server,
-            ..Default::default()
-        };
-        if keeps_server { Stage::Store(report) } else { Stage::Release(Some(report)) }
+    fn run(&self) -> TaskId {
+        TaskId::Run(self.start.attempt_id())
     }
 
-    /// Takes one step, and gives the outcome after the last.
-    fn attempt(
-        &mut self,
-        start: &v1::Start,
-        gpus: &mut Gpus,
-        hardware: &mut Hardware,
-        common: &mut Common,
-    ) -> Option<Outcome> {
-        let (id, is_first) = (start.allocation, start.attempt == start.allocation);
-        if let Some(run) = hardware.tasks.get(&(start.attempt, false)).filter(|_| self.holding.is_some()) {
-            return run.exit;
-        }
-        let Some(holding) = &mut self.holding else {
-            let mut is_free = |gpu: &u32| {
-                gpus.holders[*gpu as usize].is_none() && gpus.look(*gpu as usize, hardware, common) == GpuVerdict::Free
-            };
-            if !is_first || !start.gpu_ids.iter().all(&mut is_free) {
-                return Some(Outcome::Declined);
+    fn server(&self) -> TaskId {
+        TaskId::Server(self.id)
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.stop == Stop::Now
+    }
+
+    /// It gives `None` while the step has to wait.
+    fn try_step(&mut self, node: &mut Surroundings) -> Option<Seen> {
+        match self.machine.step().clone() {
+            Step::AwaitOrder => match self.orders.pop_front() {
+                Some(start) => {
+                    self.start = start;
+                    return Some(Seen::Ordered((&self.start).into()));
+                }
+                None if self.stop == Stop::No => return None,
+                None => {}
+            },
+            Step::AwaitEarlier(attempt) => {
+                let tasks = [TaskId::Reset(attempt), TaskId::Run(attempt)];
+                if !tasks.into_iter().all(|task| node.is_over(task, self.is_cancelled())) {
+                    return None;
+                }
             }
-            common.witness.check_no_stranger(hardware, &start.gpu_ids, common.now);
-            start.gpu_ids.iter().for_each(|gpu| gpus.holders[*gpu as usize] = Some((id, false)));
-            self.holding = Some(Record { boot: hardware.boot, attempt: 0, gpus: start.gpu_ids.clone() });
-            return None;
-        };
-        if holding.boot != hardware.boot {
-            return Some(Outcome::Rebooted);
-        } else if std::mem::replace(&mut holding.attempt, start.attempt) != start.attempt {
-            hardware.records.insert(id, holding.clone());
-            return None;
-        } else if self.stop == Stop::Now {
-            return Some(Outcome::Cancelled);
+            Step::Survey => {
+                let run = node.hardware.tasks.get(&self.run());
+                if let Some(draft) = run.and_then(|run| run.draft.clone()) {
+                    node.common.count("drafts reported");
+                    self.report = draft;
+                    return Some(Seen::Draft);
+                }
+                let has_server = node.hardware.tasks.contains_key(&self.server());
+                return Some(Seen::Found { has_server, has_run: run.is_some() });
+            }
+            Step::Attempt(step) => return self.try_attempt_step(step, node),
+            Step::RestoreSettings | Step::KeepChanges if node.common.fault(30) => {
+                return Some(Seen::Failed(Failure::declined()));
+            }
+            Step::RestoreSettings | Step::KeepChanges | Step::Close => {}
+            Step::SaveDraft => {
+                if let Some(run) = node.hardware.tasks.get_mut(&self.run()) {
+                    run.draft = Some(self.report.clone());
+                }
+            }
+            Step::Release | Step::ReleaseIdle => {
+                let reset = self.record.as_ref().map(|record| TaskId::Reset(record.attempt));
+                if !reset.into_iter().chain([self.server()]).all(|task| node.is_over(task, true)) {
+                    return None;
+                }
+                node.gpus.release(self.id);
+                self.record = None;
+            }
+            Step::Report { keeps_server } => {
+                let report = v1::AttemptEnded { keeps_server, ..std::mem::take(&mut self.report) };
+                node.hardware.reports.insert(self.start.attempt_id(), report.clone());
+                node.send(report::Kind::AttemptEnded(report));
+                if keeps_server {
+                    node.hardware.tasks.remove(&self.run());
+                }
+            }
         }
-        let wants_server = start.work.as_ref().is_some_and(|work| work.server.is_some());
-        let is_server = match hardware.tasks.get(&(id, true)).map(|server| server.exit) {
-            None if wants_server && is_first => true,
-            None if wants_server => return Some(Outcome::Declined),
-            Some(Some(_)) => return Some(Outcome::Declined),
-            _ => false,
-        };
-        let limits = start.limits.unwrap();
+        Some(Seen::Done)
+    }
+
+    fn try_attempt_step(&mut self, step: AttemptStep, node: &mut Surroundings) -> Option<Seen> {
+        use AttemptStep::*;
+        match step {
+            Acquire | Admit | AwaitReady | RecheckServer | AwaitUser if self.is_cancelled() => {
+                return Some(Seen::Failed(Failure::cancelled()));
+            }
+            Acquire => return Some(self.acquire(node).into()),
+            Enter { .. } => {
+                let is_same_boot = self.record.as_ref().unwrap().boot == node.hardware.boot;
+                return Some(Seen::Entered { is_same_boot, can_start: !node.common.fault(60) });
+            }
+            Record => {
+                let record = self.record.as_mut().unwrap();
+                record.attempt = self.start.attempt_id();
+                node.hardware.records.insert(self.id, record.clone());
+            }
+            Prepare { .. } if node.common.fault(60) => {
+                return Some(Seen::Failed(Failure::new(Outcome::Failed, "no directory")));
+            }
+            Admit | Prepare { .. } | ApplySettings | AwaitUser => {}
+            LaunchServer => {
+                let is_service = self.start.work.as_ref().unwrap().run.is_none();
+                return self.launch(self.server(), if is_service { self.timeout() } else { None }, node);
+            }
+            AwaitReady | RecheckServer => return self.await_ready(node),
+            Reset => return self.reset(node),
+            AnnounceServer => {
+                let address = node.hardware.name.clone();
+                node.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
+            }
+            AwaitService => return self.see_through(self.server(), node).map(Seen::Ended),
+            LaunchRun => {
+                self.was_unwatched = false;
+                return self.launch(self.run(), self.timeout(), node);
+            }
+            AdoptRun => {
+                node.common.count("runs adopted");
+                self.was_unwatched = node.is_over(self.run(), false);
+            }
+            AwaitRun => {
+                if node.hardware.tasks.get(&self.server()).is_some_and(|server| server.exit.is_some()) {
+                    node.is_over(self.run(), true);
+                }
+                return Some(Seen::RunEnded {
+                    run: self.see_through(self.run(), node)?,
+                    was_unwatched: self.was_unwatched,
+                });
+            }
+            LookAtServer { .. } => return Some(node.end_of(self.server()).map_or(Seen::Done, Seen::Ended)),
+            Conclude(result) => self.conclude(result, node.common),
+        }
+        Some(Seen::Done)
+    }
+
+    fn acquire(&mut self, node: &mut Surroundings) -> Result<(), Failure> {
+        let gpus = &self.start.gpu_ids;
+        for gpu in gpus.iter().map(|gpu| *gpu as usize) {
+            if node.gpus.holders[gpu].is_some() || node.gpus.look(gpu, node.hardware, node.common) != GpuVerdict::Free {
+                return Err(Failure::declined());
+            }
+        }
+        node.common.witness.check_no_stranger(node.hardware, gpus, node.common.now);
+        for gpu in gpus {
+            node.gpus.holders[*gpu as usize] = Some(Holder { allocation: self.id, is_disowned: false });
+        }
+        self.record = Some(Record { boot: node.hardware.boot, attempt: self.start.attempt_id(), gpus: gpus.clone() });
+        Ok(())
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        match self.retimed {
+            Some((attempt, timeout)) if attempt == self.start.attempt_id() => timeout,
+            _ => self.start.limits.unwrap().timeout_ms.map(Duration::from_millis),
+        }
+    }
+
+    fn ready_timeout(&self) -> Duration {
+        Duration::from_millis(self.start.limits.unwrap().ready_timeout_ms)
+    }
+
+    /// It waits for a lease that leaves the task time to run.
+    fn launch(&self, id: TaskId, timeout: Option<Duration>, node: &mut Surroundings) -> Option<Seen> {
+        if self.is_cancelled() {
+            return Some(Seen::Failed(Failure::cancelled()));
+        }
+        let limits = self.start.limits.unwrap();
         let grace = Duration::from_millis(limits.stop_grace_ms);
         let fence = limits.requeue_after_ms.map(|period| Fence::new(self.lease, Duration::from_millis(period), grace));
-        if fence.is_some_and(|fence| fence.phase(hardware.clock.read(common)) != Phase::Run) {
+        if fence.is_some_and(|fence| fence.phase(node.hardware.clock.read(node.common)) != Phase::Run) {
             return None;
         }
-        let duration = if common.one_in(3) { common.up_to(25) } else { common.up_to(2) };
-        let outcome = if common.one_in(8) { Outcome::Failed } else { Outcome::Succeeded };
-        let task = Task {
-            allocation: id,
-            point: (!is_server).then_some((start.job, start.point)),
-            gpus: start.gpu_ids.clone(),
-            fence,
-            plan: if is_server { (Duration::MAX, Outcome::Failed) } else { (common.now + duration, outcome) },
-            is_stubborn: common.one_in(2),
-            exit: None,
-        };
-        common.tell(|| format!("on {}, {:?} as {} is launched", hardware.name, task.point, start.attempt));
-        if !is_server {
-            common.count("attempts run");
-            common.witness.check_first_launch(start.attempt);
+        if !matches!(id, TaskId::Reset(_)) {
+            node.common.witness.check_first_launch(id);
         }
-        hardware.tasks.insert((start.attempt, is_server), task);
-        None
+        if matches!(id, TaskId::Run(_)) {
+            node.common.count("attempts run");
+        }
+        node.hardware.tasks.insert(id, Task::launch(id, &self.start, fence, timeout, node.common));
+        Some(Seen::Done)
+    }
+
+    fn see_through(&self, id: TaskId, node: &mut Surroundings) -> Option<TaskEnd> {
+        let task = node.hardware.tasks.get_mut(&id).unwrap();
+        if std::mem::replace(&mut task.timeout, self.timeout()) != self.timeout() {
+            node.common.count("timeouts changed");
+        }
+        node.is_over(id, self.is_cancelled());
+        node.end_of(id)
+    }
+
+    fn await_ready(&self, node: &Surroundings) -> Option<Seen> {
+        let now = node.common.now;
+        if let Some(end) = node.end_of(self.server()) {
+            Some(Seen::Ended(end))
+        } else if now >= node.hardware.tasks[&self.server()].ready_at {
+            Some(Seen::Done)
+        } else if now >= self.step_began? + self.ready_timeout() {
+            Some(Seen::Failed(Failure::new(Outcome::ServerNeverReady, "not ready")))
+        } else {
+            None
+        }
+    }
+
+    fn reset(&self, node: &mut Surroundings) -> Option<Seen> {
+        let id = TaskId::Reset(self.start.attempt_id());
+        if !node.hardware.tasks.contains_key(&id)
+            && let failed @ Seen::Failed(_) = self.launch(id, Some(self.ready_timeout()), node)?
+        {
+            return Some(failed);
+        }
+        node.is_over(id, self.is_cancelled());
+        let reset = node.end_of(id)?;
+        node.common.count("resets");
+        node.hardware.tasks.remove(&id);
+        Some(Seen::ResetEnded { reset, has_server_ended: node.is_over(self.server(), false) })
+    }
+
+    fn conclude(&mut self, result: Result<(), Failure>, common: &mut Common) {
+        let failure = result.err().unwrap_or(Failure { outcome: Outcome::Succeeded, reason: None, exit_code: Some(0) });
+        match failure.outcome {
+            Outcome::Declined => common.count("declines"),
+            Outcome::TimedOut => common.count("timeouts"),
+            Outcome::ServerExitedEarly | Outcome::ServerNeverReady => common.count("servers that didn't start"),
+            _ => {}
+        }
+        self.report = v1::AttemptEnded {
+            attempt: self.start.attempt,
+            allocation: self.start.allocation,
+            reason: failure.reason.map(Into::into),
+            exit_code: failure.exit_code,
+            ..Default::default()
+        };
+        self.report.set_outcome(failure.outcome.into());
     }
 }

@@ -3,8 +3,9 @@
 use crate::Tally;
 use crate::clients::Clients;
 use crate::controller::Controller;
-use crate::machine::Machine;
 use crate::network::Connection;
+use crate::node::Node;
+use crate::objects::FailingObjects;
 use crate::promises::Witness;
 use crate::store::SimulatedStore;
 use berth_controller::{Database, Keys, Objects, Storage};
@@ -25,7 +26,7 @@ pub struct Common {
     pub connections: Vec<Connection>,
     pub witness: Witness,
     pub store: Arc<SimulatedStore>,
-    objects: Objects,
+    objects: Arc<FailingObjects>,
     keys: Arc<Keys>,
     tally: Tally,
     tells_story: bool,
@@ -73,14 +74,25 @@ impl Common {
 
     /// With empty caches, as a controller has when it starts.
     pub fn storage(&self) -> Arc<Storage> {
-        Arc::new(Storage::new(Database::new(self.store.clone(), self.objects.clone(), true), self.keys.clone()))
+        Arc::new(Storage::new(
+            Database::new(self.store.clone(), Objects::without_timers(self.objects.clone()), true),
+            self.keys.clone(),
+        ))
     }
+}
+
+/// Two stories that differ anywhere are all but sure to end differently.
+#[derive(Debug, PartialEq)]
+pub struct Ending {
+    pub tally: Tally,
+    time: Duration,
+    random: fastrand::Rng,
 }
 
 pub struct World {
     common: Common,
     controllers: Vec<Controller>,
-    machines: Vec<Machine>,
+    nodes: Vec<Node>,
     clients: Clients,
     /// One tick in this many brings a fault.
     quiet: u32,
@@ -99,42 +111,38 @@ impl World {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut common = Common {
             store: Arc::new(SimulatedStore::new(random.fork())),
+            objects: Arc::new(FailingObjects::new(random.fork())),
             second: Duration::from_secs([1, 1, 100][random.usize(..3)]),
             random,
             now: Duration::ZERO,
             is_stormy: true,
             connections: Vec::new(),
             witness: Witness::default(),
-            objects: Objects::in_memory(),
+
             keys,
             tally: Tally::new(),
             tells_story,
         };
-        let machines = (0..common.random.usize(2..=3)).map(|number| Machine::new(number, &mut common)).collect();
+        let nodes = (0..common.random.usize(2..=3)).map(|number| Node::new(number, &mut common)).collect();
         let quiet = [8, 25, 60][common.random.usize(..3)];
-        World {
-            controllers: (0..3).map(Controller::new).collect(),
-            machines,
-            clients: Clients::default(),
-            quiet,
-            common,
-        }
+        World { controllers: (0..3).map(Controller::new).collect(), nodes, clients: Clients::default(), quiet, common }
     }
 
-    pub fn run(mut self) -> Tally {
-        (0..STORMY_TICKS).for_each(|_| self.tick());
+    pub fn run(mut self) -> Ending {
+        for _ in 0..STORMY_TICKS {
+            self.tick();
+        }
         self.common.is_stormy = false;
         self.common.store.calm_down();
+        self.common.objects.calm_down();
         self.common.tell(|| "the faults stop".to_owned());
         for _ in 0..CALM_TICKS {
             self.tick();
-            if self.clients.are_done()
-                && !self.common.store.has_live_jobs()
-                && self.machines.iter().all(Machine::is_idle)
-            {
+            if self.clients.are_done() && !self.common.store.has_live_jobs() && self.nodes.iter().all(Node::is_idle) {
                 self.common.witness.check_the_end(&self.common.storage().db);
                 self.common.tally.extend(self.common.store.tally());
-                return self.common.tally;
+                self.common.tally.insert("failures of the object store", self.common.objects.failures());
+                return Ending { tally: self.common.tally, time: self.common.now, random: self.common.random };
             }
         }
         let stuck: Vec<String> =
@@ -147,7 +155,9 @@ impl World {
         let pause = common.up_to(1) / 12;
         common.now += pause;
         // Supervisors go first: `requeue_after` assumes that they get to run.
-        self.machines.iter_mut().for_each(|machine| machine.supervise(common));
+        for node in &mut self.nodes {
+            node.supervise(common);
+        }
         if common.fault(self.quiet) {
             self.strike();
         }
@@ -161,11 +171,11 @@ impl World {
             controller.act(common);
             common.witness.check_writes(common.store.take_writes());
         }
-        for machine in &mut self.machines {
-            machine.act(common, &self.controllers);
+        for node in &mut self.nodes {
+            node.act(common, &self.controllers);
         }
-        self.clients.act(common, &mut self.controllers, &mut self.machines);
-        common.witness.check_tasks(&self.machines);
+        self.clients.act(common, &mut self.controllers, &mut self.nodes);
+        common.witness.check_tasks(&self.nodes);
     }
 
     fn strike(&mut self) {
@@ -173,8 +183,8 @@ impl World {
         match common.random.u32(..10) {
             0..=2 => self.controllers[common.random.usize(..3)].strike(common),
             _ => {
-                let chosen = common.random.usize(..self.machines.len());
-                self.machines[chosen].strike(common)
+                let chosen = common.random.usize(..self.nodes.len());
+                self.nodes[chosen].strike(common)
             }
         }
     }
@@ -184,13 +194,16 @@ impl World {
 #[test]
 fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
     use crate::store::at_once;
+    use berth_controller::leader::submission::{prepare, prepare_retry};
     use berth_controller::leader::{Command, Leader, Now};
     use berth_controller::{Role, kv::Store};
+    use berth_model::JobId;
     use berth_proto::v1;
     use tokio::sync::oneshot::channel;
 
     let common = World::new(0, fixed_keys(), false).common;
     common.store.calm_down();
+    common.objects.calm_down();
     let now = Now { since_election: Duration::ZERO, unix_ms: 1 };
     let elect = || {
         at_once(Leader::load(common.storage(), Arc::default(), at_once(common.store.lead(&|_| {})).unwrap(), now))
@@ -203,12 +216,12 @@ fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
             allow_unplaceable: true,
             ..Default::default()
         };
-        Command::Submit(at_once(common.storage().prepare(request, &Role::Admin)).unwrap().into(), channel().0)
+        Command::Submit(at_once(prepare(&common.storage(), request, &Role::Admin)).unwrap().into(), channel().0)
     };
     let (mut deposed, mut successor) = (elect(), elect());
     at_once(successor.step(vec![submit("request 1", r#"{"run": "x", "sweep": {"n": ["1", "2"]}}"#)], now)).unwrap();
-    let retry = at_once(common.storage().prepare_retry(Role::Admin, v1::Target { job: 1, point: None }, "b".into()));
+    let retry = at_once(prepare_retry(&common.storage(), Role::Admin, JobId(1).into(), "b".into()));
     let retry = Command::Retry(retry.unwrap().into(), channel().0);
     assert!(at_once(deposed.step(vec![retry], now)).is_err());
-    assert_eq!(deposed.scheduler().pending_points(berth_scheduler::JobId(1)), 0);
+    assert_eq!(deposed.scheduler().pending_points(JobId(1)), 0);
 }

@@ -11,23 +11,23 @@ mod syntax;
 
 pub use job::claim;
 pub use job::command::Command;
-pub use job::plan::{Lane, MAX_POINTS, Plan, WARMUP_POINT};
+pub use job::plan::{Lane, Plan};
 pub use job::point::{Limits, Mount, Point, Request};
 pub use job::schema::json_schema;
 pub use job::server::{Ready, Server};
 pub use job::slurm::{ARRAY_TASK, Slurm};
 pub use job::spec::{OnFailure, Spec};
 pub use job::variables::is_set_by_berth;
+pub use job::verdict::Verdict;
 pub use metrics::measure::{MarkScanner, Marks, Measure};
-pub use metrics::metric::{
-    BUILT_IN_METRICS, MAX_METRICS, MAX_NAME_BYTES, MEASURED_S, Metric, MetricSource, Metrics, Verdict,
-};
+pub use metrics::metric::{BUILT_IN_METRICS, MAX_METRICS, MAX_NAME_BYTES, MEASURED_S, Metric, MetricSource, Metrics};
 pub use metrics::metric_regex::MetricRegex;
 pub use metrics::number::{NotANumber, Quantity, check_unit, parse_quantity};
 pub use metrics::scan::{MetricScanner, plain_text};
 pub use submit::check::size::MAX_JOB_BYTES;
 pub use submit::draft::{Draft, Submission, Submitter};
 pub use submit::writing::{job_file, starter_file};
+pub use sweep::MAX_POINTS;
 pub use syntax::diagnostic::{Diagnostic, Sources, Span, suggest};
 pub use syntax::expr::{Expr, Value};
 pub use syntax::globs::{Glob, MAX_PATH_BYTES, Step};

@@ -13,7 +13,7 @@ fn claims(run: &str, glob: &str, more: &str) -> String {
     let outer = |name: &str| (name == "BERTH_POINT").then(|| "7".to_owned());
     let claims = Variables::new(&plan.spec, &point, &outer).claims("/w".as_ref(), &|_| false);
     let globs = claims.iter().flat_map(|claim| [&claim.glob].into_iter().chain(claim.own.iter().map(|own| &own.glob)));
-    berth_spec::units::joined(globs, " ")
+    berth_model::text::joined(globs, " ")
 }
 
 #[test]

@@ -2,7 +2,8 @@
 
 mod common;
 
-use berth_spec::{Command, Plan, WARMUP_POINT};
+use berth_model::WARMUP_POINT;
+use berth_spec::{Command, Plan};
 use common::submit;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -180,7 +181,7 @@ fn series(sweep: &str) -> String {
     let plan = submit(&format!("run: x\ncutoff: {{axis: r, when: failed}}\nsweep: {sweep}"), &[]).unwrap().plan;
     let firsts = (1..=plan.total()).filter(|point| plan.series_neighbours(*point).0.is_none());
     let from = |first| std::iter::successors(Some(first), |point| plan.series_neighbours(*point).1);
-    berth_spec::units::joined(firsts.map(|first| berth_spec::units::joined(from(first), " ")), "|")
+    berth_model::text::joined(firsts.map(|first| berth_model::text::joined(from(first), " ")), "|")
 }
 
 #[test]

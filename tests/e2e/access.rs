@@ -1,8 +1,8 @@
 //! Tokens, TLS, and what a user is told when a daemon or a client is set up wrongly.
 
 use crate::assert_has;
+use berth_client::{Dialer, Token};
 use berth_proto::v1::{SubmitRequest, cluster_client::ClusterClient};
-use berth_proto::{Dialer, Token};
 use berth_tests::{Cluster, free_address, has_program, wait_until};
 use std::net::{TcpListener, TcpStream};
 

@@ -106,7 +106,7 @@ fn rage(mut members: Vec<&mut Member>, leader: impl Fn() -> Option<usize>, rando
         let lasts = Duration::from_millis(random.u64(100..9000));
         for (victim, fault) in &victims {
             let member = &mut members[*victim];
-            println!("{} fault {done}: {fault:?} {} for {lasts:?}", berth_proto::unix_time_ms(), member.address);
+            println!("{} fault {done}: {fault:?} {} for {lasts:?}", berth_host::unix_time_ms(), member.address);
             done += 1;
             match fault {
                 Kill => member.daemon.kill(),

@@ -1,8 +1,8 @@
 //! Each stated limit on a job, at its edge and just past it, on a cluster that must not notice.
 
 use crate::{assert_has, column};
+use berth_model::text::joined;
 use berth_spec::Plan;
-use berth_spec::units::joined;
 use berth_tests::{Cluster, Daemon, Etcd, is_running, wait_until};
 use rustix::process::{Pid, Resource, Rlimit};
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Nodes that speak the agent protocol and run nothing, for more GPUs or results than real agents give in a test's time.
 
-use berth_proto::Dialer;
+use berth_client::Dialer;
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{self, agents_client::AgentsClient, attempt_ended::Outcome, order, report};
 use berth_tests::Cluster;

@@ -61,7 +61,7 @@ fn metric_files_of_any_shape_take_little_of_the_agents_memory() {
     let metrics = |file: &str, key: fn(usize) -> String| {
         String::from_iter((0..250).map(|n| format!("  m{n}: {{file: {file}, key: '{}'}}\n", key(n))))
     };
-    let keys = berth_spec::units::joined((0..1_000_000).map(|n| format!(r#""k{n}":{n}"#)), ",");
+    let keys = berth_model::text::joined((0..1_000_000).map(|n| format!(r#""k{n}":{n}"#)), ",");
     let numbers = format!("[{}7]", "1,".repeat(8 << 20));
     let cases = [
         ("metrics.json", format!("{{{keys}}}"), String::new(), ("k255", "255")),

@@ -1,7 +1,7 @@
 //! One job, one reader or one outside system that must not hold up the rest.
 
 use crate::{AWAIT_GO, assert_has, column};
-use berth_proto::Dialer;
+use berth_client::Dialer;
 use berth_proto::v1::{self, cluster_client::ClusterClient};
 use berth_tests::{Cluster, Etcd, FakeS3, Mood, Shell, SmallDisk, files_under, memory_mib, wait_until};
 

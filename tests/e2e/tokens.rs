@@ -1,8 +1,8 @@
 //! Every call of the API against every kind of token.
 
 use crate::AWAIT_GO;
+use berth_client::{Connection, Dialer, Token};
 use berth_proto::v1::{self, agents_client::AgentsClient, cluster_client::ClusterClient};
-use berth_proto::{Connection, Dialer, Token};
 use berth_tests::{Cluster, repository};
 use tokio_stream::once;
 use tonic::{Code, Response, Status, Streaming};
@@ -55,8 +55,7 @@ async fn first<T>(response: Result<Response<Streaming<T>>, Status>) -> Result<()
 /// Job 1 has ended, and job 2 runs.
 async fn call(name: &str, connection: Connection) -> Result<(), Status> {
     let (mut api, mut agents) = (ClusterClient::new(connection.clone()), AgentsClient::new(connection));
-    let ([ended, running], key) =
-        ([1, 2].map(|job| v1::Target { job, point: None }), berth_proto::random_id().unwrap());
+    let ([ended, running], key) = ([1, 2].map(|job| v1::Target { job, point: None }), berth_host::random_id().unwrap());
     let (target, node) = (Some(running), "a".to_owned());
     match name {
         "GetJob" => api.get_job(v1::GetJobRequest { job: 2, with_definition: false }).await.map(drop),

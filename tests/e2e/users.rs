@@ -147,7 +147,7 @@ fn no_secret_is_in_the_clear_in_any_file_in_etcd_or_in_a_command_line() {
         let Some(mut cluster) = Cluster::new(etcd).with_users() else { return };
         cluster.add_agent("a", &["--simulate-gpus", "2"]);
         let Some(_image) = Image::build(&mut cluster) else { return };
-        let secrets = ["declared", "inherited"].map(|kind| format!("{kind}-{}", berth_proto::random_id().unwrap()));
+        let secrets = ["declared", "inherited"].map(|kind| format!("{kind}-{}", berth_host::random_id().unwrap()));
         cluster.write("variables", &format!("export KEY={} OTHER={}", secrets[0], secrets[1]));
         let run = format!("echo $KEY; echo > begun-$BERTH_JOB_ID; {AWAIT_GO}");
         cluster.ok(&format!(

@@ -1,53 +1,135 @@
-//! An allocation's life: its attempts one after another, then its release.
+//! Drives an allocation's machine, and carries out the steps that lie between its attempts.
 
+use super::machine::{Machine, Seen, Step};
 use super::resources::NodeResources;
+use super::sessions::Sessions;
 use super::steps::Attempt;
 use crate::control::ledger::Stop;
-use crate::control::outputs;
-use crate::control::shipping::{self, TaskDirGuard};
-use crate::control::state::Handle;
+use crate::control::shipping::TaskDirGuard;
+use crate::control::state::{Handle, Retimed};
+use crate::failure::Failure;
 use crate::gpu::ProcessOwner;
 use crate::host::directory::replace;
 use crate::host::masking::Masker;
+use crate::node::Node;
+use crate::outputs;
 use crate::supervisor::{Exit, Task};
-use crate::{Node, lock};
-use berth_proto::v1::{self, LogId, attempt_ended::Outcome, report};
+use berth_model::{AllocationId, AttemptId, LogId, Outcome};
+use berth_proto::v1::{self, report};
 use prost::Message;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tracing::Instrument;
 
-/// Keeps a disagreement between controller and agent about a GPU from spinning both.
+/// It keeps a disagreement between controller and agent about a GPU from spinning both.
 const PAUSE_BEFORE_DECLINING: Duration = Duration::from_millis(20);
 
 pub struct Allocation {
     pub node: Arc<Node>,
-    pub id: u64,
+    pub sessions: Sessions,
+    pub id: AllocationId,
     pub resources: Option<NodeResources>,
     pub server: Option<Task>,
+    pub run: Option<Task>,
     pub owner: ProcessOwner,
     pub stop: watch::Receiver<Stop>,
     pub lease: watch::Receiver<Duration>,
-    pub timeout: watch::Receiver<(u64, Option<Duration>)>,
-    /// The tasks that must stay on disk for now, since a restarted agent would otherwise run them again.
+    pub retimed: watch::Receiver<Option<Retimed>>,
+    /// These keep the tasks on disk for now, since a restarted agent would otherwise run them again.
     run_kept: Option<TaskDirGuard>,
     server_kept: Option<TaskDirGuard>,
 }
 
 impl Allocation {
-    pub fn new(node: Arc<Node>, id: u64, resources: Option<NodeResources>, handle: &Handle) -> Allocation {
-        let (stop, lease, timeout) = (handle.stop.subscribe(), handle.lease.subscribe(), handle.timeout.subscribe());
-        let owner =
-            ProcessOwner { marker: format!("{}-{id}", &node.directory.instance[..8]), supervisors: Default::default() };
-        Allocation { node, id, resources, server: None, owner, stop, lease, timeout, run_kept: None, server_kept: None }
+    pub fn new(
+        node: Arc<Node>,
+        sessions: Sessions,
+        id: AllocationId,
+        resources: Option<NodeResources>,
+        handle: &Handle,
+    ) -> Allocation {
+        let marker = format!("{}-{id}", &node.directory.instance[..8]);
+        Allocation {
+            node,
+            sessions,
+            id,
+            resources,
+            server: None,
+            run: None,
+            owner: ProcessOwner { marker, supervisors: Default::default() },
+            stop: handle.stop.subscribe(),
+            lease: handle.lease.subscribe(),
+            retimed: handle.retimed.subscribe(),
+            run_kept: None,
+            server_kept: None,
+        }
+    }
+
+    pub async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<v1::Start>) {
+        let mut machine = Machine::new(self.resources.as_ref().map(|resources| resources.record.attempt));
+        let mut start = v1::Start::default();
+        let mut report = v1::AttemptEnded::default();
+        loop {
+            let seen = match *machine.step() {
+                Step::AwaitOrder => tokio::select! {
+                    biased;
+                    Some(next) = orders.recv() => {
+                        start = next;
+                        Seen::Ordered((&start).into())
+                    }
+                    _ = self.stop.wait_for(|stop| *stop != Stop::No) => Seen::Done,
+                },
+                Step::AwaitEarlier(attempt) => self.await_earlier_attempt(attempt).await,
+                Step::Survey => self.survey(start.attempt_id(), &mut report),
+                Step::Attempt(_) => {
+                    let span = tracing::info_span!(
+                        "attempt",
+                        job = start.job,
+                        point = start.point,
+                        trace_id = tracing::field::Empty
+                    );
+                    let span = berth_proto::trace::under(&start.traceparent, span);
+                    report = Attempt::new(&mut self, &start).drive(&mut machine).instrument(span).await;
+                    continue;
+                }
+                Step::RestoreSettings => {
+                    let unrestored = self.restore_settings().await;
+                    let seen = if unrestored.is_empty() { Seen::Done } else { Seen::Failed(Failure::declined()) };
+                    report.warnings.extend(unrestored.into_iter().map(Into::into));
+                    seen
+                }
+                Step::SaveDraft => {
+                    finish(&mut report, &start);
+                    let _ = replace(&self.draft_file(start.attempt_id()), &report.encode_to_vec());
+                    Seen::Done
+                }
+                Step::KeepChanges => match &self.resources {
+                    // The last try, at the release, is the one that says what went wrong.
+                    Some(resources) if resources.keep_changes(&self.node, false).await.is_some() => {
+                        Seen::Failed(Failure::declined())
+                    }
+                    _ => Seen::Done,
+                },
+                Step::Release => self.release(&mut report).await,
+                Step::Report { keeps_server } => {
+                    report.keeps_server = keeps_server;
+                    self.report(std::mem::take(&mut report), &start).await
+                }
+                Step::ReleaseIdle => self.release_idle().await,
+                Step::Close => return self.close(),
+            };
+            machine.advance(seen, *self.stop.borrow());
+        }
     }
 
     /// Keeps the task's lease fresh, and says so on its GPUs while its processes can't be killed.
     pub fn attach(&self, directory: &Path) -> Option<Task> {
         let task = Task::attach(directory, Some(self.lease.clone()))?;
-        let (gpus, id, watched) = (self.node.gpus.clone(), self.id, task.clone());
+        let gpus = self.node.gpus.clone();
+        let id = self.id;
+        let watched = task.clone();
         tokio::spawn(async move {
             if watched.gets_stuck().await {
                 gpus.set_stuck(id, true);
@@ -59,103 +141,39 @@ impl Allocation {
     }
 
     pub fn attach_server(&mut self) {
-        let log = LogId::server(self.id);
+        let log = LogId::Server(self.id);
         if self.server.is_none()
             && let Some(task) = self.attach(&self.node.directory.task(log))
         {
-            *lock(&self.owner.supervisors) = vec![task.supervisor];
-            self.server_kept = Some(shipping::ship(&self.node, log, task.clone()));
+            *self.owner.supervisors.lock() = vec![task.supervisor];
+            self.server_kept = Some(self.node.shipping.ship(log, task.clone()));
             self.server = Some(task);
         }
     }
 
-    pub fn attach_run(&mut self, attempt: u64) -> Option<Task> {
-        let log = LogId::run(attempt);
-        let task = self.attach(&self.node.directory.task(log))?;
-        *lock(&self.owner.supervisors) = self.server.iter().chain([&task]).map(|task| task.supervisor).collect();
-        self.run_kept = Some(shipping::ship(&self.node, log, task.clone()));
-        Some(task)
+    pub fn attach_run(&mut self, attempt: AttemptId) {
+        let log = LogId::Run(attempt);
+        self.run = self.attach(&self.node.directory.task(log));
+        if let Some(task) = &self.run {
+            *self.owner.supervisors.lock() = self.server.iter().chain([task]).map(|task| task.supervisor).collect();
+            self.run_kept = Some(self.node.shipping.ship(log, task.clone()));
+        }
     }
 
-    pub async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<v1::Start>) {
-        // What an earlier agent left running, until an order takes it up.
-        let mut inherited = self.resources.as_ref().map(|resources| resources.record.attempt);
-        loop {
-            let start = tokio::select! {
-                biased;
-                Some(start) = orders.recv() => start,
-                _ = self.stop.wait_for(|stop| *stop != Stop::No) => break,
-            };
-            if let Some(earlier) = inherited.take().filter(|earlier| *earlier != start.attempt) {
-                self.await_earlier_attempt(earlier).await;
-            }
-            let mut masker = start.environment.as_ref().map_or(Masker::new(Vec::new()), Masker::of);
-            let mut report = self.run_attempt(start).await;
-            if let Some(resources) = self.resources.as_ref().filter(|_| report.keeps_server) {
-                // The last try, at the release, is the one that says so.
-                report.keeps_server = resources.keep_changes(&self.node, false).await.is_none();
-            }
-            if !report.keeps_server {
-                self.release(&mut report).await;
-            }
-            outputs::submit(&self.node, &mut report).await;
-            finish(&mut report, &mut masker);
-            if report.outcome() == Outcome::Declined {
-                if !report.reason.is_empty() {
-                    self.node.directory.note_full(&report.reason);
-                }
-                tokio::time::sleep(PAUSE_BEFORE_DECLINING).await;
-            }
-            let (attempt, keeps_server) = (report.attempt, report.keeps_server);
-            let stored = replace(&self.node.directory.report(attempt), &report.encode_to_vec());
-            self.node.state.send(report::Kind::AttemptEnded(report));
-            if let Err(error) = stored {
-                // Until the controller has the report, the task's own files must keep it from being run again.
-                tracing::warn!("can't store the result of attempt {attempt}: {error}");
-                self.node.state.acknowledged(attempt).await;
-            }
-            if !keeps_server {
-                return self.close();
-            }
-            self.run_kept = None;
-        }
-        if let Some(earlier) = inherited {
-            self.await_earlier_attempt(earlier).await;
-        }
-        // What a server writes as it stops goes with its last attempt.
-        let last = self
-            .resources
-            .as_ref()
-            .and_then(|resources| Some((resources.record.attempt, resources.record.output_dir.clone()?)));
-        let modified = |directory: &Path| directory.metadata().and_then(|found| found.modified()).ok();
-        let before = last.as_ref().and_then(|(_, directory)| modified(directory));
-        let mut unreported = v1::AttemptEnded::default();
-        self.release(&mut unreported).await;
-        if let Some((attempt, directory)) = last
-            && (modified(&directory) != before || !unreported.outputs_left_out.is_empty())
-        {
-            outputs::ship(&self.node, attempt, directory, None);
-        }
-        self.close();
+    fn draft_file(&self, attempt: AttemptId) -> PathBuf {
+        self.node.directory.task(LogId::Run(attempt)).join("report.pb")
     }
 
-    /// Stopping a server can take its whole grace, so a draft of the report covers a restart meanwhile.
-    async fn run_attempt(&mut self, start: v1::Start) -> v1::AttemptEnded {
-        let draft = self.node.directory.task(LogId::run(start.attempt)).join("report.pb");
-        if let Some(report) = std::fs::read(&draft).ok().and_then(|bytes| v1::AttemptEnded::decode(&*bytes).ok())
-            && report.attempt == start.attempt
-        {
-            self.attach_run(start.attempt);
-            return report;
+    fn survey(&mut self, attempt: AttemptId, report: &mut v1::AttemptEnded) -> Seen {
+        self.attach_server();
+        self.attach_run(attempt);
+        match std::fs::read(self.draft_file(attempt)).map(|bytes| v1::AttemptEnded::decode(&*bytes)) {
+            Ok(Ok(draft)) if draft.attempt == attempt.0 => {
+                *report = draft;
+                Seen::Draft
+            }
+            _ => Seen::Found { has_server: self.server.is_some(), has_run: self.run.is_some() },
         }
-        let span =
-            tracing::info_span!("attempt", job = start.job, point = start.point, trace_id = tracing::field::Empty);
-        let span = berth_proto::trace::under(&start.traceparent, span);
-        let report = Attempt::new(self, start).run().instrument(span).await;
-        if self.server.is_some() && !report.keeps_server {
-            let _ = replace(&draft, &report.encode_to_vec());
-        }
-        report
     }
 
     /// Waits for all of a task's processes to be gone, and stops them if the allocation is cancelled.
@@ -168,18 +186,19 @@ impl Allocation {
         task.exit().await
     }
 
-    /// Waits for an attempt that the controller doesn't ask about, and reports nothing.
-    async fn await_earlier_attempt(&mut self, attempt: u64) {
+    async fn await_earlier_attempt(&mut self, attempt: AttemptId) -> Seen {
         let reset = self.node.directory.reset_task(attempt);
-        for task in self.attach(&reset).into_iter().chain(self.attach_run(attempt)) {
-            self.see_through(&task).await;
+        self.attach_run(attempt);
+        for task in self.attach(&reset).iter().chain(&self.run) {
+            self.see_through(task).await;
         }
         let _ = std::fs::remove_dir_all(reset);
-        super::sessions::close_sessions(&self.node, attempt).await;
+        self.sessions.close(&self.node, attempt).await;
+        Seen::Done
     }
 
-    /// Stops the server and gives everything back. What goes wrong is added to the report.
-    async fn release(&mut self, report: &mut v1::AttemptEnded) {
+    /// What goes wrong is added to the report.
+    async fn release(&mut self, report: &mut v1::AttemptEnded) -> Seen {
         self.attach_server();
         // A reset is still there only if an earlier agent left it.
         let reset = self.resources.as_ref().map(|resources| self.node.directory.reset_task(resources.record.attempt));
@@ -187,13 +206,56 @@ impl Allocation {
             task.stop();
             task.exit().await;
         }
-        reset.map(std::fs::remove_dir_all);
-        report.warnings.extend(self.restore_settings().await);
+        if let Some(reset) = reset {
+            let _ = std::fs::remove_dir_all(reset);
+        }
+        report.warnings.extend(self.restore_settings().await.into_iter().map(Into::into));
         if let Some(resources) = self.resources.take() {
             let left_behind = resources.keep_changes(&self.node, true).await;
             resources.release(&self.node, self.id, left_behind.is_some()).await;
             report.outputs_left_out.extend(left_behind);
         }
+        Seen::Done
+    }
+
+    /// What a server writes as it stops goes with its last attempt.
+    async fn release_idle(&mut self) -> Seen {
+        let record = self.resources.as_ref().map(|resources| &resources.record);
+        let last = record.and_then(|record| Some((record.attempt, record.output_dir.clone()?)));
+        let modified = |directory: &Path| directory.metadata().and_then(|found| found.modified()).ok();
+        let before = last.as_ref().and_then(|(_, directory)| modified(directory));
+        let mut unreported = v1::AttemptEnded::default();
+        self.release(&mut unreported).await;
+        if let Some((attempt, directory)) = last
+            && (modified(&directory) != before || !unreported.outputs_left_out.is_empty())
+        {
+            outputs::ship(&self.node, attempt, directory, None);
+        }
+        Seen::Done
+    }
+
+    async fn report(&mut self, mut report: v1::AttemptEnded, start: &v1::Start) -> Seen {
+        let attempt = start.attempt_id();
+        let keeps_server = report.keeps_server;
+        outputs::submit(&self.node, &mut report).await;
+        finish(&mut report, start);
+        if Outcome::from(report.outcome()) == Outcome::Declined {
+            if let Some(reason) = &report.reason {
+                self.node.directory.note_full(&reason.summary);
+            }
+            tokio::time::sleep(PAUSE_BEFORE_DECLINING).await;
+        }
+        let stored = replace(&self.node.directory.report(attempt), &report.encode_to_vec());
+        self.node.state.send(report::Kind::AttemptEnded(report));
+        if let Err(error) = stored {
+            // Until the controller has the report, the task's own files must keep it from being run again.
+            tracing::warn!("can't store the result of attempt {attempt}: {error}");
+            self.node.state.acknowledged(attempt).await;
+        }
+        if keeps_server {
+            self.run_kept = None;
+        }
+        Seen::Done
     }
 
     /// Gives the warnings.
@@ -209,10 +271,14 @@ impl Allocation {
     }
 }
 
-/// Whatever made its text, a report has no secret and a bounded size.
-fn finish(report: &mut v1::AttemptEnded, masker: &mut Masker) {
-    if masker.has_secrets() {
-        for text in report.warnings.iter_mut().chain(&mut report.outputs_left_out).chain([&mut report.reason]) {
+/// Whatever made its text, a report then has no secret and a bounded size.
+fn finish(report: &mut v1::AttemptEnded, start: &v1::Start) {
+    if let Some(environment) = start.environment.as_ref().filter(|environment| !environment.secrets.is_empty()) {
+        let mut masker = Masker::of(environment);
+        let of_reason =
+            report.reason.iter_mut().flat_map(|reason| reason.detail.iter_mut().chain([&mut reason.summary]));
+        let of_warnings = report.warnings.iter_mut().map(|warning| &mut warning.text);
+        for text in of_reason.chain(of_warnings).chain(&mut report.outputs_left_out) {
             *text = masker.mask(text);
         }
     }

@@ -1,86 +1,106 @@
-//! Carries out the controller's orders. Each allocation has one async task, which runs its attempts in turn.
+//! Carries out the controller's orders. Each allocation has one async task, which drives its machine.
 //!
 //! Orders aren't stored: a controller sends those of running attempts again on every connect. Running an order
 //! adopts whatever tasks it already has, so the path after a restart is the ordinary one.
 
 mod allocation;
 mod environment;
-pub mod failure;
-pub(crate) mod file_op;
-pub mod git;
-pub mod interpreter;
-pub mod metric_files;
+pub mod machine;
 mod readiness;
-pub(crate) mod resources;
-pub mod sessions;
+mod resources;
+mod sessions;
 mod shell;
-pub mod snapshot;
-pub(crate) mod steps;
+mod steps;
 
-use crate::Node;
 use crate::control::ledger::{Action, Leftover};
-use crate::control::shipping;
-use crate::control::state::Handle;
+use crate::control::state::{Handle, Retimed};
 use crate::host::directory::read_json;
-use crate::supervisor::{Task, time_since_boot};
+use crate::node::Node;
+use crate::supervisor::Task;
 use allocation::Allocation;
 use anyhow::Result;
-use berth_proto::v1::{LogId, order};
+use berth_client::Dialer;
+use berth_host::time_since_boot;
+use berth_model::{AllocationId, LogId};
+use berth_proto::v1::{self, order};
 use resources::{NodeResources, Record};
+use sessions::Sessions;
 use std::collections::HashSet;
 use std::sync::Arc;
 use tokio::sync::mpsc;
 
-fn spawn(node: &Arc<Node>, id: u64, resources: Option<NodeResources>) -> Handle {
-    let (orders, inbox) = mpsc::unbounded_channel();
-    let handle = Handle { orders, stop: Default::default(), lease: Default::default(), timeout: Default::default() };
-    tokio::spawn(Allocation::new(node.clone(), id, resources, &handle).serve(inbox));
-    handle
+pub struct Allocations {
+    node: Arc<Node>,
+    sessions: Sessions,
 }
 
-/// Takes up the allocations and logs that an earlier agent left.
-pub fn resume(node: &Arc<Node>) -> Result<()> {
-    let mut claimed = HashSet::new();
-    for id in node.directory.allocations()? {
-        // A power cut may have emptied it. An allocation has the id of its first attempt.
-        let record = read_json(&node.directory.allocation(id)).unwrap_or(Record { attempt: id, ..Record::default() });
-        let mut entries = node.state.lock();
-        match entries.ledger.recover(id, record.attempt) {
-            Leftover::Nothing => {
-                let _ = std::fs::remove_file(node.directory.baseline(id));
-                std::fs::remove_file(node.directory.allocation(id))?;
-                continue;
+impl Allocations {
+    /// Takes up the allocations and logs that an earlier agent left.
+    pub fn resume(node: Arc<Node>) -> Result<Allocations> {
+        let allocations = Allocations { node: node.clone(), sessions: Sessions::default() };
+        let mut claimed = HashSet::new();
+        for id in node.directory.allocations()? {
+            // A power cut may have emptied it.
+            let record = read_json(&node.directory.allocation(id));
+            let record = record.unwrap_or(Record { attempt: id.first_attempt(), ..Record::default() });
+            let mut entries = node.state.lock();
+            match entries.ledger.recover(id, record.attempt) {
+                Leftover::Nothing => {
+                    let _ = std::fs::remove_file(node.directory.baseline(id));
+                    std::fs::remove_file(node.directory.allocation(id))?;
+                    continue;
+                }
+                Leftover::Server => claimed.extend([LogId::Server(id)]),
+                Leftover::Attempt => claimed.extend([LogId::Server(id), LogId::Run(record.attempt)]),
             }
-            Leftover::Server => claimed.extend([LogId::server(id)]),
-            Leftover::Attempt => claimed.extend([LogId::server(id), LogId::run(record.attempt)]),
+            entries.handles.insert(id, allocations.spawn(id, Some(NodeResources::adopt(&node, id, record)?)));
         }
-        entries.handles.insert(id, spawn(node, id, Some(NodeResources::adopt(node, id, record)?)));
+        for log in node.directory.tasks()?.into_iter().filter(|log| !claimed.contains(log)) {
+            if let Some(task) = Task::attach(&node.directory.task(log), None) {
+                node.shipping.ship(log, task);
+            }
+        }
+        Ok(allocations)
     }
-    for log in node.directory.tasks()?.into_iter().filter(|log| !claimed.contains(log)) {
-        Task::attach(&node.directory.task(log), None).map(|task| shipping::ship(node, log, task));
-    }
-    Ok(())
-}
 
-pub fn obey(node: &Arc<Node>, order: order::Kind) {
-    let entries = &mut *node.state.lock();
-    for action in entries.ledger.obey(order, time_since_boot()) {
-        match action {
-            Action::Run(start) => {
-                let handle =
-                    entries.handles.entry(start.allocation).or_insert_with(|| spawn(node, start.allocation, None));
-                let _ = handle.orders.send(*start);
-            }
-            Action::Stop(id, how) => _ = entries.handles.get(&id).map(|handle| handle.stop.send_replace(how)),
-            Action::Retime(id, attempt, timeout) => {
-                _ = entries.handles.get(&id).map(|handle| handle.timeout.send_replace((attempt, timeout)))
-            }
-            Action::Disown(id) => node.gpus.disown(id),
-            Action::Extend(id, until) => _ = entries.handles.get(&id).map(|handle| handle.lease.send_replace(until)),
-            Action::Forget(attempt) => {
-                let _ = std::fs::remove_file(node.directory.report(attempt));
-                node.state.acknowledgements.send_replace(());
+    fn spawn(&self, id: AllocationId, resources: Option<NodeResources>) -> Handle {
+        let (orders, inbox) = mpsc::unbounded_channel();
+        let handle =
+            Handle { orders, stop: Default::default(), lease: Default::default(), retimed: Default::default() };
+        tokio::spawn(Allocation::new(self.node.clone(), self.sessions.clone(), id, resources, &handle).serve(inbox));
+        handle
+    }
+
+    pub fn obey(&self, order: order::Kind) {
+        let node = &self.node;
+        let entries = &mut *node.state.lock();
+        let handles = &mut entries.handles;
+        for action in entries.ledger.obey(order, time_since_boot()) {
+            match action {
+                Action::Run(start) => {
+                    let id = start.allocation_id();
+                    let _ = handles.entry(id).or_insert_with(|| self.spawn(id, None)).orders.send(*start);
+                }
+                Action::Stop(id, how) if let Some(handle) = handles.get(&id) => {
+                    handle.stop.send_replace(how);
+                }
+                Action::Retime { allocation, attempt, timeout } if let Some(handle) = handles.get(&allocation) => {
+                    handle.retimed.send_replace(Some(Retimed { attempt, timeout }));
+                }
+                Action::Extend(id, until) if let Some(handle) = handles.get(&id) => {
+                    handle.lease.send_replace(until);
+                }
+                Action::Stop(..) | Action::Retime { .. } | Action::Extend(..) => {}
+                Action::Disown(id) => node.gpus.disown(id),
+                Action::Forget(attempt) => {
+                    let _ = std::fs::remove_file(node.directory.report(attempt));
+                    node.state.acknowledgements.send_replace(());
+                }
             }
         }
+    }
+
+    pub fn open_tunnel(&self, dialer: Dialer, order: v1::OpenTunnel) {
+        tokio::spawn(self.sessions.clone().receive(self.node.clone(), dialer, order));
     }
 }

@@ -1,9 +1,10 @@
 //! Finds out when a server is ready.
 
 use super::environment::TaskEnv;
-use super::failure::Failure;
+use crate::failure::Failure;
 use crate::supervisor::{LogReader, Task};
-use berth_proto::v1::{self, attempt_ended::Outcome, server::Ready};
+use berth_model::Outcome;
+use berth_proto::v1::{self, server::Ready};
 use regex::bytes::{Regex, RegexBuilder};
 use std::fmt;
 use std::time::{Duration, Instant};

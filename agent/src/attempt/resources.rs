@@ -1,13 +1,15 @@
 //! What an allocation holds on the node: GPUs, ports and a scratch directory.
 
-use super::failure::Failure;
-use crate::Node;
-use crate::attempt::file_op::{self, FileOp};
+use crate::failure::Failure;
+use crate::files::file_op::{self, FileOp};
 use crate::gpu::{Gpu, GpuVerdict, Holder};
 use crate::host::account::Account;
 use crate::host::directory::{write_json, write_json_durably};
 use crate::host::locks::{Locks, gpu_offset};
-use berth_proto::v1::{self, attempt_ended::Outcome};
+use crate::node::Node;
+use berth_model::Outcome;
+use berth_model::{AllocationId, AttemptId, JobId};
+use berth_proto::v1::{self};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
@@ -24,19 +26,17 @@ const DRAIN_POLL: std::ops::Range<Duration> = Duration::from_millis(25)..Duratio
 #[derive(Default, Serialize, Deserialize)]
 pub struct Record {
     pub boot_id: String,
-    pub job: u64,
+    pub job: JobId,
     /// The latest.
-    pub attempt: u64,
+    pub attempt: AttemptId,
     pub gpu_uuids: Vec<String>,
     /// `MASTER_PORT`, then the job's own.
     pub ports: Vec<u16>,
     /// One that its server has chosen for itself.
     pub fixed_port: Option<u16>,
     pub scratch: PathBuf,
-    #[serde(default)]
     pub cgroups: Vec<PathBuf>,
     /// Of a user's job.
-    #[serde(default)]
     pub account: Option<Account>,
     /// Of the latest attempt, if the job has `sync`.
     pub output_dir: Option<PathBuf>,
@@ -74,19 +74,19 @@ impl NodeResources {
         let locks = Locks::open(&node.config.lock_dir).map_err(|error| Failure::io("lock its GPUs", error))?;
         let gpu_uuids = gpus.iter().map(|gpu| gpu.info.uuid.clone()).collect();
         let record =
-            Record { boot_id: node.directory.boot_id.clone(), job: start.job, gpu_uuids, ..Default::default() };
+            Record { boot_id: node.directory.boot_id.clone(), job: JobId(start.job), gpu_uuids, ..Default::default() };
         let mut resources = NodeResources { record, pids: BTreeSet::new(), locks };
         match resources.claim(node, start) {
             Ok(()) => Ok(resources),
             Err(failure) => {
-                resources.release(node, start.allocation, false).await;
+                resources.release(node, start.allocation_id(), false).await;
                 Err(failure)
             }
         }
     }
 
     fn claim(&mut self, node: &Node, start: &v1::Start) -> Result<(), Failure> {
-        let holder = Holder { allocation: start.allocation, job: start.job, ..Default::default() };
+        let holder = Holder { allocation: start.allocation_id(), job: JobId(start.job), ..Default::default() };
         let claim = |uuid: &String| {
             node.gpus.hold(uuid, holder) && (node.gpus.is_simulated() || self.locks.claim(gpu_offset(uuid)))
         };
@@ -107,7 +107,7 @@ impl NodeResources {
         Ok(())
     }
 
-    pub fn adopt(node: &Node, allocation: u64, record: Record) -> io::Result<NodeResources> {
+    pub fn adopt(node: &Node, allocation: AllocationId, record: Record) -> io::Result<NodeResources> {
         let resources = NodeResources { record, pids: BTreeSet::new(), locks: Locks::open(&node.config.lock_dir)? };
         for uuid in &resources.record.gpu_uuids {
             node.gpus.hold(uuid, Holder { allocation, job: resources.record.job, ..Default::default() });
@@ -122,7 +122,7 @@ impl NodeResources {
     }
 
     /// Says whether no other allocation on this machine has it.
-    pub fn claim_fixed_port(&mut self, node: &Node, allocation: u64, port: u16) -> bool {
+    pub fn claim_fixed_port(&mut self, node: &Node, allocation: AllocationId, port: u16) -> bool {
         if self.record.fixed_port != Some(port) && self.locks.claim(port.into()) {
             self.record.fixed_port = Some(port);
             let _ = write_json(&node.directory.allocation(allocation), &self.record);
@@ -135,14 +135,14 @@ impl NodeResources {
     }
 
     pub fn note_attempt(&mut self, node: &Node, start: &v1::Start, cgroups: &[PathBuf]) -> Result<(), Failure> {
-        self.record.attempt = start.attempt;
+        self.record.attempt = start.attempt_id();
         self.record.cgroups =
             BTreeSet::from_iter(self.record.cgroups.iter().chain(cgroups).cloned()).into_iter().collect();
         // The GPUs' earlier settings are found through this record.
         let changes_settings =
             start.work.as_ref().is_some_and(|work| work.power_limit_mw.or(work.gpu_clock_mhz).is_some());
         let write = if changes_settings { write_json_durably } else { write_json };
-        write(&node.directory.allocation(start.allocation), &self.record)
+        write(&node.directory.allocation(start.allocation_id()), &self.record)
             .map_err(|error| Failure::io("write to the data directory", error))
     }
 
@@ -163,11 +163,11 @@ impl NodeResources {
         let kept = tokio::task::spawn_blocking(move || op.run(account.as_ref(), None, io::sink())).await;
         let error = kept.map_err(io::Error::from).flatten().err()?;
         let _ = std::os::unix::fs::symlink(scratch, node.directory.kept_scratch(*attempt));
-        Some(format!("{} ({error})", crate::host::workdir::left_behind(scratch)))
+        Some(format!("{} ({error})", crate::files::workdir::left_behind(scratch)))
     }
 
     /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.
-    pub async fn release(self, node: &Node, allocation: u64, keeps_scratch: bool) {
+    pub async fn release(self, node: &Node, allocation: AllocationId, keeps_scratch: bool) {
         let NodeResources { record: Record { gpu_uuids, scratch, cgroups, account, .. }, pids, locks } = self;
         for cgroup in cgroups {
             crate::host::limits::remove(&cgroup).await;

@@ -2,6 +2,7 @@
 //!
 //! No I/O: times are arguments, on the clock that counts from boot, so the simulation drives it as the agent does.
 
+use berth_model::{AllocationId, AttemptId};
 use berth_proto::v1::{self, AttemptEnded, order, report};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -21,15 +22,19 @@ pub enum Stop {
 pub enum Action {
     /// Give it to its allocation, which is new if there is none.
     Run(Box<v1::Start>),
-    /// An allocation, its attempt, and the timeout that that has now.
-    Retime(u64, u64, Option<Duration>),
-    Stop(u64, Stop),
+    /// The attempt has this timeout now.
+    Retime {
+        allocation: AllocationId,
+        attempt: AttemptId,
+        timeout: Option<Duration>,
+    },
+    Stop(AllocationId, Stop),
     /// The controller doesn't know this allocation, so its GPUs must show as busy.
-    Disown(u64),
+    Disown(AllocationId),
     /// The allocation's tasks may run until then.
-    Extend(u64, Duration),
+    Extend(AllocationId, Duration),
     /// The controller has stored this attempt's report.
-    Forget(u64),
+    Forget(AttemptId),
 }
 
 /// What is left to do for an allocation that an earlier agent recorded.
@@ -44,7 +49,7 @@ pub enum Leftover {
 #[derive(Default)]
 struct Held {
     /// The last that it was given.
-    attempt: u64,
+    attempt: AttemptId,
     /// Whether this process has had that attempt's order.
     has_order: bool,
     stop: Stop,
@@ -53,11 +58,11 @@ struct Held {
 
 #[derive(Default)]
 pub struct Ledger {
-    allocations: BTreeMap<u64, Held>,
+    allocations: BTreeMap<AllocationId, Held>,
     /// Until acknowledged, each with the time that it was made.
-    reports: BTreeMap<u64, (AttemptEnded, Duration)>,
+    reports: BTreeMap<AttemptId, (AttemptEnded, Duration)>,
     /// By attempt, while it runs.
-    addresses: BTreeMap<u64, String>,
+    addresses: BTreeMap<AttemptId, String>,
     /// Not yet sent on the present connection.
     unsent: Vec<report::Kind>,
     renew_at: Duration,
@@ -65,13 +70,13 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(stored_reports: Vec<AttemptEnded>, now: Duration) -> Ledger {
-        let reports = stored_reports.into_iter().map(|report| (report.attempt, (report, now))).collect();
+        let reports = stored_reports.into_iter().map(|report| (AttemptId(report.attempt), (report, now))).collect();
         Ledger { reports, ..Default::default() }
     }
 
     /// `attempt` is the last that the allocation's record names.
-    pub fn recover(&mut self, allocation: u64, attempt: u64) -> Leftover {
-        let is_latest = |report: &&AttemptEnded| report.allocation == allocation && report.attempt >= attempt;
+    pub fn recover(&mut self, allocation: AllocationId, attempt: AttemptId) -> Leftover {
+        let is_latest = |report: &&AttemptEnded| report.allocation == allocation.0 && report.attempt >= attempt.0;
         let leftover = match self.reports.values().map(|(report, _)| report).rfind(is_latest) {
             Some(report) if report.keeps_server => Leftover::Server,
             Some(_) => return Leftover::Nothing,
@@ -81,10 +86,10 @@ impl Ledger {
         leftover
     }
 
-    /// Queues again all that a controller may have missed, and gives the allocations and attempts that are known.
-    pub fn begin_connection(&mut self, now: Duration) -> (Vec<u64>, Vec<u64>) {
-        let ready = |(attempt, address): (&u64, &String)| {
-            report::Kind::ServerReady(v1::ServerReady { attempt: *attempt, address: address.clone() })
+    /// Queues again all that a controller may have missed, and gives a Hello with the allocations and attempts that are known.
+    pub fn begin_connection(&mut self, now: Duration) -> v1::Hello {
+        let ready = |(attempt, address): (&AttemptId, &String)| {
+            report::Kind::ServerReady(v1::ServerReady { attempt: attempt.0, address: address.clone() })
         };
         let ended = |(report, made): &(AttemptEnded, Duration)| {
             let age_ms = report.age_ms + now.saturating_sub(*made).as_millis() as u64;
@@ -92,15 +97,20 @@ impl Ledger {
         };
         self.unsent = self.addresses.iter().map(ready).chain(self.reports.values().map(ended)).collect();
         self.renew_at = now;
-        (self.allocations.keys().copied().collect(), self.attempts().into_iter().collect())
+        v1::Hello {
+            protocol: berth_proto::PROTOCOL_VERSION,
+            allocations: self.allocations.keys().map(|id| id.0).collect(),
+            attempts: self.attempts().into_iter().map(|id| id.0).collect(),
+            ..Default::default()
+        }
     }
 
     /// Those that run, or whose end the controller doesn't have yet.
-    pub fn attempts(&self) -> BTreeSet<u64> {
+    pub fn attempts(&self) -> BTreeSet<AttemptId> {
         self.allocations.values().map(|held| held.attempt).chain(self.reports.keys().copied()).collect()
     }
 
-    pub fn is_unacknowledged(&self, attempt: u64) -> bool {
+    pub fn is_unacknowledged(&self, attempt: AttemptId) -> bool {
         self.reports.contains_key(&attempt)
     }
 
@@ -110,15 +120,15 @@ impl Ledger {
             order::Kind::Start(start) => self.start(start, now).into_iter().collect(),
             order::Kind::Stop(stop) => self.stop(stop),
             order::Kind::Acknowledged(attempt) => {
-                self.reports.remove(&attempt);
-                vec![Action::Forget(attempt)]
+                self.reports.remove(&AttemptId(attempt));
+                vec![Action::Forget(AttemptId(attempt))]
             }
             order::Kind::Renewed(v1::Renewal { sent_at_ms, allocations }) => {
                 let extend = |id| {
                     let period = self.allocations.get(&id)?.requeue_after?;
                     Some(Action::Extend(id, Duration::from_millis(sent_at_ms) + period))
                 };
-                allocations.into_iter().filter_map(extend).collect()
+                allocations.into_iter().map(AllocationId).filter_map(extend).collect()
             }
             order::Kind::HeartbeatAck(_)
             | order::Kind::ClearFaults(_)
@@ -128,15 +138,20 @@ impl Ledger {
     }
 
     fn start(&mut self, start: v1::Start, now: Duration) -> Option<Action> {
-        if self.reports.contains_key(&start.attempt) {
+        if self.reports.contains_key(&start.attempt_id()) {
             return None;
         }
-        let held = self.allocations.entry(start.allocation).or_default();
-        if held.has_order && held.attempt >= start.attempt {
+        let held = self.allocations.entry(start.allocation_id()).or_default();
+        if held.has_order && held.attempt >= start.attempt_id() {
             let timeout = start.limits.and_then(|limits| limits.timeout_ms).map(Duration::from_millis);
-            return (held.attempt == start.attempt).then_some(Action::Retime(start.allocation, start.attempt, timeout));
+            return (held.attempt == start.attempt_id()).then_some(Action::Retime {
+                allocation: start.allocation_id(),
+                attempt: held.attempt,
+                timeout,
+            });
         }
-        (held.attempt, held.has_order) = (start.attempt, true);
+        held.attempt = start.attempt_id();
+        held.has_order = true;
         held.requeue_after = start.limits.and_then(|limits| limits.requeue_after_ms).map(Duration::from_millis);
         if held.requeue_after.is_some() {
             self.renew_at = now;
@@ -145,22 +160,32 @@ impl Ledger {
     }
 
     fn stop(&mut self, v1::Stop { allocation, when_idle }: v1::Stop) -> Vec<Action> {
+        let allocation = AllocationId(allocation);
         let Some(held) = self.allocations.get_mut(&allocation) else {
-            self.unsent.push(report::Kind::Released(allocation));
+            self.unsent.push(report::Kind::Released(allocation.0));
             return Vec::new();
         };
         // Nobody will renew the lease of an allocation that the controller doesn't know.
         let wanted = if when_idle && held.requeue_after.is_none() { Stop::WhenIdle } else { Stop::Now };
-        let stop = (held.stop < wanted).then(|| held.stop = wanted).map(|()| Action::Stop(allocation, wanted));
-        when_idle.then_some(Action::Disown(allocation)).into_iter().chain(stop).collect()
+        let mut actions = Vec::new();
+        if when_idle {
+            actions.push(Action::Disown(allocation));
+        }
+        if held.stop < wanted {
+            held.stop = wanted;
+            actions.push(Action::Stop(allocation, wanted));
+        }
+        actions
     }
 
     pub fn report(&mut self, report: report::Kind, now: Duration) {
         match &report {
-            report::Kind::ServerReady(ready) => _ = self.addresses.insert(ready.attempt, ready.address.clone()),
+            report::Kind::ServerReady(ready) => {
+                _ = self.addresses.insert(AttemptId(ready.attempt), ready.address.clone())
+            }
             report::Kind::AttemptEnded(end) => {
-                self.addresses.remove(&end.attempt);
-                self.reports.insert(end.attempt, (end.clone(), now));
+                self.addresses.remove(&AttemptId(end.attempt));
+                self.reports.insert(AttemptId(end.attempt), (end.clone(), now));
             }
             _ => {}
         }
@@ -168,13 +193,13 @@ impl Ledger {
     }
 
     /// Its last attempt must have been reported, or a new connection would have it started again.
-    pub fn close(&mut self, allocation: u64) {
+    pub fn close(&mut self, allocation: AllocationId) {
         if self.allocations.remove(&allocation).is_some_and(|held| held.stop != Stop::No) {
-            self.unsent.push(report::Kind::Released(allocation));
+            self.unsent.push(report::Kind::Released(allocation.0));
         }
     }
 
-    fn leased(&self) -> impl Iterator<Item = (u64, Duration)> {
+    fn leased(&self) -> impl Iterator<Item = (AllocationId, Duration)> {
         self.allocations.iter().filter_map(|(id, held)| Some((*id, held.requeue_after?)))
     }
 
@@ -184,9 +209,11 @@ impl Ledger {
     }
 
     pub fn take_unsent(&mut self, now: Duration) -> Vec<report::Kind> {
-        if let Some(period) = self.leased().map(|(_, period)| period).min().filter(|_| self.renew_at <= now) {
+        if let Some(period) = self.leased().map(|(_, period)| period).min()
+            && self.renew_at <= now
+        {
             self.renew_at = now + (period / RENEWALS).min(Duration::from_secs(1));
-            let allocations = self.leased().map(|(id, _)| id).collect();
+            let allocations = self.leased().map(|(id, _)| id.0).collect();
             self.unsent.push(report::Kind::Renew(v1::Renewal { sent_at_ms: now.as_millis() as u64, allocations }));
         }
         std::mem::take(&mut self.unsent)
@@ -196,8 +223,11 @@ impl Ledger {
 #[test]
 fn a_lease_counts_from_its_request_however_late_it_arrives() {
     let held = Held { requeue_after: Some(Duration::from_secs(60)), ..Default::default() };
-    let mut ledger = Ledger { allocations: [(7, held)].into(), ..Default::default() };
+    let mut ledger = Ledger { allocations: [(AllocationId(7), held)].into(), ..Default::default() };
     let renewal = order::Kind::Renewed(v1::Renewal { sent_at_ms: 1000, allocations: vec![7] });
     let actions = ledger.obey(renewal, Duration::from_secs(50));
-    assert!(matches!(actions[..], [Action::Extend(7, until)] if until == Duration::from_secs(61)), "{actions:?}");
+    assert!(
+        matches!(actions[..], [Action::Extend(AllocationId(7), until)] if until == Duration::from_secs(61)),
+        "{actions:?}"
+    );
 }

@@ -1,13 +1,15 @@
 //! Sends logs and outputs to the controller, on a connection of their own, so that a flood can't delay a heartbeat.
 
 use crate::supervisor::{HAND_OVER, LogReader, Task};
-use crate::{Node, lock};
 use anyhow::{Context, Result, ensure};
-use berth_proto::v1::{LogId, LogUpload, agents_client::AgentsClient, log_id::Kind};
-use berth_proto::{Connection, Dialer};
+use backon::{BackoffBuilder, ExponentialBuilder};
+use berth_client::{Connection, Dialer};
+use berth_model::LogId;
+use berth_proto::v1::{LogUpload, agents_client::AgentsClient};
+use parking_lot::Mutex;
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use tokio::sync::{OnceCell, Semaphore, mpsc, oneshot, watch};
 use tokio_stream::wrappers::ReceiverStream;
@@ -59,7 +61,7 @@ impl Shipping {
 
     pub fn parcel(&self, log: LogId) -> Parcel {
         let parcel = Parcel(Arc::default());
-        let mut parcels = lock(&self.parcels);
+        let mut parcels = self.parcels.lock();
         if parcels.len() == parcels.capacity() {
             parcels.retain(|(_, parcel)| parcel.strong_count() > 0);
         }
@@ -71,7 +73,7 @@ impl Shipping {
     pub fn withdraw(&self, logs: &HashSet<LogId>) -> bool {
         let mut is_quiet = true;
         for parcel in
-            lock(&self.parcels).iter().filter(|(log, _)| logs.contains(log)).filter_map(|(_, parcel)| parcel.upgrade())
+            self.parcels.lock().iter().filter(|(log, _)| logs.contains(log)).filter_map(|(_, parcel)| parcel.upgrade())
         {
             parcel.store(true, Ordering::Relaxed);
             is_quiet = false;
@@ -81,14 +83,16 @@ impl Shipping {
 
     /// Calls `upload` until it succeeds, through whichever controller the agent is connected to.
     pub async fn deliver<T, F: Future<Output = Result<T>>>(&self, upload: impl Fn(Connection) -> F) -> T {
-        let (mut routes, mut pause) = (self.route.subscribe(), RETRY.start);
+        let mut routes = self.route.subscribe();
+        let pauses = ExponentialBuilder::new().with_min_delay(RETRY.start).with_max_delay(RETRY.end);
+        let mut pauses = pauses.with_jitter().without_max_times().build();
         while let Some(route) = routes.wait_for(Option::is_some).await.ok().and_then(|route| route.clone()) {
             let try_once = async {
                 let dial = || async { route.dialer.clone().dial().await };
                 let result = async { upload(route.connection.get_or_try_init(dial).await?.clone()).await }.await;
                 if let Err(error) = &result {
                     tracing::debug!("a transfer broke off: {error:#}");
-                    tokio::time::sleep(pause).await;
+                    tokio::time::sleep(pauses.next().unwrap_or(RETRY.end).min(RETRY.end)).await;
                 }
                 result
             };
@@ -99,7 +103,7 @@ impl Shipping {
                     Err(error) => error,
                 },
             };
-            pause = (pause * 2).min(RETRY.end);
+
             let is_broken =
                 error.downcast_ref::<tonic::Status>().is_some_and(|status| std::error::Error::source(status).is_some());
             if is_broken && self.route.borrow().as_ref().is_some_and(|current| Arc::ptr_eq(current, &route)) {
@@ -110,20 +114,23 @@ impl Shipping {
     }
 }
 
-pub fn ship(node: &Arc<Node>, log: LogId, task: Task) -> TaskDirGuard {
-    let (node, (keep, released)) = (node.clone(), oneshot::channel());
-    let parcel = node.shipping.parcel(log);
-    tokio::spawn(async move {
-        // The report of a run says that its log is empty, which saves quick jobs a file and an fsync each.
-        if log.kind() != Kind::Run || task.has_output().await {
-            node.shipping.deliver(|connection| upload(connection, log, &task, &parcel)).await;
-        }
-        let _ = released.await;
-        // The next job's start goes first.
-        tokio::time::sleep(HAND_OVER).await;
-        let _ = tokio::fs::remove_dir_all(node.directory.task(log)).await;
-    });
-    TaskDirGuard(keep)
+impl Shipping {
+    pub fn ship(self: &Arc<Self>, log: LogId, task: Task) -> TaskDirGuard {
+        let (keep, released) = oneshot::channel();
+        let shipping = self.clone();
+        let parcel = self.parcel(log);
+        tokio::spawn(async move {
+            // The report of a run says that its log is empty, which saves quick jobs a file and an fsync each.
+            if !matches!(log, LogId::Run(_)) || task.has_output().await {
+                shipping.deliver(|connection| upload(connection, log, &task, &parcel)).await;
+            }
+            let _ = released.await;
+            // The next job's start goes first.
+            tokio::time::sleep(HAND_OVER).await;
+            let _ = tokio::fs::remove_dir_all(task.directory()).await;
+        });
+        TaskDirGuard(keep)
+    }
 }
 
 async fn upload(connection: Connection, log: LogId, task: &Task, parcel: &Parcel) -> Result<()> {
@@ -131,7 +138,7 @@ async fn upload(connection: Connection, log: LogId, task: &Task, parcel: &Parcel
         return Ok(());
     }
     let (parts, to_send) = mpsc::channel(1);
-    parts.send(LogUpload { log: Some(log), ..Default::default() }).await?;
+    parts.send(LogUpload { log: Some(log.into()), ..Default::default() }).await?;
     let mut receipts = AgentsClient::new(connection).upload_log(ReceiverStream::new(to_send)).await?.into_inner();
     let first = receipts.message().await?.context("no receipt")?;
     if first.complete {

@@ -1,11 +1,12 @@
 //! The ledger as the agent's tasks share it, with the way to each allocation's task.
 
 use crate::control::ledger::{Ledger, Stop};
-use crate::lock;
-use crate::supervisor::time_since_boot;
+use berth_host::time_since_boot;
+use berth_model::{AllocationId, AttemptId};
 use berth_proto::v1::{self, report};
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Notify, mpsc, watch};
 
@@ -14,17 +15,22 @@ pub struct Handle {
     pub stop: watch::Sender<Stop>,
     /// With `requeue_after`, until when its tasks may run.
     pub lease: watch::Sender<Duration>,
-    /// An attempt, and its timeout if its order has come again.
-    pub timeout: watch::Sender<(u64, Option<Duration>)>,
+    pub retimed: watch::Sender<Option<Retimed>>,
+}
+
+/// The timeout of an attempt whose order has come again.
+#[derive(Clone, Copy)]
+pub struct Retimed {
+    pub attempt: AttemptId,
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Default)]
 pub struct Entries {
     pub ledger: Ledger,
-    pub handles: BTreeMap<u64, Handle>,
+    pub handles: BTreeMap<AllocationId, Handle>,
     /// By attempt, while it runs.
-    pub progress: BTreeMap<u64, v1::heartbeat::Progress>,
-    pub sessions: BTreeMap<u64, Arc<crate::attempt::sessions::ExecSessions>>,
+    pub progress: BTreeMap<AttemptId, v1::heartbeat::Progress>,
 }
 
 #[derive(Default)]
@@ -37,36 +43,36 @@ pub struct AgentState {
 
 impl AgentState {
     pub fn lock(&self) -> MutexGuard<'_, Entries> {
-        lock(&self.entries)
+        self.entries.lock()
     }
 
     pub fn send(&self, report: report::Kind) {
         let mut entries = self.lock();
         if let report::Kind::AttemptEnded(end) = &report {
-            entries.progress.remove(&end.attempt);
+            entries.progress.remove(&AttemptId(end.attempt));
         }
         entries.ledger.report(report, time_since_boot());
         self.news.notify_one();
     }
 
     /// Changes what heartbeats say of an attempt.
-    pub fn note(&self, attempt: u64, change: impl FnOnce(&mut v1::heartbeat::Progress)) {
+    pub fn note(&self, attempt: AttemptId, change: impl FnOnce(&mut v1::heartbeat::Progress)) {
         change(
             self.lock()
                 .progress
                 .entry(attempt)
-                .or_insert_with(|| v1::heartbeat::Progress { attempt, ..Default::default() }),
+                .or_insert_with(|| v1::heartbeat::Progress { attempt: attempt.0, ..Default::default() }),
         )
     }
 
-    pub fn close(&self, allocation: u64) {
+    pub fn close(&self, allocation: AllocationId) {
         let mut entries = self.lock();
         entries.ledger.close(allocation);
         entries.handles.remove(&allocation);
         self.news.notify_one();
     }
 
-    pub async fn acknowledged(&self, attempt: u64) {
+    pub async fn acknowledged(&self, attempt: AttemptId) {
         let mut acknowledgements = self.acknowledgements.subscribe();
         while self.lock().ledger.is_unacknowledged(attempt) {
             let _ = acknowledgements.changed().await;

@@ -3,7 +3,7 @@
 use crate::host::console::{self, Console};
 use crate::supervisor::{End, Exit, Task};
 use anyhow::{Context, Result};
-use berth_proto::Dialer;
+use berth_client::Dialer;
 use berth_proto::v1::{self, agents_client::AgentsClient, frame::Kind};
 use bytes::Bytes;
 use std::os::fd::OwnedFd;

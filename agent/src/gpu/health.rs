@@ -3,6 +3,7 @@
 use super::Gpus;
 use super::device::Health;
 use crate::host::directory::{read_json, write_json};
+use berth_model::AllocationId;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -43,7 +44,7 @@ impl Faults {
         let xid = self.xid.map(|xid| format!("Xid {xid}, a hardware error; {way_out}"));
         let errors = Some(self.uncorrected_errors - self.cleared_errors).filter(|count| *count > 0);
         let errors =
-            errors.map(|count| format!("{}; {way_out}", berth_spec::units::plural(count, "uncorrectable ECC error")));
+            errors.map(|count| format!("{}; {way_out}", berth_model::text::plural(count, "uncorrectable ECC error")));
         health.out_of_service.or(xid).or(errors)
     }
 }
@@ -55,7 +56,7 @@ impl Gpus {
 
     pub(super) fn load_faults(&self) {
         let saved = read_json::<Saved>(&self.faults_file());
-        let saved = saved.filter(|saved| berth_proto::boot_id().is_ok_and(|boot| boot == saved.boot_id));
+        let saved = saved.filter(|saved| berth_host::boot_id().is_ok_and(|boot| boot == saved.boot_id));
         for (uuid, faults) in saved.into_iter().flat_map(|saved| saved.gpus) {
             self.change(&uuid, |state| state.faults = faults);
         }
@@ -79,10 +80,9 @@ impl Gpus {
     }
 
     fn save_faults(&self) {
-        let states = crate::lock(&self.states);
+        let states = self.states.lock();
         let gpus = states.iter().map(|(uuid, state)| (uuid.clone(), state.faults.clone())).collect();
-        let saved =
-            berth_proto::boot_id().and_then(|boot_id| write_json(&self.faults_file(), &Saved { boot_id, gpus }));
+        let saved = berth_host::boot_id().and_then(|boot_id| write_json(&self.faults_file(), &Saved { boot_id, gpus }));
         let _ = saved.inspect_err(|error| tracing::warn!("can't write {}: {error}", self.faults_file().display()));
     }
 
@@ -96,7 +96,7 @@ impl Gpus {
         }
     }
 
-    pub fn set_stuck(&self, allocation: u64, is_stuck: bool) {
+    pub fn set_stuck(&self, allocation: AllocationId, is_stuck: bool) {
         self.change_holders(allocation, |holder| holder.is_stuck = is_stuck);
     }
 }

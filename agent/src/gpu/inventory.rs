@@ -1,10 +1,10 @@
 //! What the node offers: the discovered GPUs that the flags and variables allow, and its CPUs and memory.
 
+use super::GpuConfig;
 use super::device::{Discovery, Vendor};
 use super::{Gpu, PowerControl};
-use crate::Config;
+use berth_model::text::joined;
 use berth_proto::v1::Inventory;
-use berth_spec::units::joined;
 use std::sync::Arc;
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub(super) struct Offer {
 }
 
 impl Offer {
-    pub fn new(config: &Config, discovery: Discovery) -> Offer {
+    pub fn new(config: &GpuConfig, discovery: Discovery) -> Offer {
         let Discovery { vendor, driver, gpus, problem } = discovery;
         let masked = if config.gpus.is_empty() { config.mask.apply(vendor, &gpus) } else { None };
         let is_chosen = |index: &u32| match &masked {

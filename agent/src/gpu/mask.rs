@@ -1,7 +1,7 @@
 //! The variables that say which GPUs the agent itself was given, on a shared server or in a Slurm allocation.
 
 use super::device::{Found, Vendor};
-use berth_spec::units::joined;
+use berth_model::text::joined;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;

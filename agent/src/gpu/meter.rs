@@ -7,12 +7,12 @@ use super::device::{GpuProcess, Reading};
 use super::energy::{Energy, Mark};
 use super::tally::{ProcessOwner, Tally};
 use super::{Gpu, Gpus};
-use crate::lock;
-use crate::supervisor::time_since_boot;
+use berth_host::time_since_boot;
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
@@ -68,12 +68,12 @@ pub struct Conditions {
 
 impl Probe {
     fn add_look(&self, taken: Instant, reading: &Reading) {
-        if lock(&self.counted).replace(taken) == Some(taken) {
+        if self.counted.lock().replace(taken) == Some(taken) {
             return;
         }
         let at = time_since_boot().saturating_sub(taken.elapsed());
         let listed: Vec<GpuProcess> = reading.processes.iter().filter(|it| !self.all.is_ignored(it)).copied().collect();
-        let mut tally = lock(&self.tally);
+        let mut tally = self.tally.lock();
         tally.add_gauges(at, reading);
         tally.add_processes(&listed, &self.owner);
     }
@@ -90,8 +90,8 @@ impl Probe {
                 continue;
             }
             match self.gpu.call(|device| Ok((device.sample()?, time_since_boot()))).await {
-                Ok((sample, at)) => lock(&self.tally).add_sample(at, sample),
-                Err(cause) => lock(&self.tally).failure = Some(cause),
+                Ok((sample, at)) => self.tally.lock().add_sample(at, sample),
+                Err(cause) => self.tally.lock().failure = Some(cause),
             }
             due = tokio::time::Instant::now() + SAMPLE_INTERVAL;
         }
@@ -102,7 +102,7 @@ impl Probe {
         match read.await {
             Ok((at, counter, reading)) => (Mark { at, counter, watts: None }, Some(reading)),
             Err(cause) => {
-                lock(&self.tally).failure = Some(cause);
+                self.tally.lock().failure = Some(cause);
                 (Mark { at: time_since_boot(), ..Mark::default() }, None)
             }
         }
@@ -110,14 +110,14 @@ impl Probe {
 
     async fn begin(&self) -> Mark {
         let (mark, reading) = self.read_mark().await;
-        let mut tally = lock(&self.tally);
+        let mut tally = self.tally.lock();
         tally.begin_window(mark.at, reading.as_ref());
         Mark { watts: tally.window.power.watts(mark.at), ..mark }
     }
 
     async fn end(&self) -> Mark {
         let (mark, reading) = self.read_mark().await;
-        let mut tally = lock(&self.tally);
+        let mut tally = self.tally.lock();
         if let Some(reading) = reading {
             tally.add_gauges(mark.at, &reading);
         }
@@ -161,7 +161,7 @@ impl Meter {
     /// Takes up a window that an earlier agent began. The counters give its energy, and nothing its peaks.
     pub fn resume(&mut self, begin: EnergyCheckpoint) {
         for probe in &self.probes {
-            let mut tally = lock(&probe.tally);
+            let mut tally = probe.tally.lock();
             tally.window.power = tally.window.power.with_gap();
             tally.whole_run = tally.whole_run.with_gap();
         }
@@ -180,7 +180,7 @@ impl Meter {
         let begin = self.begin.clone()?;
         if !self.is_rested() {
             let carry = |(probe, (mark, first)): (&Probe, (&Mark, &Mark))| {
-                mark.carried_to(now.max(mark.at), first, &lock(&probe.tally).window.power)
+                mark.carried_to(now.max(mark.at), first, &probe.tally.lock().window.power)
             };
             let ends: Vec<Mark> = self.probes.iter().zip(self.latest.iter().zip(&begin.marks)).map(carry).collect();
             return Some(self.sum_up(&begin, now, &ends));
@@ -215,7 +215,7 @@ impl Meter {
         let mut measured = Measured { length: now.saturating_sub(begin.at), ..Measured::default() };
         let (mut energies, mut peaks, mut clocks) = (Vec::new(), Vec::new(), Vec::new());
         for (probe, (first, last)) in self.probes.iter().zip(begin.marks.iter().zip(ends)) {
-            let tally = lock(&probe.tally);
+            let tally = probe.tally.lock();
             let index = probe.gpu.info.index;
             let energy = Energy::between(first, last, &tally.window.power, probe.gpu.sensor.averages_over_s);
             // The driver answers a moment after each end, and not always the same moment.
@@ -265,7 +265,7 @@ impl Meter {
             Conditions { energy_j: None, power_limit_w: None, warnings: Vec::new(), own_pids: BTreeSet::new() };
         let (mut energies, mut limits) = (Vec::new(), Vec::new());
         for probe in &self.probes {
-            let tally = lock(&probe.tally);
+            let tally = probe.tally.lock();
             let index = probe.gpu.info.index;
             if let Some(pid) = tally.first_stranger() {
                 conditions.warnings.push(format!("a stranger (pid {pid}) used GPU {index} during the run"));

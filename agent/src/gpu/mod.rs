@@ -1,5 +1,6 @@
 //! The node's GPUs: what is there, who holds each, and whether the others are free.
 
+mod config;
 mod device;
 mod energy;
 mod handle;
@@ -15,6 +16,7 @@ mod simulated;
 mod sysfs;
 mod tally;
 
+pub use config::{GpuConfig, Standing};
 pub use device::{Backend, Vendor};
 pub use handle::Gpu;
 pub use mask::Mask;
@@ -25,15 +27,16 @@ pub use tally::ProcessOwner;
 
 use crate::host::locks::{Locks, gpu_offset, offer_offset};
 use crate::host::processes::Process;
-use crate::{Config, Standing, lock};
 use anyhow::{Result, anyhow, bail};
+use berth_model::{AllocationId, JobId};
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{GpuReading, NodeStatus};
 use device::{GpuProcess, Health, Reading};
 use inventory::Offer;
 use occupancy::{Departed, GpuSample, Occupancy, Rules};
+use parking_lot::Mutex;
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -54,8 +57,8 @@ pub enum PowerControl {
 
 #[derive(Clone, Copy, Default)]
 pub struct Holder {
-    pub allocation: u64,
-    pub job: u64,
+    pub allocation: AllocationId,
+    pub job: JobId,
     /// The controller doesn't know this allocation, so it must be told that the GPU is busy.
     pub disowned: bool,
     /// Its processes outlast SIGKILL.
@@ -78,7 +81,7 @@ struct State {
 }
 
 pub struct Gpus {
-    config: Arc<Config>,
+    config: Arc<GpuConfig>,
     offer: Mutex<Offer>,
     /// By UUID, so that it survives a new discovery.
     states: Mutex<HashMap<String, State>>,
@@ -87,7 +90,7 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    pub async fn open(config: Arc<Config>, news: Arc<Notify>) -> Result<Arc<Gpus>> {
+    pub async fn open(config: Arc<GpuConfig>, news: Arc<Notify>) -> Result<Arc<Gpus>> {
         let backend = config.backend.clone();
         let discovery = match tokio::time::timeout(
             DISCOVERY_TIMEOUT,
@@ -106,7 +109,7 @@ impl Gpus {
             (None, None) => {}
         }
         let (offer, locks) = (Mutex::new(Offer::new(&config, discovery)), Locks::open(&config.lock_dir)?);
-        if let Some(said) = lock(&offer).narrowed.clone() {
+        if let Some(said) = offer.lock().narrowed.clone() {
             tracing::info!("{said}");
         }
         let gpus = Gpus { config, offer, states: Mutex::default(), locks, news };
@@ -117,7 +120,7 @@ impl Gpus {
     }
 
     fn offer_offsets(&self) -> Vec<i64> {
-        let offer = lock(&self.offer);
+        let offer = self.offer.lock();
         let real = offer.gpus.iter().filter(|gpu| offer.vendor != Vendor::Simulated && !gpu.info.uuid.is_empty());
         real.map(|gpu| offer_offset(&gpu.info.uuid)).collect()
     }
@@ -133,7 +136,7 @@ impl Gpus {
     }
 
     pub fn vendor(&self) -> Vendor {
-        lock(&self.offer).vendor
+        self.offer.lock().vendor
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -141,23 +144,23 @@ impl Gpus {
     }
 
     pub fn count(&self) -> usize {
-        lock(&self.offer).gpus.len()
+        self.offer.lock().gpus.len()
     }
 
     pub fn driver(&self) -> String {
-        lock(&self.offer).inventory.driver.clone()
+        self.offer.lock().inventory.driver.clone()
     }
 
     pub fn by_index(&self, index: u32) -> Option<Arc<Gpu>> {
-        lock(&self.offer).gpus.iter().find(|gpu| gpu.info.index == index).cloned()
+        self.offer.lock().gpus.iter().find(|gpu| gpu.info.index == index).cloned()
     }
 
     pub fn find(&self, uuid: &str) -> Option<Arc<Gpu>> {
-        lock(&self.offer).gpus.iter().find(|gpu| gpu.info.uuid == uuid).cloned()
+        self.offer.lock().gpus.iter().find(|gpu| gpu.info.uuid == uuid).cloned()
     }
 
     fn change<T>(&self, uuid: &str, change: impl FnOnce(&mut State) -> T) -> T {
-        change(lock(&self.states).entry(uuid.to_owned()).or_default())
+        change(self.states.lock().entry(uuid.to_owned()).or_default())
     }
 
     /// Takes the GPU unless another allocation has it.
@@ -173,22 +176,22 @@ impl Gpus {
     }
 
     pub fn is_any_held(&self) -> bool {
-        lock(&self.states).values().any(|state| state.holder.is_some())
+        self.states.lock().values().any(|state| state.holder.is_some())
     }
 
-    fn change_holders(&self, allocation: u64, change: impl FnMut(&mut Holder)) {
-        let mut states = lock(&self.states);
+    fn change_holders(&self, allocation: AllocationId, change: impl FnMut(&mut Holder)) {
+        let mut states = self.states.lock();
         let holders = states.values_mut().filter_map(|state| state.holder.as_mut());
         holders.filter(|holder| holder.allocation == allocation).for_each(change);
         self.news.notify_one();
     }
 
-    pub fn disown(&self, allocation: u64) {
+    pub fn disown(&self, allocation: AllocationId) {
         self.change_holders(allocation, |holder| holder.disowned = true);
     }
 
     /// `pids` are those of the holder's processes that were seen on a GPU.
-    pub async fn release(&self, uuid: &str, allocation: u64, pids: &BTreeSet<u32>) {
+    pub async fn release(&self, uuid: &str, allocation: AllocationId, pids: &BTreeSet<u32>) {
         self.change(uuid, |state| {
             if let Some(holder) = state.holder.take_if(|holder| holder.allocation == allocation) {
                 state.occupancy.departed = Some(Departed { job: holder.job, at: Instant::now(), pids: pids.clone() });
@@ -258,7 +261,7 @@ impl Gpus {
     }
 
     pub async fn look_at_all(self: &Arc<Self>) {
-        let gpus = lock(&self.offer).gpus.clone();
+        let gpus = self.offer.lock().gpus.clone();
         JoinSet::from_iter(
             gpus.into_iter().map(|gpu| (self.clone(), gpu)).map(|(gpus, gpu)| async move { gpus.look(&gpu).await }),
         )
@@ -280,10 +283,10 @@ impl Gpus {
                     }
                 }
             };
-            let gpus = lock(&self.offer).gpus.clone();
+            let gpus = self.offer.lock().gpus.clone();
             let _watchers = JoinSet::<()>::from_iter(gpus.into_iter().map(|gpu| (self.clone(), gpu)).map(watch_one));
             let offer = self.discover_a_change().await;
-            *lock(&self.offer) = offer;
+            *self.offer.lock() = offer;
             self.announce_offer();
             self.news.notify_one();
         }
@@ -291,12 +294,12 @@ impl Gpus {
 
     /// Looks again for as long as the inventory has a problem.
     async fn discover_a_change(&self) -> Offer {
-        while !lock(&self.offer).inventory.problem.is_empty() {
+        while !self.offer.lock().inventory.problem.is_empty() {
             tokio::time::sleep(LOOK_INTERVAL).await;
             let backend = self.config.backend.clone();
             if let Ok(Ok(discovery)) = tokio::task::spawn_blocking(move || backend.discover()).await
                 && let offer = Offer::new(&self.config, discovery)
-                && offer.inventory != lock(&self.offer).inventory
+                && offer.inventory != self.offer.lock().inventory
             {
                 return offer;
             }
@@ -306,7 +309,7 @@ impl Gpus {
 
     pub fn status(&self) -> NodeStatus {
         let (inventory, gpus) = {
-            let offer = lock(&self.offer);
+            let offer = self.offer.lock();
             (offer.inventory.clone(), offer.gpus.clone())
         };
         let describe = |gpu: &Arc<Gpu>| {

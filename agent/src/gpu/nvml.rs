@@ -3,7 +3,6 @@
 use super::device::*;
 use super::handle::{DEADLINE, no_answer};
 use super::nvml_events::{self, LastXid};
-use crate::lock;
 use berth_proto::v1::{GpuInfo, Link, Range};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
@@ -12,9 +11,10 @@ use nvml_wrapper::enum_wrappers::device::{
 };
 use nvml_wrapper::enums::device::{GpuLockedClocksSetting, UsedGpuMemory};
 use nvml_wrapper::error::NvmlError;
+use parking_lot::Mutex;
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
 /// The bit in `CapEff` that changing a GPU's settings needs.
@@ -94,13 +94,13 @@ pub(super) fn discover(library: &Path) -> DriverResult<Discovery> {
 fn describe_all(nvml: &Arc<Nvml>, count: u32) -> Vec<DriverResult<GpuInfo>> {
     let begin = |index| {
         let ((sender, receiver), nvml) = (mpsc::channel(), nvml.clone());
-        if lock(&BEING_DESCRIBED).insert(index) {
+        if BEING_DESCRIBED.lock().insert(index) {
             let spawned = std::thread::Builder::new().spawn(move || {
                 let described = describe(&nvml, index);
-                lock(&BEING_DESCRIBED).remove(&index);
+                BEING_DESCRIBED.lock().remove(&index);
                 sender.send(described).is_ok()
             });
-            let _ = spawned.inspect_err(|_| _ = lock(&BEING_DESCRIBED).remove(&index));
+            let _ = spawned.inspect_err(|_| _ = BEING_DESCRIBED.lock().remove(&index));
         }
         receiver
     };
@@ -189,7 +189,7 @@ fn sample_of(device: &nvml_wrapper::Device<'_>) -> DriverResult<Sample> {
 
 impl Device for NvmlDevice {
     fn health(&self) -> Health {
-        let last_xid = *lock(self.xids.get_or_init(|| nvml_events::listen(self.nvml.clone(), self.index)));
+        let last_xid = *self.xids.get_or_init(|| nvml_events::listen(self.nvml.clone(), self.index)).lock();
         let device = self.nvml.device_by_index(self.index);
         let out_of_service = match device.as_ref().map(|device| (device, device.memory_info())) {
             Err(NvmlError::GpuLost) | Ok((_, Err(NvmlError::GpuLost))) => Some(explain(NvmlError::GpuLost)),

@@ -1,13 +1,13 @@
 //! Listens for one GPU's Xids, on a thread of its own since the call blocks.
 
 use super::health::is_hardware_xid;
-use crate::lock;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
+use parking_lot::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 const WAIT: Duration = Duration::from_secs(5);
@@ -45,7 +45,7 @@ fn receive(nvml: &Nvml, index: u32, listener: &Weak<LastXid>) -> Result<(), Nvml
             Err(error) => return Err(error),
         };
         if let Some(last) = listener.upgrade().filter(|_| is_hardware_xid(xid)) {
-            *lock(&last) = Some((EVENTS.fetch_add(1, Ordering::Relaxed), xid));
+            *last.lock() = Some((EVENTS.fetch_add(1, Ordering::Relaxed), xid));
         }
     }
     Ok(())

@@ -2,7 +2,8 @@
 
 use super::device::DriverResult;
 pub use super::device::GpuProcess;
-use berth_spec::units::show_mebibytes;
+use berth_model::JobId;
+use berth_model::text::show_mebibytes;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
@@ -34,7 +35,7 @@ pub struct Rules {
 
 /// A job that has ended, until its GPU is first seen empty.
 pub struct Departed {
-    pub job: u64,
+    pub job: JobId,
     pub at: Instant,
     pub pids: BTreeSet<u32>,
 }
@@ -99,8 +100,10 @@ mod tests {
     #[test]
     fn a_jobs_own_memory_drains_without_settling_but_not_for_ever() {
         let start = Instant::now();
-        let after_job =
-            || Occupancy { departed: Some(Departed { job: 5, at: start, pids: [7].into() }), stranger_seen: None };
+        let after_job = || Occupancy {
+            departed: Some(Departed { job: JobId(5), at: start, pids: [7].into() }),
+            stranger_seen: None,
+        };
         let mut gpu = after_job();
         assert_eq!(judge(&mut gpu, start, Some(9000), &[7]), GpuVerdict::Draining);
         assert_eq!(judge(&mut gpu, start, Some(0), &[]), GpuVerdict::Free);

@@ -103,7 +103,7 @@ impl Gpus {
     }
 
     fn note_unrestored(&self, uuid: &str, earlier: Option<Earlier>) {
-        let mut states = crate::lock(&self.states);
+        let mut states = self.states.lock();
         states.entry(uuid.to_owned()).or_default().unrestored = earlier;
         let all: Vec<&Earlier> = states.values().filter_map(|state| state.unrestored.as_ref()).collect();
         if let Err(error) = write_json_durably(&self.unrestored_file(), &all) {

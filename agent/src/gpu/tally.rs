@@ -3,9 +3,9 @@
 use super::device::{GpuProcess, Reading, Sample};
 use super::energy::PowerLog;
 use crate::host::processes::{self, MARKER};
-use crate::lock;
+use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// How to tell the allocation's processes from a stranger's.
@@ -103,7 +103,7 @@ impl Tally {
         if self.own.contains(&pid) || self.in_containers.contains(&pid) || self.others.get(&pid) == Some(&true) {
             return;
         }
-        let supervisors = lock(&owner.supervisors).clone();
+        let supervisors = owner.supervisors.lock().clone();
         if processes::lineage(pid)
             .any(|process| supervisors.contains(&process.pid) || process.has_variable(MARKER, &owner.marker))
         {

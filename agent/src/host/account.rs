@@ -31,13 +31,16 @@ impl Account {
 
     /// `None` if the job runs under the agent's own. It may wait for a directory server.
     pub fn for_job(owner: Option<&Owner>) -> Result<Option<Account>, String> {
-        let Some(Owner { user, unix_account }) = owner.filter(|_| is_root()) else { return Ok(None) };
+        let Some(Owner { user, unix_account }) = owner else { return Ok(None) };
+        if !is_root() {
+            return Ok(None);
+        }
         let way_out = format!(
             "the admin sets it with `ctl users update {user} --unix ACCOUNT`, which on Kubernetes is a numeric user id"
         );
-        if unix_account.is_empty() {
+        let Some(unix_account) = unix_account else {
             return Err(format!("{user} has no Unix account, and the node's agent runs as root: {way_out}"));
-        }
+        };
         let found =
             User::from_name(unix_account).map_err(io::Error::from).and_then(|user| user.map(Account::of).transpose());
         match found.map_err(|error| format!("can't look up the Unix account `{unix_account}`: {error}"))? {

@@ -1,10 +1,10 @@
 //! The agent's end of a task's standard streams when a user is on the other: a pseudo-terminal, or three pipes.
 
 use crate::host::account::Account;
-use crate::supervisor::Streams;
 use berth_proto::v1::WindowSize;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
+use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -84,4 +84,11 @@ impl Console {
         let console = Console { far_ends: far_ends.into(), ..Console::from_files(near_ends)? };
         Ok((console, Streams::Pipes(paths)))
     }
+}
+
+/// In place of the log, for a task that a user is attached to.
+#[derive(Serialize, Deserialize)]
+pub enum Streams {
+    Terminal(PathBuf),
+    Pipes([PathBuf; 3]),
 }

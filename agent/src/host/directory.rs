@@ -3,7 +3,10 @@
 //! Only what must be undone on a GPU is synced. What else a power cut loses, the controller settles from the new boot id.
 
 use anyhow::{Context, Result, bail};
-use berth_proto::v1::{AttemptEnded, LogId};
+use berth_model::LogId;
+use berth_model::{AllocationId, AttemptId, JobId};
+use berth_proto::v1::AttemptEnded;
+use parking_lot::Mutex;
 use prost::Message;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,11 +14,10 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 /// Raised for any change that an older agent would misread. Each raise needs a migration.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// With less room, a start would fail half-way.
 const LEAST_FREE_BYTES: u64 = 1 << 20;
 /// How long a write that found no room keeps new work away.
@@ -86,23 +88,24 @@ impl Directory {
         }
         let path = root.join("agent.json");
         if !path.exists() {
-            let mut file = tempfile::NamedTempFile::new_in(&root).with_context(unusable)?;
-            file.write_all(&serde_json::to_vec(&Identity { format: FORMAT, instance: berth_proto::random_id()? })?)
-                .with_context(unusable)?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
-            File::open(&root)?.sync_all()?;
+            let identity = Identity { format: FORMAT, instance: berth_host::random_id()? };
+            write_json_durably(&path, &identity).with_context(unusable)?;
         }
         let identity: Identity = read_json::<Identity>(&path)
             .filter(|identity| identity.instance.get(..8).is_some())
             .with_context(|| format!("{} is damaged: restore or remove it", path.display()))?;
-        let (boot_id, found_full) = (berth_proto::boot_id()?, Mutex::default());
-        Ok(Directory { root, instance: identity.instance, boot_id, found_full, _lock: lock })
+        if identity.format < FORMAT {
+            super::migrations::from_format_1(&root).with_context(unusable)?;
+            write_json_durably(&path, &Identity { format: FORMAT, instance: identity.instance.clone() })
+                .with_context(unusable)?;
+        }
+        let boot_id = berth_host::boot_id()?;
+        Ok(Directory { root, instance: identity.instance, boot_id, found_full: Mutex::default(), _lock: lock })
     }
 
     /// For the disks and quotas that [`Directory::obstacle`] can't see.
     pub fn note_full(&self, what_failed: &str) {
-        *crate::lock(&self.found_full) = Some((Instant::now(), format!("has a full disk ({what_failed})")));
+        *self.found_full.lock() = Some((Instant::now(), format!("has a full disk ({what_failed})")));
     }
 
     /// Why nothing can start, completing "node a …".
@@ -112,44 +115,45 @@ impl Directory {
         {
             return Some(format!("has a full disk, under {}", self.root.display()));
         }
-        crate::lock(&self.found_full).clone().filter(|(at, _)| at.elapsed() < FULL_FOR).map(|(_, why)| why)
+        self.found_full.lock().clone().filter(|(at, _)| at.elapsed() < FULL_FOR).map(|(_, why)| why)
     }
 
     /// The entries of `part` that are named `NUMBER.extension`.
-    fn numbered(&self, part: &str, extension: &str) -> Result<Vec<u64>> {
+    fn numbered<Id>(&self, part: &str, extension: &str, id: fn(u64) -> Id) -> Result<Vec<Id>> {
         let directory = self.root.join(part);
         let entries = fs::read_dir(&directory).with_context(|| format!("can't read {}", directory.display()))?;
         let number =
             |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(extension)?.strip_suffix('.')?.parse().ok();
-        Ok(entries.flatten().filter_map(number).collect())
+        Ok(entries.flatten().filter_map(number).map(id).collect())
     }
 
-    pub fn allocation(&self, id: u64) -> PathBuf {
+    pub fn allocation(&self, id: AllocationId) -> PathBuf {
         self.root.join(format!("allocations/{id}.json"))
     }
 
-    pub fn allocations(&self) -> Result<Vec<u64>> {
-        self.numbered("allocations", "json")
+    pub fn allocations(&self) -> Result<Vec<AllocationId>> {
+        self.numbered("allocations", "json", AllocationId)
     }
 
     /// The GPU settings to put back, for as long as they may be changed.
-    pub fn settings(&self, allocation: u64) -> PathBuf {
+    pub fn settings(&self, allocation: AllocationId) -> PathBuf {
         self.root.join(format!("allocations/{allocation}.settings"))
     }
 
     /// How things stood before the allocation's latest run.
-    pub fn baseline(&self, allocation: u64) -> PathBuf {
+    pub fn baseline(&self, allocation: AllocationId) -> PathBuf {
         self.root.join(format!("allocations/{allocation}.outset"))
     }
 
-    pub fn report(&self, attempt: u64) -> PathBuf {
+    pub fn report(&self, attempt: AttemptId) -> PathBuf {
         self.root.join(format!("reports/{attempt}.pb"))
     }
 
     pub fn reports(&self) -> Result<Vec<AttemptEnded>> {
-        let read =
-            |id| AttemptEnded::decode(&*fs::read(self.report(id)).ok()?).ok().filter(|report| report.attempt == id);
-        Ok(self.numbered("reports", "pb")?.into_iter().filter_map(read).collect())
+        let read = |id: AttemptId| {
+            AttemptEnded::decode(&*fs::read(self.report(id)).ok()?).ok().filter(|report| report.attempt == id.0)
+        };
+        Ok(self.numbered("reports", "pb", AttemptId)?.into_iter().filter_map(read).collect())
     }
 
     pub fn task(&self, log: LogId) -> PathBuf {
@@ -157,8 +161,8 @@ impl Directory {
     }
 
     pub fn tasks(&self) -> Result<Vec<LogId>> {
-        let runs = self.numbered("tasks", "run")?.into_iter().map(LogId::run);
-        Ok(runs.chain(self.numbered("tasks", "server")?.into_iter().map(LogId::server)).collect())
+        let runs = self.numbered("tasks", "run", AttemptId)?.into_iter().map(LogId::Run);
+        Ok(runs.chain(self.numbered("tasks", "server", AllocationId)?.into_iter().map(LogId::Server)).collect())
     }
 
     /// Of every kind.
@@ -175,12 +179,12 @@ impl Directory {
         self.root.join("bin")
     }
 
-    pub fn reset_task(&self, attempt: u64) -> PathBuf {
+    pub fn reset_task(&self, attempt: AttemptId) -> PathBuf {
         self.root.join(format!("tasks/{attempt}.reset"))
     }
 
     /// Holds a task directory for each `ctl exec`.
-    pub fn exec_tasks(&self, attempt: u64) -> PathBuf {
+    pub fn exec_tasks(&self, attempt: AttemptId) -> PathBuf {
         self.root.join(format!("tasks/{attempt}.exec"))
     }
 
@@ -190,7 +194,7 @@ impl Directory {
 
     /// Lets other accounts pass through to an output directory, without seeing what else is there.
     pub fn open_the_way_to(&self, output_dir: &Path) -> io::Result<()> {
-        // An older agent's output directories are closed only by this one above them.
+        // Output directories from a time when the agent wasn't root are closed only by this one above them.
         if self.outputs().metadata()?.permissions().mode() & 0o001 == 0 {
             for job in fs::read_dir(self.outputs())? {
                 fs::set_permissions(job?.path(), Permissions::from_mode(0o700))?;
@@ -206,21 +210,21 @@ impl Directory {
         self.root.join("outputs")
     }
 
-    pub fn output(&self, job: u64, point: u32, attempt: u64) -> PathBuf {
+    pub fn output(&self, job: JobId, point: u32, attempt: AttemptId) -> PathBuf {
         self.outputs().join(format!("{job}/{point}-{attempt}"))
     }
 
     /// A link to an output directory, until the controller has a copy of it.
-    pub fn shipment(&self, attempt: u64) -> PathBuf {
+    pub fn shipment(&self, attempt: AttemptId) -> PathBuf {
         self.root.join(format!("shipments/{attempt}.outputs"))
     }
 
     /// A link to a scratch directory that holds the only copy of what the attempt wrote.
-    pub fn kept_scratch(&self, attempt: u64) -> PathBuf {
+    pub fn kept_scratch(&self, attempt: AttemptId) -> PathBuf {
         self.root.join(format!("shipments/{attempt}.scratch"))
     }
 
-    pub fn shipments(&self) -> Result<Vec<u64>> {
-        self.numbered("shipments", "outputs")
+    pub fn shipments(&self) -> Result<Vec<AttemptId>> {
+        self.numbered("shipments", "outputs", AttemptId)
     }
 }

@@ -1,7 +1,8 @@
 //! `cpus` and `memory`, enforced by one cgroup for an allocation's processes. Supervisors stay outside it.
 
+use crate::host::cgroup;
 use crate::host::processes;
-use crate::supervisor::cgroup;
+use berth_model::Enforced;
 use berth_proto::v1::Limits;
 use std::fs;
 use std::io;
@@ -36,7 +37,7 @@ fn parent_for(controller: &str) -> Option<PathBuf> {
         };
         membership.lines().find_map(own)?
     };
-    let probe = parent.join(format!("berth-{}", berth_proto::random_id().ok()?));
+    let probe = parent.join(format!("berth-{}", berth_host::random_id().ok()?));
     fs::create_dir(&probe).and_then(|()| fs::remove_dir(&probe)).ok().map(|()| parent)
 }
 
@@ -61,8 +62,8 @@ impl Enforcer {
         Enforcer { cpu: parent_for("cpu"), memory: parent_for("memory") }
     }
 
-    pub fn enforced(&self) -> impl Iterator<Item = &'static str> {
-        [("cpus", self.cpu.is_some()), ("memory", self.memory.is_some())]
+    pub fn enforced(&self) -> impl Iterator<Item = Enforced> {
+        [(Enforced::Cpus, self.cpu.is_some()), (Enforced::Memory, self.memory.is_some())]
             .into_iter()
             .filter(|(_, is)| *is)
             .map(|(name, _)| name)

@@ -3,7 +3,7 @@
 //! A claim is a shared lock on one byte of a directory that everyone can open. That needs no file to be created, so
 //! it works between users, and it ends with the last process that holds it.
 
-use crate::host::sys;
+use berth_host::sys;
 use std::fs::File;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -18,7 +18,7 @@ pub struct Locks(File);
 
 /// Ports are their own offsets, and GPUs lie far above them.
 pub fn gpu_offset(uuid: &str) -> i64 {
-    let hash = berth_proto::fingerprint(uuid.as_bytes());
+    let hash = berth_client::fingerprint(uuid.as_bytes());
     hash[..6].iter().fold(1, |offset, byte| offset << 8 | i64::from(*byte))
 }
 

@@ -42,7 +42,7 @@ pub fn remove_tree(directory: &Path) {
     }
     if let Ok(top) = open(CWD, directory) {
         let mut pending = empty_out(&top);
-        let prefix = berth_proto::random_id().unwrap_or_default();
+        let prefix = berth_host::random_id().unwrap_or_default();
         let mut moved = 0;
         while let Some(name) = pending.pop() {
             let Ok(next) = open(top.as_fd(), &name) else { continue };

@@ -115,7 +115,7 @@ pub struct PodSocket {
 pub struct Waiting {
     stream: Mutex<BufReader<UnixStream>>,
     process: Process,
-    /// The Pod is kept for as long as this has another owner than [`crate::runtime::pod::Pods`].
+    /// The Pod is kept for as long as this has another owner than the runtime that made it.
     pod: Arc<str>,
 }
 
@@ -145,10 +145,12 @@ impl PodSocket {
 }
 
 impl Waiting {
-    /// `message` is the launch as a line.
-    pub(super) async fn hand_over(&self, launch: &Launch, message: &[u8]) -> io::Result<()> {
+    /// Returns once the task's directory exists.
+    pub async fn hand_over(&self, launch: &Launch) -> io::Result<()> {
+        let message = serde_json::to_string(launch)? + "\n";
         let mut stream = self.stream.lock().await;
-        tokio::time::timeout(TIMEOUT, async { stream.write_all(message).await.and(stream.read_u8().await) }).await??;
+        tokio::time::timeout(TIMEOUT, async { stream.write_all(message.as_bytes()).await.and(stream.read_u8().await) })
+            .await??;
         let streams = launch.streams.as_ref().map(|_| open_streams(launch)).transpose()?;
         let pod = Some(PodRecord { name: self.pod.to_string(), supervisor_started_at: self.process.started_at });
         let (socket, log) =
@@ -188,7 +190,7 @@ pub fn pod_of(task_directory: &Path) -> Option<String> {
 /// Says whether the task's supervisor was there to be asked.
 pub fn invite_guest(task_directory: &Path) -> bool {
     let record = read_json::<TaskRecord>(&task_directory.join("task.json"));
-    let record = record.filter(|record| berth_proto::boot_id().is_ok_and(|boot| boot == record.boot_id));
+    let record = record.filter(|record| berth_host::boot_id().is_ok_and(|boot| boot == record.boot_id));
     record
         .and_then(|record| record.supervisor_in_pod())
         .inspect(|pid| processes::signal(&[*pid], EXEC_SIGNAL))

@@ -1,11 +1,12 @@
 //! Starts supervisors, and keeps those that are free, so that a task needn't wait for one.
 
-use super::{Launch, OWN_BINARY, SUPERVISE_COMMAND};
-use crate::lock;
+use super::{Launch, SUPERVISE_COMMAND};
+use berth_host::OWN_BINARY;
+use parking_lot::Mutex;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -48,19 +49,19 @@ fn spawn() -> io::Result<Supervisor> {
 impl Launcher {
     /// Brings the free ones back to exactly one, in a while.
     pub fn tend(&self) {
-        if std::mem::replace(&mut lock(&self.0).is_tended, true) {
+        if std::mem::replace(&mut self.0.lock().is_tended, true) {
             return;
         }
         let pool = self.0.clone();
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(HEAD_START).await;
-                if lock(&pool).free.is_empty()
+                if pool.lock().free.is_empty()
                     && let Ok(Ok(spare)) = tokio::task::spawn_blocking(spawn).await
                 {
-                    lock(&pool).free.push((spare, Instant::now()));
+                    pool.lock().free.push((spare, Instant::now()));
                 }
-                let Pool { free, is_tended } = &mut *lock(&pool);
+                let Pool { free, is_tended } = &mut *pool.lock();
                 if free.len() > 1 && free[0].1.elapsed() > SPARE_FOR {
                     free.remove(0);
                 }
@@ -74,7 +75,7 @@ impl Launcher {
 
     async fn take_back(self, mut supervisor: Supervisor) {
         if supervisor.socket.read_u8().await.is_ok() {
-            lock(&self.0).free.push((supervisor, Instant::now()));
+            self.0.lock().free.push((supervisor, Instant::now()));
             self.tend();
         }
     }
@@ -83,11 +84,8 @@ impl Launcher {
     pub async fn launch(&self, launch: &Launch) -> io::Result<()> {
         let mut message = serde_json::to_vec(launch)?;
         message.push(b'\n');
-        if let Some(waiting) = &launch.pod {
-            return waiting.hand_over(launch, &message).await;
-        }
         loop {
-            let spare = lock(&self.0).free.pop().map(|(supervisor, _)| supervisor);
+            let spare = self.0.lock().free.pop().map(|(supervisor, _)| supervisor);
             let was_spare = spare.is_some();
             let mut supervisor = spare.map_or_else(spawn, Ok)?;
             let mut answer = String::new();

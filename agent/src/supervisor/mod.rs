@@ -5,7 +5,7 @@
 //! One in a Pod is given those as open files: see [`in_pod`].
 
 mod agents;
-pub mod cgroup;
+pub mod container;
 pub mod fence;
 mod files;
 pub mod in_pod;
@@ -23,6 +23,9 @@ pub use spool::head_bytes;
 pub use task::{LogReader, Task};
 
 use crate::host::account::Account;
+use crate::host::cgroup;
+use crate::host::console::Streams;
+use berth_host::{OWN_BINARY, time_since_boot};
 use fence::Fence;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
@@ -35,9 +38,6 @@ use std::time::Duration;
 /// The hidden commands of the binary that the agent and supervisors run.
 pub const SUPERVISE_COMMAND: &str = "__supervise";
 pub const RESTORE_COMMAND: &str = "__restore";
-/// Still the same program after an upgrade has replaced its file.
-pub const OWN_BINARY: &str = "/proc/self/exe";
-
 /// The variables that neither a supervisor nor a job inherits.
 pub const TOKENS: [&str; 2] = ["BERTH_TOKEN", "BERTH_JOIN_TOKEN"];
 /// How long clean-up after a task holds back, to stay out of the way of the next task's start.
@@ -74,13 +74,6 @@ const COMMAND_EXITED: u8 = b'e';
 pub const SIGNAL_OF_START: Signal = Signal::USR1;
 pub const SIGNAL_OF_EXIT: Signal = Signal::USR2;
 
-/// In place of the log, for a task that a user is attached to.
-#[derive(Serialize, Deserialize)]
-pub enum Streams {
-    Terminal(PathBuf),
-    Pipes([PathBuf; 3]),
-}
-
 #[derive(Default, Serialize, Deserialize)]
 pub struct Launch {
     pub directory: PathBuf,
@@ -109,11 +102,7 @@ pub struct Launch {
     /// Whether the command stands for a container, which must be removed after it.
     pub has_container: bool,
     /// Whether the command stays where its supervisor is, if `workdir` isn't there.
-    #[serde(default)]
     pub is_workdir_optional: bool,
-    /// The supervisor to hand it to, in place of one on the node.
-    #[serde(skip)]
-    pub pod: Option<in_pod::Waiting>,
 }
 
 /// `task.json`: how to find the task's processes if its supervisor is gone.
@@ -122,9 +111,7 @@ struct TaskRecord {
     boot_id: String,
     supervisor: u32,
     cgroup: Option<PathBuf>,
-    #[serde(default)]
     has_container: bool,
-    #[serde(default)]
     pod: Option<in_pod::PodRecord>,
 }
 
@@ -139,7 +126,6 @@ pub struct Exit {
     pub ended_at: Duration,
     pub warnings: Vec<String>,
     /// Only a supervisor in a Pod can tell.
-    #[serde(default)]
     pub ran_out_of_memory: bool,
 }
 
@@ -166,8 +152,11 @@ pub enum StopCause {
     Evicted,
 }
 
-pub fn time_since_boot() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
+impl Exit {
+    /// It is for a task whose end no supervisor has recorded.
+    pub fn unseen(end: End, ended_at: Duration) -> Exit {
+        Exit { end, stopped: None, duration: None, ended_at, warnings: Vec::new(), ran_out_of_memory: false }
+    }
 }
 
 /// Reached through the open directory, since a socket's path may have only 107 bytes.

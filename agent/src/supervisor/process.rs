@@ -4,8 +4,8 @@ use super::spawn::open_streams;
 use super::watch::{LOOK_AGAIN, Watch};
 use super::*;
 use crate::host::locks::Locks;
-use crate::host::sys;
-use crate::runtime::docker;
+use berth_host::sys;
+
 use std::fs;
 use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
@@ -79,14 +79,14 @@ fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Opt
     let mut warning = None;
     if launch.has_container {
         let began = Instant::now();
-        while !docker::remove(&launch.directory) && launch.directory.exists() {
+        while !container::remove(&launch.directory) && launch.directory.exists() {
             watch.agents.hear();
             if began.elapsed() > STUCK_AFTER {
                 watch.agents.announce(STUCK);
             }
             std::thread::sleep(LOOK_AGAIN);
         }
-        if let Some(ending) = docker::ending(&launch.directory) {
+        if let Some(ending) = container::ending(&launch.directory) {
             (end, duration, warning) = (ending.end, ending.duration, ending.warning);
         }
     }
@@ -122,7 +122,7 @@ pub(super) fn claim(directory: &Path, record: TaskRecord) -> io::Result<(UnixLis
         fs::create_dir_all(&staged)?;
         let listener = UnixListener::bind(socket_path(&File::open(&staged)?))?;
         listener.set_nonblocking(true)?;
-        let record = TaskRecord { boot_id: berth_proto::boot_id()?, ..record };
+        let record = TaskRecord { boot_id: berth_host::boot_id()?, ..record };
         fs::write(staged.join("task.json"), serde_json::to_vec(&record)?)?;
         fs::write(staged.join(STAGED_EXIT), [b' '; EXIT_RECORD_BYTES])?;
         let log = File::create(staged.join("log"))?;

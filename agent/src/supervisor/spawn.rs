@@ -2,7 +2,7 @@
 
 use super::{End, Launch, Streams};
 use crate::host::account::with_rights_of;
-use crate::host::sys::{self, PreExec};
+use berth_host::sys::{self, PreExec};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Rlimit};
 use rustix::thread::CpuSet;

@@ -1,7 +1,7 @@
 //! Writes a task's output to its log, with secrets masked and within the cap.
 
 use crate::host::masking::Masker;
-use berth_spec::units::show_mebibytes;
+use berth_model::text::show_mebibytes;
 use std::collections::VecDeque;
 use std::io::Write;
 

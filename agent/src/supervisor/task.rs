@@ -43,7 +43,7 @@ impl Task {
     pub fn marker(directory: &Path) -> (OsString, OsString) {
         (
             TASK_MARKER.into(),
-            hex::encode(&berth_proto::fingerprint(directory.as_os_str().as_encoded_bytes())[..12]).into(),
+            hex::encode(&berth_client::fingerprint(directory.as_os_str().as_encoded_bytes())[..12]).into(),
         )
     }
 
@@ -112,8 +112,9 @@ impl Task {
 
     async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<TaskProgress>) {
         let (mut events, mut lease) = ([0; 1024], self.lease.clone());
-        // Supervisors from before there were leases are never sent one, since theirs stays at zero.
-        lease.iter_mut().filter(|lease| !lease.borrow().is_zero()).for_each(watch::Receiver::mark_changed);
+        if let Some(lease) = &mut lease {
+            lease.mark_changed();
+        }
         let mut timeout = self.timeout.subscribe();
         timeout.mark_changed();
         let with_number = |number: u128, meaning: u8| [number.to_string().as_bytes(), &[meaning]].concat();
@@ -144,7 +145,7 @@ impl Task {
     /// A task counts as ended only once its processes are shown to be gone.
     async fn clean_up_after_supervisor(&self, record: &TaskRecord, progress: &watch::Sender<TaskProgress>) -> Exit {
         let began = std::time::Instant::now();
-        let rebooted = berth_proto::boot_id().is_ok_and(|boot| boot != record.boot_id);
+        let rebooted = berth_host::boot_id().is_ok_and(|boot| boot != record.boot_id);
         // One that lives has finished this task, whose directory is being removed, and its cgroup may hold the next.
         let has_moved_on = |cgroup: &PathBuf| {
             cgroup::members(cgroup).contains(&record.supervisor)
@@ -161,7 +162,7 @@ impl Task {
                 left.retain(|pid| processes::is_alive(*pid));
                 processes::signal(&left, Signal::KILL);
                 // After a reboot it is stopped, and the engine may not be up.
-                left.is_empty() && (!has_container || crate::runtime::docker::remove(&directory) || rebooted)
+                left.is_empty() && (!has_container || container::remove(&directory) || rebooted)
             };
             if matches!(tokio::task::spawn_blocking(kill_all).await, Ok(true)) {
                 break;
@@ -172,12 +173,11 @@ impl Task {
         }
         own_cgroup.iter().for_each(|path| cgroup::remove(path));
         let end = if rebooted { End::Rebooted } else { End::SupervisorDied };
-        let (ended_at, warnings) = (time_since_boot(), Vec::new());
+
         let exit = record.pod.as_ref().and_then(|_| in_pod::last_word(&self.directory));
         // A shutdown stops Pods too.
         let exit = exit.filter(|exit| !(rebooted && exit.stopped == Some(StopCause::Evicted)));
-        let exit =
-            exit.unwrap_or(Exit { end, stopped: None, duration: None, ended_at, warnings, ran_out_of_memory: false });
+        let exit = exit.unwrap_or(Exit::unseen(end, time_since_boot()));
         let _ = write_json(&self.directory.join("exit.json"), &exit);
         exit
     }
@@ -210,6 +210,10 @@ impl Task {
             }
         };
         tokio::task::spawn_blocking(borrow).await?
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
     }
 
     pub fn stop(&self) {

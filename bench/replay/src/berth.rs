@@ -1,6 +1,7 @@
 //! The real scheduler, with agents that start and end each job on time.
 
 use crate::cluster::{GPUS, Job, Policy, Start, link};
+use berth_model::*;
 use berth_scheduler::*;
 use berth_spec::Plan;
 use std::sync::Arc;
@@ -14,16 +15,13 @@ pub struct Berth<'a> {
 
 impl<'a> Berth<'a> {
     pub fn new(jobs: &'a [Job], nodes: usize) -> Self {
-        let info = NodeInfo {
-            slots: GPUS.into(),
-            gpus: (0..GPUS).map(|index| GpuInfo { index, ..Default::default() }).collect(),
-            links: (0..GPUS).map(|a| (0..GPUS).map(|b| link(a, b)).collect()).collect(),
-            ..Default::default()
-        };
+        let links = |from| (0..GPUS).map(|to| link(from, to)).collect();
+        let gpus = (0..GPUS).map(|index| GpuInfo { index, links: links(index), ..Default::default() }).collect();
+        let info = Arc::new(Inventory { max_jobs: GPUS.into(), gpus, ..Default::default() });
         let mut scheduler = Scheduler::new(1);
         for name in (0..nodes).map(|node| NodeName::from(format!("{node:06}"))) {
-            scheduler.apply(Event::Inventory(name.clone(), info.clone()), Duration::ZERO);
-            scheduler.apply(Event::Conditions(name, vec![Condition::Free; GPUS as usize]), Duration::ZERO);
+            scheduler.apply(Input::Inventory(name.clone(), info.clone()), Duration::ZERO);
+            scheduler.apply(Input::Conditions(name, vec![Condition::Free; GPUS as usize]), Duration::ZERO);
         }
         Berth { scheduler, jobs, attempts: vec![AttemptId(0); jobs.len()] }
     }
@@ -37,26 +35,28 @@ impl Policy for Berth<'_> {
         let plan = Arc::new(plan.expect("the trace's numbers were checked"));
         let entry = JobEntry {
             id: JobId(job as u64),
-            settings: JobSettings { owner: user.as_str().into(), ..JobSettings::of(&plan) },
+            settings: JobSettings { owner: Owner::User(user.as_str().into()), ..JobSettings::of(&plan) },
             plan,
-            progress: JobProgress::default(),
+            progress: Progress::default(),
             points: Vec::new(),
             running: Vec::new(),
             warmed_nodes: Vec::new(),
             failed_dependency: None,
         };
-        self.scheduler.apply(Event::Add(Box::new(entry)), Duration::from_secs(now));
+        self.scheduler.apply(Input::Add(Box::new(entry)), Duration::from_secs(now));
     }
 
     fn end(&mut self, start: Start, now: u64) {
         let (attempt, outcome) = (self.attempts[start.job], Outcome::Succeeded);
-        let end = AttemptEnd { attempt, outcome, reason: String::new(), cutoff: None, keeps_server: false };
-        self.scheduler.apply(Event::AttemptEnded(end), Duration::from_secs(now));
+        let end = AttemptEnd { attempt, outcome, reason: None, cutoff: None, keeps_server: false };
+        self.scheduler.apply(Input::AttemptEnded(end), Duration::from_secs(now));
     }
 
     fn decide(&mut self, now: u64) -> Vec<Start> {
         let start = |effect| {
-            let Effect::Start(point, Placement { attempt, node, gpus, .. }) = effect else { return None };
+            let Effect::Start(point, Placement { attempt, site: Site { node, gpus }, .. }) = effect else {
+                return None;
+            };
             self.attempts[point.job.0 as usize] = attempt;
             let gpus = gpus.iter().map(|gpu| 1 << gpu).sum();
             Some(Start { job: point.job.0 as usize, at_s: now, node: node.parse().ok()?, gpus })

@@ -1,6 +1,6 @@
 //! The cluster that a trace runs on, and the loop of submits and ends.
 
-use berth_scheduler::Link;
+use berth_model::Link;
 use serde::Deserialize;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

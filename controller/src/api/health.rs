@@ -1,6 +1,6 @@
 //! gRPC's standard services: health and reflection. They need no token, and each controller answers for itself.
 
-use crate::leadership::Route;
+use crate::leader::Route;
 use berth_proto::v1::{agents_server, cluster_server};
 use tokio::sync::watch;
 use tonic_health::ServingStatus;

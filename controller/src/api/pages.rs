@@ -10,12 +10,12 @@ pub(super) fn by_size<T: Message>(items: Vec<T>) -> Vec<Vec<T>> {
     let mut bytes = 0;
     for item in items {
         let size = item.encoded_len();
-        match pages.last_mut().filter(|_| bytes + size <= PAGE_BYTES) {
-            Some(page) => {
+        match pages.last_mut() {
+            Some(page) if bytes + size <= PAGE_BYTES => {
                 page.push(item);
                 bytes += size;
             }
-            None => {
+            _ => {
                 pages.push(vec![item]);
                 bytes = size;
             }

@@ -1,9 +1,9 @@
 //! A standby passes each call on to the leader, byte for byte and with the caller's own token.
 
-use crate::Shared;
-use crate::leadership::Route;
+use crate::leader::{LeaderHandle, Route};
 use crate::shared_values::SharedValues;
-use berth_proto::Dialer;
+use crate::storage::keys::Keys;
+use berth_client::Dialer;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body::Frame;
@@ -31,13 +31,23 @@ type Connections = SharedValues<(Option<SocketAddr>, String), OnceCell<Channel>>
 #[derive(Clone)]
 pub(crate) struct Forwarding<S> {
     own: S,
-    shared: Arc<Shared>,
-    connections: Arc<Connections>,
+    finder: Arc<Finder>,
 }
 
-pub(crate) fn layer<S>(shared: Arc<Shared>) -> impl tower::Layer<S, Service = Forwarding<S>> + Clone {
-    let connections = Arc::<Connections>::default();
-    tower::layer::layer_fn(move |own| Forwarding { own, shared: shared.clone(), connections: connections.clone() })
+struct Finder {
+    route: watch::Sender<Route>,
+    /// Only its fingerprint of the cluster is used.
+    token: String,
+    connections: Connections,
+}
+
+pub(crate) fn layer<S>(
+    leader: &LeaderHandle,
+    keys: &Keys,
+) -> impl tower::Layer<S, Service = Forwarding<S>> + Clone + use<S> {
+    let token = keys.join_token(0).reveal();
+    let finder = Arc::new(Finder { route: leader.route.clone(), token, connections: Connections::default() });
+    tower::layer::layer_fn(move |own| Forwarding { own, finder: finder.clone() })
 }
 
 impl<S> Service<Request<Body>> for Forwarding<S>
@@ -53,14 +63,14 @@ where
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let Forwarding { own, shared, connections } = self.clone();
+        let Forwarding { own, finder } = self.clone();
         Box::pin(async move {
             if crate::api::health::is_standard_call(request.uri().path()) {
                 return own.oneshot(request).await;
             }
             let caller = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
             let caller = caller.and_then(|connection| connection.get_ref().remote_addr());
-            match find_leader(&shared, &connections, caller, !request.headers().contains_key(FORWARDED)).await {
+            match find_leader(&finder, caller, !request.headers().contains_key(FORWARDED)).await {
                 Some(upstream) => Ok(upstream.pass_on(request).await),
                 // Unless this one leads, its gate says why nothing can be done.
                 None => own.oneshot(request).await,
@@ -81,13 +91,9 @@ async fn replaced(route: &mut watch::Receiver<Route>, address: &str) {
 }
 
 /// `None` if the call stays here.
-async fn find_leader(
-    shared: &Shared,
-    connections: &Connections,
-    caller: Option<SocketAddr>,
-    may_forward: bool,
-) -> Option<Upstream> {
-    let (mut route, deadline) = (shared.route.subscribe(), Instant::now() + TIMEOUT);
+async fn find_leader(finder: &Finder, caller: Option<SocketAddr>, may_forward: bool) -> Option<Upstream> {
+    let mut route = finder.route.subscribe();
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let is_known =
             |route: &Route| matches!(route, Route::Here(_)) || (may_forward && matches!(route, Route::There(_)));
@@ -95,10 +101,10 @@ async fn find_leader(
             Route::There(address) => address.clone(),
             _ => return None,
         };
-        let connection = connections.share((caller, address.clone()), Arc::default);
-        // Only its fingerprint is used.
-        let token = shared.storage.keys.join_token(0).reveal();
-        let dial = async || Dialer::new(&address, &token).map_err(drop)?.dial_without_token().await.map_err(drop);
+        let connection = finder.connections.share((caller, address.clone()), Arc::default);
+
+        let dial =
+            async || Dialer::new(&address, &finder.token).map_err(drop)?.dial_without_token().await.map_err(drop);
         let dialled = tokio::select! {
             dialled = connection.get_or_try_init(dial) => dialled.cloned(),
             () = replaced(&mut route, &address) => continue,

@@ -1,40 +1,102 @@
 //! Reads jobs and points from the store, and asks the leader only why they wait.
 
-use super::{Answer, Service, Sink, pages, store_failed};
-use crate::api::views;
+use super::{pages, views};
 use crate::auth::Role;
-use crate::leader::{Command, convert};
-use crate::storage::records::{self, ENDED, Pages, PointReader};
-use berth_proto::store::v1::{Definition, JobRecord, PointRecord};
+use crate::error::Error;
+use crate::grpc::{Rpc, Sink, store_failed};
+use crate::leader::jobs::{check_target, orders};
+use crate::leader::{Command, Leader, LeaderHandle};
+use crate::storage::Storage;
+use crate::storage::points::{PointReader, get_point};
+use crate::storage::records::{self, ENDED, Pages};
+use berth_model::{Attempt, JobId, JobRecord, PointId, PointRecord, Target, WARMUP_POINT};
+use berth_proto::store::v1::Definition;
 use berth_proto::v1;
-use berth_scheduler::{JobId, Reasons};
-use berth_spec::WARMUP_POINT;
+use berth_scheduler::Reasons;
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 const PAGE: usize = 500;
 
-impl Service {
-    pub(super) async fn point_record(&self, job: u64, point: u32) -> Answer<Option<PointRecord>> {
-        records::get(&self.0.storage.db, &records::point_key(job, point)).await.map_err(store_failed)
+#[derive(Clone)]
+pub(crate) struct JobReader {
+    pub(super) storage: Arc<Storage>,
+    pub(super) leader: LeaderHandle,
+    pub(super) retain: Option<Duration>,
+}
+
+/// A job that is to be shown. If it isn't a sweep and its point's record is missing here, that is read.
+pub(super) struct Listed {
+    pub record: JobRecord,
+    pub only_point: Option<PointRecord>,
+}
+
+impl From<JobRecord> for Listed {
+    fn from(record: JobRecord) -> Listed {
+        Listed { record, only_point: None }
+    }
+}
+
+pub(super) fn live_jobs(leader: &Leader, first: JobId) -> impl Iterator<Item = Listed> {
+    leader.jobs().iter_from(first).map(|job| Listed { record: job.record.clone(), only_point: job.only_point() })
+}
+
+impl JobReader {
+    pub fn new(storage: Arc<Storage>, leader: LeaderHandle, retain: Option<Duration>) -> JobReader {
+        JobReader { storage, leader, retain }
     }
 
-    /// The records are in the order of their ids. Those of single points that are missing are read.
-    pub(super) async fn job_views(
-        &self,
-        records: Vec<(JobRecord, Option<PointRecord>)>,
-        role: &Role,
-    ) -> Answer<Vec<v1::Job>> {
-        let (mut jobs, mut points, is_alone) = (Vec::new(), PointReader::new(&self.0.storage.db), records.len() == 1);
-        for (record, only_point) in records {
+    pub(super) async fn job_record(&self, target: Target) -> Rpc<JobRecord> {
+        self.leader.inbox_for_client()?;
+        let record = records::get_job(&self.storage.db, target.job).await.map_err(store_failed)?;
+        let record = record.ok_or(Error::NoSuchJob(target.job))?;
+        check_target(&record, target)?;
+        Ok(record)
+    }
+
+    pub(super) async fn own_job(&self, role: &Role, target: Target) -> Rpc<JobRecord> {
+        let job = self.job_record(target).await?;
+        role.check_owns(&job)?;
+        Ok(job)
+    }
+
+    pub(super) async fn point_record(&self, point: PointId) -> Rpc<Option<PointRecord>> {
+        get_point(&self.storage.db, point).await.map_err(store_failed)
+    }
+
+    /// Gives each with its point's number, in the order of the points.
+    pub(super) async fn running_attempts(&self, target: Target) -> Rpc<Vec<(u32, Attempt)>> {
+        let running = self.leader.inspect(move |leader| {
+            let all = leader.jobs().get(target.job).into_iter().flat_map(|job| job.running_attempts());
+            all.filter(|(point, _)| target.includes(*point)).map(|(point, attempt)| (point, attempt.clone())).collect()
+        });
+        Ok(running.await?)
+    }
+
+    /// Nodes delete output directories by the same rule.
+    fn hide_pruned_outputs(&self, job: &JobRecord, attempts: &mut [v1::Attempt]) {
+        for attempt in attempts.iter_mut().filter(|attempt| attempt.has_outputs && attempt.outputs_left_out.is_empty())
+        {
+            let of_node = self.leader.live.heartbeat(&attempt.node).retain_ms.map(Duration::from_millis);
+            if of_node.or(self.retain).is_some_and(|period| job.has_expired(period, berth_host::unix_time_ms())) {
+                attempt.output_dir.clear();
+            }
+        }
+    }
+
+    /// The jobs must be in the order of their ids.
+    pub(super) async fn job_views(&self, listed: Vec<Listed>, role: &Role) -> Rpc<Vec<v1::Job>> {
+        let mut jobs = Vec::new();
+        let mut points = PointReader::from_job(&self.storage.db, JobId(0));
+        let is_alone = listed.len() == 1;
+        for Listed { record, only_point } in listed {
             let only_point = match only_point {
-                None if !record.is_sweep && is_alone => self.point_record(record.id, 1).await?,
-                None if !record.is_sweep => points
-                    .of(record.id)
-                    .await
-                    .map_err(store_failed)?
-                    .pop()
-                    .filter(|(number, _)| *number == 1)
-                    .map(|(_, point)| point),
+                None if !record.is_sweep && is_alone => self.point_record(record.id.point(1)).await?,
+                None if !record.is_sweep => {
+                    let all = points.points_of(record.id).await.map_err(store_failed)?;
+                    all.into_iter().find(|(number, _)| *number == 1).map(|(_, point)| point)
+                }
                 known => known,
             };
             let mut job = views::job(&record, only_point);
@@ -48,26 +110,30 @@ impl Service {
         if !jobs.iter().any(waits) {
             return Ok(jobs);
         }
-        self.inspect(move |leader| {
+        let with_reasons = self.leader.inspect(move |leader| {
             let mut known = Reasons::default();
             for job in jobs.iter_mut().filter(|job| waits(job)) {
-                job.priority = leader.priority(JobId(job.id)).unwrap_or_default();
-                job.reason = leader.reason(JobId(job.id), None, &mut known).unwrap_or(std::mem::take(&mut job.reason));
+                let id = JobId(job.id);
+                job.priority = leader.jobs().get(id).map_or(0, |live| live.settings().priority);
+                if let Some(why) = leader.why_waiting(id.into(), &mut known) {
+                    job.reason = why.to_string();
+                }
             }
             jobs
-        })
-        .await
+        });
+        Ok(with_reasons.await?)
     }
 
-    pub(super) async fn job_view(&self, record: &JobRecord, role: &Role) -> Answer<v1::Job> {
-        Ok(self.job_views(vec![(record.clone(), None)], role).await?.pop().unwrap_or_default())
+    pub(super) async fn job_view(&self, record: &JobRecord, role: &Role) -> Rpc<v1::Job> {
+        Ok(self.job_views(vec![record.clone().into()], role).await?.pop().unwrap_or_default())
     }
 
-    pub(super) async fn describe_job(&self, request: v1::GetJobRequest, role: Role) -> Answer<v1::Job> {
-        let record = self.job_record(v1::Target { job: request.job, point: None }).await?;
+    pub(super) async fn describe_job(&self, request: v1::GetJobRequest, role: Role) -> Rpc<v1::Job> {
+        let record = self.job_record(JobId(request.job).into()).await?;
         let mut job = self.job_view(&record, &role).await?;
         if !job.state().has_ended() {
             job = self
+                .leader
                 .inspect(move |leader| {
                     leader.add_outlook(&mut job);
                     job
@@ -76,9 +142,9 @@ impl Service {
         }
         if request.with_definition {
             role.check_owns(&record)?;
-            let plan = self.0.storage.plan(&record.definition).await.map_err(store_failed)?;
+            let plan = self.storage.plan(&record.definition).await.map_err(store_failed)?;
             Definition { job_file: job.job_file, job_json: job.job_json } =
-                self.0.storage.blob(&record.definition).await.map_err(store_failed)?;
+                self.storage.blob(&record.definition).await.map_err(store_failed)?;
             job.param_names = plan.spec.param_names().into_iter().map(str::to_owned).collect();
             for metric in &plan.spec.metrics {
                 if let berth_spec::MetricSource::Expr(expr) = &metric.source {
@@ -91,25 +157,24 @@ impl Service {
         Ok(job)
     }
 
-    pub(super) async fn send_jobs(
-        self,
-        request: v1::ListJobsRequest,
-        role: Role,
-        sink: Sink<v1::JobPage>,
-    ) -> Answer<()> {
+    pub(super) async fn send_jobs(self, request: v1::ListJobsRequest, role: Role, sink: Sink<v1::JobPage>) -> Rpc<()> {
         // Live jobs come from this controller's memory.
-        self.ask(Command::Confirm).await?;
-        let (mut after, mut left) = (request.after, request.limit.map_or(usize::MAX, |limit| limit as usize));
+        self.leader.ask(Command::Confirm).await?;
+        let mut after = request.after;
+        let mut left = request.limit.map_or(usize::MAX, |limit| limit as usize);
         while let size @ 1.. = left.min(PAGE) {
             // Live jobs are read first: one that ends meanwhile is then seen twice, and not never.
-            let live = self.inspect(move |leader| leader.live_jobs(after, size)).await?;
-            let mut pages = Pages::new(&self.0.storage.db, ENDED, after.saturating_add(1)).of(size);
+            let first = JobId(after.saturating_add(1));
+            let live = self.leader.inspect(move |leader| Vec::from_iter(live_jobs(leader, first).take(size))).await?;
+            let mut pages = Pages::new(&self.storage.db, ENDED, first.0).of(size);
             let ended = if request.with_ended { pages.next::<JobRecord>().await.map_err(store_failed)? } else { None };
-            let mut merged = BTreeMap::from_iter(ended.into_iter().flatten().map(|(id, record)| (id, (record, None))));
-            merged.extend(live.into_iter().map(|job| (job.0.id, job)));
+            let mut merged =
+                BTreeMap::from_iter(ended.into_iter().flatten().map(|(id, record)| (id, Listed::from(record))));
+            merged.extend(live.into_iter().map(|job| (job.record.id.0, job)));
             let jobs = self.job_views(merged.into_values().take(size).collect(), &role).await?;
             let Some(last) = jobs.last() else { break };
-            (after, left) = (last.id, if jobs.len() < size { 0 } else { left - size });
+            after = last.id;
+            left = if jobs.len() < size { 0 } else { left - size };
             for jobs in pages::by_size(jobs) {
                 sink.send(v1::JobPage { jobs }).await?;
             }
@@ -117,34 +182,33 @@ impl Service {
         Ok(())
     }
 
-    pub(super) async fn send_points(self, target: v1::Target, role: Role, sink: Sink<v1::PointPage>) -> Answer<()> {
+    pub(super) async fn send_points(self, target: Target, role: Role, sink: Sink<v1::PointPage>) -> Rpc<()> {
         let job = self.own_job(&role, target).await?;
-        let plan = self.0.storage.plan(&job.definition).await.map_err(store_failed)?;
+        let plan = self.storage.plan(&job.definition).await.map_err(store_failed)?;
         let view = |number, record| {
             let mut point = views::point(&job, number, record);
-            point.params = convert::pairs(&plan.params(number));
+            point.params = orders::pairs(&plan.params(number));
             point.repeat = plan.round(number);
             self.hide_pruned_outputs(&job, &mut point.attempts);
             point
         };
         if let Some(number) = target.point {
-            let mut point = view(number, self.point_record(job.id, number).await?);
+            let mut point = view(number, self.point_record(job.id.point(number)).await?);
             if !point.state().has_ended() && number != WARMUP_POINT {
-                let why =
-                    self.inspect(move |leader| leader.reason(JobId(target.job), Some(number), &mut Reasons::default()));
-                point.reason = why.await?.unwrap_or_default();
+                let why = self.leader.inspect(move |leader| leader.why_waiting(target, &mut Reasons::default()));
+                point.reason = why.await?.map(|why| why.to_string()).unwrap_or_default();
             }
             return sink.send(v1::PointPage { points: vec![point] }).await;
         }
-        let mut pages = Pages::new(&self.0.storage.db, records::points_prefix(job.id), 1);
-        let mut recorded = BTreeMap::<u64, PointRecord>::new();
+        let mut reader = PointReader::within_job(&self.storage.db, job.id.point(1));
+        let mut next = None;
         let mut points = Vec::new();
         let mut bytes = 0;
         for number in 1..=plan.total() {
-            if recorded.is_empty() {
-                recorded.extend(pages.next().await.map_err(store_failed)?.unwrap_or_default());
+            if next.is_none() {
+                next = reader.next().await.map_err(store_failed)?;
             }
-            let point = view(number, recorded.remove(&number.into()));
+            let point = view(number, next.take_if(|(id, _)| id.point == number).map(|(_, record)| record));
             bytes += prost::Message::encoded_len(&point);
             points.push(point);
             if points.len() == PAGE || bytes > pages::PAGE_BYTES || number == plan.total() {

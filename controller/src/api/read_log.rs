@@ -1,11 +1,14 @@
 //! Streams a log or outputs from what the controller has stored, so that a reader's pace never reaches the job.
 
-use super::{Answer, Service, Sink, has_expired, store_failed};
+use super::JobReader;
 use crate::auth::Role;
-use crate::storage::logs::View;
-use berth_proto::store::v1::JobRecord;
-use berth_proto::v1::{self, State, log_id::Kind};
-use berth_spec::units::show_duration;
+use crate::grpc::{Rpc, Sink, store_failed};
+use crate::storage::logs::{Logs, View, outputs_name};
+use berth_host::unix_time_ms;
+use berth_model::text::show_duration;
+use berth_model::{Attempt, AttemptId, JobRecord, LogId, State, Target};
+use berth_proto::v1;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
@@ -29,11 +32,11 @@ enum Length {
 }
 
 impl Sink<v1::LogChunk> {
-    async fn note(&self, offset: u64, note: String) -> Answer<()> {
+    async fn note(&self, offset: u64, note: String) -> Rpc<()> {
         self.send(v1::LogChunk { offset, note, ..Default::default() }).await
     }
 
-    async fn send_rest(&self, view: &View, offset: &mut u64) -> Answer<()> {
+    async fn send_rest(&self, view: &View, offset: &mut u64) -> Rpc<()> {
         loop {
             let large_read = LARGE_READS.try_acquire();
             let most = if large_read.is_ok() { u64::MAX } else { MESSAGE_BYTES as u64 };
@@ -49,16 +52,23 @@ impl Sink<v1::LogChunk> {
     }
 }
 
-impl Service {
+#[derive(Clone)]
+pub(super) struct LogReader {
+    pub jobs: JobReader,
+    pub logs: Arc<Logs>,
+}
+
+impl LogReader {
     /// Gives the last attempt of the point that `owns` chooses, and the job.
     async fn find_attempt(
         &self,
         role: &Role,
-        target: v1::Target,
-        owns: impl Fn(&v1::Attempt) -> bool,
-    ) -> Answer<(Option<v1::Attempt>, JobRecord)> {
-        let job = self.own_job(role, target).await?;
-        let attempts = self.point_record(job.id, target.point.unwrap_or(1)).await?.unwrap_or_default().attempts;
+        target: Target,
+        owns: impl Fn(&Attempt) -> bool,
+    ) -> Rpc<(Option<Attempt>, JobRecord)> {
+        let job = self.jobs.own_job(role, target).await?;
+        let attempts =
+            self.jobs.point_record(job.id.point(target.point.unwrap_or(1))).await?.unwrap_or_default().attempts;
         Ok((attempts.into_iter().rfind(owns), job))
     }
 
@@ -67,54 +77,57 @@ impl Service {
         &self,
         what: &str,
         job: &JobRecord,
-        attempt: &v1::Attempt,
+        attempt: &Attempt,
         since: Instant,
         is_patient: bool,
-    ) -> Answer<Option<String>> {
+    ) -> Rpc<Option<String>> {
         // A job that is retried or reuses others may have attempts that were pruned before it began.
-        let age = Duration::from_millis(berth_proto::unix_time_ms().saturating_sub(attempt.finished_at_ms));
-        let is_pruned = |period: &Duration| has_expired(job, *period) || (age > *period && since.elapsed() >= TIMEOUT);
-        if let Some(period) = self.0.retain.filter(is_pruned) {
+        let age = Duration::from_millis(unix_time_ms().saturating_sub(attempt.finished_at_ms.unwrap_or(u64::MAX)));
+        let is_pruned = |period: &Duration| {
+            job.has_expired(*period, unix_time_ms()) || (age > *period && since.elapsed() >= TIMEOUT)
+        };
+        if let Some(period) = self.jobs.retain.filter(is_pruned) {
             return Ok(Some(format!("{what} isn't kept, since `--retain` is {}", show_duration(period))));
         }
-        let (node, problem) = (attempt.node.clone(), self.0.logs.problem.borrow().clone());
-        let late = match (self.inspect(move |leader| leader.is_reachable(&node)).await?, problem) {
-            (None, _) => return Ok(Some(format!("{what} is incomplete, since node {} was removed", attempt.node))),
+        let node = &attempt.members.first().node;
+        let asked = node.clone();
+        let problem = self.logs.problem.borrow().clone();
+        let late = match (self.jobs.leader.inspect(move |leader| leader.nodes().is_reachable(&asked)).await?, problem) {
+            (None, _) => return Ok(Some(format!("{what} is incomplete, since node {node} was removed"))),
             (Some(false), _) | (_, Some(_)) if is_patient => return Ok(None),
             (_, Some(problem)) => problem,
             (Some(false), _) => {
-                format!("{what} hasn't all arrived from node {}: try again once it is back", attempt.node)
+                format!("{what} hasn't all arrived from node {node}: try again once it is back")
             }
-            (Some(true), _) => format!("{what} is still on its way from node {}, or has been deleted", attempt.node),
+            (Some(true), _) => format!("{what} is still on its way from node {node}, or has been deleted"),
         };
         if since.elapsed() < TIMEOUT { Ok(None) } else { Err(Status::data_loss(late)) }
     }
 
-    pub(super) async fn send_log(
-        self,
-        request: v1::ReadLogRequest,
-        role: Role,
-        sink: Sink<v1::LogChunk>,
-    ) -> Answer<()> {
-        let (target, log, logs) = (request.target.unwrap_or_default(), request.log.unwrap_or_default(), &self.0.logs);
-        let (growth, mut changes) = (logs.growth(log), self.0.live.watch(target.job));
-        let (mut grown, mut problems) = (growth.subscribe(), logs.problem.subscribe());
+    pub(super) async fn send_log(self, request: v1::ReadLogRequest, role: Role, sink: Sink<v1::LogChunk>) -> Rpc<()> {
+        let target = Target::from(request.target.unwrap_or_default());
+        let log = LogId::from(request.log.unwrap_or_default());
+        let logs = &self.logs;
+        let growth = logs.growth(log);
+        let mut grown = growth.subscribe();
+        let mut changes = self.jobs.leader.live.watch(target.job);
+        let mut problems = logs.problem.subscribe();
         problems.mark_changed();
-        let (mut offset, mut last_news) = (request.tail_lines.is_none().then_some(request.offset), Instant::now());
-        let owns =
-            |attempt: &v1::Attempt| log.owner == if log.kind() == Kind::Run { attempt.id } else { attempt.allocation };
+        let mut offset = request.tail_lines.is_none().then_some(request.offset);
+        let mut last_news = Instant::now();
+        let owns = |attempt: &Attempt| attempt.logs().contains(&log);
         let mut found = self.find_attempt(&role, target, owns).await?;
         loop {
             // An attempt that was declined leaves no record, and no log.
             let (Some(attempt), job) = &found else { return Ok(()) };
-            let is_running = attempt.state() == State::Running;
+            let is_running = attempt.is_running();
             let view = if is_running { logs.view_growing(log).await } else { logs.view(log).await };
             let view = view.map_err(store_failed)?;
-            let length = match log.kind() {
+            let length = match log {
                 _ if view.is_complete => Length::Known(view.length),
-                Kind::Run if !is_running => Length::Known(attempt.log_bytes),
-                Kind::Server if attempt.state() == State::Lost => Length::Known(0),
-                Kind::Server if job.final_state().has_ended() => Length::Unknown,
+                LogId::Run(_) if !is_running => Length::Known(attempt.members.first().run_log_bytes()),
+                LogId::Server(_) if attempt.state == State::Lost => Length::Known(0),
+                LogId::Server(_) if job.has_ended() => Length::Unknown,
                 _ => Length::Growing,
             };
             let is_whole = matches!(length, Length::Known(length) if view.length >= length);
@@ -129,7 +142,9 @@ impl Service {
                 let problem = Some(problems.borrow_and_update())
                     .filter(|problem| problem.has_changed())
                     .and_then(|problem| problem.clone());
-                if let Some(problem) = problem.filter(|_| is_growing || (request.follow && !is_whole)) {
+                if let Some(problem) = problem
+                    && (is_growing || (request.follow && !is_whole))
+                {
                     sink.note(*offset, problem).await?;
                 }
             }
@@ -143,10 +158,11 @@ impl Service {
             tokio::select! {
                 _ = grown.changed() => last_news = Instant::now(),
                 _ = changes.recv(), if is_growing => {
-                    (changes, last_news) = (self.0.live.watch(target.job), Instant::now());
+                    changes = self.jobs.leader.live.watch(target.job);
+                    last_news = Instant::now();
                     found = self.find_attempt(&role, target, owns).await?;
                 }
-                () = sleep(if is_growing { TIMEOUT } else { LOOK_AGAIN }) => drop(self.leader()?),
+                () = sleep(if is_growing { TIMEOUT } else { LOOK_AGAIN }) => drop(self.jobs.leader.inbox()?),
             }
         }
     }
@@ -156,16 +172,18 @@ impl Service {
         request: v1::ReadOutputsRequest,
         role: Role,
         sink: Sink<v1::LogChunk>,
-    ) -> Answer<()> {
+    ) -> Rpc<()> {
         let v1::ReadOutputsRequest { target, attempt: id, mut offset } = request;
-        let (attempt, job) = self.find_attempt(&role, target.unwrap_or_default(), |attempt| attempt.id == id).await?;
+        let id = AttemptId(id);
+        let (attempt, job) =
+            self.find_attempt(&role, target.unwrap_or_default().into(), |attempt| attempt.id == id).await?;
         let Some(attempt) = attempt else { return Ok(()) };
         let began = Instant::now();
         loop {
-            let view = self.0.logs.view_archive(crate::storage::logs::outputs_name(id)).await.map_err(store_failed)?;
+            let view = self.logs.view_archive(outputs_name(id)).await.map_err(store_failed)?;
             if view.is_complete {
                 return sink.send_rest(&view, &mut offset).await;
-            } else if !attempt.has_outputs {
+            } else if !attempt.members.first().outputs.is_shipped {
                 // Its node may have sent some after the attempt was given up, or as its server stopped.
                 return Ok(());
             } else if let Some(note) = self.give_up_on("the output directory", &job, &attempt, began, false).await? {

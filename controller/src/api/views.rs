@@ -1,30 +1,44 @@
 //! Jobs and points as clients see them.
 
-use berth_proto::store::v1::{JobRecord, PointRecord};
-use berth_proto::v1::{self, State};
-use berth_spec::WARMUP_POINT;
+use berth_model::{JobRecord, PointRecord, State, WARMUP_POINT};
+use berth_proto::v1;
+
+/// Gives a point's state with its reason.
+fn state_of(job: &JobRecord, number: u32, point: &PointRecord) -> (State, Option<String>) {
+    if number == WARMUP_POINT {
+        // The warm-ups' record has no state of its own, so it shows that of the one which matters most.
+        return match point
+            .attempts
+            .iter()
+            .max_by_key(|attempt| (attempt.is_running(), attempt.state != State::Succeeded))
+        {
+            Some(attempt) => (attempt.state, attempt.reason.as_ref().map(ToString::to_string)),
+            None if job.has_ended() => (State::Skipped, None),
+            None => (State::Pending, None),
+        };
+    }
+    match &job.progress.halt {
+        Some(halt) if point.state == State::Pending => (halt.state, Some(halt.reason.to_string())),
+        _ => (point.state, point.reason.clone()),
+    }
+}
 
 pub fn point(job: &JobRecord, number: u32, record: Option<PointRecord>) -> v1::Point {
-    let PointRecord { state, reason, attempts, .. } =
-        record.unwrap_or_else(|| PointRecord { state: State::Pending.into(), ..Default::default() });
-    // The warm-up's record holds one attempt for each node, and no state of its own.
-    let warmup = attempts
-        .iter()
-        .filter(|_| number == WARMUP_POINT)
-        .max_by_key(|attempt| (attempt.state() == State::Running, attempt.state() != State::Succeeded));
-    let (state, reason) = match (warmup, &job.halt) {
-        (Some(attempt), _) => (attempt.state, attempt.reason.clone()),
-        _ if number == WARMUP_POINT && job.final_state().has_ended() => (State::Skipped.into(), String::new()),
-        _ if number == WARMUP_POINT => (State::Pending.into(), String::new()),
-        (_, Some(halt)) if state == i32::from(State::Pending) => (halt.state, halt.reason.clone()),
-        _ => (state, reason),
-    };
-    v1::Point { number, state, reason, attempts, ..Default::default() }
+    let record = record.unwrap_or_default();
+    let (state, reason) = state_of(job, number, &record);
+    v1::Point {
+        number,
+        state: v1::State::from(state).into(),
+        reason: reason.unwrap_or_default(),
+        attempts: record.attempts.into_iter().map(Into::into).collect(),
+        ..Default::default()
+    }
 }
 
 fn suspects(record: &JobRecord) -> impl Iterator<Item = String> {
-    let is_whole_node = |name: &str| record.suspects.iter().any(|place| place.node == name && place.gpu.is_none());
-    let named = record.suspects.iter().filter(move |place| place.gpu.is_none() || !is_whole_node(&place.node));
+    let is_whole_node =
+        |name: &str| record.progress.suspects.iter().any(|place| *place.node == *name && place.gpu.is_none());
+    let named = record.progress.suspects.iter().filter(move |place| place.gpu.is_none() || !is_whole_node(&place.node));
     named.map(|place| {
         let gpu = place.gpu.map(|index| format!("GPU {index} of ")).unwrap_or_default();
         format!(
@@ -34,51 +48,53 @@ fn suspects(record: &JobRecord) -> impl Iterator<Item = String> {
     })
 }
 
+fn reason_of_sweep(record: &JobRecord) -> Option<String> {
+    let counts = record.progress.counts;
+    let total = counts.total();
+    let failures = counts.failures();
+    if let Some(halt) = &record.progress.halt {
+        Some(halt.reason.to_string())
+    } else if record.final_state != Some(State::Failed) {
+        None
+    } else if failures == 0 {
+        Some(format!("{} of {total} points haven't run", counts[State::Skipped]))
+    } else if counts[State::Succeeded] == 0 && failures < total {
+        Some(format!("no point succeeded: {failures} of {total} failed, and the rest didn't run"))
+    } else {
+        Some(format!("{failures} of {total} points failed"))
+    }
+}
+
 /// `only_point` is the record of a job that isn't a sweep. Why a job waits is the leader's to add.
 pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
-    let counts = record.points.unwrap_or_default();
-    let state = match record.final_state() {
-        State::Unspecified if counts.pending < counts.total() && (record.started_at_ms > 0 || counts.pending == 0) => {
-            State::Running
-        }
-        State::Unspecified => State::Pending,
-        state => state,
-    };
-    let failures = counts.failed + counts.timed_out + counts.lost;
-    let (reason, attempts) = match &record.halt {
-        _ if !record.is_sweep => {
-            let point = point(record, 1, only_point);
-            (point.reason, point.attempts)
-        }
-        Some(halt) => (halt.reason.clone(), Vec::new()),
-        None if state == State::Failed && counts.succeeded == 0 && failures > 0 && failures < counts.total() => (
-            format!("no point succeeded: {failures} of {} failed, and the rest didn't run", counts.total()),
-            Vec::new(),
-        ),
-        None if state == State::Failed && failures == 0 => {
-            (format!("{} of {} points haven't run", counts.skipped, counts.total()), Vec::new())
-        }
-        None if state == State::Failed => (format!("{failures} of {} points failed", counts.total()), Vec::new()),
-        None => Default::default(),
-    };
-    v1::Job {
-        id: record.id,
+    let counts = record.progress.counts;
+    let pending = counts[State::Pending];
+    let has_begun = pending < counts.total() && (record.started_at_ms.is_some() || pending == 0);
+    let state = record.final_state.unwrap_or(if has_begun { State::Running } else { State::Pending });
+    let mut job = v1::Job {
+        id: record.id.0,
         name: record.name.clone(),
-        user: record.user.clone(),
-        state: state.into(),
-        reason,
+        user: record.submitter.clone(),
+        state: v1::State::from(state).into(),
         submitted_at_ms: record.submitted_at_ms,
-        started_at_ms: record.started_at_ms,
-        finished_at_ms: record.finished_at_ms,
-        points: Some(counts),
+        started_at_ms: record.started_at_ms.unwrap_or(0),
+        finished_at_ms: record.finished_at_ms.unwrap_or(0),
+        points: Some(counts.into()),
         is_sweep: record.is_sweep,
-        attempts,
         has_server: record.has_server,
         is_service: record.is_service,
-        is_held: record.is_held,
-        warnings: suspects(record).filter(|_| counts.succeeded > 0).collect(),
+        is_held: record.overrides.holds(),
         ..Default::default()
+    };
+    if record.is_sweep {
+        job.reason = reason_of_sweep(record).unwrap_or_default();
+    } else {
+        v1::Point { reason: job.reason, attempts: job.attempts, .. } = point(record, 1, only_point);
     }
+    if counts[State::Succeeded] > 0 {
+        job.warnings = suspects(record).collect();
+    }
+    job
 }
 
 /// Leaves what the whole lab may see. An attempt's reason can quote its command or its output.

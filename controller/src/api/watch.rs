@@ -1,13 +1,16 @@
 //! Streams that follow a job's changes, its GPUs' readings, or the whole cluster.
 
-use super::{Answer, Service, Sink, not_leading, pages, store_failed};
-use crate::api::views;
+use super::queries::{Listed, live_jobs};
+use super::{JobReader, pages, views};
 use crate::auth::Role;
-use crate::leader::Command;
-use crate::storage::records::{self, Pages};
-use berth_proto::store::v1::{JobRecord, PointRecord};
+use crate::error::Error;
+use crate::grpc::{Rpc, Sink, store_failed};
+use crate::leader::{Command, Leader};
+use crate::storage::points::PointReader;
+use berth_model::{JobId, JobRecord, Target, WARMUP_POINT};
 use berth_proto::v1;
-use berth_scheduler::JobId;
+use prost::Message;
+use std::collections::BTreeSet;
 use std::time::Duration;
 use tokio::sync::broadcast::error::RecvError;
 
@@ -15,12 +18,22 @@ use tokio::sync::broadcast::error::RecvError;
 const REFRESH: Duration = Duration::from_secs(1);
 const JOBS_IN_OVERVIEW: usize = 200;
 
-impl Service {
-    pub(super) async fn send_overviews(self, role: Role, sink: Sink<v1::Overview>) -> Answer<()> {
+const POINTS_PER_UPDATE: usize = 500;
+
+/// Gives some of the jobs that run and as many of the oldest, in the order of their ids.
+fn foremost_jobs(leader: &Leader) -> Vec<Listed> {
+    let running = BTreeSet::from_iter(leader.jobs().running().map(|(job, _)| job.id));
+    let oldest = leader.jobs().records().map(|job| job.id).take(JOBS_IN_OVERVIEW);
+    let chosen = BTreeSet::from_iter(running.into_iter().take(JOBS_IN_OVERVIEW).chain(oldest));
+    chosen.into_iter().filter_map(|id: JobId| live_jobs(leader, id).next()).collect()
+}
+
+impl JobReader {
+    pub(super) async fn send_overviews(self, role: Role, sink: Sink<v1::Overview>) -> Rpc<()> {
         loop {
-            self.ask(Command::Confirm).await?;
-            let (nodes, (records, live)) =
-                self.inspect(|leader| (leader.list_nodes(), leader.foremost_jobs(JOBS_IN_OVERVIEW))).await?;
+            self.leader.ask(Command::Confirm).await?;
+            let (nodes, records, live) =
+                self.leader.inspect(|leader| (leader.list_nodes(), foremost_jobs(leader), leader.jobs().len())).await?;
             let mut jobs = self.job_views(records, &role).await?;
             // Hundreds of jobs are in one message, so each has only its last attempt, in brief.
             for job in &mut jobs {
@@ -28,11 +41,14 @@ impl Service {
                 for attempt in &mut job.attempts {
                     attempt.metrics.clear();
                     attempt.warnings.clear();
+                    attempt.metrics_of_warnings.clear();
                     attempt.outputs_left_out.clear();
                 }
             }
-            let with_outlooks = self.inspect(move |leader| {
-                jobs.iter_mut().for_each(|job| leader.add_outlook(job));
+            let with_outlooks = self.leader.inspect(move |leader| {
+                for job in &mut jobs {
+                    leader.add_outlook(job);
+                }
                 jobs
             });
             sink.send(v1::Overview { nodes, jobs: with_outlooks.await?, live_jobs: live as u64 }).await?;
@@ -45,11 +61,11 @@ impl Service {
         request: v1::WatchJobRequest,
         role: Role,
         sink: Sink<v1::JobUpdate>,
-    ) -> Answer<()> {
-        let target = request.target.unwrap_or_default();
+    ) -> Rpc<()> {
+        let target = Target::from(request.target.unwrap_or_default());
         'snapshot: loop {
             // Subscribing first means that no change falls between the snapshot and the stream.
-            let mut changes = self.0.live.watch(target.job);
+            let mut changes = self.leader.live.watch(target.job);
             let mut job = self.job_record(target).await?;
             if request.with_points || target.point.is_some() {
                 role.check_owns(&job)?;
@@ -60,7 +76,7 @@ impl Service {
             let mut points = Vec::new();
             loop {
                 if let Some(number) = target.point {
-                    points = vec![views::point(&job, number, self.point_record(job.id, number).await?)];
+                    points = vec![views::point(&job, number, self.point_record(job.id.point(number)).await?)];
                 }
                 let point_has_ended = target.point.is_some() && points.iter().all(|point| point.state().has_ended());
                 let mut parts = pages::by_size(std::mem::take(&mut points));
@@ -69,55 +85,64 @@ impl Service {
                     sink.send(v1::JobUpdate { job: None, points }).await?;
                 }
                 sink.send(v1::JobUpdate { job: Some(self.job_view(&job, &role).await?), points: last }).await?;
-                if point_has_ended || job.final_state().has_ended() {
+                if point_has_ended || job.has_ended() {
                     return Ok(());
                 }
                 match tokio::time::timeout(REFRESH, changes.recv()).await {
                     Ok(Ok(change)) => {
                         job = change.job.clone();
-                        let changed = change.points.iter().filter(|_| request.with_points);
-                        points
-                            .extend(changed.map(|(number, record)| views::point(&job, *number, Some(record.clone()))));
+                        if request.with_points {
+                            for (number, record) in &change.points {
+                                points.push(views::point(&job, *number, Some(record.clone())));
+                            }
+                        }
                     }
                     Ok(Err(RecvError::Lagged(_))) => continue 'snapshot,
-                    Ok(Err(RecvError::Closed)) => return Err(not_leading()),
-                    Err(_) => drop(self.leader()?),
+                    Ok(Err(RecvError::Closed)) => return Err(Error::Deposed.into()),
+                    Err(_) => drop(self.leader.inbox()?),
                 }
             }
         }
     }
 
-    async fn send_recorded_points(&self, job: &JobRecord, sink: &Sink<v1::JobUpdate>) -> Answer<()> {
-        let mut pages = Pages::new(&self.0.storage.db, records::points_prefix(job.id), 0);
-        while let Some(page) = pages.next::<PointRecord>().await.map_err(store_failed)? {
-            let points =
-                page.into_iter().map(|(number, record)| views::point(job, number as u32, Some(record))).collect();
-            for points in pages::by_size(points) {
-                sink.send(v1::JobUpdate { job: None, points }).await?;
+    async fn send_recorded_points(&self, job: &JobRecord, sink: &Sink<v1::JobUpdate>) -> Rpc<()> {
+        let mut reader = PointReader::within_job(&self.storage.db, job.id.point(WARMUP_POINT));
+        let mut points = Vec::new();
+        let mut bytes = 0;
+        while let Some((id, record)) = reader.next().await.map_err(store_failed)? {
+            let point = views::point(job, id.point, Some(record));
+            bytes += point.encoded_len();
+            points.push(point);
+            if points.len() == POINTS_PER_UPDATE || bytes > pages::PAGE_BYTES {
+                bytes = 0;
+                sink.send(v1::JobUpdate { job: None, points: std::mem::take(&mut points) }).await?;
             }
         }
-        Ok(())
+        if points.is_empty() { Ok(()) } else { sink.send(v1::JobUpdate { job: None, points }).await }
     }
 
-    pub(super) async fn send_readings(self, target: v1::Target, role: Role, sink: Sink<v1::Readings>) -> Answer<()> {
-        while !self.own_job(&role, target).await?.final_state().has_ended() {
-            let running = self.inspect(move |leader| {
-                let attempts = leader.running_attempts(JobId(target.job)).into_iter();
-                attempts
-                    .map(|(point, attempt)| (point, leader.is_simulated(&attempt.node), attempt))
-                    .collect::<Vec<_>>()
+    pub(super) async fn send_readings(self, target: Target, role: Role, sink: Sink<v1::Readings>) -> Rpc<()> {
+        while !self.own_job(&role, target).await?.has_ended() {
+            let mut points = Vec::new();
+            for (point, attempt) in self.running_attempts(target).await? {
+                let site = attempt.members.first().site();
+                let heartbeat = self.leader.live.heartbeat(&site.node);
+                let progress = heartbeat.attempts.iter().find(|progress| progress.attempt == attempt.id.0);
+                points.push(v1::readings::Running {
+                    point,
+                    node: site.node.to_string(),
+                    gpus: heartbeat.readings.iter().filter(|gpu| site.gpus.contains(&gpu.index)).copied().collect(),
+                    metrics: progress.map(|progress| progress.metrics.clone()).unwrap_or_default(),
+                    simulated: false,
+                });
+            }
+            let marked = self.leader.inspect(move |leader| {
+                for running in &mut points {
+                    running.simulated = leader.nodes().inventory(&running.node).is_some_and(|it| it.is_simulated);
+                }
+                points
             });
-            let reading = |(point, simulated, attempt): (u32, bool, v1::Attempt)| {
-                let heartbeat = self.0.live.heartbeat(&attempt.node);
-                let gpus =
-                    heartbeat.readings.iter().filter(|gpu| attempt.gpu_ids.contains(&gpu.index)).copied().collect();
-                let progress = heartbeat.attempts.iter().find(|progress| progress.attempt == attempt.id);
-                let metrics = progress.map(|progress| progress.metrics.clone()).unwrap_or_default();
-                v1::readings::Running { point, node: attempt.node, gpus, metrics, simulated }
-            };
-            let chosen =
-                running.await?.into_iter().filter(|(point, ..)| target.point.is_none_or(|only| only == *point));
-            sink.send(v1::Readings { points: chosen.map(reading).collect() }).await?;
+            sink.send(v1::Readings { points: marked.await? }).await?;
             tokio::time::sleep(REFRESH).await;
         }
         Ok(())

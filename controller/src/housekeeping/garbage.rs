@@ -2,12 +2,12 @@
 //! with its last job.
 
 use super::Chores;
-use crate::api::has_expired;
 use crate::leader::Command;
 use crate::storage::blobs::blob_of;
-use crate::storage::logs::{SNAPSHOTS, plain_snapshot_name, snapshot_name, snapshot_of};
+use crate::storage::logs::{SNAPSHOTS, snapshot_name, snapshot_of};
+use crate::storage::migrations::plain_snapshot_name;
 use crate::storage::records::{self, BLOBS};
-use crate::storage::sealing::Sealer;
+
 use anyhow::Result;
 use berth_proto::store::v1::RemovalRecord;
 use std::collections::{BTreeSet, HashSet};
@@ -45,11 +45,11 @@ impl Chores {
             return Ok(());
         }
         let has_snapshots = unused.objects.iter().any(|object| snapshot_of(object).is_some());
-        self.ask(|reply| Command::NextGeneration(has_snapshots, reply)).await?;
+        self.ask(|reply| Command::NextGeneration { of_snapshots: has_snapshots, reply }).await?;
         // A job may have come since the first look, but none can from now on.
         self.drop_what_is_used(&mut unused).await?;
         self.write(unused.keys.into_iter().map(|key| (key, None)).collect()).await?;
-        let db = &self.shared.storage.db;
+        let db = &self.storage.db;
         db.store.erase_deleted().await?;
         db.objects.delete_all(unused.objects).await
     }
@@ -58,7 +58,7 @@ impl Chores {
         let mut keys = Vec::new();
         let mut from = String::new();
         loop {
-            let page = self.shared.storage.db.store.scan(prefix, &from, PARTS_PER_READ).await?;
+            let page = self.storage.db.store.scan(prefix, &from, PARTS_PER_READ).await?;
             keys.extend(page.iter().map(|(key, _)| format!("{prefix}{key}")));
             let Some((last, _)) = page.get(PARTS_PER_READ - 1) else { return Ok(keys) };
             from = format!("{last}\0");
@@ -70,19 +70,19 @@ impl Chores {
         let mut blobs = BTreeSet::new();
         for (_, removal) in removals {
             blobs.extend([&removal.definition, &removal.environment]);
-            if !removal.snapshot.is_empty() {
-                candidates.objects.extend([snapshot_name(&removal.snapshot), plain_snapshot_name(&removal.snapshot)]);
+            if let Some(snapshot) = &removal.snapshot {
+                candidates.objects.extend([snapshot_name(snapshot), plain_snapshot_name(snapshot)]);
             }
         }
         for folder in blobs.into_iter().map(|name| format!("{BLOBS}{name}/")) {
             candidates.keys.extend(self.keys_under(&folder).await?);
-            candidates.objects.extend(self.shared.storage.db.objects.names(&folder).await?);
+            candidates.objects.extend(self.storage.db.objects.names(&folder).await?);
         }
         Ok(candidates)
     }
 
     async fn everything(&self) -> Result<Candidates> {
-        let storage = &self.shared.storage;
+        let storage = &self.storage;
         let objects = &storage.db.objects;
         let mut candidates =
             Candidates { keys: self.keys_under(BLOBS).await?.into_iter().collect(), ..Candidates::default() };
@@ -90,7 +90,7 @@ impl Chores {
         let is_restored = storage.check().await?.is_some_and(|cluster| cluster.restored_below > 0);
         let mut known = HashSet::new();
         if is_restored {
-            records::visit_jobs(&storage.db, |job| _ = known.insert(job.snapshot)).await?;
+            records::visit_jobs(&storage.db, |job| known.extend(job.snapshot)).await?;
         } else {
             candidates.objects = objects.names(BLOBS).await?;
         }
@@ -113,38 +113,20 @@ impl Chores {
         let all = candidates.keys.iter().chain(&candidates.objects);
         let mut unused = HashSet::<String>::from_iter(all.filter_map(|object| name_of(object)).map(str::to_owned));
         if !unused.is_empty() {
-            records::visit_jobs(&self.shared.storage.db, |job| {
+            records::visit_jobs(&self.storage.db, |job| {
                 unused.remove(&job.definition);
                 unused.remove(&job.environment);
-                if !self.shared.retain.is_some_and(|period| has_expired(&job, period)) {
-                    unused.remove(&job.snapshot);
+                let has_expired = |period| job.has_expired(period, berth_host::unix_time_ms());
+                if let Some(snapshot) = &job.snapshot
+                    && !self.housekeeping.retain.is_some_and(has_expired)
+                {
+                    unused.remove(snapshot);
                 }
             })
             .await?;
         }
         for names in [&mut candidates.keys, &mut candidates.objects] {
             names.retain(|object| name_of(object).is_some_and(|name| unused.contains(name)));
-        }
-        Ok(())
-    }
-
-    /// Those that an earlier release stored in the clear.
-    pub(super) async fn encrypt_snapshots(&self) -> Result<()> {
-        let (storage, logs) = (&self.shared.storage, &self.shared.logs);
-        for object in storage.db.objects.names(SNAPSHOTS).await? {
-            let Some(name) = snapshot_of(&object).filter(|name| plain_snapshot_name(name) == object) else { continue };
-            let plain = logs.view_archive(object.clone()).await?;
-            if plain.is_complete {
-                let mut upload = logs.upload_archive()?;
-                let mut sealer = Sealer::new(&storage.keys)?;
-                let mut offset = 0;
-                while let Some(data) = plain.next(&mut offset).await? {
-                    upload.append(sealer.push(&data, false)?).await?;
-                }
-                upload.append(sealer.push(&[], true)?).await?;
-                logs.complete_archive(&snapshot_name(name), upload).await?;
-            }
-            storage.db.objects.delete(&object).await?;
         }
         Ok(())
     }

@@ -8,17 +8,19 @@ mod requests;
 mod retention;
 mod shells;
 
-use crate::Shared;
-use crate::api::ask;
-use crate::leader::{Command, Reply};
+pub(crate) use shells::Shells;
+
+use crate::leader::{Command, Inbox, Reply};
+use crate::storage::Storage;
 use crate::storage::kv::Write;
+use crate::storage::logs::Logs;
 use anyhow::Result;
 use berth_proto::store::v1::PurgeRecord;
 use requests::REQUEST_SWEEP;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::{Notify, RwLock, mpsc, watch};
+use tokio::sync::{Notify, RwLock, watch};
 use tokio::time::{Instant, timeout};
 
 const TICK: Duration = Duration::from_secs(5);
@@ -29,6 +31,9 @@ const WRITES_AT_ONCE: usize = 500;
 /// What the services see of it.
 #[derive(Default)]
 pub(crate) struct Housekeeping {
+    /// How long logs and outputs are kept.
+    pub retain: Option<Duration>,
+    pub shells: Shells,
     /// Written to for each round, and read by backups.
     pub turn: RwLock<()>,
     /// Begins a round before its time.
@@ -41,14 +46,20 @@ pub(crate) struct Housekeeping {
 }
 
 impl Housekeeping {
+    pub fn new(retain: Option<Duration>) -> Housekeeping {
+        Housekeeping { retain, ..Housekeeping::default() }
+    }
+
     pub fn note_purged(&self, key: String) {
         self.purged.send_modify(|keys| _ = keys.insert(key));
     }
 }
 
 struct Chores {
-    shared: Arc<Shared>,
-    leader: mpsc::Sender<Command>,
+    housekeeping: Arc<Housekeeping>,
+    storage: Arc<Storage>,
+    logs: Arc<Logs>,
+    leader: Inbox,
     /// They get one tick more, for those who are reading them. `None` once there can be none.
     unused_segments: Option<(Instant, BTreeSet<String>)>,
     due_requests: BTreeSet<String>,
@@ -60,11 +71,13 @@ struct Chores {
     next_pruning: Instant,
 }
 
-pub(crate) async fn keep_house(shared: Arc<Shared>, leader: mpsc::Sender<Command>) {
+pub(crate) async fn keep_house(housekeeping: Arc<Housekeeping>, storage: Arc<Storage>, logs: Arc<Logs>, leader: Inbox) {
     let mut watchman = tokio::task::JoinSet::new();
-    watchman.spawn(shells::cancel_abandoned(shared.clone(), leader.clone()));
+    watchman.spawn(shells::cancel_abandoned(housekeeping.clone(), leader.clone()));
     let mut chores = Chores {
-        shared: shared.clone(),
+        housekeeping: housekeeping.clone(),
+        storage,
+        logs,
         leader,
         unused_segments: Some((Instant::now(), BTreeSet::new())),
         due_requests: BTreeSet::new(),
@@ -73,7 +86,7 @@ pub(crate) async fn keep_house(shared: Arc<Shared>, leader: mpsc::Sender<Command
         next_sweep: Instant::now() + REQUEST_SWEEP,
         next_pruning: Instant::now(),
     };
-    let housekeeping = &shared.housekeeping;
+
     loop {
         let _ = timeout(TICK, housekeeping.wake.notified()).await;
         let _no_backup = housekeeping.turn.write().await;
@@ -89,11 +102,8 @@ impl Chores {
     /// Gives what went wrong. One chore that fails doesn't keep the others from being done.
     async fn round(&mut self) -> Vec<String> {
         let removed = self.carry_out_removals().await;
-        self.shared
-            .housekeeping
-            .removal_complaint
-            .send_replace(removed.as_ref().err().map(|error| format!("{error:#}")));
-        let mut results = vec![removed, self.move_records_out().await, self.shared.storage.db.store.compact().await];
+        self.housekeeping.removal_complaint.send_replace(removed.as_ref().err().map(|error| format!("{error:#}")));
+        let mut results = vec![removed, self.move_records_out().await, self.storage.db.store.compact().await];
         if Instant::now() >= self.next_sweep {
             self.next_sweep = Instant::now() + REQUEST_SWEEP;
             results.push(self.forget_requests().await);
@@ -101,8 +111,10 @@ impl Chores {
         if Instant::now() >= self.next_pruning {
             let pruned = self.prune().await;
             if pruned.is_ok() {
-                let pause =
-                    self.shared.retain.map_or(PRUNING.end, |period| (period / 10).clamp(PRUNING.start, PRUNING.end));
+                let pause = self
+                    .housekeeping
+                    .retain
+                    .map_or(PRUNING.end, |period| (period / 10).clamp(PRUNING.start, PRUNING.end));
                 self.next_pruning = Instant::now() + pause;
             }
             results.push(pruned);
@@ -112,7 +124,7 @@ impl Chores {
     }
 
     async fn ask(&self, command: impl FnOnce(Reply<()>) -> Command) -> Result<()> {
-        Ok(ask(&self.leader, command).await?)
+        Ok(self.leader.ask(command).await?)
     }
 
     /// In order, and a few at a time, so that the leader's other work gets in between.

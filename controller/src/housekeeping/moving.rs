@@ -15,8 +15,8 @@ impl Chores {
     /// Gives the key to go on from. It stops where nothing moves, since a long queue's definitions all stay.
     async fn move_from(&mut self, prefix: &'static str, mut from: String) -> Result<String> {
         for _ in 0..MOVES_PER_ROUND {
-            let stays = |key: &str, value: &_| self.shared.storage.keeps_in_the_store(key, value);
-            let prepared = self.shared.storage.db.prepare_move(prefix, &from, stays).await;
+            let stays = |key: &str, value: &_| self.storage.keeps_in_the_store(key, value);
+            let prepared = self.storage.db.prepare_move(prefix, &from, stays).await;
             let is_empty = prepared.as_ref().is_ok_and(Move::is_empty);
             // One that fails half-way leaves segments too.
             if !is_empty {
@@ -35,7 +35,7 @@ impl Chores {
     }
 
     pub(super) async fn move_records_out(&mut self) -> Result<()> {
-        let storage = self.shared.storage.clone();
+        let storage = self.storage.clone();
         if !storage.db.moves {
             return Ok(());
         }
@@ -55,7 +55,7 @@ impl Chores {
         if !earlier.is_empty() && found_at.elapsed() < TICK {
             return Ok(());
         }
-        let db = &self.shared.storage.db;
+        let db = &self.storage.db;
         let unused = db.unused_segments().await?;
         self.ask(Command::Confirm).await?;
         db.objects.delete_all(&unused & earlier).await?;

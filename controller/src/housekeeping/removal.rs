@@ -4,12 +4,13 @@
 //! and outputs are deleted after that, since until then the node may still be sending some.
 
 use super::Chores;
-use crate::api::inspect;
 use crate::leader::Command;
+use crate::storage::points::{PointReader, drop_logs_in_use};
 use crate::storage::records::{self, PURGES, Pages, REMOVALS, put};
 use anyhow::{Result, bail};
-use berth_proto::store::v1::{PointRecord, PurgeRecord, RemovalRecord};
-use berth_proto::v1::{self, LogId, log_id::Kind, order};
+use berth_model::{AllocationId, AttemptId, JobId, LogId, NodeName, WARMUP_POINT};
+use berth_proto::store::v1::{PurgeRecord, RemovalRecord};
+use berth_proto::v1::{self, order};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
@@ -18,26 +19,27 @@ const LOGS_PER_PURGE: usize = 10_000;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn logs_of(purge: &PurgeRecord) -> impl Iterator<Item = LogId> {
-    let runs = purge.attempts.iter().copied().map(LogId::run);
-    runs.chain(purge.allocations.iter().copied().map(LogId::server))
+    let runs = purge.attempts.iter().copied().map(|id| LogId::Run(AttemptId(id)));
+    runs.chain(purge.allocations.iter().copied().map(|id| LogId::Server(AllocationId(id))))
 }
 
-fn into_purges(logs: impl Iterator<Item = (LogId, String)>) -> Vec<PurgeRecord> {
-    let mut by_node = BTreeMap::<String, Vec<LogId>>::new();
+fn into_purges(logs: impl Iterator<Item = (LogId, NodeName)>) -> Vec<PurgeRecord> {
+    let mut by_node = BTreeMap::<NodeName, Vec<LogId>>::new();
     for (log, node) in logs {
         by_node.entry(node).or_default().push(log);
     }
     let mut purges = Vec::new();
     for (node, mut logs) in by_node {
-        logs.sort_by_key(|log| log.owner);
+        logs.sort_by_key(|log| log.number());
         for some in logs.chunks(LOGS_PER_PURGE) {
-            let owners = |kind| some.iter().filter(|log| log.kind() == kind).map(|log| log.owner).collect();
-            purges.push(PurgeRecord {
-                node: node.clone(),
-                attempts: owners(Kind::Run),
-                allocations: owners(Kind::Server),
-                are_objects_deleted: false,
-            });
+            let mut purge = PurgeRecord { node: node.to_string(), ..PurgeRecord::default() };
+            for log in some {
+                match log {
+                    LogId::Run(attempt) => purge.attempts.push(attempt.0),
+                    LogId::Server(allocation) => purge.allocations.push(allocation.0),
+                }
+            }
+            purges.push(purge);
         }
     }
     purges
@@ -45,22 +47,22 @@ fn into_purges(logs: impl Iterator<Item = (LogId, String)>) -> Vec<PurgeRecord> 
 
 impl Chores {
     pub(super) async fn carry_out_removals(&mut self) -> Result<()> {
-        let storage = self.shared.storage.clone();
+        let storage = self.storage.clone();
         let mut pages = Pages::new(&storage.db, REMOVALS, 0).of(REMOVALS_AT_ONCE);
         let removals = pages.next::<RemovalRecord>().await?.unwrap_or_default();
         if removals.is_empty() {
             return self.carry_out_purges().await;
         }
-        self.turn_points_into_purges(&removals.iter().map(|(job, _)| *job).collect()).await?;
+        self.turn_points_into_purges(&removals.iter().map(|(job, _)| JobId(*job)).collect()).await?;
         let purged = self.carry_out_purges().await;
         self.collect_garbage(&removals).await?;
         storage.db.store.erase_deleted().await?;
-        self.write(removals.iter().map(|(job, _)| (records::job_key(REMOVALS, *job), None)).collect()).await?;
+        self.write(removals.iter().map(|(job, _)| (records::job_key(REMOVALS, JobId(*job)), None)).collect()).await?;
         purged
     }
 
-    async fn turn_points_into_purges(&mut self, jobs: &BTreeSet<u64>) -> Result<()> {
-        let storage = self.shared.storage.clone();
+    async fn turn_points_into_purges(&mut self, jobs: &BTreeSet<JobId>) -> Result<()> {
+        let storage = self.storage.clone();
         let db = &storage.db;
         let deletion = db.deletion().await?;
         let mut deletions = Vec::new();
@@ -68,24 +70,22 @@ impl Chores {
         // Only a later job can have reused these, unless they are reused themselves.
         let mut first_sharer = jobs.first().copied().unwrap_or_default();
         for job in jobs {
-            let mut pages = Pages::new(db, records::points_prefix(*job), 0);
-            while let Some(page) = pages.next::<PointRecord>().await? {
-                for (number, point) in page {
-                    deletions.push((records::point_key(*job, number as u32), deletion.clone()));
-                    for attempt in point.attempts {
-                        nodes.extend(attempt.logs().map(|log| (log, attempt.node.clone())));
-                        if !attempt.reused_from.is_empty() {
-                            first_sharer = 0;
-                        }
+            let mut reader = PointReader::within_job(db, job.point(WARMUP_POINT));
+            while let Some(part) = reader.next_part().await? {
+                deletions.push((part.key, deletion.clone()));
+                if let Some(attempt) = part.attempt {
+                    nodes.extend(attempt.logs().map(|log| (log, attempt.members.first().node.clone())));
+                    if attempt.reused_from.is_some() {
+                        first_sharer = JobId(0);
                     }
                 }
             }
         }
         let mut unused = HashSet::from_iter(nodes.keys().copied());
-        records::drop_logs_in_use(db, &mut unused, first_sharer, jobs).await?;
+        drop_logs_in_use(db, &mut unused, first_sharer, jobs).await?;
         let mut writes = Vec::new();
         for purge in into_purges(nodes.into_iter().filter(|(log, _)| unused.contains(log))) {
-            writes.push(put(format!("{PURGES}{}", berth_proto::random_id()?), &purge));
+            writes.push(put(format!("{PURGES}{}", berth_host::random_id()?), &purge));
         }
         self.purges = None;
         writes.extend(deletions);
@@ -95,7 +95,7 @@ impl Chores {
     async fn read_purges(&self) -> Result<BTreeMap<String, PurgeRecord>> {
         let mut purges = BTreeMap::new();
         let mut from = String::new();
-        while let page = records::next_page(&self.shared.storage.db, PURGES, &mut from).await?
+        while let page = records::next_page(&self.storage.db, PURGES, &mut from).await?
             && !page.is_empty()
         {
             purges.extend(page);
@@ -105,7 +105,7 @@ impl Chores {
 
     /// Gives the keys of the purges whose nodes were there to be asked.
     async fn ask_nodes(&self, purges: &BTreeMap<String, PurgeRecord>) -> Result<BTreeSet<String>> {
-        let purged = &self.shared.housekeeping.purged;
+        let purged = &self.housekeeping.purged;
         purged.send_modify(|keys| keys.retain(|key| purges.contains_key(key)));
         let mut orders = Vec::new();
         for (key, purge) in purges.iter().filter(|(key, _)| !purged.borrow().contains(*key)) {
@@ -116,10 +116,10 @@ impl Chores {
             };
             orders.push((purge.node.clone(), order));
         }
-        let asked = inspect(&self.leader, |leader| {
+        let asked = self.leader.inspect(|leader| {
             let send = |(node, order): (String, v1::Purge)| {
                 let key = order.key.clone();
-                leader.send_now(&node, order::Kind::Purge(order)).then_some(key)
+                leader.nodes().send_now(&node, order::Kind::Purge(order)).then_some(key)
             };
             BTreeSet::from_iter(orders.into_iter().filter_map(send))
         });
@@ -136,9 +136,9 @@ impl Chores {
         let mut slow_nodes = BTreeSet::new();
         if !purges.is_empty() {
             let asked = self.ask_nodes(&purges).await?;
-            let mut done = self.shared.housekeeping.purged.borrow().clone();
+            let mut done = self.housekeeping.purged.borrow().clone();
             slow_nodes.extend(asked.difference(&done).map(|key| purges[key].node.clone()));
-            let logs = &self.shared.logs;
+            let logs = &self.logs;
             done.retain(|key| purges.get(key).is_some_and(|purge| !logs_of(purge).any(|log| logs.is_receiving(log))));
             let mut unwanted = HashSet::new();
             let mut writes = Vec::new();

@@ -1,20 +1,20 @@
 //! `--retain`: deletes the logs and outputs of jobs that ended long enough ago.
 
 use super::Chores;
-use crate::api::has_expired;
 use crate::storage::logs::{LOGS, OUTPUTS, log_of};
-use crate::storage::records::{self, Pages};
+use crate::storage::migrations::encrypt_snapshots;
+use crate::storage::points::PointReader;
+use crate::storage::records;
 use anyhow::{Context, Result};
-use berth_proto::store::v1::PointRecord;
-use berth_proto::v1::{Attempt, LogId};
+use berth_model::{Attempt, LogId, WARMUP_POINT};
 use futures_util::TryStreamExt;
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 impl Chores {
     pub(super) async fn prune(&self) -> Result<()> {
-        self.encrypt_snapshots().await?;
-        if let Some(period) = self.shared.retain {
+        encrypt_snapshots(&self.storage, &self.logs).await?;
+        if let Some(period) = self.housekeeping.retain {
             self.prune_logs(period).await?;
         }
         self.collect_garbage(&[]).await
@@ -22,7 +22,7 @@ impl Chores {
 
     /// An object must be that old by the object store's own clock too, so one wrong clock deletes nothing.
     async fn prune_logs(&self, period: Duration) -> Result<()> {
-        let db = &self.shared.storage.db;
+        let db = &self.storage.db;
         let objects = &db.objects;
         // On a full disk, which is when pruning is needed most, the last reading serves.
         let stamped = objects.put("clock", Default::default()).await;
@@ -42,11 +42,14 @@ impl Chores {
             return Ok(());
         }
         let mut recent = BTreeSet::new();
-        records::visit_jobs(db, |job| recent.extend((!has_expired(&job, period)).then_some(job.id))).await?;
+        records::visit_jobs(db, |job| {
+            recent.extend((!job.has_expired(period, berth_host::unix_time_ms())).then_some(job.id))
+        })
+        .await?;
         for job in recent {
-            let mut pages = Pages::new(db, records::points_prefix(job), 0);
-            while let Some(page) = pages.next::<PointRecord>().await? {
-                for log in page.iter().flat_map(|(_, point)| &point.attempts).flat_map(Attempt::logs) {
+            let mut reader = PointReader::within_job(db, job.point(WARMUP_POINT));
+            while let Some(part) = reader.next_part().await? {
+                for log in part.attempt.iter().flat_map(Attempt::logs) {
                     old.remove(&log);
                 }
             }

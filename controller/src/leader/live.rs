@@ -1,9 +1,10 @@
 //! What is only in memory, and passes the leader's task by: the tokens that count, GPU readings, and who is watching which job.
 
-use berth_proto::store::v1::{JobRecord, PointRecord};
+use berth_model::{JobId, JobRecord, PointRecord};
 use berth_proto::v1::Heartbeat;
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::broadcast;
 
@@ -25,13 +26,13 @@ pub struct Live {
 #[derive(Default)]
 struct Inner {
     heartbeats: HashMap<String, Arc<Heartbeat>>,
-    watchers: HashMap<u64, broadcast::Sender<Arc<JobChange>>>,
+    watchers: HashMap<JobId, broadcast::Sender<Arc<JobChange>>>,
     last_call: Option<Instant>,
 }
 
 impl Live {
     fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+        self.inner.lock()
     }
 
     pub fn note_call(&self) {
@@ -50,7 +51,7 @@ impl Live {
         self.lock().heartbeats.get(node).cloned().unwrap_or_default()
     }
 
-    pub fn watch(&self, job: u64) -> broadcast::Receiver<Arc<JobChange>> {
+    pub fn watch(&self, job: JobId) -> broadcast::Receiver<Arc<JobChange>> {
         let watchers = &mut self.lock().watchers;
         if watchers.len() == watchers.capacity() {
             watchers.retain(|_, sender| sender.receiver_count() > 0);
@@ -58,9 +59,11 @@ impl Live {
         watchers.entry(job).or_insert_with(|| broadcast::Sender::new(WATCH_BACKLOG)).subscribe()
     }
 
-    pub fn publish(&self, job: u64, change: impl FnOnce() -> JobChange) {
+    pub fn publish(&self, job: JobId, change: impl FnOnce() -> JobChange) {
         let sender = self.lock().watchers.get(&job).filter(|sender| sender.receiver_count() > 0).cloned();
-        sender.map(|sender| sender.send(Arc::new(change())));
+        if let Some(sender) = sender {
+            let _ = sender.send(Arc::new(change()));
+        }
     }
 
     /// Ends every watch, since the next leader's changes won't come through here.

@@ -3,85 +3,52 @@
 //!
 //! It reads no clock and knows no network, so the simulation drives it as the controller does. Once it is loaded, it
 //! waits for the store alone: what may be in the object store comes with the command.
+//!
+//! [`Jobs`], [`Nodes`] and [`Users`] each guard their own records, and note what of them must be written.
+//! The handlers carry one command across them and the scheduler.
 
-mod admin;
-mod admission;
-mod attempts;
-mod batch;
-pub(crate) mod convert;
-mod fencing;
-mod jobs;
-mod listing;
-pub(crate) mod live;
+mod command;
+mod commit;
+mod handle;
+mod handlers;
+pub(crate) mod jobs;
+mod leases;
+mod live;
 mod load;
 mod nodes;
-mod observation;
-pub(crate) mod orders;
-mod overview;
-mod removal;
-mod rivals;
-pub(crate) mod slurm;
-mod updates;
+mod queries;
+mod requests;
+pub mod submission;
 mod users;
-mod verdicts;
 
-pub use jobs::{NewJob, Retry};
+pub use command::{Command, NewJob, Reply, Retry};
+pub(crate) use handle::{Inbox, LeaderHandle, Route};
+pub(crate) use jobs::{JobName, Milestone, Reached};
+pub use live::Live;
 pub use nodes::Session;
-pub(crate) use observation::{Backlog, Census, JobName, Milestone, Reached};
+pub(crate) use queries::{Backlog, Census};
 
-use crate::auth::Role;
-use crate::shared_values::SharedValues;
+use crate::error::Answer;
 use crate::storage::Storage;
-use crate::storage::cold::Move;
-use crate::storage::kv::{Term, Unit};
+use crate::storage::kv::Term;
 use anyhow::Result;
-use batch::Batch;
-use berth_proto::store::v1::{ClusterRecord, JobRecord, PointRecord, UsageRecord, UserRecord};
-use berth_proto::v1;
-use berth_scheduler::{AttemptId, Event, JobId, NodeName, Owner, PointId, Scheduler};
-use berth_spec::Plan;
-use live::Live;
-use std::collections::{BTreeMap, HashMap};
+use berth_model::Event;
+use berth_proto::store::v1::ClusterRecord;
+use berth_scheduler::{Input, Scheduler};
+use commit::Change;
+use jobs::Jobs;
+use leases::Leases;
+use nodes::Nodes;
+use requests::Requests;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::oneshot;
-use tonic::Status;
-
-pub type Reply<T> = oneshot::Sender<Result<T, Status>>;
-
-/// The text is a request's key, which makes it safe to send twice.
-pub enum Command {
-    Submit(Box<NewJob>, Reply<v1::SubmitResponse>),
-    /// This and `Update` know only live jobs. The caller finds out whether any other exists.
-    Cancel(Role, v1::Target, Reply<v1::CancelResponse>),
-    Update(Role, v1::UpdateJobRequest, Reply<v1::UpdateJobResponse>),
-    Retry(Box<Retry>, Reply<v1::RetryResponse>),
-    /// The caller may remove them.
-    RemoveJobs(Vec<JobRecord>, String, Reply<()>),
-    /// Raises the generation of blobs and, if true, that of snapshots.
-    NextGeneration(bool, Reply<()>),
-    ChangeUser(v1::ChangeUserRequest, Reply<v1::ChangeUserResponse>),
-    /// Replaces the token of the admin or the agents, and is answered with the new one.
-    RotateToken(Role, String, Reply<String>),
-    Drain(v1::DrainRequest, Reply<v1::Node>),
-    RemoveNode(v1::RemoveNodeRequest, Reply<v1::RemoveNodeResponse>),
-    MoveOut(Move, Reply<()>),
-    /// Is answered only if this controller still leads.
-    Confirm(Reply<()>),
-    /// Housekeeping's, to records that the leader doesn't hold.
-    Write(Vec<Unit>, Reply<()>),
-    /// Reads the state as the last commit left it.
-    Inspect(Box<dyn FnOnce(&Leader) + Send>),
-    Connect(v1::Hello, Session, Reply<()>),
-    Report(NodeName, u64, v1::report::Kind),
-    Disconnect(NodeName, u64),
-}
+use users::Users;
 
 #[derive(Clone, Copy)]
 pub struct Now {
-    /// On a clock that never jumps. Every decision goes by this.
+    /// This clock never jumps, and every decision goes by it.
     pub since_election: Duration,
-    /// Only for records that people read.
+    /// This one is only for records that people read.
     pub unix_ms: u64,
 }
 
@@ -92,27 +59,31 @@ pub struct Leader {
     now: Now,
     cluster: ClusterRecord,
     scheduler: Scheduler,
-    jobs: BTreeMap<JobId, Box<LiveJob>>,
-    nodes: BTreeMap<NodeName, nodes::NodeEntry>,
-    running: HashMap<AttemptId, PointId>,
-    /// Of the running attempts that may read metrics from where others can write.
-    stakes: BTreeMap<AttemptId, rivals::Stake>,
-    users: BTreeMap<Owner, UserRecord>,
-    usage: BTreeMap<Owner, UsageRecord>,
-    leases: fencing::Leases,
-    /// By blob name, so that a thousand jobs from one shell hold one copy.
-    environments: SharedValues<String, v1::Environment>,
+    jobs: Jobs,
+    nodes: Nodes,
+    users: Users,
+    leases: Leases,
+    requests: Requests,
     batch: Batch,
-    /// Of the last step.
-    pub(crate) milestones: Vec<Milestone>,
+    /// Those of the last step.
+    milestones: Vec<Milestone>,
 }
 
-struct LiveJob {
-    record: JobRecord,
-    plan: Arc<Plan>,
-    environment: Arc<v1::Environment>,
-    /// The records that may still change. Those of ended points are only in the store.
-    points: HashMap<u32, PointRecord>,
+/// What the commands so far have left to do, besides what the parts have noted.
+#[derive(Default)]
+struct Batch {
+    /// These are blobs and deletions, on which the rest may build.
+    first: Vec<Change>,
+    /// They tell of changes to the cluster's own record.
+    cluster_events: Vec<Event>,
+    have_tokens_changed: bool,
+    replies: Vec<Box<dyn FnOnce() + Send + Sync>>,
+}
+
+impl Batch {
+    fn reply<T: Send + Sync + 'static>(&mut self, reply: Reply<T>, answer: Answer<T>) {
+        self.replies.push(Box::new(move || _ = reply.send(answer)));
+    }
 }
 
 impl Leader {
@@ -120,21 +91,24 @@ impl Leader {
     pub async fn step(&mut self, commands: Vec<Command>, now: Now) -> Result<()> {
         self.now = now;
         self.milestones.clear();
-        let (waiting, mut inspections) = (commands.len(), Vec::new());
+        let is_due = self.next_deadline().is_some_and(|at| at <= now.since_election);
+        let mut must_decide = commands.is_empty() || is_due;
+        let mut inspections = Vec::new();
         for command in commands {
-            match command {
-                Command::Inspect(inspect) => inspections.push(inspect),
-                command => self.obey(command).await?,
+            if let Command::Inspect(inspect) = command {
+                inspections.push(inspect);
+            } else {
+                must_decide = true;
+                self.obey(command).await?;
             }
         }
-        if waiting == 0
-            || inspections.len() < waiting
-            || self.next_deadline().is_some_and(|at| at <= now.since_election)
-        {
+        if must_decide {
             self.give_up_on_silent_allocations();
             self.finish_batch().await?;
         }
-        inspections.into_iter().for_each(|inspect| inspect(self));
+        for inspect in inspections {
+            inspect(self);
+        }
         Ok(())
     }
 
@@ -142,65 +116,65 @@ impl Leader {
         match command {
             Command::Submit(job, reply) => {
                 let answer = self.submit(*job).await;
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, answer);
             }
-            Command::Cancel(role, target, reply) => {
+            Command::Cancel { role, target, reply } => {
                 let answer = self.cancel(&role, target);
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, answer);
             }
             Command::Retry(retry, reply) => {
                 let answer = self.retry(*retry).await;
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, answer);
             }
-            Command::RemoveJobs(jobs, key, reply) => self.remove_jobs(jobs, key, reply).await?,
-            Command::NextGeneration(of_snapshots, reply) => {
+            Command::Update { role, job, overrides, reply } => {
+                let answer = self.update(&role, job, overrides);
+                self.batch.reply(reply, answer);
+            }
+            Command::RemoveJobs { role, jobs, key, reply } => self.remove_jobs(&role, jobs, key, reply).await?,
+            Command::NextGeneration { of_snapshots, reply } => {
                 self.next_generation(of_snapshots);
-                self.batch.reply(reply, Ok(()))
-            }
-            Command::Update(role, request, reply) => {
-                let answer = self.update(&role, request);
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, Ok(()));
             }
             Command::ChangeUser(request, reply) => {
                 let answer = self.change_user(request).await;
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, answer);
             }
-            Command::RotateToken(whose, key, reply) => {
+            Command::RotateToken { whose, key, reply } => {
                 let answer = self.rotate_token(whose, key).await;
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, answer);
             }
             Command::Drain(request, reply) => {
                 let answer = self.drain(request);
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, answer);
             }
             Command::RemoveNode(request, reply) => {
                 let answer = self.remove_node(request).await;
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, answer);
             }
             Command::MoveOut(moved, reply) => {
-                self.batch.first.extend(moved.writes(&self.storage.db).await?);
-                self.batch.reply(reply, Ok(()))
+                self.batch.first.extend(moved.writes(&self.storage.db).await?.into_iter().map(Change::from));
+                self.batch.reply(reply, Ok(()));
             }
             Command::Confirm(reply) => self.batch.reply(reply, Ok(())),
             Command::Write(units, reply) => {
-                self.batch.first.extend(units);
-                self.batch.reply(reply, Ok(()))
+                self.batch.first.extend(units.into_iter().map(Change::from));
+                self.batch.reply(reply, Ok(()));
             }
             Command::Connect(hello, session, reply) => {
                 let answer = self.admit(&hello, session.id);
                 if answer.is_ok() {
-                    self.connect(hello, session)?;
+                    self.connect(*hello, session)?;
                 }
-                self.batch.reply(reply, answer)
+                self.batch.reply(reply, answer);
             }
-            Command::Report(node, session, report) => self.report(&node, session, report),
-            Command::Disconnect(node, session) => self.disconnect(&node, session),
-            Command::Inspect(_) => {}
+            Command::Report { node, session, report } => self.report(&node, session, *report),
+            Command::Disconnect { node, session } => self.disconnect(&node, session),
+            Command::Inspect(inspect) => inspect(self),
         }
         Ok(())
     }
 
-    /// When to step again even if no command has come.
+    /// Says when to step again even if no command has come.
     pub fn next_deadline(&self) -> Option<Duration> {
         self.scheduler.next_deadline().into_iter().chain(self.leases.next_expiry()).min()
     }
@@ -214,7 +188,23 @@ impl Leader {
         &self.scheduler
     }
 
-    fn apply(&mut self, event: Event) {
-        self.scheduler.apply(event, self.now.since_election);
+    pub(crate) fn jobs(&self) -> &Jobs {
+        &self.jobs
+    }
+
+    pub(crate) fn nodes(&self) -> &Nodes {
+        &self.nodes
+    }
+
+    pub(crate) fn users(&self) -> &Users {
+        &self.users
+    }
+
+    pub(crate) fn milestones(&self) -> &[Milestone] {
+        &self.milestones
+    }
+
+    fn apply(&mut self, input: Input) {
+        self.scheduler.apply(input, self.now.since_election);
     }
 }

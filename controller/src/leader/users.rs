@@ -1,40 +1,45 @@
 //! Users, their tokens, and what each has used.
 
-use super::Leader;
-use super::jobs::Answer;
-use crate::auth::{ADMIN, Role};
+use super::commit::Change;
+use crate::auth::Role;
+use crate::error::{Answer, Error};
+use crate::storage::cold::Database;
 use crate::storage::records::{self, USAGE, USERS, put};
-use anyhow::Result;
-use berth_proto::store::v1::{JobRecord, UsageRecord, UserRecord};
-use berth_proto::v1::{self, change_user_request::Change, get_usage_response::Usage};
-use berth_scheduler::{Event, JobId, Owner, decayed};
-use std::collections::BTreeMap;
+use berth_model::{Attempt, Event, JobId, JobRecord, Owner, Usage};
+use berth_proto::store::v1::{UsageRecord, UserRecord};
+use berth_proto::v1::{self, get_usage_response};
+use berth_scheduler::{Input, decayed};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
-use tonic::Status;
 
 const MAX_USERS: usize = 100_000;
 
-fn check_name(what: &str, name: &str) -> Answer<()> {
+#[derive(Default)]
+pub struct Users {
+    by_name: BTreeMap<Arc<str>, UserRecord>,
+    /// It outlives users and their jobs.
+    usage: BTreeMap<Owner, UsageRecord>,
+    changes: Vec<Change>,
+    charged: BTreeSet<Owner>,
+}
+
+pub fn check_name(what: &'static str, name: &str) -> Answer<()> {
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-@".contains(c)) && !name.starts_with('-');
-    let refusal = || format!("`{name}` can't be {what}: use up to 64 letters, digits, `.`, `_`, `-` and `@`");
-    (is_plain && (1..=64).contains(&name.len())).then_some(()).ok_or_else(|| Status::invalid_argument(refusal()))
-}
-
-fn add(usage: &mut UsageRecord, attempt: &v1::Attempt, until_ms: u64) {
-    let gpu_seconds = until_ms.saturating_sub(attempt.started_at_ms) as f64 / 1e3 * f64::from(attempt.charged_gpus());
-    usage.gpu_seconds += gpu_seconds;
-    usage.decayed_gpu_seconds += gpu_seconds;
-}
-
-fn add_energy(usage: &mut UsageRecord, energy_j: Option<f64>) {
-    if let Some(joules) = energy_j {
-        *usage.energy_j.get_or_insert(0.0) += joules;
+    if is_plain && (1..=64).contains(&name.len()) {
+        Ok(())
+    } else {
+        Err(Error::BadName { what, name: name.to_owned() })
     }
 }
 
-/// No user can have such a name.
+/// Gives the name for what earlier users of a name have used. No user can have it.
 fn former(name: &str) -> Owner {
-    format!("{name} (removed)").into()
+    Owner::User(format!("{name} (removed)").into())
+}
+
+fn usage_key(owner: &Owner) -> String {
+    format!("{USAGE}{}", owner.user().map_or("", |name| name))
 }
 
 fn aged(usage: UsageRecord, now_ms: u64) -> UsageRecord {
@@ -42,174 +47,173 @@ fn aged(usage: UsageRecord, now_ms: u64) -> UsageRecord {
     UsageRecord { decayed_gpu_seconds: decayed(usage.decayed_gpu_seconds, age), decayed_at_ms: now_ms, ..usage }
 }
 
-impl Leader {
-    pub(super) async fn load_users(&mut self) -> Result<()> {
-        for (name, value) in self.storage.db.scan(USERS, "", MAX_USERS).await? {
-            let user: UserRecord = records::decode(&name, value)?;
-            self.apply(Event::Cap(name.as_str().into(), user.max_gpus));
-            self.users.insert(name.into(), user);
+/// `more` must have been aged until `now_ms`.
+fn add(sum: &mut UsageRecord, more: UsageRecord, now_ms: u64) {
+    *sum = aged(*sum, now_ms);
+    sum.gpu_seconds += more.gpu_seconds;
+    sum.decayed_gpu_seconds += more.decayed_gpu_seconds;
+    if let Some(joules) = more.energy_j {
+        *sum.energy_j.get_or_insert(0.0) += joules;
+    }
+}
+
+fn fresh(gpu_seconds: f64, energy_j: Option<f64>) -> UsageRecord {
+    UsageRecord { gpu_seconds, decayed_gpu_seconds: gpu_seconds, energy_j, ..UsageRecord::default() }
+}
+
+impl Users {
+    pub async fn load(db: &Database, now_ms: u64) -> anyhow::Result<Users> {
+        let mut users = Users::default();
+        for (name, value) in db.scan(USERS, "", MAX_USERS).await? {
+            users.by_name.insert(name.as_str().into(), records::decode(&name, value)?);
         }
-        for (name, value) in self.storage.db.scan(USAGE, "", MAX_USERS).await? {
-            let usage = aged(records::decode(&name, value)?, self.now.unix_ms);
-            self.apply(Event::Used(name.as_str().into(), usage.decayed_gpu_seconds));
-            self.usage.insert(name.into(), usage);
+        for (name, value) in db.scan(USAGE, "", MAX_USERS).await? {
+            let owner = if name.is_empty() { Owner::Admin } else { Owner::User(name.as_str().into()) };
+            users.usage.insert(owner, aged(records::decode(&name, value)?, now_ms));
         }
-        self.batch.tokens_changed = true;
-        Ok(())
+        Ok(users)
     }
 
-    pub(super) fn publish_tokens(&self) {
-        let role = |(name, user): (&Owner, &UserRecord)| {
-            Some((user.token_sha256[..].try_into().ok()?, Role::User(name.clone(), user.first_job)))
-        };
-        self.live.access.set(&self.storage.keys, &self.cluster, self.users.iter().filter_map(role));
+    /// Gives what a new scheduler must be told.
+    pub fn inputs(&self) -> Vec<Input> {
+        let caps = self.by_name.iter().map(|(name, user)| Input::Cap(Owner::User(name.clone()), user.max_gpus));
+        caps.chain(self.usage.iter().map(|(owner, usage)| Input::Used(owner.clone(), usage.decayed_gpu_seconds)))
+            .collect()
     }
 
-    /// Whether its user has been removed, whoever has the name now.
-    pub(super) fn is_orphan(&self, job: &JobRecord) -> bool {
-        !job.owner.is_empty() && self.users.get(job.owner.as_str()).is_none_or(|user| job.id < user.first_job)
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty()
     }
 
-    pub(crate) fn has_users(&self) -> bool {
-        !self.users.is_empty()
+    pub fn get(&self, name: &str) -> Option<&UserRecord> {
+        self.by_name.get(name)
     }
 
-    /// The name under which the job's use is counted.
+    /// Gives the role of each token, by the hash of its secret.
+    pub fn tokens(&self) -> impl Iterator<Item = ([u8; 32], Role)> {
+        self.by_name.iter().filter_map(|(name, user)| {
+            Some((
+                user.token_sha256[..].try_into().ok()?,
+                Role::User { name: name.clone(), first_job: JobId(user.first_job) },
+            ))
+        })
+    }
+
+    /// Gives the job's user, unless that has been removed, whoever has the name now.
+    pub fn user_of(&self, job: &JobRecord) -> Option<&UserRecord> {
+        self.get(job.owner.user()?).filter(|user| job.id.0 >= user.first_job)
+    }
+
+    pub fn is_orphan(&self, job: &JobRecord) -> bool {
+        job.owner != Owner::Admin && self.user_of(job).is_none()
+    }
+
+    /// Gives the name under which the job's use is counted.
     fn payer(&self, job: &JobRecord) -> Owner {
-        match self.users.get(job.owner.as_str()) {
-            Some(user) if job.id < user.first_job => former(&job.owner),
-            _ => job.owner.as_str().into(),
+        match job.owner.user() {
+            Some(name) if self.by_name.contains_key(name) && self.is_orphan(job) => former(name),
+            _ => job.owner.clone(),
         }
     }
 
-    /// A new user of a name starts with nothing used.
-    fn set_usage_aside(&mut self, name: &Owner) {
-        let Some(usage) = self.usage.remove(name) else { return };
-        let usage = aged(usage, self.now.unix_ms);
-        self.apply(Event::Used(name.clone(), -usage.decayed_gpu_seconds));
-        let sum = self.usage.entry(former(name)).or_default();
-        *sum = aged(*sum, self.now.unix_ms);
-        sum.gpu_seconds += usage.gpu_seconds;
-        sum.decayed_gpu_seconds += usage.decayed_gpu_seconds;
-        add_energy(sum, usage.energy_j);
-        self.batch.charged.remove(name);
-        self.batch.first.push(vec![put(format!("{USAGE}{}", former(name)), sum), (format!("{USAGE}{name}"), None)]);
-    }
-
-    pub(super) async fn change_user(&mut self, request: v1::ChangeUserRequest) -> Answer<v1::ChangeUserResponse> {
-        let (change, v1::User { name, unix_account, max_gpus }) = (request.change(), request.user.unwrap_or_default());
-        check_name("a user's name", &name)?;
-        Some(&unix_account)
-            .filter(|account| !account.is_empty())
-            .map_or(Ok(()), |account| check_name("a Unix account", account))?;
-        let (token, name) = (self.storage.keys.user_token(&name, &request.key), Owner::from(name));
-        let token_sha256 = bytes::Bytes::from(berth_proto::fingerprint(&token.secret).to_vec());
-        let mut response = v1::ChangeUserResponse::default();
-        let record = match (change, self.users.get(&name)) {
-            (Change::Add, _) if &*name == ADMIN => {
-                return Err(Status::invalid_argument("`admin` is taken: choose another name"));
-            }
-            (Change::Add, Some(user)) if user.token_sha256 != token_sha256 => {
-                return Err(Status::failed_precondition(format!(
-                    "there is a user {name} already: `ctl users update {name}`, or for a new token `ctl users rotate {name}`"
-                )));
-            }
-            (Change::Add, Some(user)) => {
-                response.token = token.reveal();
-                Some(user.clone())
-            }
-            (Change::Add, None) => {
-                response.token = token.reveal();
-                self.set_usage_aside(&name);
-                Some(UserRecord { token_sha256, unix_account, max_gpus, first_job: self.cluster.next_job })
-            }
-            (Change::Rotate, Some(user)) => {
-                response.token = token.reveal();
-                Some(UserRecord { token_sha256, ..user.clone() })
-            }
-            (Change::Update, Some(user)) => Some(UserRecord { unix_account, max_gpus, ..user.clone() }),
-            (Change::Remove, _) if let Some(earlier) = self.earlier_answer(&request.key).await? => {
-                return Ok(v1::ChangeUserResponse { live_jobs: earlier.points, ..response });
-            }
-            (Change::Remove, Some(_)) => {
-                response.live_jobs = self.live_ids(|job| *job.owner == *name && !self.is_orphan(job)).len() as u32;
-                self.note_answer(request.key, 0, response.live_jobs);
-                None
-            }
-            (Change::Unspecified, _) => return Err(Status::invalid_argument("say what to change")),
-            (_, None) => {
-                return Err(Status::not_found(format!("there is no user {name}: `ctl users list` lists them")));
-            }
-        };
-        let key = format!("{USERS}{name}");
-        self.batch.first.push(vec![record.as_ref().map_or((key.clone(), None), |record| put(key, record))]);
-        self.batch.tokens_changed = true;
-        self.apply(Event::Cap(name.clone(), record.as_ref().and_then(|record| record.max_gpus)));
-        if let Some(record) = record {
-            self.users.insert(name, record);
-        } else {
-            self.users.remove(&name);
-            for job in self.live_ids(|job| *job.owner == *name) {
-                self.apply_settings(JobId(job));
-            }
+    /// A new user starts with nothing used. It gives the decayed GPU-seconds that the name has shed for that.
+    pub fn add(&mut self, name: Arc<str>, user: UserRecord, event: Event) -> f64 {
+        let owner = Owner::User(name.clone());
+        let mut shed = 0.0;
+        if let Some(usage) = self.usage.remove(&owner).map(|usage| aged(usage, event.time_ms)) {
+            let sum = self.usage.entry(former(&name)).or_default();
+            add(sum, usage, event.time_ms);
+            self.charged.remove(&owner);
+            self.changes.push(vec![put(usage_key(&former(&name)), sum), (usage_key(&owner), None)].into());
+            shed = usage.decayed_gpu_seconds;
         }
-        Ok(response)
+        self.replace(name, user, event);
+        shed
     }
 
-    pub(super) async fn rotate_token(&mut self, whose: Role, key: String) -> Answer<String> {
-        if self.earlier_answer(&key).await?.is_none() {
-            match whose {
-                Role::Admin => self.cluster.admin_generation += 1,
-                _ => self.cluster.join_generation += 1,
-            }
-            self.batch.tokens_changed = true;
-            self.note_answer(key, 0, 0);
+    pub fn replace(&mut self, name: Arc<str>, user: UserRecord, event: Event) {
+        self.changes.push(Change::new(put(format!("{USERS}{name}"), &user), vec![event]));
+        self.by_name.insert(name, user);
+    }
+
+    pub fn remove(&mut self, name: &str, event: Event) {
+        self.changes.push(Change::new((format!("{USERS}{name}"), None), vec![event]));
+        self.by_name.remove(name);
+    }
+
+    /// Counts an attempt that has ended, and gives what it has cost.
+    pub fn charge(&mut self, job: &JobRecord, attempt: &Attempt, energy_j: Option<f64>, now_ms: u64) -> Usage {
+        let usage = Usage { owner: self.payer(job), gpu_seconds: attempt.gpu_seconds(now_ms), energy_j };
+        if attempt.charged_gpus() > 0 {
+            add(self.usage.entry(usage.owner.clone()).or_default(), fresh(usage.gpu_seconds, energy_j), now_ms);
+            self.charged.insert(usage.owner.clone());
         }
-        let token = match whose {
-            Role::Admin => self.storage.keys.admin_token(self.cluster.admin_generation),
-            _ => self.storage.keys.join_token(self.cluster.join_generation),
-        };
-        Ok(token.reveal())
+        usage
     }
 
-    pub(crate) fn list_users(&self) -> Vec<v1::User> {
-        let describe = |(name, user): (&Owner, &UserRecord)| v1::User {
+    /// They must land before any job that relies on them.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.changes)
+    }
+
+    /// They must land after the ends of the attempts, or one could be charged twice.
+    pub fn take_charges(&mut self) -> Vec<Change> {
+        let charged = std::mem::take(&mut self.charged);
+        charged.iter().map(|owner| vec![put(usage_key(owner), &self.usage[owner])].into()).collect()
+    }
+
+    pub fn list(&self) -> Vec<v1::User> {
+        let describe = |(name, user): (&Arc<str>, &UserRecord)| v1::User {
             name: name.to_string(),
-            unix_account: user.unix_account.clone(),
+            unix_account: user.unix_account.clone().unwrap_or_default(),
             max_gpus: user.max_gpus,
         };
-        self.users.iter().map(describe).collect()
+        self.by_name.iter().map(describe).collect()
     }
 
-    pub(super) fn charge(&mut self, job: JobId, attempt: &v1::Attempt, energy_j: Option<f64>) {
-        if attempt.charged_gpus() > 0 {
-            let payer = self.payer(&self.jobs[&job].record);
-            let usage = self.usage.entry(payer.clone()).or_default();
-            *usage = aged(*usage, self.now.unix_ms);
-            add(usage, attempt, attempt.finished_at_ms);
-            add_energy(usage, energy_j);
-            self.batch.charged.insert(payer);
+    /// The `running` attempts count until now.
+    pub fn list_usage<'a>(
+        &self,
+        running: impl Iterator<Item = (&'a JobRecord, &'a Attempt)>,
+        now_ms: u64,
+    ) -> Vec<get_usage_response::Usage> {
+        let mut all = self.usage.clone();
+        let mut gpus_now = BTreeMap::<Owner, u32>::new();
+        for name in self.by_name.keys() {
+            all.entry(Owner::User(name.clone())).or_default();
         }
-    }
-
-    pub(crate) fn list_usage(&self) -> Vec<Usage> {
-        let known = self.users.keys().map(|name| (name.clone(), Default::default()));
-        let mut all: BTreeMap<Owner, (UsageRecord, u32)> = known.collect();
-        all.extend(self.usage.iter().map(|(name, usage)| (name.clone(), (aged(*usage, self.now.unix_ms), 0))));
-        for (id, point) in &self.running {
-            let Some((_, attempt)) = self.attempt(*point, *id) else { continue };
-            let (usage, gpus_now) = all.entry(self.payer(&self.jobs[&point.job].record)).or_default();
-            add(usage, attempt, self.now.unix_ms);
-            *gpus_now += attempt.charged_gpus();
+        for (job, attempt) in running {
+            add(all.entry(self.payer(job)).or_default(), fresh(attempt.gpu_seconds(now_ms), None), now_ms);
+            *gpus_now.entry(self.payer(job)).or_default() += attempt.charged_gpus();
         }
-        let describe = |(name, (usage, gpus_now)): (Owner, (UsageRecord, u32))| Usage {
-            user: if name.is_empty() { ADMIN } else { &name }.to_owned(),
+        let describe = |(owner, usage): (Owner, UsageRecord)| get_usage_response::Usage {
+            user: owner.to_string(),
             gpu_hours: usage.gpu_seconds / 3600.0,
-            decayed_gpu_hours: usage.decayed_gpu_seconds / 3600.0,
+            decayed_gpu_hours: aged(usage, now_ms).decayed_gpu_seconds / 3600.0,
             energy_j: usage.energy_j,
-            gpus_now,
-            max_gpus: self.users.get(&name).and_then(|user| user.max_gpus),
+            gpus_now: gpus_now.get(&owner).copied().unwrap_or(0),
+            max_gpus: owner.user().and_then(|name| self.get(name)?.max_gpus),
         };
         all.into_iter().map(describe).collect()
     }
+}
+
+#[test]
+fn a_new_user_of_a_name_has_neither_the_jobs_nor_the_use_of_the_last() {
+    use berth_model::{Action, Actor, AllocationId, AttemptId, Grant, Member, Members};
+    let event = || Event { time_ms: 0, actor: Actor::Controller, action: Action::UserAdded("ann".into()) };
+    let job = JobRecord { id: JobId(1), owner: Owner::User("ann".into()), ..JobRecord::default() };
+    let members = Members::one(Member { grants: vec![Grant::whole(0)], ..Member::default() });
+    let hour = Attempt { finished_at_ms: Some(3_600_000), ..Attempt::begin(AttemptId(1), AllocationId(1), members, 0) };
+    let mut users = Users::default();
+    users.add("ann".into(), UserRecord { first_job: 1, ..UserRecord::default() }, event());
+    users.charge(&job, &hour, Some(5.0), 0);
+    assert!(!users.is_orphan(&job));
+    users.remove("ann", event());
+    assert_eq!(users.add("ann".into(), UserRecord { first_job: 2, ..UserRecord::default() }, event()), 3600.0);
+    users.charge(&job, &hour, None, 0);
+    assert!(users.is_orphan(&job));
+    let listed = users.list_usage([].into_iter(), 0).into_iter().map(|it| format!("{} {}", it.user, it.gpu_hours));
+    assert_eq!(Vec::from_iter(listed), ["ann 0", "ann (removed) 2"]);
+    assert_eq!(users.take_charges().len(), 1);
 }

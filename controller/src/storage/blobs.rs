@@ -1,15 +1,15 @@
 //! Job definitions and environments: encrypted, and stored once under a keyed hash.
 
+use crate::storage::Storage;
 use crate::storage::kv::{MAX_VALUE_BYTES, Unit};
 use crate::storage::records::{BLOBS, decode};
-use crate::storage::{Storage, off_thread};
 use anyhow::Result;
 use berth_proto::store::v1::Definition;
+use berth_proto::stored::Record;
 use berth_spec::Plan;
 use bytes::Bytes;
-use prost::Message;
 use std::collections::BTreeSet;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 const PART_BYTES: usize = MAX_VALUE_BYTES / 2;
 const SMALL_BYTES: usize = 4 << 10;
@@ -36,8 +36,8 @@ fn part_key(name: &str, part: usize) -> String {
 
 impl Storage {
     /// The blob's name, and the writes that store it, if it isn't there yet.
-    pub(crate) async fn prepare_blob(&self, generation: u64, contents: &impl Message) -> Result<(String, Vec<Unit>)> {
-        let contents = contents.encode_to_vec();
+    pub(crate) async fn prepare_blob(&self, generation: u64, contents: &impl Record) -> Result<(String, Vec<Unit>)> {
+        let contents = contents.to_bytes();
         let name = self.keys.blob_name(generation, &contents);
         let sealed = Bytes::from(self.keys.seal(&name, contents)?);
         let parts: Vec<Bytes> = sealed.chunks(PART_BYTES).map(|part| sealed.slice_ref(part)).collect();
@@ -46,14 +46,14 @@ impl Storage {
             return Ok((name, Vec::new()));
         }
         if self.db.moves && sealed.len() > LARGE_BYTES {
-            self.large_blobs.lock().unwrap_or_else(PoisonError::into_inner).push(name.clone());
+            self.large_blobs.lock().push(name.clone());
         }
         let units =
             parts.into_iter().enumerate().map(|(index, part)| vec![(part_key(&name, index), Some(part))]).collect();
         Ok((name, units))
     }
 
-    pub(crate) async fn blob<R: Message + Default>(&self, name: &str) -> Result<R> {
+    pub(crate) async fn blob<R: Record>(&self, name: &str) -> Result<R> {
         let mut sealed = Vec::new();
         while let Some(part) = self.db.get(&part_key(name, sealed.len() / PART_BYTES)).await? {
             sealed.extend_from_slice(&part);
@@ -76,7 +76,7 @@ impl Storage {
             let Definition { job_json, .. } = decode(&name, keys.unseal(&name, sealed.into()).ok()?.into()).ok()?;
             Some((name, Plan::from_json(&job_json).ok()?))
         };
-        let parsed = off_thread(move || Vec::from_iter(missing.into_iter().zip(found).filter_map(parse))).await?;
+        let parsed = self.compute(move || Vec::from_iter(missing.into_iter().zip(found).filter_map(parse))).await?;
         let _held = Vec::from_iter(parsed.into_iter().map(|(name, plan)| self.plans.share(name, || Arc::new(plan))));
         let mut plans = Vec::new();
         for name in &definitions {
@@ -86,7 +86,7 @@ impl Storage {
     }
 
     pub(crate) fn take_large_blobs(&self) -> Vec<String> {
-        std::mem::take(&mut self.large_blobs.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.large_blobs.lock())
     }
 
     /// A live job's definition stays in the store, from which a new leader reads many at once.
@@ -101,7 +101,7 @@ impl Storage {
             return Ok(plan);
         }
         let Definition { job_json, .. } = self.blob(definition).await?;
-        let plan = off_thread(move || Plan::from_json(&job_json)).await?.map_err(unreadable)?;
+        let plan = self.compute(move || Plan::from_json(&job_json)).await?.map_err(unreadable)?;
         Ok(self.plans.share(name, || Arc::new(plan)))
     }
 }

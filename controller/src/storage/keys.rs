@@ -1,17 +1,17 @@
 //! The key file, and all that comes from it: TLS, tokens, and the encryption of stored secrets.
 
-use crate::auth::Role;
 use anyhow::{Context, Result, anyhow, bail};
+use berth_client::{SERVER_NAME, Token, fingerprint};
+use berth_host::{create_private, write_private};
 use berth_proto::store::v1::ClusterRecord;
-use berth_proto::{SERVER_NAME, Token, fingerprint};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
 use serde::{Deserialize, Serialize};
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 use std::time::Duration;
-use tempfile::NamedTempFile;
+
 use tonic::transport::{Identity, ServerTlsConfig};
 
 const KEY_FILE_FORMAT: u32 = 1;
@@ -33,27 +33,6 @@ pub struct Keys {
     pub ca_fingerprint: [u8; 32],
 }
 
-/// A synced file beside `path` that only its owner can read.
-fn stage(path: &Path, contents: &[u8]) -> io::Result<NamedTempFile> {
-    let mut file = NamedTempFile::new_in(directory_of(path))?;
-    file.write_all(contents)?;
-    file.as_file().sync_all()?;
-    Ok(file)
-}
-
-fn directory_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Replaces a file in one step with one that only its owner can read.
-pub fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
-    if std::fs::read(path).is_ok_and(|old| old == contents) {
-        return Ok(());
-    }
-    let written = stage(path, contents).and_then(|file| Ok(file.persist(path)?));
-    written.map(drop).with_context(|| format!("can't write {}", path.display()))
-}
-
 impl KeyFile {
     fn generate() -> Result<KeyFile> {
         // rcgen's default, P-384, would add milliseconds to every command.
@@ -67,7 +46,7 @@ impl KeyFile {
         leaf.distinguished_name.push(DnType::CommonName, SERVER_NAME);
         Ok(KeyFile {
             format: KEY_FILE_FORMAT,
-            secret: berth_proto::random_id()? + &berth_proto::random_id()?,
+            secret: berth_host::random_id()? + &berth_host::random_id()?,
             ca_fingerprint: hex::encode(fingerprint(ca.der())),
             ca_certificate: ca.pem(),
             certificate: leaf.signed_by(&key, &Issuer::from_params(&authority, &ca_key))?.pem(),
@@ -92,11 +71,10 @@ impl Keys {
         if !path.exists() {
             let contents = new()?.file_contents()?;
             // Replicas that start together race to create it, and all use the winner's.
-            match stage(path, &contents).and_then(|file| Ok(file.persist_noclobber(path)?)) {
-                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                    bail!("can't create the key file {shown}: {error}")
-                }
-                _ => std::fs::File::open(directory_of(path))?.sync_all()?,
+            if let Err(error) = create_private(path, &contents)
+                && error.kind() != io::ErrorKind::AlreadyExists
+            {
+                bail!("can't create the key file {shown}: {error}")
             }
         }
         Keys::parse(&std::fs::read(path).with_context(|| format!("can't read the key file {shown}"))?, path)
@@ -144,12 +122,15 @@ impl Keys {
     pub fn publish(&self, dir: &Path, cluster: &ClusterRecord) -> Result<()> {
         write_private(&dir.join("ca.pem"), self.file.ca_certificate.as_bytes())?;
         write_private(&dir.join("join.token"), (self.join_token(cluster.join_generation).reveal() + "\n").as_bytes())?;
-        write_private(&dir.join("admin.token"), (self.admin_token(cluster.admin_generation).reveal() + "\n").as_bytes())
+        write_private(
+            &dir.join("admin.token"),
+            (self.admin_token(cluster.admin_generation).reveal() + "\n").as_bytes(),
+        )?;
+        Ok(())
     }
 
-    /// One for each owner, so that knowing a hash gives nobody another's files.
-    pub fn snapshot_name(&self, owner: &Role, generation: u64, sha256: &[u8]) -> String {
-        let whose = format!("{} {} {generation}\0", owner.owner(), owner.first_job());
+    pub fn snapshot_name(&self, owner: &str, generation: u64, sha256: &[u8]) -> String {
+        let whose = format!("{owner} {generation}\0");
         hex::encode(&self.derive("snapshot name", &[whose.as_bytes(), sha256].concat())[..20])
     }
 

@@ -6,17 +6,20 @@ pub(crate) mod cold;
 pub(crate) mod keys;
 pub mod kv;
 pub(crate) mod logs;
+pub(crate) mod migrations;
 pub(crate) mod objects;
+pub mod points;
 pub(crate) mod recall;
 pub mod records;
 pub(crate) mod sealing;
 
 use crate::shared_values::SharedValues;
 use anyhow::{Context, Result, bail};
+use berth_host::write_private;
 use berth_proto::store::v1::ClusterRecord;
 use cold::Database;
 use futures_util::TryStreamExt;
-use keys::{Keys, write_private};
+use keys::Keys;
 use kv::{EtcdConfig, EtcdStore, RedbStore, Store};
 use logs::{LOGS, OUTPUTS, SNAPSHOTS, is_berths};
 use object_store::ObjectMeta;
@@ -48,12 +51,14 @@ pub struct Storage {
     /// By their definition's name, so that equal jobs and queries share one.
     pub(crate) plans: SharedValues<String, berth_spec::Plan>,
     /// The names of large blobs that were just stored, which mustn't wait for the mover to come round.
-    pub(crate) large_blobs: std::sync::Mutex<Vec<String>>,
+    pub(crate) large_blobs: parking_lot::Mutex<Vec<String>>,
     /// What [`MARK`] holds; empty for the embedded store's own directory.
     pub(crate) mark: String,
     /// The leader sets it.
     pub(crate) generation: tokio::sync::watch::Sender<Generation>,
-    pub(crate) recalled: SharedValues<u64, std::sync::Mutex<crate::storage::recall::Changes>>,
+    pub(crate) recalled: SharedValues<berth_model::JobId, parking_lot::Mutex<recall::Changes>>,
+    /// Whether long computations can go to another thread.
+    has_threads: bool,
 }
 
 /// Part of the names of blobs and snapshots. It rises before some are deleted, so a deletion that lands late can't hit
@@ -85,14 +90,6 @@ pub(crate) enum WrongStore {
     OtherObjects(String, String),
     #[error("a restore into this store didn't finish: run `ctl restore` again")]
     HalfRestored,
-}
-
-/// Keeps long computations off the async threads. The simulation has none.
-pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    match tokio::runtime::Handle::try_current() {
-        Ok(runtime) => Ok(runtime.spawn_blocking(work).await?),
-        Err(_) => Ok(work()),
-    }
 }
 
 impl StorageConfig {
@@ -242,6 +239,7 @@ async fn adopt_object_store(
 }
 
 impl Storage {
+    /// Unlike one that is opened, it needs no async runtime.
     pub fn new(db: Database, keys: Arc<Keys>) -> Storage {
         Storage {
             db,
@@ -251,7 +249,13 @@ impl Storage {
             mark: String::new(),
             generation: Default::default(),
             recalled: SharedValues::default(),
+            has_threads: false,
         }
+    }
+
+    /// Keeps a long computation off the async threads.
+    pub(crate) async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+        if self.has_threads { Ok(tokio::task::spawn_blocking(work).await?) } else { Ok(work()) }
     }
 
     /// The data directory must be locked. Nothing is changed unless the store is one that this release can use.
@@ -292,6 +296,7 @@ impl Storage {
         let keys = Arc::new(Keys::load_or_create(&config.key_path(), new_keys)?);
         let are_the_clusters = config.objects_are_the_clusters(cluster.as_ref());
         let mut storage = Storage::new(Database::new(store, objects, config.etcd.is_some()), keys);
+        storage.has_threads = true;
         storage.check_owner(cluster.as_ref())?;
         let cluster_mark = cluster.map(|cluster| cluster.object_store).unwrap_or_default();
         if are_the_clusters {
@@ -325,6 +330,13 @@ impl Storage {
         storage.check().await.map(|_| Some(storage))
     }
 
+    /// Writes the token files, which follow a rotation through any replica. It gives the record that it went by.
+    pub(crate) async fn publish_tokens(&self, data_dir: &std::path::Path) -> Result<ClusterRecord> {
+        let cluster = self.check().await?.unwrap_or_default();
+        self.keys.publish(data_dir, &cluster)?;
+        Ok(cluster)
+    }
+
     fn check_owner(&self, cluster: Option<&ClusterRecord>) -> Result<(), WrongStore> {
         match cluster {
             Some(cluster) if cluster.ca_fingerprint != self.keys.ca_fingerprint[..] => Err(WrongStore::OtherKey),
@@ -336,9 +348,10 @@ impl Storage {
     /// Fails if the object store is no longer the one that was opened, as when a mount has gone.
     pub(crate) async fn check_objects(&self) -> Result<()> {
         let objects = &self.db.objects;
-        match self.mark.is_empty() || read_mark(objects).await?.as_ref() == Some(&self.mark) {
-            true => Ok(()),
-            false => Err(WrongStore::OtherObjects(objects.url.clone(), self.mark.clone()).into()),
+        if self.mark.is_empty() || read_mark(objects).await?.as_ref() == Some(&self.mark) {
+            Ok(())
+        } else {
+            Err(WrongStore::OtherObjects(objects.url.clone(), self.mark.clone()).into())
         }
     }
 

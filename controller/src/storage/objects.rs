@@ -26,6 +26,7 @@ const DELETIONS_AT_ONCE: usize = 16;
 pub struct Objects {
     store: Arc<dyn ObjectStore>,
     directory: Option<PathBuf>,
+    may_hang: bool,
     pub url: String,
 }
 
@@ -37,7 +38,7 @@ fn s3_endpoint() -> String {
 }
 
 fn s3(bucket: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
-    berth_proto::choose_tls_provider();
+    berth_client::choose_tls_provider();
     // Google's store has no bulk delete.
     let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_disable_bulk_delete(true);
     let is_plain = s3_endpoint().starts_with("http://");
@@ -67,7 +68,7 @@ impl Objects {
             Some(("s3", rest)) => {
                 let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
                 let store = s3(bucket, prefix).with_context(|| format!("can't use the object store {url}"))?;
-                Ok(Objects { store, directory: None, url: url.to_owned() })
+                Ok(Objects { store, directory: None, url: url.to_owned(), may_hang: true })
             }
             Some(("file", path)) => Objects::in_directory(path.as_ref()),
             Some(_) => bail!("`{url}` isn't an object store: give --object-store a directory, or s3://BUCKET/PREFIX"),
@@ -81,11 +82,21 @@ impl Objects {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
         let store =
             object_store::local::LocalFileSystem::new_with_prefix(path).with_context(unusable)?.with_fsync(true);
-        Ok(Objects { store: Arc::new(store), directory: Some(path.canonicalize()?), url: path.display().to_string() })
+        Ok(Objects {
+            store: Arc::new(store),
+            directory: Some(path.canonicalize()?),
+            url: path.display().to_string(),
+            may_hang: true,
+        })
     }
 
     pub fn in_memory() -> Objects {
-        Objects { store: Arc::new(object_store::memory::InMemory::new()), directory: None, url: "memory".to_owned() }
+        Objects::without_timers(Arc::new(object_store::memory::InMemory::new()))
+    }
+
+    /// It is for a store that always answers, and needs no async runtime.
+    pub fn without_timers(store: Arc<dyn ObjectStore>) -> Objects {
+        Objects { store, directory: None, url: "memory".to_owned(), may_hang: false }
     }
 
     /// Whether both are directories, and `other` lies within this one.
@@ -106,10 +117,10 @@ impl Objects {
         limit: Duration,
         call: impl Future<Output = object_store::Result<T>>,
     ) -> Result<Option<T>> {
-        // The simulation runs without a runtime, and so without timers.
-        let answer = match tokio::runtime::Handle::try_current() {
-            Ok(_) => tokio::time::timeout(limit, call).await.with_context(|| self.failed())?,
-            Err(_) => call.await,
+        let answer = if self.may_hang {
+            tokio::time::timeout(limit, call).await.with_context(|| self.failed())?
+        } else {
+            call.await
         };
         found(answer).with_context(|| self.failed())
     }
@@ -139,9 +150,9 @@ impl Objects {
     /// together write the same.
     pub fn new_identity(&self) -> Result<String> {
         if self.directory.is_some() {
-            return Ok(berth_proto::random_id()?);
+            return Ok(berth_host::random_id()?);
         }
-        Ok(hex::encode(&berth_proto::fingerprint(format!("{} {}", s3_endpoint(), self.url).as_bytes())[..16]))
+        Ok(hex::encode(&berth_client::fingerprint(format!("{} {}", s3_endpoint(), self.url).as_bytes())[..16]))
     }
 
     /// Gives what the object holds afterwards. In a directory, that is another's contents if those came first. Many

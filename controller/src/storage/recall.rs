@@ -3,13 +3,14 @@
 //! A job may change between the read and the command that it is for. So the leader notes each change that it commits to
 //! a job which someone has recalled. A command must therefore go to the term that was leading when its read began.
 
-use crate::storage::{Storage, records};
+use crate::storage::{Storage, points, records};
 use anyhow::Result;
-use berth_proto::store::v1::{JobRecord, PointRecord};
+use berth_model::{JobId, JobRecord, PointRecord};
 use berth_proto::v1;
 use berth_spec::Plan;
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 #[derive(Default)]
 pub(crate) struct Changes {
@@ -32,7 +33,7 @@ pub struct WholeJob {
 }
 
 fn lock(changes: &Mutex<Changes>) -> MutexGuard<'_, Changes> {
-    changes.lock().unwrap_or_else(PoisonError::into_inner)
+    changes.lock()
 }
 
 impl Recalled {
@@ -53,23 +54,23 @@ impl WholeJob {
 }
 
 impl Storage {
-    pub async fn recall(&self, job: u64) -> Result<Recalled> {
+    pub async fn recall(&self, job: JobId) -> Result<Recalled> {
         let changes = self.recalled.share(job, Arc::default);
         Ok(Recalled { record: records::get_job(&self.db, job).await?, changes })
     }
 
     /// `None` if there is no such job.
-    pub async fn recall_whole(&self, job: u64) -> Result<Option<WholeJob>> {
+    pub async fn recall_whole(&self, job: JobId) -> Result<Option<WholeJob>> {
         let recalled = self.recall(job).await?;
         let Some(record) = &recalled.record else { return Ok(None) };
         let plan = self.plan(&record.definition).await?;
         let environment = Arc::new(self.blob(&record.environment).await?);
-        let points = records::get_points(&self.db, job).await?;
+        let points = points::get_points(&self.db, job).await?;
         Ok(Some(WholeJob { recalled, plan, environment, points }))
     }
 
     /// For the leader, after the commit.
-    pub(crate) fn note_change(&self, job: u64, note: impl FnOnce(&mut Changes)) {
+    pub(crate) fn note_change(&self, job: JobId, note: impl FnOnce(&mut Changes)) {
         if let Some(changes) = self.recalled.get(&job) {
             note(&mut lock(&changes));
         }

@@ -3,14 +3,11 @@
 use crate::storage::cold::Database;
 use crate::storage::kv::Write;
 use anyhow::{Context, Result};
-use berth_proto::store::v1::{JobRecord, PointRecord};
-use berth_proto::v1::{Attempt, LogId};
-use prost::Message;
-use std::collections::{BTreeSet, HashSet, VecDeque};
+use berth_model::{JobId, JobRecord};
+use berth_proto::stored::Record;
 
 /// Raised for any change that an older controller would misread. Each raise needs a migration.
-/// Format 2 only adds to format 1, which is read as it is.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 pub const CLUSTER: &str = "cluster";
 pub const LIVE: &str = "live/";
@@ -24,10 +21,11 @@ pub const BLOBS: &str = "blobs/";
 pub const SEGMENTS: &str = "segments/";
 pub const REMOVALS: &str = "removals/";
 pub const PURGES: &str = "purges/";
-const PAGE: usize = 500;
+pub const EVENTS: &str = "events/";
+pub(crate) const PAGE: usize = 500;
 
 /// Padded, so that key order is numeric order.
-fn padded(number: u64) -> String {
+pub(crate) fn padded(number: u64) -> String {
     format!("{number:012}")
 }
 
@@ -37,81 +35,31 @@ pub(crate) fn key_ahead(key: &str, distance: usize) -> Option<String> {
     Some(padded(number.checked_add(distance as u64)?)).filter(|ahead| ahead.as_str() > key)
 }
 
-pub fn job_key(prefix: &str, job: u64) -> String {
-    format!("{prefix}{}", padded(job))
-}
-
-pub fn points_prefix(job: u64) -> String {
-    format!("{POINTS}{}/", padded(job))
-}
-
-pub fn point_key(job: u64, point: u32) -> String {
-    points_prefix(job) + &padded(point.into())
-}
-
-/// The job of a key such as `ended/JOB` or `points/JOB/POINT`.
-pub(crate) fn job_of(key: &str) -> Option<u64> {
-    key.split('/').nth(1)?.parse().ok()
+pub fn job_key(prefix: &str, job: JobId) -> String {
+    format!("{prefix}{}", padded(job.0))
 }
 
 pub fn request_key(key: &str) -> String {
     format!("{REQUESTS}{key}")
 }
 
-pub fn put(key: String, record: &impl Message) -> Write {
-    (key, Some(record.encode_to_vec().into()))
+pub fn put(key: String, record: &impl Record) -> Write {
+    (key, Some(record.to_bytes().into()))
 }
 
-pub fn decode<R: Message + Default>(key: &str, value: bytes::Bytes) -> Result<R> {
-    R::decode(value).with_context(|| format!("the stored record {key} is damaged"))
+pub fn decode<R: Record>(key: &str, value: bytes::Bytes) -> Result<R> {
+    R::from_bytes(value).with_context(|| format!("the stored record {key} is damaged"))
 }
 
-pub async fn get<R: Message + Default>(db: &Database, key: &str) -> Result<Option<R>> {
+pub async fn get<R: Record>(db: &Database, key: &str) -> Result<Option<R>> {
     db.get(key).await?.map(|value| decode(key, value)).transpose()
 }
 
-pub async fn get_job(db: &Database, job: u64) -> Result<Option<JobRecord>> {
+pub async fn get_job(db: &Database, job: JobId) -> Result<Option<JobRecord>> {
     // In this order, a job that ends between the two reads is still found.
     match get(db, &job_key(LIVE, job)).await? {
         None => get(db, &job_key(ENDED, job)).await,
         live => Ok(live),
-    }
-}
-
-pub async fn get_points(db: &Database, job: u64) -> Result<Vec<(u32, PointRecord)>> {
-    let (mut pages, mut points) = (Pages::new(db, points_prefix(job), 0), Vec::new());
-    while let Some(page) = pages.next().await? {
-        points.extend(page.into_iter().map(|(number, record)| (number as u32, record)));
-    }
-    Ok(points)
-}
-
-/// Reads the points of many jobs, in the order of their ids, with one call for a page of them and not one for each job.
-pub struct PointReader<'a> {
-    db: &'a Database,
-    ahead: VecDeque<(String, bytes::Bytes)>,
-    /// The key from which on nothing has been read. `None` if there is nothing more.
-    unread: Option<String>,
-}
-
-impl<'a> PointReader<'a> {
-    pub fn new(db: &'a Database) -> Self {
-        PointReader { db, ahead: VecDeque::new(), unread: Some(String::new()) }
-    }
-
-    pub async fn of(&mut self, job: u64) -> Result<Vec<(u32, PointRecord)>> {
-        let (first, next_job, mut points) = (padded(job) + "/", padded(job + 1), Vec::new());
-        loop {
-            while let Some((key, value)) = self.ahead.pop_front_if(|(key, _)| *key < next_job) {
-                if let Some(number) = key.strip_prefix(&first) {
-                    let number = number.parse().with_context(|| format!("the store has a stray key {POINTS}{key}"))?;
-                    points.push((number, decode(&key, value)?));
-                }
-            }
-            let Some(from) = self.unread.as_ref().filter(|from| **from < next_job) else { return Ok(points) };
-            self.ahead = self.db.scan(POINTS, from.max(&first), PAGE).await?.into();
-            self.unread = self.ahead.get(PAGE - 1).map(|(last, _)| format!("{last}\0"));
-        }
     }
 }
 
@@ -133,7 +81,7 @@ impl<'a> Pages<'a> {
     }
 
     /// `None` after the last page. A page is never empty.
-    pub async fn next<R: Message + Default>(&mut self) -> Result<Option<Vec<(u64, R)>>> {
+    pub async fn next<R: Record>(&mut self) -> Result<Option<Vec<(u64, R)>>> {
         let Some(from) = self.next else { return Ok(None) };
         let mut page = Vec::new();
         for (number, value) in self.db.scan(&self.prefix, &padded(from), self.size).await? {
@@ -149,13 +97,11 @@ impl<'a> Pages<'a> {
 }
 
 /// The records under `prefix` from the key `from` on, which is moved past them. None are left if it is empty.
-pub async fn next_page<R: Message + Default>(
-    db: &Database,
-    prefix: &str,
-    from: &mut String,
-) -> Result<Vec<(String, R)>> {
+pub async fn next_page<R: Record>(db: &Database, prefix: &str, from: &mut String) -> Result<Vec<(String, R)>> {
     let page = db.scan(prefix, from, PAGE).await?;
-    page.last().into_iter().for_each(|(last, _)| *from = format!("{last}\0"));
+    if let Some((last, _)) = page.last() {
+        *from = format!("{last}\0");
+    }
     page.into_iter().map(|(key, value)| decode(&key, value).map(|record| (key, record))).collect()
 }
 
@@ -166,30 +112,6 @@ pub(crate) async fn visit_jobs(db: &Database, mut visit: impl FnMut(JobRecord)) 
         while let Some(page) = pages.next::<JobRecord>().await? {
             for (_, job) in page {
                 visit(job);
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Takes out of `logs` each that a job from `first_job` on has, other than those in `except`.
-pub(crate) async fn drop_logs_in_use(
-    db: &Database,
-    logs: &mut HashSet<LogId>,
-    first_job: u64,
-    except: &BTreeSet<u64>,
-) -> Result<()> {
-    let mut from = padded(first_job);
-    while !logs.is_empty()
-        && let page = next_page::<PointRecord>(db, POINTS, &mut from).await?
-        && !page.is_empty()
-    {
-        for (key, point) in page {
-            if job_of(&format!("{POINTS}{key}")).is_some_and(|job| except.contains(&job)) {
-                continue;
-            }
-            for log in point.attempts.iter().flat_map(Attempt::logs) {
-                logs.remove(&log);
             }
         }
     }

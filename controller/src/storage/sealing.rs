@@ -26,7 +26,7 @@ pub(crate) struct Sealer {
 
 impl Sealer {
     pub fn new(keys: &Keys) -> Result<Sealer> {
-        let salt = berth_proto::random_id()?.into_bytes();
+        let salt = berth_host::random_id()?.into_bytes();
         Ok(Sealer { key: keys.snapshot_key(&salt)?, pieces: 0, plain: Vec::new(), sealed: salt })
     }
 

@@ -1,15 +1,15 @@
 //! The metrics that describe the cluster. Only the leader has any, and it is asked only when they are collected.
 
-use super::meter;
 use super::recent_jobs::Figures;
-use crate::Shared;
-use crate::leader::{Census, Command, JobName};
-use crate::leadership::Route;
+use super::{Telemetry, meter};
+
+use crate::leader::{Census, Command, JobName, LeaderHandle, Route};
 use berth_proto::v1::node::{Gpu, gpu::State};
 use berth_proto::v1::{GpuInfo, GpuReading};
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::AsyncInstrument;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use parking_lot::Mutex;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 /// So that all metrics of one collection come from one census.
@@ -28,7 +28,8 @@ struct View {
 }
 
 struct Source {
-    shared: Weak<Shared>,
+    telemetry: Weak<Telemetry>,
+    leader: LeaderHandle,
     last: Mutex<Option<(Instant, View)>>,
 }
 
@@ -46,18 +47,13 @@ fn with(attributes: &[KeyValue], key: &'static str, value: impl Into<String>) ->
 
 impl View {
     /// It blocks, on the thread of whichever reader collects.
-    fn ask(shared: &Shared) -> Option<View> {
+    fn ask(telemetry: &Telemetry, leader: &LeaderHandle) -> Option<View> {
         let (reply, answer) = std::sync::mpsc::channel();
-        match &*shared.route.borrow() {
-            Route::Here(leader) => {
-                leader.try_send(Command::Inspect(Box::new(move |it| _ = reply.send(it.census())))).ok()?
-            }
-            _ => return None,
-        }
+        leader.inbox().ok()?.0.try_send(Command::Inspect(Box::new(move |it| _ = reply.send(it.census())))).ok()?;
         let census = answer.recv_timeout(TIMEOUT).ok()?;
-        let jobs = shared.telemetry.recent_jobs.with_progress(&census.progress);
+        let jobs = telemetry.recent_jobs.with_progress(&census.progress);
         let mut jobs_with_results = jobs.clone();
-        jobs_with_results.retain(|(job, _)| shared.telemetry.exports_results(job, census.has_users));
+        jobs_with_results.retain(|(job, _)| telemetry.exports_results(job, census.has_users));
         Some(View { census, jobs, jobs_with_results })
     }
 
@@ -78,7 +74,8 @@ impl View {
 }
 
 fn labelled(jobs: &[(JobName, Figures)]) -> impl Iterator<Item = (Vec<KeyValue>, &Figures)> {
-    jobs.iter().map(|(job, figures)| (with(&with(&[], "berth.user", &job.user), "berth.job.name", &job.name), figures))
+    jobs.iter()
+        .map(|(job, figures)| (with(&with(&[], "berth.user", job.user.name()), "berth.job.name", &job.name), figures))
 }
 
 impl Source {
@@ -89,10 +86,10 @@ impl Source {
     ) {
         let (source, meter) = (self.clone(), meter());
         let collect = move |out: Out<'_>| {
-            let mut last = source.last.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut last = source.last.lock();
             last.take_if(|(at, _)| at.elapsed() > FRESH_FOR);
             let (_, view) = last.get_or_insert_with(|| {
-                let view = source.shared.upgrade().and_then(|shared| View::ask(&shared));
+                let view = source.telemetry.upgrade().and_then(|telemetry| View::ask(&telemetry, &source.leader));
                 (Instant::now(), view.unwrap_or_default())
             });
             observe(view, out)
@@ -202,11 +199,13 @@ impl Source {
     }
 }
 
-pub(crate) fn observe(shared: &Arc<Shared>) {
-    let source = Arc::new(Source { shared: Arc::downgrade(shared), last: Mutex::default() });
+pub(crate) fn observe(telemetry: &Arc<Telemetry>, leader: &LeaderHandle) {
+    let source =
+        Arc::new(Source { telemetry: Arc::downgrade(telemetry), leader: leader.clone(), last: Mutex::default() });
     source.add_gpus();
     source.add_work();
-    let (route, controller) = (shared.route.subscribe(), [shared.telemetry.controller.clone()]);
+    let route = leader.route.subscribe();
+    let controller = [telemetry.controller.clone()];
     let leads = move |out: Out<'_>| out.observe(matches!(*route.borrow(), Route::Here(_)).into(), &controller);
     meter().f64_observable_gauge("berth.leader").with_description("1 if it leads").with_callback(leads).build();
 }

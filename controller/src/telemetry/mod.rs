@@ -6,11 +6,10 @@ mod spans;
 
 pub(crate) use cluster::observe;
 
-use crate::auth::ADMIN;
 use crate::leader::{JobName, Leader, Reached};
 use crate::storage::kv::{Term, Unit};
 use anyhow::Result;
-use berth_proto::v1::PointCounts;
+use berth_model::{Owner, State};
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, Meter};
 use recent_jobs::RecentJobs;
@@ -61,8 +60,9 @@ impl Telemetry {
         };
         // A counter that began at 1 would hide its first step.
         telemetry.elections.add(0, std::slice::from_ref(&telemetry.controller));
-        let ends = PointCounts::default().by_state().into_iter().filter(|(state, _)| state.has_ended());
-        ends.for_each(|(state, _)| telemetry.count_attempts(state, 0));
+        for state in State::ALL.into_iter().filter(|state| state.has_ended()) {
+            telemetry.count_attempts(state, 0);
+        }
         telemetry
     }
 
@@ -71,13 +71,13 @@ impl Telemetry {
         self.recent_jobs.forget(names);
     }
 
-    fn count_attempts(&self, state: berth_proto::v1::State, count: u64) {
+    fn count_attempts(&self, state: State, count: u64) {
         self.attempts.add(count, &[self.controller.clone(), KeyValue::new("berth.state", state.word())]);
     }
 
     /// Telemetry asks for no token, so by default it has a job's results only where there is nobody to keep them from.
     fn exports_results(&self, job: &JobName, has_users: bool) -> bool {
-        self.export_job_metrics.unwrap_or(!has_users && job.user == ADMIN)
+        self.export_job_metrics.unwrap_or(!has_users && job.user == Owner::Admin)
     }
 
     /// Gives the term with its commits timed.
@@ -89,7 +89,7 @@ impl Telemetry {
     /// For a step that began then, and has just ended.
     pub fn note(&self, leader: &Leader, began: Instant) {
         let (took, controller) = (began.elapsed(), std::slice::from_ref(&self.controller));
-        for milestone in &leader.milestones {
+        for milestone in leader.milestones() {
             match &milestone.reached {
                 Reached::Placed { attempt, is_first, .. } => {
                     self.placements.record(took.as_secs_f64(), controller);
@@ -100,12 +100,12 @@ impl Telemetry {
                     self.recent_jobs.note(&milestone.name, None);
                 }
                 Reached::AttemptEnded { attempt, .. } => {
-                    self.count_attempts(attempt.state(), 1);
+                    self.count_attempts(attempt.state, 1);
                     self.recent_jobs.note(&milestone.name, Some(attempt));
                 }
                 Reached::JobEnded(_) => {}
             }
-            spans::record(milestone, took, self.exports_results(&milestone.name, leader.has_users()));
+            spans::record(milestone, took, self.exports_results(&milestone.name, !leader.users().is_empty()));
         }
     }
 }

@@ -1,9 +1,9 @@
 //! The controller's part of a job's trace. A span is made only once it is over, so none is lost with a leader.
 
 use crate::leader::{Milestone, Reached};
+use berth_model::text::joined;
+use berth_model::{Attempt, Metric, State};
 use berth_proto::trace;
-use berth_proto::v1::{self, State};
-use berth_spec::units::joined;
 use opentelemetry::trace::{Span, Status, Tracer};
 use opentelemetry::{Context, KeyValue};
 use std::time::{Duration, SystemTime};
@@ -12,23 +12,23 @@ fn at(unix_ms: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_millis(unix_ms)
 }
 
-fn describe(point: u32, attempt: &v1::Attempt) -> Vec<KeyValue> {
+fn describe(point: u32, attempt: &Attempt) -> Vec<KeyValue> {
     vec![
         KeyValue::new("berth.point", i64::from(point)),
-        KeyValue::new("berth.node", attempt.node.clone()),
-        KeyValue::new("berth.gpu.ids", joined(&attempt.gpu_ids, " ")),
+        KeyValue::new("berth.node", attempt.members.first().node.to_string()),
+        KeyValue::new("berth.gpu.ids", joined(attempt.members.first().gpus(), " ")),
     ]
 }
 
 /// `step` is how long the leader took over it.
 pub(super) fn record(milestone: &Milestone, step: Duration, with_results: bool) {
     let Milestone { job, name, traceparent, submitted_at_ms, reached } = milestone;
-    let parent = if traceparent.is_empty() { Context::new() } else { trace::context(traceparent) };
+    let parent = traceparent.as_deref().map_or_else(Context::new, trace::context);
     if let Reached::JobEnded(state) = reached {
         let _in_trace = parent.clone().attach();
         tracing::info!(trace_id = trace::id(&parent).map(tracing::field::display), "job {job} {}", state.word());
     }
-    if traceparent.is_empty() {
+    if traceparent.is_none() {
         return;
     }
     let (now, tracer) = (SystemTime::now(), opentelemetry::global::tracer("berth"));
@@ -53,16 +53,15 @@ pub(super) fn record(milestone: &Milestone, step: Duration, with_results: bool) 
         Reached::AttemptEnded { point, attempt } => {
             let mut attributes = describe(*point, attempt);
             attributes.extend(attempt.exit_code.map(|code| KeyValue::new("process.exit.code", i64::from(code))));
-            let metric =
-                |metric: &v1::Metric| Some(KeyValue::new(format!("berth.metric.{}", metric.name), metric.value?));
+            let metric = |metric: &Metric| Some(KeyValue::new(format!("berth.metric.{}", metric.name), metric.value?));
             if with_results {
                 attributes.extend(attempt.metrics.iter().filter_map(metric).take(100));
             }
-            emit("result", at(attempt.finished_at_ms), now, attributes, Some(attempt.state()));
+            emit("result", attempt.finished_at_ms.map_or(now, at), now, attributes, Some(attempt.state));
         }
         Reached::JobEnded(state) => {
-            let names = [("berth.user", &name.user), ("berth.job.name", &name.name)];
-            let names = names.map(|(key, value)| KeyValue::new(key, value.clone()));
+            let names = [("berth.user", name.user.name()), ("berth.job.name", &name.name)];
+            let names = names.map(|(key, value)| KeyValue::new(key, value.to_owned()));
             emit("job", at(*submitted_at_ms), now, names.into(), Some(*state));
         }
     }

@@ -1,10 +1,11 @@
 //! `ctl shell`, `ctl exec` and `ctl port-forward`: tunnels through the controller to a running job.
 
-use crate::client::id::Id;
-use crate::client::{Api, Client};
+use crate::cluster;
 use crate::commands::{submit, wait};
 use crate::output::{self, note};
 use anyhow::{Context, Result, bail};
+use berth_client::Id;
+use berth_client::{Api, Client};
 use berth_proto::SHELL_TIMEOUT;
 use berth_proto::v1::{self, AttachRequest, Target, frame::Kind, opening};
 use bytes::Bytes;
@@ -206,13 +207,14 @@ pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
     };
     // So that the GPUs are free when this returns, and a shell that was stopped says why.
     let end = client.watch(target, false, |_| Ok(())).await?;
-    let was_stopped =
-        end.job.as_ref().is_some_and(|job| job.state() == v1::State::TimedOut || job.reason.contains("out of memory"));
+    let was_stopped = end.job.as_ref().is_some_and(|job| {
+        job.state() == v1::State::TimedOut || job.attempts.last().is_some_and(|attempt| attempt.ran_out_of_memory)
+    });
     Ok(if was_stopped { wait::conclude(target, &end) } else { status })
 }
 
 pub async fn exec(ExecFlags { id, command }: ExecFlags) -> Result<u8> {
-    let ((client, id), kind) = (id.connect().await?, opening::Kind::Exec(opening::Exec { words: command }));
+    let ((client, id), kind) = (cluster::find(&id).await?, opening::Kind::Exec(opening::Exec { words: command }));
     let tunnel = Tunnel::open_command(&client, id, kind).await?;
     let mut input = tokio::io::stdin();
     tokio::select! {
@@ -224,7 +226,7 @@ pub async fn exec(ExecFlags { id, command }: ExecFlags) -> Result<u8> {
 async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: TcpStream) -> Result<()> {
     let ports = opening::Ports {
         ports,
-        client_boot_id: berth_proto::boot_id()?,
+        client_boot_id: berth_host::boot_id()?,
         client_port: local.local_addr()?.port().into(),
     };
     let opening = v1::Opening { kind: Some(opening::Kind::Ports(ports)), ..Default::default() };
@@ -241,7 +243,7 @@ async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: Tc
 
 /// Prints the local address, and goes on until the job ends.
 pub async fn port_forward(PortFlags { id, ports }: PortFlags) -> Result<u8> {
-    let ((client, id), (local, remote)) = (id.connect().await?, ports.unwrap_or_default());
+    let ((client, id), (local, remote)) = (cluster::find(&id).await?, ports.unwrap_or_default());
     let remote: Vec<u32> = remote
         .map_or_else(|| [0].into_iter().chain((local > 0).then_some(local.into())).collect(), |port| vec![port.into()]);
     // This also fails for another user's job.

@@ -1,11 +1,11 @@
 //! `ctl backup` and `ctl restore`.
 
-use crate::client::Client;
+use crate::cluster;
 use crate::daemon::storage_flags::StorageFlags;
 use crate::output::note;
 use anyhow::{Context, Result, ensure};
+use berth_model::text::{plural, show_mebibytes};
 use berth_proto::v1::BackupRequest;
-use berth_spec::units::{plural, show_mebibytes};
 use bytes::Bytes;
 use clap::Args;
 use std::fs::File;
@@ -59,7 +59,7 @@ pub async fn backup(BackupFlags { file, output, data_dir, storage }: BackupFlags
         tokio::try_join!(berth_controller::back_up(&config, chunks), copy)?;
     } else {
         let (mut tries, mut last_failure) = (0, String::new());
-        let download = async |mut api: crate::client::Api| {
+        let download = async |mut api: berth_client::Api| {
             tries += u32::from(staged.stream_position()? > 0);
             ensure!(tries < MAX_RESTARTS, "the backup broke off {MAX_RESTARTS} times: {last_failure}");
             staged.as_file().set_len(0).and_then(|()| staged.rewind()).with_context(unwritable)?;
@@ -72,7 +72,7 @@ pub async fn backup(BackupFlags { file, output, data_dir, storage }: BackupFlags
             }
             Ok(())
         };
-        Client::connect_to_existing().await?.call(download).await?;
+        cluster::connect_to_existing().await?.call(download).await?;
     }
     let beginning = |path: &Path| {
         let mut bytes = Vec::new();

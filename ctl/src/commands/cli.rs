@@ -1,9 +1,9 @@
 //! The commands. Each one's flags are beside its code.
 
-use crate::client::id::Id;
-use crate::client::login;
+use crate::commands::login;
 use crate::commands::{attach, backup, control, logs, metrics, nodes, pull, report, results, submit, users};
 use crate::daemon;
+use berth_client::Id;
 use clap::{Parser, Subcommand};
 use std::path::PathBuf;
 
@@ -120,7 +120,7 @@ pub enum ClientCommand {
     /// Fill a new controller's store from a backup
     Restore(Box<backup::RestoreFlags>),
     /// Start this machine's own cluster in the background, until `ctl down`
-    Up(crate::daemon::node_flags::NodeFlags),
+    Up(crate::node_flags::NodeFlags),
     /// Stop this machine's own cluster. Running jobs go on, unless --cancel is given
     Down {
         /// Cancel its jobs first, and wait for them to end

@@ -1,11 +1,13 @@
 //! The commands that change a job: `cancel`, `retry`, `rm`, `hold`, `release` and `update`.
 
-use crate::client::Client;
-use crate::client::id::Id;
+use crate::cluster;
 use crate::output::{failure, note};
 use anyhow::Result;
-use berth_proto::v1::{Job, RemoveJobsRequest, RetryRequest, Target, UpdateJobRequest};
-use berth_spec::units::{self, plural};
+use berth_client::Client;
+use berth_client::Id;
+use berth_model::text::plural;
+use berth_proto::v1::{RemoveJobsRequest, RetryRequest, UpdateJobRequest};
+use berth_spec::units::{self};
 use clap::Args;
 
 #[derive(Args)]
@@ -48,7 +50,7 @@ fn count(text: &str) -> Result<u32, &'static str> {
 
 /// One wrong id doesn't spare the others. Gives the exit status.
 async fn for_each(ids: Vec<Id>, act: impl AsyncFn(&Client, &Id) -> Result<()>) -> Result<u8> {
-    let (client, mut status) = (Client::connect().await?, 0);
+    let (client, mut status) = (cluster::connect().await?, 0);
     for id in ids {
         if let Err(error) = act(&client, &id).await {
             status = failure::report(&error);
@@ -69,20 +71,9 @@ pub async fn cancel(ids: Vec<Id>) -> Result<u8> {
 }
 
 /// The latest first, so that none starts on the GPUs that an earlier one leaves.
-pub async fn cancel_and_wait(client: &Client, jobs: &[Job]) -> Result<()> {
-    let targets = || jobs.iter().rev().map(|job| Target { job: job.id, point: None });
-    for target in targets() {
-        client.call(async |mut api| Ok(api.cancel(target).await?)).await?;
-    }
-    for target in targets() {
-        client.watch(target, false, |_| Ok(())).await?;
-    }
-    Ok(())
-}
-
 pub async fn retry(id: Id) -> Result<()> {
-    let (client, target) = id.connect().await?;
-    let request = RetryRequest { target: Some(target), key: berth_proto::random_id()? };
+    let (client, target) = cluster::find(&id).await?;
+    let request = RetryRequest { target: Some(target), key: berth_host::random_id()? };
     let response = client.call(async |mut api| Ok(api.retry(request.clone()).await?.into_inner())).await?;
     note(match response.points {
         0 => format!("job {target} has nothing to run again"),
@@ -92,11 +83,11 @@ pub async fn retry(id: Id) -> Result<()> {
 }
 
 pub async fn remove(ids: Vec<Id>) -> Result<()> {
-    let (client, mut jobs) = (Client::connect().await?, Vec::new());
+    let (client, mut jobs) = (cluster::connect().await?, Vec::new());
     for id in ids {
         jobs.push(id.job(&client).await?);
     }
-    let request = RemoveJobsRequest { jobs, key: berth_proto::random_id()? };
+    let request = RemoveJobsRequest { jobs, key: berth_host::random_id()? };
     let response = client.call(async |mut api| Ok(api.remove_jobs(request.clone()).await?.into_inner())).await?;
     if !response.note.is_empty() {
         note(format!("note: the jobs are removed, and {}", response.note));
@@ -118,7 +109,7 @@ pub async fn hold(ids: Vec<Id>, held: bool) -> Result<u8> {
 pub async fn update(
     UpdateFlags { id, changes: Changes { priority, timeout, max_parallel } }: UpdateFlags,
 ) -> Result<()> {
-    let client = Client::connect().await?;
+    let client = cluster::connect().await?;
     let job = id.job(&client).await?;
     change(&client, UpdateJobRequest { job, held: None, priority, timeout_ms: timeout, max_parallel }).await
 }

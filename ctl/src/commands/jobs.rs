@@ -1,11 +1,11 @@
 //! `ctl jobs` and `ctl show`.
 
-use crate::client::Client;
-use crate::client::id::Id;
+use crate::cluster;
 use crate::output::{self, joined, json_metrics, json_text, note, plain, readable, stdout, timestamp};
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use berth_client::Id;
+use berth_model::text::show_duration;
 use berth_proto::v1::{self, State, Target};
-use berth_spec::units::show_duration;
 use serde_json::{Map, Value, json};
 use std::io::Write;
 use std::time::Duration;
@@ -183,12 +183,12 @@ fn place(attempt: &v1::Attempt) -> String {
 }
 
 pub fn elapsed(job: &v1::Job) -> Option<String> {
-    let end = Some(job.finished_at_ms).filter(|end| *end > 0).unwrap_or_else(berth_proto::unix_time_ms);
+    let end = Some(job.finished_at_ms).filter(|end| *end > 0).unwrap_or_else(berth_host::unix_time_ms);
     (job.started_at_ms > 0).then(|| show_duration(Duration::from_millis(end.saturating_sub(job.started_at_ms))))
 }
 
 pub fn time_left(job: &v1::Job) -> Option<String> {
-    let left_ms = job.estimated_finish_at_ms.saturating_sub(berth_proto::unix_time_ms());
+    let left_ms = job.estimated_finish_at_ms.saturating_sub(berth_host::unix_time_ms());
     (job.estimated_finish_at_ms > 0).then(|| show_duration(Duration::from_secs(left_ms.div_ceil(1000))))
 }
 
@@ -204,7 +204,7 @@ pub fn progress(job: &v1::Job) -> String {
 }
 
 pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> Result<()> {
-    let jobs = Client::connect().await?.jobs(v1::ListJobsRequest { with_ended: all, after, limit }).await?;
+    let jobs = cluster::connect().await?.jobs(v1::ListJobsRequest { with_ended: all, after, limit }).await?;
     if !as_json && jobs.is_empty() {
         note(if all { "there are no jobs" } else { "no job waits or runs; --all lists those that have ended" });
         return Ok(());
@@ -230,10 +230,9 @@ pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> 
 }
 
 pub async fn show(ShowFlags { id, json: as_json, spec }: ShowFlags) -> Result<()> {
-    let (client, target) = id.connect().await?;
+    let (client, target) = cluster::find(&id).await?;
     let job = client.job(if spec { id.job(&client).await? } else { target.job }, spec).await?;
     if spec {
-        ensure!(!job.job_json.is_empty(), "the controller is too old for --spec: upgrade it");
         let mut out = stdout();
         return Ok(out.write_all(berth_spec::job_file(&job.job_json)?.as_bytes()).and_then(|()| out.flush())?);
     }

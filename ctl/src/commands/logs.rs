@@ -1,13 +1,14 @@
 //! `ctl logs`.
 
-use crate::client::Client;
-use crate::client::id::Id;
+use crate::cluster;
 use crate::commands::wait::{Progress, until_interrupted};
 use crate::output::failure::misuse;
 use crate::output::{note, stdout};
 use anyhow::Result;
+use berth_client::Client;
+use berth_client::Id;
+use berth_model::WARMUP_POINT;
 use berth_proto::v1::{self, LogId, State, Target};
-use berth_spec::WARMUP_POINT;
 use clap::Args;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use std::collections::HashSet;
@@ -68,7 +69,7 @@ fn to_stdout(data: &[u8]) -> io::Result<()> {
 }
 
 pub async fn logs(Flags { id, options }: Flags) -> Result<u8> {
-    let (client, id) = id.connect().await?;
+    let (client, id) = cluster::find(&id).await?;
     let printer = Printer::new(&client, id, options, &to_stdout).await?;
     match printer.options.follow {
         true => until_interrupted(id, async { printer.follow(false).await.map(|_| 0) }).await,

@@ -1,12 +1,13 @@
 //! `ctl metrics`: GPU readings and metrics so far for what runs, and the final metrics of what has ended.
 
-use crate::client::Client;
-use crate::client::id::Id;
+use crate::cluster;
 use crate::commands::wait::until_interrupted;
 use crate::output::{joined, json_metrics, json_number, plain, readable, timestamp};
 use anyhow::Result;
+use berth_client::Client;
+use berth_client::Id;
+use berth_model::WARMUP_POINT;
 use berth_proto::v1::{self, State, Target};
-use berth_spec::WARMUP_POINT;
 use clap::Args;
 use serde_json::{Value, json};
 use std::collections::HashSet;
@@ -79,7 +80,7 @@ impl Printer {
             point.number != WARMUP_POINT && attempt.state().has_ended() && seen.insert(attempt.id)
         };
         let Some(attempt) = point.attempts.last().filter(is_news) else { return Ok(()) };
-        let simulated = attempt.telemetry.as_ref().is_some_and(|telemetry| telemetry.driver == "simulated");
+        let simulated = attempt.telemetry.as_ref().is_some_and(|telemetry| telemetry.simulated);
         let sample = v1::readings::Running {
             point: point.number,
             node: attempt.node.clone(),
@@ -91,13 +92,13 @@ impl Printer {
     }
 
     async fn print_readings(&self, client: &Client, target: Target, follow: bool) -> Result<()> {
-        let read = async |mut api: crate::client::Api| {
+        let read = async |mut api: berth_client::Api| {
             let mut stream = api.stream_readings(target).await?.into_inner();
             while let Some(readings) = stream.message().await? {
                 readings
                     .points
                     .iter()
-                    .try_for_each(|sample| self.print(berth_proto::unix_time_ms(), State::Running, sample))?;
+                    .try_for_each(|sample| self.print(berth_host::unix_time_ms(), State::Running, sample))?;
                 if !follow {
                     break;
                 }
@@ -109,7 +110,7 @@ impl Printer {
 }
 
 pub async fn metrics(Flags { id, follow, json }: Flags) -> Result<u8> {
-    let (client, id) = id.connect().await?;
+    let (client, id) = cluster::find(&id).await?;
     let (printer, mut seen) = (Printer { job: client.job(id.job, false).await?, as_json: json }, HashSet::new());
     if !follow {
         let mut printed = Ok(());

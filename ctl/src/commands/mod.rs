@@ -7,6 +7,8 @@ pub(crate) mod control;
 pub(crate) mod doctor;
 pub(crate) mod hooks;
 pub(crate) mod jobs;
+pub(crate) mod local;
+pub(crate) mod login;
 pub(crate) mod logs;
 pub(crate) mod manual;
 pub(crate) mod metrics;

@@ -1,10 +1,10 @@
 //! `ctl nodes`, `ctl drain` and `ctl undrain`.
 
-use crate::client::Client;
+use crate::cluster;
 use crate::output::{self, joined, json_number, json_text, note, readable, stdout};
 use anyhow::Result;
+use berth_model::text::plural;
 use berth_proto::v1;
-use berth_spec::units::plural;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -103,8 +103,8 @@ fn rows(node: &v1::Node) -> Vec<Vec<String>> {
 }
 
 pub async fn list(as_json: bool) -> Result<()> {
-    let list = async |mut api: crate::client::Api| Ok(api.list_nodes(v1::ListNodesRequest {}).await?.into_inner());
-    let v1::ListNodesResponse { nodes, warnings } = Client::connect().await?.call(list).await?;
+    let list = async |mut api: berth_client::Api| Ok(api.list_nodes(v1::ListNodesRequest {}).await?.into_inner());
+    let v1::ListNodesResponse { nodes, warnings } = cluster::connect().await?.call(list).await?;
     for warning in warnings {
         note(format!("warning: {warning}"));
     }
@@ -123,7 +123,7 @@ pub async fn list(as_json: bool) -> Result<()> {
 pub async fn drain(Place { node, gpu }: Place, undo: bool) -> Result<()> {
     let request = v1::DrainRequest { node, gpu, undo };
     let node =
-        Client::connect().await?.call(async |mut api| Ok(api.drain(request.clone()).await?.into_inner())).await?;
+        cluster::connect().await?.call(async |mut api| Ok(api.drain(request.clone()).await?.into_inner())).await?;
     let (name, inventory) = (&node.name, node.inventory.clone().unwrap_or_default());
     let having = |state| {
         let chosen =
@@ -145,9 +145,9 @@ pub async fn drain(Place { node, gpu }: Place, undo: bool) -> Result<()> {
 }
 
 pub async fn remove(node: String) -> Result<()> {
-    let request = v1::RemoveNodeRequest { node, key: berth_proto::random_id()? };
-    let remove = async |mut api: crate::client::Api| Ok(api.remove_node(request.clone()).await?.into_inner());
-    let lost = Client::connect().await?.call(remove).await?.lost_attempts;
+    let request = v1::RemoveNodeRequest { node, key: berth_host::random_id()? };
+    let remove = async |mut api: berth_client::Api| Ok(api.remove_node(request.clone()).await?.into_inner());
+    let lost = cluster::connect().await?.call(remove).await?.lost_attempts;
     note(format!("removed node {}, taking your word that nothing runs there any more", request.node));
     if lost > 0 {
         note(format!(

@@ -1,11 +1,12 @@
 //! `ctl users` and `ctl usage`.
 
-use crate::client::{Api, Client};
+use crate::cluster;
 use crate::output::failure::misuse;
 use crate::output::{self, json_number, json_text, note, readable, stdout};
 use anyhow::{Context, Result};
+use berth_client::Api;
+use berth_model::text::plural;
 use berth_proto::v1::{self, change_user_request::Change};
-use berth_spec::units::plural;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
@@ -58,7 +59,7 @@ fn or_dash(value: Option<impl ToString>) -> String {
 }
 
 pub async fn users(command: Command) -> Result<()> {
-    let (client, key) = (Client::connect().await?, berth_proto::random_id()?);
+    let (client, key) = (cluster::connect().await?, berth_host::random_id()?);
     let list = || client.call(async |mut api| Ok(api.list_users(v1::ListUsersRequest {}).await?.into_inner().users));
     let change = async |change: Change, user| {
         let request = v1::ChangeUserRequest { change: change.into(), user: Some(user), key: key.clone() };
@@ -107,9 +108,9 @@ pub async fn users(command: Command) -> Result<()> {
             let rotate = async |mut api: Api| Ok(api.rotate_admin_token(request.clone()).await?.into_inner().token);
             let token = client.call(rotate).await?;
             output::line(&token)?;
-            if crate::client::login::replace_token(token)? {
+            if crate::login::replace_token(token)? {
                 note("your saved login has the new token; the old one no longer works");
-            } else if client.home().is_none() {
+            } else if !client.is_local() {
                 note("the old token no longer works: put the new one in BERTH_TOKEN");
             }
         }
@@ -141,7 +142,7 @@ pub async fn users(command: Command) -> Result<()> {
 }
 
 pub async fn usage(as_json: bool) -> Result<()> {
-    let users = Client::connect().await?.usage().await?.users.into_iter();
+    let users = cluster::connect().await?.usage().await?.users.into_iter();
     if as_json {
         let describe = |usage: v1::get_usage_response::Usage| {
             json!({

@@ -1,10 +1,11 @@
 //! `ctl wait`, and what every command that stays attached to a job shares.
 
-use crate::client::Client;
-use crate::client::id::Id;
+use crate::cluster;
 use crate::commands::jobs::{progress, time_left};
 use crate::output::{Bar, note, plain};
 use anyhow::Result;
+use berth_client::Client;
+use berth_client::Id;
 use berth_proto::v1::{self, State, Target};
 use std::time::{Duration, Instant};
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,7 +15,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(900);
 const INTERRUPTED: u8 = 130;
 
 pub async fn wait(id: Id) -> Result<u8> {
-    let (client, target) = id.connect().await?;
+    let (client, target) = cluster::find(&id).await?;
     until_interrupted(target, async { Ok(conclude_unseen(target, &with_progress(&client, target).await?)) }).await
 }
 
@@ -136,10 +137,15 @@ pub fn conclude(target: Target, end: &v1::JobUpdate) -> u8 {
     if state == State::Succeeded {
         return 0;
     }
-    job.warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
+    for warning in &job.warnings {
+        note(format!("warning: {warning}"));
+    }
     let word = state.word().replace('_', " ");
-    note(if reason.starts_with(&word) || reason.is_empty() {
-        format!("job {target} {}", reason.as_str().max(&word))
+    note(if reason.is_empty() || *reason == word {
+        format!("job {target} {word}")
+    } else if state == State::TimedOut {
+        // Its reason gives the state, with the limit.
+        format!("job {target} {reason}")
     } else {
         format!("job {target} {word}: {reason}")
     });

@@ -1,16 +1,16 @@
 //! `ctl controller` and `ctl agent`.
 
-pub(crate) mod node_flags;
+mod local;
 pub(crate) mod storage_flags;
 pub(crate) mod telemetry;
 
+use crate::node_flags::{NodeFlags, duration};
 use crate::output::failure::misuse;
 use anyhow::{Context, Result};
 use berth_agent::{PodConfig, Standing};
+use berth_client::Dialer;
 use berth_controller::Controller;
-use berth_proto::Dialer;
 use clap::Args;
-use node_flags::{NodeFlags, duration};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io::IsTerminal;
 use std::os::unix::fs::MetadataExt;
@@ -134,7 +134,7 @@ pub async fn controller(flags: ControllerFlags) -> Result<()> {
 }
 
 pub async fn local_cluster() -> Result<()> {
-    until_stopped(Telemetry::start("berth", Default::default()).await?, crate::local::serve()).await
+    until_stopped(Telemetry::start("berth", Default::default()).await?, local::serve()).await
 }
 
 pub async fn agent(flags: AgentFlags) -> Result<()> {

@@ -1,15 +1,19 @@
 //! `BERTH_HOME`: finding, starting and stopping the cluster that lives there.
 
 use super::{SERVE_COMMAND, logind};
-use crate::client::Client;
-use crate::daemon::node_flags::NodeFlags;
+use crate::node_flags::NodeFlags;
 use crate::output::failure::misuse;
 use crate::output::note;
 use anyhow::{Context, Result, anyhow, bail};
-use berth_agent::{Mask, host_name};
-use berth_controller::write_private;
-use berth_proto::Dialer;
+use berth_agent::Mask;
+use berth_client::Client;
+use berth_client::Dialer;
+use berth_client::LocalCluster;
+use berth_host::host_name;
+use berth_host::write_private;
 use clap::{Args, FromArgMatches};
+use etcetera::BaseStrategy;
+use futures_util::future::LocalBoxFuture;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -26,14 +30,14 @@ pub struct Home(PathBuf);
 
 /// `setup.json`. It stays while jobs are live, so that they go on with the same GPUs after a stop or a crash.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Setup {
+pub struct Setup {
     pub flags: NodeFlags,
     pub on_demand: bool,
 }
 
 /// `running.json`. It counts only while `alive.lock` is held.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Running {
+pub struct Running {
     pub pid: u32,
     pub address: String,
     pub simulated_gpus: Option<u32>,
@@ -51,7 +55,7 @@ fn flags_from_variables() -> Result<NodeFlags> {
 }
 
 fn gpus_in_words(simulated: Option<u32>) -> String {
-    simulated.map_or("this machine's real GPUs".to_owned(), |count| berth_spec::units::plural(count, "simulated GPU"))
+    simulated.map_or("this machine's real GPUs".to_owned(), |count| berth_model::text::plural(count, "simulated GPU"))
 }
 
 /// Each Slurm allocation has GPUs of its own, and ends with all its processes, so it gets its own cluster.
@@ -66,9 +70,13 @@ fn default_name() -> String {
 
 impl Home {
     pub fn location() -> Result<PathBuf> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let state = || variable("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-        let path = variable("BERTH_HOME").or_else(|| Some(state()?.join("berth").join(default_name())));
+        let path = match std::env::var_os("BERTH_HOME").filter(|path| !path.is_empty()) {
+            Some(path) => Some(PathBuf::from(path)),
+            None => {
+                let state = etcetera::choose_base_strategy().ok().and_then(|directories| directories.state_dir());
+                state.map(|state| state.join("berth").join(default_name()))
+            }
+        };
         Ok(std::path::absolute(path.context("there is no home directory: set BERTH_HOME")?)?)
     }
 
@@ -84,7 +92,7 @@ impl Home {
         Ok(Home(path))
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 
@@ -100,11 +108,11 @@ impl Home {
     }
 
     /// Whoever starts or stops the cluster holds this, so that two first commands start one cluster.
-    pub(super) fn take_turn(&self) -> Result<File> {
+    pub fn take_turn(&self) -> Result<File> {
         self.lock("turn.lock")
     }
 
-    pub(super) fn mark_alive(&self) -> Result<File> {
+    pub fn mark_alive(&self) -> Result<File> {
         self.lock("alive.lock")
     }
 
@@ -112,11 +120,11 @@ impl Home {
         File::open(self.path("alive.lock")).is_ok_and(|file| file.try_lock_shared().is_err())
     }
 
-    pub(super) fn setup(&self) -> Option<Setup> {
+    pub fn setup(&self) -> Option<Setup> {
         self.read("setup.json")
     }
 
-    pub(super) fn running(&self) -> Option<Running> {
+    pub fn running(&self) -> Option<Running> {
         self.read("running.json").filter(|_| self.is_alive())
     }
 
@@ -128,29 +136,24 @@ impl Home {
         self.running()?.simulated_gpus
     }
 
-    /// Whether it ended on purpose, as opposed to crashing.
-    pub fn was_shut_down(&self) -> bool {
-        !self.path("running.json").exists()
+    pub fn announce(&self, running: &Running) -> Result<()> {
+        Ok(write_private(&self.path("running.json"), &serde_json::to_vec(running)?)?)
     }
 
-    pub(super) fn announce(&self, running: &Running) -> Result<()> {
-        write_private(&self.path("running.json"), &serde_json::to_vec(running)?)
-    }
-
-    pub(super) fn forget(&self, is_idle: bool) {
+    pub fn forget(&self, is_idle: bool) {
         let _ = fs::remove_file(self.path("running.json"));
         if is_idle {
             let _ = fs::remove_file(self.path("setup.json"));
         }
     }
 
-    pub(super) fn dialer_with(&self, running: &Running, token_file: &str) -> Result<Dialer> {
+    pub fn dialer_with(&self, running: &Running, token_file: &str) -> Result<Dialer> {
         let path = self.path("controller").join(token_file);
         let token = fs::read_to_string(&path).with_context(|| format!("can't read {}", path.display()))?;
         Dialer::new(&running.address, &token).map_err(|cause| anyhow!("{}: {cause}", path.display()))
     }
 
-    pub(super) fn dialer(&self, running: &Running) -> Result<Dialer> {
+    pub fn dialer(&self, running: &Running) -> Result<Dialer> {
         self.dialer_with(running, "admin.token")
     }
 
@@ -192,7 +195,7 @@ impl Home {
         let Some(setup) = self.setup().filter(differs) else { return Ok(()) };
         let old = setup.flags.mask().cloned().unwrap_or_default();
         let running = self.running().map_or_else(|| self.start(setup), Ok)?;
-        if Client::new(self.dialer(&running)?, None).jobs(Default::default()).await?.is_empty() {
+        if Client::new(self.dialer(&running)?, note).jobs(Default::default()).await?.is_empty() {
             self.stop(&running, true).await
         } else if wanted.is_empty() {
             note(format!("note: until it is idle, this machine's own cluster keeps to {old}"));
@@ -206,7 +209,7 @@ impl Home {
         }
     }
 
-    pub(super) async fn bring_up(&self, flags: NodeFlags) -> Result<()> {
+    pub async fn bring_up(&self, flags: NodeFlags) -> Result<()> {
         let _turn = self.take_turn()?;
         let has_no_flags = flags == flags_from_variables()?;
         let earlier = self.setup().map(|setup| setup.flags);
@@ -217,7 +220,7 @@ impl Home {
                     "this machine's own cluster is already running, with {}",
                     gpus_in_words(running.simulated_gpus)
                 ));
-                return write_private(&self.path("setup.json"), &serde_json::to_vec(&setup)?);
+                return Ok(write_private(&self.path("setup.json"), &serde_json::to_vec(&setup)?)?);
             }
             Some(running) => self.make_way(&running).await?,
             None => {}
@@ -227,7 +230,7 @@ impl Home {
 
     /// Stops a cluster that has other flags than those wanted, if nobody would miss it.
     async fn make_way(&self, running: &Running) -> Result<()> {
-        let is_idle = Client::new(self.dialer(running)?, None).jobs(Default::default()).await?.is_empty();
+        let is_idle = Client::new(self.dialer(running)?, note).jobs(Default::default()).await?.is_empty();
         if !is_idle || self.setup().is_some_and(|setup| !setup.on_demand) {
             let gpus = gpus_in_words(running.simulated_gpus);
             bail!(
@@ -259,7 +262,7 @@ impl Home {
         let log_start = log.seek(SeekFrom::End(0))?;
         let mut command = Command::new(std::env::current_exe()?);
         command.arg(SERVE_COMMAND).env("BERTH_HOME", &self.0).current_dir("/");
-        berth_agent::detach(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.try_clone()?));
+        berth_host::sys::detach(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.try_clone()?));
         let mut child = command.spawn().context("can't start this machine's own cluster")?;
         let is_ready = child.stdout.take().and_then(|said| BufReader::new(said).lines().next()).is_some();
         let Some(running) = self.running().filter(|_| is_ready) else {
@@ -282,7 +285,7 @@ impl Home {
         Ok(running)
     }
 
-    pub(super) async fn stop(&self, running: &Running, is_idle: bool) -> Result<()> {
+    pub async fn stop(&self, running: &Running, is_idle: bool) -> Result<()> {
         self.forget(is_idle);
         let (pid, began) = (Pid::from_raw(running.pid as i32).context("running.json has no pid")?, Instant::now());
         let _ = kill_process(pid, Signal::TERM);
@@ -295,5 +298,15 @@ impl Home {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         Ok(())
+    }
+}
+
+impl LocalCluster for Home {
+    fn was_shut_down(&self) -> bool {
+        !self.path("running.json").exists()
+    }
+
+    fn revive(&self) -> LocalBoxFuture<'_, Result<Dialer>> {
+        Box::pin(self.ensure_running(None))
     }
 }

@@ -1,7 +1,7 @@
 //! Finds out whether logging out would end the cluster and its jobs.
 
-use crate::commands::submit::environment::user_name;
 use crate::output::note;
+use berth_host::user_name;
 use std::path::{Path, PathBuf};
 
 /// The last setting wins, and drop-ins come after the main file.

@@ -1,6 +1,8 @@
 //! How a command ends when it fails: one message, and the exit status.
 
 use crate::output::note;
+use berth_client::BadRequest;
+use berth_results::BadQuery;
 use berth_spec::{Diagnostic, Sources};
 use std::fmt;
 
@@ -30,9 +32,15 @@ pub fn report(error: &anyhow::Error) -> u8 {
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
         return 0;
     }
-    match error.downcast_ref::<Misuse>() {
-        Some(misuse) => note(misuse),
-        None => note(format!("error: {error:#}")),
+    if let Some(misuse) = error.downcast_ref::<Misuse>() {
+        note(misuse);
+    } else if let Some(query) = error.downcast_ref::<BadQuery>() {
+        note(query);
+    } else if let Some(request) = error.downcast_ref::<BadRequest>() {
+        note(format!("error: {request}"));
+    } else {
+        note(format!("error: {error:#}"));
+        return 1;
     }
-    if error.is::<Misuse>() { 2 } else { 1 }
+    2
 }

@@ -4,13 +4,13 @@ pub(crate) mod failure;
 mod notes;
 mod table;
 
-pub use berth_spec::units::joined;
+pub use berth_model::text::{joined, timestamp};
+pub use berth_results::json_number;
 pub use notes::{Bar, divert_notes, note};
 pub use table::{state_colour, table};
 
 use serde_json::Value;
 use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
-use std::time::{Duration, UNIX_EPOCH};
 
 /// On standard output.
 pub fn has_colour() -> bool {
@@ -62,25 +62,12 @@ pub fn json_array(out: &mut impl Write, elements: impl Iterator<Item = impl serd
     out.flush()
 }
 
-/// A whole number has no `.0`.
-pub fn json_number(number: Option<f64>) -> Value {
-    match number {
-        Some(number) if number.fract() == 0.0 && number.abs() < 9e15 => (number as i64).into(),
-        number => number.into(),
-    }
-}
-
 pub fn json_text(text: &str) -> Value {
     Some(text).filter(|text| !text.is_empty()).into()
 }
 
 pub fn json_metrics(metrics: &[berth_proto::v1::Metric]) -> Value {
     Value::Object(metrics.iter().map(|metric| (metric.name.clone(), json_number(metric.value))).collect())
-}
-
-/// RFC 3339; `None` for a time that hasn't come.
-pub fn timestamp(unix_ms: u64) -> Option<String> {
-    (unix_ms > 0).then(|| humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(unix_ms)).to_string())
 }
 
 /// For reading: three decimals, or four significant digits if that is more.

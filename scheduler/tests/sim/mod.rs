@@ -1,6 +1,7 @@
 //! A cluster in memory: plays the agents and the store, and checks the scheduler after every step.
 #![allow(dead_code)]
 
+use berth_model::*;
 use berth_scheduler::*;
 use berth_spec::{Draft, Plan, Submitter};
 use std::collections::BTreeMap;
@@ -16,8 +17,8 @@ impl Submitter for NoMachine {
     fn glob(&self, _: &str) -> Result<Vec<String>, String> {
         Ok(Vec::new())
     }
-    fn read(&self, _: &str) -> Result<String, String> {
-        Err("no files".into())
+    fn read(&self, _: &str) -> std::io::Result<String> {
+        Err(std::io::ErrorKind::NotFound.into())
     }
 }
 
@@ -28,23 +29,28 @@ pub fn plan(yaml: &str) -> Arc<Plan> {
     Arc::new(draft.finish(&NoMachine).unwrap().plan)
 }
 
+pub fn owner(name: &str) -> Owner {
+    if name.is_empty() { Owner::Admin } else { Owner::User(name.into()) }
+}
+
 /// `link` gives the link between two GPUs.
-pub fn node(models: &[&str], link: impl Fn(usize, usize) -> Link) -> NodeInfo {
+pub fn node(models: &[&str], link: impl Fn(usize, usize) -> Link) -> Inventory {
     let gpu = |(model, index): (&&str, u32)| GpuInfo {
         index,
         model: model.to_string(),
         memory_mib: Some(23028),
-        power_range_mw: Some((100_000, 300_000)),
-        clock_range_mhz: Some((200, 1400)),
+        power_range_mw: Some(100_000..=300_000),
+        clock_range_mhz: Some(200..=1400),
         controllable: true,
+        uuid: None,
+        links: (0..models.len()).map(|other| link(index as usize, other)).collect(),
     };
-    NodeInfo {
+    Inventory {
         millicpus: 8000,
         memory_mib: 65536,
-        slots: 256,
+        max_jobs: 256,
         gpus: models.iter().zip(0..).map(gpu).collect(),
-        links: (0..models.len()).map(|a| (0..models.len()).map(|b| link(a, b)).collect()).collect(),
-        ..NodeInfo::default()
+        ..Inventory::default()
     }
 }
 
@@ -59,8 +65,8 @@ pub struct Sim {
     pub plans: BTreeMap<JobId, Arc<Plan>>,
     pub points: BTreeMap<PointId, (PointStatus, String)>,
     pub settings: BTreeMap<JobId, JobSettings>,
-    progress: BTreeMap<JobId, JobProgress>,
-    pub nodes: BTreeMap<NodeName, (NodeInfo, Vec<Condition>)>,
+    progress: BTreeMap<JobId, Progress>,
+    pub nodes: BTreeMap<NodeName, (Inventory, Vec<Condition>)>,
 }
 
 impl Sim {
@@ -70,21 +76,21 @@ impl Sim {
         sim
     }
 
-    pub fn join(&mut self, name: &str, info: NodeInfo) {
+    pub fn join(&mut self, name: &str, info: Inventory) {
         let conditions = vec![Condition::Free; info.gpus.len()];
         self.nodes.insert(name.into(), (info.clone(), conditions.clone()));
-        self.scheduler.apply(Event::Inventory(name.into(), info), self.now);
-        self.step(Event::Conditions(name.into(), conditions));
+        self.scheduler.apply(Input::Inventory(name.into(), info.into()), self.now);
+        self.step(Input::Conditions(name.into(), conditions));
     }
 
     pub fn set_condition(&mut self, name: &str, gpus: &[usize], condition: Condition) {
         let conditions = &mut self.nodes.get_mut(name).unwrap().1;
         gpus.iter().for_each(|gpu| conditions[*gpu] = condition.clone());
-        let event = Event::Conditions(name.into(), conditions.clone());
+        let event = Input::Conditions(name.into(), conditions.clone());
         self.step(event);
     }
 
-    pub fn step(&mut self, event: Event) {
+    pub fn step(&mut self, event: Input) {
         self.scheduler.apply(event, self.now);
         self.decide();
     }
@@ -94,16 +100,20 @@ impl Sim {
             match effect {
                 Effect::Start(point, placement) => {
                     let is_new = placement.allocation.0 == placement.attempt.0;
-                    let conditions = &self.nodes[&placement.node].1;
-                    assert!(!is_new || placement.gpus.iter().all(|gpu| conditions[*gpu as usize] == Condition::Free));
+                    let conditions = &self.nodes[&placement.site.node].1;
+                    assert!(
+                        !is_new || placement.site.gpus.iter().all(|gpu| conditions[*gpu as usize] == Condition::Free)
+                    );
                     assert!(point.point == 0 || self.running.iter().all(|(other, _)| *other != point), "runs twice");
                     let stands_for = self.plans[&point.job].point(placement.warms_for.unwrap_or(point.point));
-                    assert_eq!(placement.gpus.len() as u32, stands_for.unwrap().request.gpus);
+                    assert_eq!(placement.site.gpus.len() as u32, stands_for.unwrap().request.gpus);
                     self.running.push((point, placement.clone()));
                     self.started.push((point, placement));
                 }
                 Effect::Stop(_, allocation) => self.stopping.push(allocation),
-                Effect::PointChanged(point, status, reason) => _ = self.points.insert(point, (status, reason)),
+                Effect::PointChanged(point, status, reason) => {
+                    self.points.insert(point, (status, reason.map(|reason| reason.to_string()).unwrap_or_default()));
+                }
                 Effect::JobChanged(job, progress) => _ = self.progress.insert(job, progress),
                 Effect::JobEnded(job, state, progress) => {
                     self.ended.insert(job, state);
@@ -115,24 +125,30 @@ impl Sim {
         assert_eq!(self.scheduler.decide(self.now), [], "deciding twice found more to do");
     }
 
-    fn entry(&self, id: JobId) -> Event {
+    fn entry(&self, id: JobId) -> Input {
         let of_job = self.points.iter().filter(|(point, _)| point.job == id);
         let running = self.running.iter().filter(|(point, _)| point.job == id);
         let failed = |other: &JobId| self.ended.get(other).is_some_and(|state| *state != State::Succeeded);
-        Event::Add(Box::new(JobEntry {
+        Input::Add(Box::new(JobEntry {
             id,
             plan: self.plans[&id].clone(),
             settings: self.settings[&id].clone(),
             progress: self.progress.get(&id).cloned().unwrap_or_default(),
             points: of_job.map(|(point, (status, _))| (point.point, status.clone())).collect(),
-            running: running.map(|(point, placement)| (point.point, placement.clone(), Duration::ZERO)).collect(),
+            running: running
+                .map(|(point, placement)| RunningAttempt {
+                    point: point.point,
+                    placement: placement.clone(),
+                    age: Duration::ZERO,
+                })
+                .collect(),
             warmed_nodes: Vec::new(),
             failed_dependency: self.plans[&id].spec.after.iter().map(|other| JobId(*other)).find(failed),
         }))
     }
 
     pub fn refusal(&self, yaml: &str) -> Option<Refusal> {
-        self.scheduler.refusal(&plan(yaml), &JobSettings::default())
+        self.scheduler.refusal(&plan(yaml), JobSettings::default())
     }
 
     pub fn submit(&mut self, yaml: &str) -> JobId {
@@ -142,7 +158,7 @@ impl Sim {
     pub fn submit_as(&mut self, owner: &str, yaml: &str) -> JobId {
         let (id, plan) = (JobId(self.plans.len() as u64 + 1), plan(yaml));
         let rank = if owner.is_empty() { plan.spec.priority } else { plan.spec.priority.min(0) };
-        self.settings.insert(id, JobSettings { owner: owner.into(), rank, ..JobSettings::of(&plan) });
+        self.settings.insert(id, JobSettings { owner: self::owner(owner), rank, ..JobSettings::of(&plan) });
         self.plans.insert(id, plan);
         self.step(self.entry(id));
         id
@@ -152,7 +168,7 @@ impl Sim {
         if self.ended.remove(&id).is_some() {
             self.scheduler.apply(self.entry(id), self.now);
         }
-        self.step(Event::Retry(id, point));
+        self.step(Input::Retry(id, point));
     }
 
     /// Builds a new scheduler from what a store would hold.
@@ -160,8 +176,8 @@ impl Sim {
         self.scheduler = Scheduler::new(self.started.len() as u64 + 1000);
         self.stopping.clear();
         for (name, (info, conditions)) in &self.nodes {
-            self.scheduler.apply(Event::Inventory(name.clone(), info.clone()), self.now);
-            self.scheduler.apply(Event::Conditions(name.clone(), conditions.clone()), self.now);
+            self.scheduler.apply(Input::Inventory(name.clone(), info.clone().into()), self.now);
+            self.scheduler.apply(Input::Conditions(name.clone(), conditions.clone()), self.now);
         }
         for id in self.plans.keys().filter(|id| !self.ended.contains_key(id)) {
             self.scheduler.apply(self.entry(*id), self.now);
@@ -174,13 +190,13 @@ impl Sim {
         let group = self.plans[&point.job].server_group(placement.warms_for.unwrap_or(point.point));
         let keeps_server = group.is_some() && outcome == Outcome::Succeeded;
         if keeps_server {
-            self.scheduler.apply(Event::ServerReady(placement.allocation), self.now);
+            self.scheduler.apply(Input::ServerReady(placement.allocation), self.now);
         }
         let cutoff = cutoff.then(|| "too slow".to_owned());
-        self.step(Event::AttemptEnded(AttemptEnd {
+        self.step(Input::AttemptEnded(AttemptEnd {
             attempt: placement.attempt,
             outcome,
-            reason: "why".into(),
+            reason: Some("why".into()),
             cutoff,
             keeps_server,
         }));
@@ -192,7 +208,7 @@ impl Sim {
             |sim: &Sim, id: &AllocationId| sim.running.iter().all(|(_, placement)| placement.allocation != *id);
         while let Some(position) = self.stopping.iter().position(|id| is_idle(self, id)) {
             let id = self.stopping.remove(position);
-            self.step(Event::Released(id));
+            self.step(Input::Released(id));
         }
     }
 
@@ -215,11 +231,12 @@ impl Sim {
 
     /// `1.1@a[0, 1]` for each running attempt, oldest first.
     pub fn show(&self) -> String {
-        let show = |(id, at): &(PointId, Placement)| format!("{}.{}@{}{:?}", id.job, id.point, at.node, at.gpus);
+        let show =
+            |(id, at): &(PointId, Placement)| format!("{}.{}@{}{:?}", id.job, id.point, at.site.node, at.site.gpus);
         self.running.iter().map(show).collect::<Vec<_>>().join(" ")
     }
 
     pub fn why(&self, job: JobId) -> String {
-        self.scheduler.why_waiting(job, None, &mut Reasons::default()).unwrap()
+        self.scheduler.why_waiting(job, None, &mut Reasons::default()).unwrap().to_string()
     }
 }

@@ -1,8 +1,7 @@
-//! A job as it is stored: its fields, and each of its points.
+//! A job as it is stored: its fields, each of its points, and the verdict on a run.
 
 pub mod claim;
 pub(crate) mod command;
-pub(crate) mod fields;
 pub(crate) mod plan;
 pub(crate) mod point;
 pub(crate) mod schema;
@@ -11,4 +10,5 @@ pub(crate) mod server;
 pub(crate) mod slurm;
 pub(crate) mod spec;
 pub(crate) mod variables;
+pub(crate) mod verdict;
 pub(crate) mod warmup;

@@ -2,24 +2,18 @@
 
 use crate::job::point::{Point, Request};
 use crate::job::spec::Spec;
-use crate::sweep::range::decimal;
-use crate::syntax::diagnostic::{Diagnostic, Result, Span};
+use crate::sweep::{MAX_POINTS, too_many_points};
+use crate::syntax::diagnostic::{Diagnostic, Result};
 use crate::syntax::expr::{Expr, Value};
 use crate::syntax::json;
 use crate::syntax::params::Params;
+use crate::syntax::shapes::decimal;
+use berth_model::WARMUP_POINT;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-pub const MAX_POINTS: u32 = 1_000_000;
 const MAX_LANES: usize = 10_000;
-/// Points count from 1, which leaves this number for the warm-up.
-pub const WARMUP_POINT: u32 = 0;
 const NONE: u32 = u32::MAX;
-
-pub(crate) fn too_many_points(span: Span) -> Diagnostic {
-    Diagnostic::new(span, "the sweep has more than the limit of 1,000,000 points, counted before `where`")
-        .hint("split it into several jobs")
-}
 
 /// Points that are alike to the scheduler.
 #[derive(Debug)]

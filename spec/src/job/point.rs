@@ -143,7 +143,7 @@ impl Point {
     fn check_request(&self, spec: &Spec) -> Result<()> {
         let Point { params, request, .. } = self;
         if !request.gpu_ids.is_empty() && request.gpu_ids.len() < request.gpus as usize {
-            let (wanted, listed) = (units::plural(request.gpus, "GPU"), request.gpu_ids.len());
+            let (wanted, listed) = (berth_model::text::plural(request.gpus, "GPU"), request.gpu_ids.len());
             let message = format!("the job needs {wanted}{}, but `gpu_ids` lists only {listed}", params.clause());
             return Err(Diagnostic::new(spec.span_of("gpu_ids"), message).hint("list more, or lower `gpus`"));
         }

@@ -1,6 +1,6 @@
 //! A JSON Schema of job files, for editors. It checks the structure; values are checked at submit.
 
-use crate::job::fields::{ANCHORS_PREFIX, FieldDef, Form, METRIC, TOP_LEVEL};
+use crate::syntax::fields::{ANCHORS_PREFIX, FieldDef, Form, METRIC, TOP_LEVEL};
 use serde_json::{Map, Value, json};
 
 pub fn json_schema() -> Value {

@@ -1,7 +1,7 @@
 //! Which parameters tell one `cutoff` series from another.
 
 use crate::job::spec::Spec;
-use crate::sweep::range::decimal;
+use crate::syntax::shapes::decimal;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 

@@ -1,10 +1,10 @@
 //! The `server` field.
 
 use crate::job::command::Command;
-use crate::job::fields::{self, names};
 use crate::job::spec::Spec;
 use crate::syntax::diagnostic::{Result, Span};
 use crate::syntax::field::Field;
+use crate::syntax::fields::{self, names};
 use crate::syntax::node::YamlNode;
 use crate::syntax::template::Template;
 use regex::Regex;

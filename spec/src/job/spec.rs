@@ -1,16 +1,17 @@
 //! A parsed job file. Parsing accepts all that was ever stored; what a new submit may not do is in `check`.
 
 use crate::job::command::Command;
-use crate::job::fields::{self, names};
-use crate::job::plan::MAX_POINTS;
 use crate::job::server::Server;
 use crate::job::slurm::Slurm;
 use crate::metrics::measure::Measure;
+use crate::metrics::metric::expression;
 use crate::metrics::metric::{Metric, MetricSource};
+use crate::sweep::MAX_POINTS;
 use crate::sweep::{Names, Sweep};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
 use crate::syntax::expr::Expr;
 use crate::syntax::field::Field;
+use crate::syntax::fields::{self, names};
 use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::template::Template;
@@ -204,18 +205,18 @@ impl Spec {
 }
 
 pub(crate) fn check_keys(root: &YamlNode) -> Result<()> {
-    root.only_keys("the job", &names(&fields::TOP_LEVEL)).map_err(|error| {
-        let has = |keys: &[&str]| keys.iter().any(|key| error.message.contains(&format!("`{key}`")));
-        if has(&["command", "cmd", "script"]) { error.hint("did you mean `run`?") } else { error }
+    let known = names(&fields::TOP_LEVEL);
+    root.only_keys("the job", &known).map_err(|error| {
+        let entries = root.entries("the job").unwrap_or_default();
+        match entries.iter().map(|entry| entry.key.as_str()).find(|key| !known.contains(key)) {
+            Some("command" | "cmd" | "script") => error.hint("did you mean `run`?"),
+            _ => error,
+        }
     })
 }
 
 pub(crate) fn entries<'a>(parent: &'a YamlNode, key: &str) -> Result<&'a [Entry]> {
     parent.get(key).map_or(Ok(&[]), |node| node.entries(&format!("`{key}`")))
-}
-
-pub(crate) fn expression(name: &str, node: &YamlNode) -> Result<Expr> {
-    Expr::parse(node.text(&format!("`{name}`"))?, node.span)
 }
 
 type Parse<T> = std::result::Result<T, String>;

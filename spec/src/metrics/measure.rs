@@ -1,8 +1,8 @@
 //! The `measure` field, and finding its two lines in a stream of output.
 
-use crate::job::fields::{MEASURE, names};
 use crate::metrics::scan::plain_text;
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
+use crate::syntax::fields::{MEASURE, names};
 use crate::syntax::node::YamlNode;
 use crate::syntax::regexes::{Compiled, Compiler};
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
 use crate::syntax::regexes::{Compiled, Compiler};
-use crate::syntax::units::shortened;
+use berth_model::text::shortened;
 use regex::bytes::Regex;
 use regex_automata::util::captures::Captures;
 use regex_automata::{Input, Match, PatternID};

@@ -1,33 +1,35 @@
 //! Folds the submitter's files and variables into a job, so that it means the same on every machine.
 
-use crate::job::fields::{self, JOB, REQUEST, RUN};
-use crate::job::plan::{MAX_POINTS, too_many_points};
 use crate::job::server::is_address;
 use crate::job::spec::entries;
 use crate::job::variables::is_set_by_berth;
 use crate::submit::check::size::{self, MAX_FIELDS_BYTES, MAX_JOB_BYTES, MAX_VARIABLES};
 use crate::submit::draft::{Axis, Submitter};
 use crate::submit::server_scripts;
-use crate::sweep::{Sweep, file_source, holds_cases, is_range, spreadsheet};
+use crate::sweep::{MAX_POINTS, too_many_points};
+use crate::sweep::{Sweep, spreadsheet};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::syntax::field::Field;
+use crate::syntax::fields::{self, JOB, REQUEST, RUN};
 use crate::syntax::node::{Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::rows::Packer;
+use crate::syntax::shapes::{file_source, holds_cases, is_range};
 use crate::syntax::template::{Part, Template};
 use crate::syntax::yaml::MAX_EXPANDED_BYTES;
 use indexmap::{IndexMap, IndexSet};
 use std::cell::Cell;
 use std::collections::HashSet;
+use std::io;
 
 /// Of `env` entries and defaults within each other, each of which takes a frame of the stack.
 const MAX_DEPTH: usize = 256;
 
 const PATH_HINT: &str = "the path counts from the directory that you submit from";
 
-fn unreadable(path: &str, cause: &str, span: Span) -> Diagnostic {
+fn unreadable(path: &str, cause: &io::Error, span: Span) -> Diagnostic {
     let error = Diagnostic::new(span, format!("can't read `{path}`: {cause}"));
-    if cause.to_lowercase().contains("no such file") { error.hint(PATH_HINT) } else { error }
+    if cause.kind() == io::ErrorKind::NotFound { error.hint(PATH_HINT) } else { error }
 }
 
 fn too_many_copies(span: Span) -> Diagnostic {
@@ -249,7 +251,10 @@ impl<S: Submitter> Binder<'_, S> {
             if let Some(source) = file_source(item) {
                 let (path, span) = (self.constant(&source.key, &source.value)?, source.value.span);
                 if source.key == "glob" {
-                    let paths = self.submitter.glob(&path).map_err(|cause| unreadable(&path, &cause, span))?;
+                    let paths = self
+                        .submitter
+                        .glob(&path)
+                        .map_err(|cause| unreadable(&path, &io::Error::other(cause), span))?;
                     self.file_bytes.spend(paths.iter().map(String::len).sum(), span)?;
                     add_values(&mut values, paths.iter().map(String::as_str), &path, (item.span, span))?;
                 } else {

@@ -1,14 +1,15 @@
 //! A job on its way from a file and flags to a submit.
 
-use crate::job::fields::ANCHORS_PREFIX;
 use crate::job::plan::Plan;
 use crate::job::spec::{Spec, check_keys};
 use crate::metrics::metric::flag_value;
 use crate::submit::bind;
 use crate::submit::check::size::{self, MAX_JOB_BYTES};
-use crate::sweep::{holds_cases, spreadsheet};
+use crate::sweep::spreadsheet;
 use crate::syntax::diagnostic::{COMMAND_LINE, Diagnostic, Result, Sources, Span};
+use crate::syntax::fields::ANCHORS_PREFIX;
 use crate::syntax::node::{Entry, Kind, YamlNode};
+use crate::syntax::shapes::holds_cases;
 use crate::syntax::template::Template;
 use crate::syntax::{json, rows, yaml};
 use std::path::Path;
@@ -18,7 +19,7 @@ pub trait Submitter {
     fn variable(&self, name: &str) -> Option<String>;
     /// The matching paths, sorted.
     fn glob(&self, pattern: &str) -> std::result::Result<Vec<String>, String>;
-    fn read(&self, path: &str) -> std::result::Result<String, String>;
+    fn read(&self, path: &str) -> std::io::Result<String>;
     /// The text, if this is a regular file that is small enough to be a script.
     fn script(&self, _path: &str) -> Option<String> {
         None

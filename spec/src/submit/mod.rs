@@ -5,5 +5,6 @@ pub(crate) mod check;
 pub(crate) mod draft;
 pub(crate) mod server_scripts;
 pub(crate) mod shared_path;
+mod slurm;
 pub(crate) mod usage;
 pub(crate) mod writing;

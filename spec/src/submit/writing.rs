@@ -1,7 +1,7 @@
 //! Job files that Berth writes: one to start from, and a submitted job's own.
 
-use crate::job::fields::TOP_LEVEL;
 use crate::syntax::diagnostic::Span;
+use crate::syntax::fields::TOP_LEVEL;
 use crate::syntax::json;
 use crate::syntax::yaml::{self, MAX_FILE_BYTES};
 use serde_json::Value as Json;
@@ -37,7 +37,7 @@ pub fn starter_file() -> String {
         format!("## {about}.\n{lines}")
     };
     let sections = IN_USE.map(|field| section(field, "")).into_iter().chain(ON_OFFER.map(|field| section(field, "# ")));
-    crate::syntax::units::joined(sections, "\n")
+    berth_model::text::joined(sections, "\n")
 }
 
 /// YAML that reads back as `job_json`, which is [`crate::Submission::json`].

@@ -3,16 +3,18 @@
 pub(crate) mod range;
 pub(crate) mod spreadsheet;
 
-use crate::job::plan::{MAX_POINTS, too_many_points};
+use crate::syntax::shapes::{file_source, holds_cases, is_case, is_range};
+
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
 use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::rows::{Cells, Rows};
 use indexmap::IndexMap;
-use range::{RANGE_KEYS, Range};
+use range::Range;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+pub const MAX_POINTS: u32 = 1_000_000;
 pub(crate) const MAX_PARAMS: usize = 256;
 
 #[derive(Debug)]
@@ -178,33 +180,13 @@ fn read_at_submit(span: Span) -> Diagnostic {
     Diagnostic::new(span, "`csv`, `glob` and `lines` are read by `ctl submit`").hint("send the values themselves")
 }
 
-pub(crate) fn is_range(node: &YamlNode) -> bool {
-    let Kind::Map(entries) = &node.kind else { return false };
-    let numeric = |key| node.get(key).and_then(|value| value.text(key).ok()).and_then(range::decimal).is_some();
-    let only_range_keys = entries.iter().all(|entry| RANGE_KEYS.contains(&entry.key.as_str()));
-    (numeric("from") && numeric("to")) || (only_range_keys && (node.get("from").is_some() || node.get("to").is_some()))
-}
-
-/// `{glob: …}` or `{lines: …}`.
-pub(crate) fn file_source(node: &YamlNode) -> Option<&Entry> {
-    let Kind::Map(entries) = &node.kind else { return None };
-    entries.first().filter(|entry| entries.len() == 1 && matches!(entry.key.as_str(), "glob" | "lines"))
-}
-
-pub(crate) fn is_case(node: &YamlNode) -> bool {
-    match &node.kind {
-        Kind::Map(_) => !is_range(node) && file_source(node).is_none(),
-        Kind::Rows(rows) => matches!(rows.item.kind, Kind::Map(_)),
-        _ => false,
-    }
-}
-
-pub(crate) fn holds_cases(node: &YamlNode) -> bool {
-    matches!(&node.kind, Kind::List(items) if items.first().is_some_and(is_case))
-}
-
 fn within_limit(len: u64, span: Span) -> Result<u64> {
     if len > MAX_POINTS.into() { Err(too_many_points(span)) } else { Ok(len) }
+}
+
+pub(crate) fn too_many_points(span: Span) -> Diagnostic {
+    Diagnostic::new(span, "the sweep has more than the limit of 1,000,000 points, counted before `where`")
+        .hint("split it into several jobs")
 }
 
 pub(crate) fn too_many_params(span: Span) -> Diagnostic {

@@ -1,12 +1,11 @@
 //! Ranges of a sweep, in decimal arithmetic.
 
-use crate::job::plan::{MAX_POINTS, too_many_points};
+use crate::sweep::{MAX_POINTS, too_many_points};
 use crate::syntax::diagnostic::{Diagnostic, Result};
 use crate::syntax::node::YamlNode;
+use crate::syntax::shapes::{RANGE_KEYS, decimal};
 use rust_decimal::prelude::ToPrimitive;
 use rust_decimal::{Decimal, RoundingStrategy};
-
-pub(crate) const RANGE_KEYS: [&str; 4] = ["from", "to", "step", "times"];
 
 /// A geometric range keeps one value in this many, and multiplies on from there.
 const STRIDE: usize = 32;
@@ -37,16 +36,6 @@ impl Range {
 
     pub fn longest(&self) -> usize {
         self.value(0).len().max(self.value(self.count - 1).len())
-    }
-}
-
-pub(crate) fn decimal(text: &str) -> Option<Decimal> {
-    if !text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'+' | b'-' | b'e' | b'E')) {
-        return None;
-    }
-    match text.contains(['e', 'E']) {
-        true => Decimal::from_scientific(text).ok(),
-        false => Decimal::from_str_exact(text).ok(),
     }
 }
 

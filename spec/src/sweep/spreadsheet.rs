@@ -1,7 +1,7 @@
 //! `{csv: FILE}`: a header of parameter names, and a case for each row.
 
-use crate::job::plan::{MAX_POINTS, too_many_points};
 use crate::sweep::{MAX_PARAMS, too_many_params};
+use crate::sweep::{MAX_POINTS, too_many_points};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
 use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::rows::Packer;

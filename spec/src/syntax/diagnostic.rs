@@ -1,7 +1,7 @@
 //! Errors and warnings that point at a place in a job file or a flag.
 
-use crate::syntax::units::shortened;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use berth_model::text::shortened;
 use std::fmt;
 
 /// A message may quote any value, and must fit in a gRPC status.

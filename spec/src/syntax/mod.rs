@@ -3,12 +3,14 @@
 pub(crate) mod diagnostic;
 pub(crate) mod expr;
 pub(crate) mod field;
+pub(crate) mod fields;
 pub(crate) mod globs;
 pub(crate) mod json;
 pub(crate) mod node;
 pub(crate) mod params;
 pub(crate) mod regexes;
 pub(crate) mod rows;
+pub(crate) mod shapes;
 pub(crate) mod template;
 pub mod units;
 pub(crate) mod yaml;

@@ -1,7 +1,7 @@
 //! Long lists in a sweep, packed so that they take little more memory than their text.
 
-use crate::sweep::is_case;
 use crate::syntax::node::{Kind, YamlNode};
+use crate::syntax::shapes::is_case;
 use std::sync::Arc;
 
 /// A table of texts in one allocation.

@@ -52,15 +52,6 @@ pub(crate) fn positive_duration(text: &str) -> Parsed<Duration> {
     if parsed < Duration::from_millis(1) { Err("a duration above zero".into()) } else { Ok(parsed) }
 }
 
-/// `2h 5m` or `1.5s`: as exact as a person wants it.
-pub fn show_duration(duration: Duration) -> String {
-    match duration.as_secs() {
-        0..60 => format!("{}s", (duration.as_secs_f64() * 10.0).round() / 10.0),
-        seconds @ 60..3600 => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
-        seconds => humantime::format_duration(Duration::from_secs(seconds / 60 * 60)).to_string(),
-    }
-}
-
 /// A size in bytes. `GB` and `G` mean GiB, as they do on a GPU's box.
 pub fn bytes(text: &str) -> Parsed<u64> {
     let wanted = || "a size with its unit: `512MiB`, `24GiB`".to_owned();
@@ -80,32 +71,6 @@ pub fn bytes(text: &str) -> Parsed<u64> {
 
 pub fn mebibytes(text: &str) -> Parsed<u64> {
     Ok(bytes(text)?.div_ceil(1 << 20))
-}
-
-pub fn show_mebibytes(mib: u64) -> String {
-    if mib < 1024 { format!("{mib} MiB") } else { format!("{} GiB", (mib as f64 / 102.4).round() / 10.0) }
-}
-
-/// For a message that quotes users' text: its two ends, in about `most` bytes.
-pub fn shortened(text: &str, most: usize) -> String {
-    if text.len() <= most {
-        return text.to_owned();
-    }
-    format!(
-        "{}…{}",
-        &text[..text.floor_char_boundary(most / 2)],
-        &text[text.ceil_char_boundary(text.len() - most / 2)..]
-    )
-}
-
-pub fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
-}
-
-/// `1 GPU`, `2 GPUs`.
-pub fn plural(count: impl TryInto<u64>, noun: &str) -> String {
-    let count = count.try_into().unwrap_or(u64::MAX);
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub(crate) fn signal(text: &str) -> Parsed<i32> {

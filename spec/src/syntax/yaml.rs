@@ -1,14 +1,14 @@
 //! Reads YAML into a [`YamlNode`] tree, within the limits on size and depth.
 
-use crate::job::fields::{TOP_LEVEL, names};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
+use crate::syntax::fields::{TOP_LEVEL, names};
 use crate::syntax::node::{Entry, Kind, YamlNode};
 use regex::{Captures, Regex};
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 use std::collections::{HashMap, HashSet};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
-const NOT_YAML: &str = "this isn't valid YAML";
+
 const MAX_DEPTH: usize = 32;
 /// Aliases may multiply a file, but not without bound.
 pub(crate) const MAX_EXPANDED_BYTES: usize = 64 << 20;
@@ -23,8 +23,11 @@ pub(crate) fn parse(text: &str, origin: Span) -> Result<YamlNode> {
         return Err(Diagnostic::new(origin.part(at, at + 1), "the job file has a NUL").hint("save it as UTF-8 text"));
     }
     read(text, origin).or_else(|error| {
-        let mended = error.message.starts_with(NOT_YAML).then(|| read_tabs(text, origin).or_else(|| read_json(text)));
-        mended.flatten().ok_or_else(|| pasted_text(text, &error).unwrap_or(error))
+        if Parser::new_from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).all(|event| event.is_ok()) {
+            return Err(error);
+        }
+        let mended = read_tabs(text, origin).or_else(|| read_json(text));
+        mended.ok_or_else(|| pasted_text(text, &error).unwrap_or(error))
     })
 }
 
@@ -71,7 +74,7 @@ fn pasted_text(text: &str, error: &Diagnostic) -> Option<Diagnostic> {
     let found = causes
         .into_iter()
         .find_map(|cause| Some((text.find(cause.0)? + usize::from(cause.0.starts_with('\n')), cause)));
-    let (at, (_, cause, way_out)) = found.filter(|_| error.message.starts_with(NOT_YAML))?;
+    let (at, (_, cause, way_out)) = found?;
     Some(error.clone().hint(format!("line {} has {cause}: {way_out}", text[..at].matches('\n').count() + 1)))
 }
 
@@ -124,7 +127,7 @@ impl<'a> Reader<'a> {
                 if error.info().contains("recursion limit") {
                     return Err(too_deep(span));
                 }
-                Err(Diagnostic::new(span, format!("{NOT_YAML}: {}", error.info()))
+                Err(Diagnostic::new(span, format!("this isn't valid YAML: {}", error.info()))
                     .hint("indent with spaces, and put text that has `: `, `#`, `{` or `\\` in single quotes"))
             }
             None => Ok((Event::StreamEnd, self.origin)),

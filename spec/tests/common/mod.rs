@@ -12,8 +12,12 @@ impl Submitter for Machine {
         Ok(if pattern == "ckpt/*" { vec!["ckpt/1".into(), "ckpt/2".into()] } else { Vec::new() })
     }
 
-    fn read(&self, path: &str) -> Result<String, String> {
-        if path == "prompts.txt" { Ok("a b\r\n\n$c\n".into()) } else { Err("no such file".into()) }
+    fn read(&self, path: &str) -> std::io::Result<String> {
+        if path == "prompts.txt" {
+            Ok("a b\r\n\n$c\n".into())
+        } else {
+            Err(std::io::Error::new(std::io::ErrorKind::NotFound, "no such file"))
+        }
     }
 
     fn script(&self, path: &str) -> Option<String> {

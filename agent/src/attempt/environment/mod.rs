@@ -1,19 +1,22 @@
 //! The world that an attempt's processes see: their account, variables, directories and limits.
 
-mod images;
+mod tasks;
 
-use super::failure::Failure;
+pub use tasks::Runnable;
+
 use super::resources::NodeResources;
-use crate::Node;
+use crate::failure::Failure;
 use crate::gpu::{Gpu, Vendor};
 use crate::host::account::Account;
 use crate::host::masking::Masker;
 use crate::host::processes::MARKER;
+use crate::node::Node;
+use crate::supervisor::TOKENS;
 use crate::supervisor::fence::Fence;
-use crate::supervisor::{Launch, TOKENS, Task};
-use berth_proto::trace;
-use berth_proto::v1::{self, attempt_ended::Outcome};
-use berth_spec::units::joined;
+use berth_model::JobId;
+use berth_model::Outcome;
+use berth_model::text::joined;
+use berth_proto::v1::{self};
 use berth_spec::{MAX_POINT_BYTES, Template, claim, is_set_by_berth};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -25,10 +28,6 @@ use std::time::Duration;
 /// All that a job with `inherit_env: false` gets of the agent's environment.
 const BASIC_VARIABLES: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ"];
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-/// The script is its `$0`.
-const SHELL_IN_AN_IMAGE: &str =
-    r#"command -v bash >/dev/null && exec bash --norc -eo pipefail -c -- "$0"; exec sh -e -c -- "$0""#;
-
 type Variables = BTreeMap<OsString, OsString>;
 
 pub struct TaskEnv {
@@ -54,23 +53,6 @@ pub struct TaskEnv {
     pub scratch: PathBuf,
 }
 
-pub struct Runnable<'a> {
-    pub command: &'a v1::Command,
-    /// Empty for none.
-    pub image: &'a str,
-    /// The task in whose container or Pod it runs, in place of a new one.
-    pub beside: Option<PathBuf>,
-    pub term: &'a str,
-    /// Whether a user is on the other end of its streams.
-    pub has_user: bool,
-}
-
-impl<'a> Runnable<'a> {
-    pub fn new(command: &'a v1::Command, image: &'a str) -> Self {
-        Runnable { command, image, beside: None, term: "", has_user: false }
-    }
-}
-
 fn os(bytes: &[u8]) -> OsString {
     OsStr::from_bytes(bytes).to_owned()
 }
@@ -90,12 +72,14 @@ impl TaskEnv {
         marker: &str,
         account: Option<Account>,
     ) -> Result<TaskEnv, Failure> {
-        let (work, inherited) = (start.work.clone().unwrap_or_default(), start.environment.clone().unwrap_or_default());
-        let (limits, scratch) = (start.limits.unwrap_or_default(), resources.record.scratch.clone());
-        let directory = if start.snapshot.is_empty() {
+        let work = start.work.clone().unwrap_or_default();
+        let inherited = start.environment.clone().unwrap_or_default();
+        let limits = start.limits.unwrap_or_default();
+        let scratch = resources.record.scratch.clone();
+        let directory = if start.snapshot.is_none() {
             Path::new("/").join(os(&inherited.directory))
         } else {
-            crate::host::workdir::within(&scratch)
+            crate::files::workdir::within(&scratch)
         };
         let mut env = TaskEnv {
             node: node.clone(),
@@ -107,9 +91,9 @@ impl TaskEnv {
             ports: resources.record.ports.clone(),
             marker: marker.to_owned(),
             locks: resources.lock_offsets(node),
-            cgroups: node.enforcer.cgroups(marker, &limits),
+            cgroups: node.runtimes.enforcer.cgroups(marker, &limits),
             workdir: directory.join(&work.workdir).components().collect(),
-            output_dir: node.directory.output(start.job, start.point, start.attempt),
+            output_dir: node.directory.output(JobId(start.job), start.point, start.attempt_id()),
             directory,
             scratch,
             work,
@@ -212,11 +196,15 @@ impl TaskEnv {
 
     /// The part of the scratch directory that is the job's to use as such.
     fn own_scratch(&self) -> PathBuf {
-        if self.start.snapshot.is_empty() {
+        if self.start.snapshot.is_none() {
             self.scratch.clone()
         } else {
-            crate::host::workdir::scratch_within(&self.scratch)
+            crate::files::workdir::scratch_within(&self.scratch)
         }
+    }
+
+    pub fn gpus(&self) -> &[Arc<Gpu>] {
+        &self.gpus
     }
 
     pub fn port(&self) -> Option<u16> {
@@ -271,47 +259,5 @@ impl TaskEnv {
         } else {
             Vec::new()
         }
-    }
-
-    /// With an image, it may have to pull that first.
-    pub async fn launch(&self, runnable: Runnable<'_>, directory: PathBuf) -> Result<Launch, Failure> {
-        let bash =
-            ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(|path| Path::new(path).exists());
-        // Without --norc, bash reads ~/.bashrc when the environment says that it comes from ssh.
-        let shell = match bash {
-            _ if !runnable.command.shell => Vec::new(),
-            _ if !runnable.image.is_empty() || self.node.pods.is_some() => vec!["sh", "-c", SHELL_IN_AN_IMAGE],
-            Some(bash) => vec![bash, "--norc", "-eo", "pipefail", "-c", "--"],
-            None => vec!["/bin/sh", "-e", "-c", "--"],
-        };
-        let term = (!runnable.term.is_empty()).then(|| ("TERM".into(), runnable.term.into()));
-        let span = trace::current_or(&self.start.traceparent).map(|span| (trace::VARIABLE.into(), span.into()));
-        let own = [Task::marker(&directory)].into_iter().chain(term).chain(span);
-        let launch = Launch {
-            arguments: shell.into_iter().map(str::to_owned).chain(runnable.command.words.iter().cloned()).collect(),
-            directory,
-            secrets: self.inherited.secrets.iter().map(|secret| secret.value.to_vec()).collect(),
-            stop_signal: self.limits.stop_signal,
-            stop_grace: Duration::from_millis(self.limits.stop_grace_ms),
-            log_cap_bytes: self.node.config.log_cap_bytes,
-            lock_dir: self.node.config.lock_dir.clone(),
-            locks: self.locks.clone(),
-            ..Default::default()
-        };
-        if let Some(pods) = &self.node.pods {
-            return self.in_pod(pods, launch, runnable, own).await;
-        } else if !runnable.image.is_empty() {
-            return self.in_container(launch, runnable, own).await;
-        }
-        Ok(Launch {
-            environment: self.variables.clone().into_iter().chain(own).collect(),
-            workdir: self.workdir.clone().into(),
-            umask: self.inherited.umask,
-            limits: self.inherited.limits.iter().map(|limit| (limit.resource.clone(), limit.soft)).collect(),
-            account: self.account.clone(),
-            cgroups: self.cgroups.clone(),
-            cpus: self.cpus(),
-            ..launch
-        })
     }
 }

@@ -2,33 +2,38 @@
 
 use super::Attempt;
 use crate::attempt::environment::TaskEnv;
-use crate::attempt::file_op::FileOp;
-use crate::attempt::git;
-use crate::attempt::metric_files::Versions;
+use crate::files::file_op::FileOp;
+use crate::files::git;
+use crate::files::metric_files::Versions;
 use crate::host::account::Account;
 use crate::host::directory::{read_json, write_json};
+use crate::node::Node;
+use berth_model::AttemptId;
+use berth_proto::v1;
 use berth_spec::Command;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Baseline {
-    attempt: u64,
+    attempt: AttemptId,
     /// Those that the patterns of its metrics matched. `None` until they have been listed.
     pub files: Option<Versions>,
     pub git_commit: Option<String>,
     pub warnings: Vec<String>,
 }
 
+impl Baseline {
+    pub fn load(node: &Node, start: &v1::Start) -> Baseline {
+        let attempt = start.attempt_id();
+        let stored = read_json::<Baseline>(&node.directory.baseline(start.allocation_id()));
+        stored.filter(|baseline| baseline.attempt == attempt).unwrap_or(Baseline { attempt, ..Baseline::default() })
+    }
+}
+
 impl Attempt<'_> {
     fn baseline_file(&self) -> PathBuf {
         self.node.directory.baseline(self.allocation.id)
-    }
-
-    pub(super) fn load_baseline(&mut self) {
-        let stored =
-            read_json::<Baseline>(&self.baseline_file()).filter(|baseline| baseline.attempt == self.start.attempt);
-        self.baseline = stored.unwrap_or(Baseline { attempt: self.start.attempt, ..Baseline::default() });
     }
 
     /// Before anything that may write this attempt's files has started. A second call changes nothing.
@@ -42,9 +47,10 @@ impl Attempt<'_> {
 
     /// With `sync` the directory has no `.git`, and the controller has the submitter's commit.
     pub(super) async fn note_commit(&mut self, env: &TaskEnv) {
-        let Some(repository) = git::repository_of(&env.workdir).filter(|_| self.start.snapshot.is_empty()) else {
+        if self.start.snapshot.is_some() {
             return;
-        };
+        }
+        let Some(repository) = git::repository_of(&env.workdir) else { return };
         let commands = self.work.run.iter().chain(self.work.server.iter().flat_map(|server| &server.run));
         let commands: Vec<Command> = commands.map(|command| Command::Exec(command.words.clone())).collect();
         // A repository can make git run programs, so root runs it as the repository's owner.

@@ -3,8 +3,8 @@
 use super::Attempt;
 use super::window::Window;
 use crate::attempt::environment::TaskEnv;
-use crate::attempt::file_op::FileOp;
-use crate::attempt::metric_files::{self, Findings, Search, SharedFile, Wanted};
+use crate::files::file_op::FileOp;
+use crate::files::metric_files::{self, Findings, Search, SharedFile, Wanted};
 use crate::supervisor::{Exit, LogReader, Task};
 use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1::{self, metric_source};
@@ -30,7 +30,7 @@ impl Attempt<'_> {
             let so_far = scanner
                 .values()
                 .map(|(name, found)| v1::Metric { name: name.to_owned(), value: found.ok().map(|found| found.value) });
-            self.node.state.note(self.start.attempt, |progress| progress.metrics = so_far.collect());
+            self.node.state.note(self.start.attempt_id(), |progress| progress.metrics = so_far.collect());
         }
         scanner.finish();
         scanner
@@ -75,7 +75,7 @@ impl Attempt<'_> {
     pub(super) async fn note_metrics(&mut self, scanner: &MetricScanner, env: &TaskEnv) {
         let Findings { mut declared, automatic, warnings, shared } = self.read_files(env).await;
         let report = &mut self.report;
-        report.warnings.extend(warnings.into_iter().map(|warning| env.mask(warning)));
+        report.warnings.extend(warnings.into_iter().map(|warning| env.mask(warning).into()));
         declared.extend(scanner.values().map(|(name, value)| (name.to_owned(), value)));
         declared.sort_by_cached_key(|(name, _)| self.start.metrics.iter().position(|source| source.name == *name));
         for (name, found) in declared {
@@ -83,7 +83,9 @@ impl Attempt<'_> {
             match found {
                 Ok(quantity) if quantity.unit.is_empty() => {}
                 Ok(quantity) => _ = report.units.insert(name.clone(), quantity.unit),
-                Err(warning) => report.warnings.push(env.mask(warning)),
+                Err(warning) => {
+                    report.warnings.push(v1::Warning { text: env.mask(warning), metric: Some(name.clone()) })
+                }
             }
             report.metrics.push(v1::Metric { name, value });
         }
@@ -105,13 +107,15 @@ impl Attempt<'_> {
     pub(super) fn note_measurements(&mut self, window: &Window, run: &Task, exit: &Exit) {
         let conditions = window.conditions();
         let report = &mut self.report;
-        report.warnings.extend(exit.warnings.iter().cloned().chain(conditions.warnings));
-        report.warnings.append(&mut self.baseline.warnings);
+        report.warnings.extend(exit.warnings.iter().cloned().chain(conditions.warnings).map(Into::into));
+        report.warnings.extend(self.baseline.warnings.drain(..).map(Into::into));
         let has_sensors = !self.node.gpus.is_simulated() && !self.start.gpu_ids.is_empty();
         let measured = match window.conclude(run, exit, self.node.config.log_cap_bytes) {
             Ok(measured) => Some(measured),
             Err(warning) => {
-                report.warnings.extend((has_sensors || self.work.measure.is_some()).then_some(warning));
+                if has_sensors || self.work.measure.is_some() {
+                    report.warnings.push(warning.into());
+                }
                 None
             }
         };
@@ -131,20 +135,23 @@ impl Attempt<'_> {
             Some(_) => conditions.energy_j.or(measured.energy_j),
             None => measured.energy_j.or(conditions.energy_j),
         };
-        report.warnings.extend(measured.warnings);
+        report.warnings.extend(measured.warnings.into_iter().map(Into::into));
         if let Some((asked, enforced)) =
             self.work.power_limit_mw.map(|limit| f64::from(limit) / 1e3).zip(conditions.power_limit_w)
             && (asked - enforced).abs() >= 1.0
         {
-            report.warnings.push(format!("the power limit in force was {enforced} W, not {asked} W"));
+            report.warnings.push(format!("the power limit in force was {enforced} W, not {asked} W").into());
         }
         report.telemetry = Some(v1::Telemetry {
             driver: self.node.gpus.driver(),
+            simulated: self.node.gpus.is_simulated(),
             power_limit_w: conditions.power_limit_w,
             peak_temperature_c: measured.peak_temperature_c.map(f64::from),
             mean_clock_mhz: rounded(measured.mean_clock_mhz, 10.0),
             git_commit: self.baseline.git_commit.clone().unwrap_or_default(),
         });
-        self.allocation.resources.iter_mut().for_each(|resources| resources.pids.extend(&conditions.own_pids));
+        if let Some(resources) = &mut self.allocation.resources {
+            resources.pids.extend(&conditions.own_pids);
+        }
     }
 }

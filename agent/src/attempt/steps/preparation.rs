@@ -1,24 +1,85 @@
-//! What must be there before an attempt's first task: its account, its directories and its limits.
+//! The steps before an attempt's first task: its GPUs, its account, its directories, its limits and its settings.
 
-use super::{Attempt, Step};
+use super::{Attempt, Tried, present};
 use crate::attempt::environment::TaskEnv;
-use crate::attempt::failure::Failure;
-use crate::attempt::snapshot;
+use crate::attempt::machine::Seen;
+use crate::attempt::resources::NodeResources;
+use crate::failure::Failure;
+use crate::files::file_op::FileOp;
 use crate::host::account::{Account, is_root};
 use crate::host::limits;
-use berth_proto::v1::{self, attempt_ended::Outcome};
+use berth_model::Outcome;
+use berth_proto::v1;
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::sync::Arc;
 
-pub(super) async fn account(start: &v1::Start) -> Step<Option<Account>> {
+async fn account(start: &v1::Start) -> Tried<Option<Account>> {
     let Some(owner) = start.owner.clone() else { return Ok(None) };
     let found = tokio::task::spawn_blocking(move || Account::for_job(Some(&owner))).await;
     found.map_err(|error| error.to_string()).flatten().map_err(|reason| Failure::new(Outcome::Refused, reason))
 }
 
 impl Attempt<'_> {
-    /// `is_new` is whether the allocation has no server yet.
-    pub(super) async fn prepare(&mut self, env: &TaskEnv, is_new: bool) -> Step {
-        let (node, output_dir) = (&self.node, &env.output_dir);
+    pub(super) async fn acquire(&mut self) -> Tried {
+        let gpus = self.unless_cancelled(NodeResources::await_free(&self.node, &self.start.gpu_ids)).await?;
+        self.allocation.resources = Some(NodeResources::acquire(&self.node, self.start, &gpus).await?);
+        Ok(())
+    }
+
+    pub(super) async fn enter(&mut self, has_run: bool) -> Tried<Seen> {
+        let resources = present(self.allocation.resources.as_mut())?;
+        resources.recover_gpus(&self.node, self.start);
+        match account(self.start).await {
+            // What runs already must be seen to its end, with no more rights than it has.
+            Err(_) if has_run && resources.record.account.is_some() => {}
+            account => resources.record.account = account?,
+        }
+        let account = resources.record.account.clone();
+        let env = TaskEnv::new(&self.node, self.start, resources, &self.allocation.owner.marker, account)?;
+        self.report.output_dir = env.output_dir.to_string_lossy().into_owned();
+        if self.start.snapshot.is_some() && resources.record.scratch.is_absolute() {
+            resources.record.output_dir = Some(env.output_dir.clone());
+        }
+        let is_same_boot = resources.record.boot_id == self.node.directory.boot_id;
+        let can_start = env.gpus().len() == self.start.gpu_ids.len() && self.node.directory.obstacle().is_none();
+        self.env = Some(Arc::new(env));
+        Ok(Seen::Entered { is_same_boot, can_start })
+    }
+
+    pub(super) fn record(&mut self) -> Tried {
+        let env = self.env()?;
+        present(self.allocation.resources.as_mut())?.note_attempt(&self.node, self.start, env.cgroups())
+    }
+
+    pub(super) async fn apply_settings(&mut self) -> Tried {
+        // An earlier agent may have got part of the way.
+        if !self.allocation.restore_settings().await.is_empty() {
+            return Err(Failure::declined());
+        }
+        let env = self.env()?;
+        let file = self.node.directory.settings(self.allocation.id);
+        let applied =
+            self.node.gpus.apply_settings(env.gpus(), &file, self.work.power_limit_mw, self.work.gpu_clock_mhz).await;
+        applied.map_err(|reason| Failure::new(Outcome::Refused, reason))
+    }
+
+    /// A cancel may break off the fetching, and not the unpacking.
+    async fn unpack(&self, snapshot: &str, env: &TaskEnv) -> Tried {
+        let directory = self.node.directory.snapshots();
+        let archive =
+            self.unless_cancelled(self.node.snapshots.fetch(snapshot, &self.node.shipping, &directory)).await?;
+        let account = env.account.clone();
+        let unpack = FileOp::Unpack(env.scratch.clone());
+        let unpacked =
+            tokio::task::spawn_blocking(move || unpack.run(account.as_ref(), Some(archive), io::sink())).await;
+        unpacked.map_err(io::Error::from).flatten().map_err(|error| Failure::io("unpack its synced directory", error))
+    }
+
+    pub(super) async fn prepare(&mut self, is_new: bool) -> Tried {
+        let env = self.env()?;
+        let node = &self.node;
+        let output_dir = &env.output_dir;
         let make = || {
             std::fs::DirBuilder::new().recursive(true).mode(if is_root() { 0o700 } else { 0o777 }).create(output_dir)
         };
@@ -39,14 +100,15 @@ impl Attempt<'_> {
                 return Err(Failure::new(Outcome::Refused, reason));
             }
         }
-        let applied = node.enforcer.apply(&self.allocation.owner.marker, &self.limits);
+        let applied = node.runtimes.enforcer.apply(&self.allocation.owner.marker, &self.limits);
         applied.map_err(|error| {
             Failure::new(Outcome::Refused, format!("the agent can't set its `cpus` or `memory`: {error}"))
         })?;
         self.earlier_oom_kills = limits::out_of_memory_kills(env.cgroups());
-        if is_new && !self.start.snapshot.is_empty() {
-            self.unless_cancelled(snapshot::prepare(node, env)).await?.await?;
+        if is_new && let Some(snapshot) = &self.start.snapshot {
+            self.unpack(snapshot, &env).await?;
         }
+        self.users = Some(self.allocation.sessions.open(env, self.allocation.lease.clone()));
         Ok(())
     }
 }

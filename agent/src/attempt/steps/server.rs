@@ -1,12 +1,13 @@
-//! Gets an attempt's server ready: a new one, or the one that the last point used.
+//! The steps that get an attempt's server ready: a new one, or the one that the last point used.
 
-use super::{Attempt, Step};
-use crate::attempt::environment::{Runnable, TaskEnv};
-use crate::attempt::failure::{Failure, judge};
+use super::{Attempt, QUOTED_LINES, Tried, present};
+use crate::attempt::environment::Runnable;
+use crate::attempt::machine::Seen;
 use crate::attempt::readiness::{Probe, Readiness};
-use crate::supervisor::{Launch, StopCause, Task};
-use berth_proto::v1::{self, LogId, attempt_ended::Outcome};
-use berth_spec::units::show_duration;
+use crate::failure::Failure;
+use berth_model::text::show_duration;
+use berth_model::{LogId, Outcome, TaskName};
+use berth_proto::v1::{self, report};
 use futures_util::FutureExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -14,50 +15,50 @@ use std::time::{Duration, Instant};
 /// The container of an earlier point's server may take this long to give up its port.
 const VACATING: Duration = Duration::from_secs(10);
 const PORT_POLL: Duration = Duration::from_millis(100);
+/// A server's supervisor gets this long to notice a death that has failed the client.
+const SERVER_DEATH_TIMEOUT: Duration = Duration::from_millis(200);
+/// This file in the server's directory says that it has been ready.
+const READY: &str = "ready";
+/// This one says that it doesn't answer, which needn't be waited for again.
+const SILENT: &str = "silent";
 
 impl Attempt<'_> {
-    pub(super) async fn start_server(&mut self, server: &v1::Server, env: &TaskEnv) -> Step<Task> {
-        let probe = Probe::new(server, env)?;
-        if self.allocation.server.is_none() {
-            if let Some(port) = probe.local_port().filter(|port| !env.has_port(*port)) {
-                self.await_fixed_port(port).await?;
-                self.unless_cancelled(await_vacant(&probe, port)).await?;
-            }
-            let (command, directory) =
-                (server.run.clone().unwrap_or_default(), self.node.directory.task(LogId::server(self.allocation.id)));
-            let launch = self.unless_cancelled(env.launch(Runnable::new(&command, &server.image), directory)).await?;
-            let timeout = self.timeout().filter(|_| self.work.run.is_none());
-            self.launch(
-                Launch { timeout, settings: Some(self.node.directory.settings(self.allocation.id)), ..launch },
-                env,
-            )
-            .await?;
-            self.allocation.attach_server();
-        }
-        let task =
-            self.allocation.server.clone().ok_or_else(|| Failure::new(Outcome::Lost, "its task directory has gone"))?;
-        // A service that was ready before the agent restarted may have ended well since.
-        let was_ready = self.node.directory.task(LogId::server(self.allocation.id)).join("ready");
-        if self.work.run.is_some() || !was_ready.exists() {
-            let readiness = self.await_ready(&probe, &task).await?;
-            if readiness == Readiness::Assumed {
-                let warning = "the server's port was open, but it never answered `GET /health`: give it a `ready`";
-                self.report.warnings.push(warning.to_owned());
-                let _ = std::fs::write(self.silence_file(), "");
-            }
-            let _ = std::fs::write(was_ready, "");
-        }
-        Ok(task)
+    pub(super) fn server_directory(&self) -> PathBuf {
+        self.node.directory.task(LogId::Server(self.allocation.id))
     }
 
-    /// It is there if the server doesn't answer, which needn't be waited for again.
-    fn silence_file(&self) -> PathBuf {
-        self.node.directory.task(LogId::server(self.allocation.id)).join("silent")
+    fn ready_timeout(&self) -> Duration {
+        Duration::from_millis(self.limits.ready_timeout_ms)
+    }
+
+    fn probe(&self) -> Tried<Probe> {
+        Probe::new(present(self.work.server.as_ref())?, &*self.env()?)
+    }
+
+    pub(super) async fn launch_server(&mut self) -> Tried {
+        let env = self.env()?;
+        // What a point's own server writes is that point's too.
+        self.list_metric_files(&env).await;
+        let probe = self.probe()?;
+        if let Some(port) = probe.local_port().filter(|port| !env.has_port(*port)) {
+            self.await_fixed_port(port).await?;
+            self.unless_cancelled(await_vacant(&probe, port)).await?;
+        }
+        let server = present(self.work.server.as_ref())?;
+        let runnable = Runnable::new(TaskName::Server, present(server.run.as_ref())?, server.image.as_deref());
+        let mut task = self.unless_cancelled(env.prepare(runnable, self.server_directory())).await?;
+        if self.work.run.is_none() {
+            task.launch.timeout = self.timeout();
+        }
+        task.launch.settings = Some(self.node.directory.settings(self.allocation.id));
+        self.launch(task, &env).await?;
+        self.allocation.attach_server();
+        Ok(())
     }
 
     /// Servers on one port take turns, or a point's requests would go to another's server.
-    async fn await_fixed_port(&mut self, port: u16) -> Step {
-        let deadline = Instant::now() + Duration::from_millis(self.limits.ready_timeout_ms);
+    async fn await_fixed_port(&mut self, port: u16) -> Tried {
+        let deadline = Instant::now() + self.ready_timeout();
         let taken = format!("another job's server has port {port}; with `$BERTH_PORT` they would run side by side");
         while let Some(resources) = &mut self.allocation.resources
             && !resources.claim_fixed_port(&self.node, self.allocation.id, port)
@@ -65,66 +66,103 @@ impl Attempt<'_> {
             if Instant::now() > deadline {
                 return Err(Failure::new(Outcome::Failed, taken));
             }
-            self.node.state.note(self.start.attempt, |progress| progress.delay = taken.clone());
+            self.node.state.note(self.start.attempt_id(), |progress| progress.delay = taken.clone());
             self.unless_cancelled(tokio::time::sleep(PORT_POLL).map(Ok)).await?;
         }
-        self.node.state.note(self.start.attempt, |progress| progress.delay.clear());
+        self.node.state.note(self.start.attempt_id(), |progress| progress.delay.clear());
         Ok(())
     }
 
-    async fn await_ready(&self, probe: &Probe, task: &Task) -> Step<Readiness> {
-        let limit = Duration::from_millis(self.limits.ready_timeout_ms);
+    /// Gives `None` if the server's command has exited first.
+    async fn await_ready(&self) -> Tried<Option<Readiness>> {
+        let task = present(self.allocation.server.as_ref())?;
+        let probe = self.probe()?;
+        let limit = self.ready_timeout();
         self.unless_cancelled(async {
             tokio::select! {
                 biased;
-                () = task.command_exited() => {
-                    let exit = task.exit().await;
-                    match exit.stopped {
-                        Some(_) => judge(task, &exit, self.timeout()).map(|()| Readiness::Shown),
-                        None => Err(Failure::of_helper(Outcome::ServerExitedEarly, "the server exited before it was ready", task, &exit)),
-                    }
-                }
-                readiness = probe.until_ready(task, limit) => Ok(readiness),
+                () = task.command_exited() => Ok(None),
+                readiness = probe.until_ready(task, limit) => Ok(Some(readiness)),
                 () = tokio::time::sleep(limit) => {
                     let what = format!("the server wasn't ready after {} ({probe})", show_duration(limit));
-                    Err(Failure::with_last_lines(Outcome::ServerNeverReady, &what, task))
+                    Err(Failure::with_last_lines(Outcome::ServerNeverReady, &what, &task.last_lines(QUOTED_LINES)))
                 }
             }
         })
         .await
     }
 
-    /// A server that has gone since the last point is no fault of this one, which is declined and gets a new server.
-    pub(super) async fn reuse_server(&self, server: &v1::Server, env: &TaskEnv) -> Step<Task> {
-        let task = self.allocation.server.clone().filter(|task| !task.has_exited()).ok_or_else(Failure::declined)?;
-        if !matches!(server.ready, Some(v1::server::Ready::ReadyRegex(_))) && !self.silence_file().exists() {
-            let ready = self.await_ready(&Probe::new(server, env)?, &task).await;
-            ready
-                .map_err(|failure| if failure.outcome == Outcome::Cancelled { failure } else { Failure::declined() })?;
+    async fn server_ended(&self) -> Tried<Seen> {
+        let server = present(self.allocation.server.as_ref())?;
+        Ok(Seen::Ended(self.end_of(server, server.exit().await)))
+    }
+
+    pub(super) async fn await_first_readiness(&mut self) -> Tried<Seen> {
+        let directory = self.server_directory();
+        // A service that was ready before the agent restarted may have ended well since.
+        if self.work.run.is_none() && directory.join(READY).exists() {
+            return Ok(Seen::Done);
         }
-        let Some(command) = &server.reset else { return Ok(task) };
-        let directory = self.node.directory.reset_task(self.start.attempt);
+        match self.await_ready().await? {
+            None => return self.server_ended().await,
+            Some(Readiness::Shown) => {}
+            Some(Readiness::Assumed) => {
+                self.warn([
+                    "the server's port was open, but it never answered `GET /health`: give it a `ready`".to_owned()
+                ]);
+                let _ = std::fs::write(directory.join(SILENT), "");
+            }
+        }
+        let _ = std::fs::write(directory.join(READY), "");
+        Ok(Seen::Done)
+    }
+
+    pub(super) async fn recheck_server(&self) -> Tried<Seen> {
+        let ready = &present(self.work.server.as_ref())?.ready;
+        let can_be_asked =
+            !matches!(ready, Some(v1::server::Ready::ReadyRegex(_))) && !self.server_directory().join(SILENT).exists();
+        if present(self.allocation.server.as_ref())?.has_exited()
+            || (can_be_asked && self.await_ready().await?.is_none())
+        {
+            return self.server_ended().await;
+        }
+        Ok(Seen::Done)
+    }
+
+    pub(super) async fn reset_server(&self) -> Tried<Seen> {
+        let env = self.env()?;
+        let directory = self.node.directory.reset_task(self.start.attempt_id());
         if !directory.exists() {
-            let timeout = Some(Duration::from_millis(self.limits.ready_timeout_ms));
-            let launch =
-                self.unless_cancelled(env.launch(Runnable::new(command, &self.work.image), directory.clone())).await?;
-            self.launch(Launch { timeout, ..launch }, env).await?;
+            let command = present(self.work.server.as_ref().and_then(|server| server.reset.as_ref()))?;
+            let runnable = Runnable::new(TaskName::Reset, command, self.work.image.as_deref());
+            let mut task = self.unless_cancelled(env.prepare(runnable, directory.clone())).await?;
+            task.launch.timeout = Some(self.ready_timeout());
+            self.launch(task, &env).await?;
         }
-        let reset = self.allocation.attach(&directory).ok_or_else(Failure::declined)?;
-        let exit = self.allocation.see_through(&reset).await;
-        let result = match judge(&reset, &exit, None) {
-            Ok(()) => Ok(task),
-            Err(failure) if failure.outcome == Outcome::Cancelled => Err(failure),
-            Err(_) if task.has_exited() || exit.stopped == Some(StopCause::Evicted) => Err(Failure::declined()),
-            Err(_) => Err(Failure::of_helper(Outcome::Failed, "the server's `reset` failed", &reset, &exit)),
-        };
+        let task = self.allocation.attach(&directory).ok_or_else(Failure::declined)?;
+        let reset = self.end_of(&task, self.allocation.see_through(&task).await);
         let _ = std::fs::remove_dir_all(directory);
-        result
+        Ok(Seen::ResetEnded { reset, has_server_ended: present(self.allocation.server.as_ref())?.has_exited() })
+    }
+
+    pub(super) fn announce_server(&self) -> Tried {
+        let host = berth_host::host_name();
+        let address = self.env()?.port().map_or(host.clone(), |port| format!("{host}:{port}"));
+        self.node.state.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
+        Ok(())
+    }
+
+    pub(super) async fn look_at_server(&self, is_patient: bool) -> Tried<Seen> {
+        let server = present(self.allocation.server.as_ref())?;
+        if is_patient {
+            let _ = tokio::time::timeout(SERVER_DEATH_TIMEOUT, server.command_exited()).await;
+        }
+        if server.has_exited() { self.server_ended().await } else { Ok(Seen::Done) }
     }
 }
 
 /// A server that was left running would be measured in place of this one, which fails to bind only once it has loaded.
-async fn await_vacant(probe: &Probe, port: u16) -> Step {
+async fn await_vacant(probe: &Probe, port: u16) -> Tried {
     let deadline = Instant::now() + VACATING;
     while probe.succeeds_already().await {
         if Instant::now() > deadline {

@@ -2,7 +2,8 @@
 
 use crate::gpu::{Conditions, EnergyCheckpoint, Measured, Meter};
 use crate::host::directory::{read_json, write_json};
-use crate::supervisor::{Exit, LogReader, Task, head_bytes, time_since_boot};
+use crate::supervisor::{Exit, LogReader, Task, head_bytes};
+use berth_host::time_since_boot;
 use berth_proto::v1;
 use berth_spec::{MarkScanner, Marks};
 use serde::{Deserialize, Serialize};

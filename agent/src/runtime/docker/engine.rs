@@ -3,7 +3,7 @@
 use super::Container;
 use super::mounts::Prepared;
 use crate::host::account::Account;
-use berth_spec::units::joined;
+use berth_model::text::joined;
 use bollard::Docker;
 use bollard::errors::Error;
 use bollard::models::{ContainerCreateBody, DeviceMapping, DeviceRequest, HostConfig, HostConfigLogConfig};

@@ -8,36 +8,24 @@ mod mounts;
 mod outage;
 mod output;
 mod proxy;
+mod runtime;
 
-pub use engine::{engine_version, image_variables};
+pub use engine::engine_version;
 pub use proxy::run_container_command;
+pub use runtime::Containers;
 
+use super::{Mount, Variables};
 use crate::host::account::Account;
-use crate::host::directory::read_json;
-use crate::host::processes;
-use crate::supervisor::{End, OWN_BINARY, Task};
+use crate::supervisor::Task;
+use crate::supervisor::container::{CONTAINER_COMMAND, ENDING_FILE, Ending};
+use berth_host::OWN_BINARY;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::path::PathBuf;
 
-pub const CONTAINER_COMMAND: &str = "__container";
 /// The proxy's variables: what to run, and under a prefix the job's own, which mustn't act on the proxy itself.
 const REQUEST: &str = "BERTH_CONTAINER";
 const PASSED_ON: &str = "BERTH_PASS_";
-const ENDING_FILE: &str = "container.json";
-
-type Variables = Vec<(OsString, OsString)>;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Mount {
-    pub host: PathBuf,
-    pub container: PathBuf,
-    pub read_only: bool,
-    /// It is left out if the node doesn't have it.
-    pub is_optional: bool,
-}
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Container {
@@ -61,20 +49,6 @@ pub struct Container {
     pub stop_signal: i32,
 }
 
-/// `container.json`: how the container's command ended, which the proxy's own status can't say.
-#[derive(Serialize, Deserialize)]
-pub struct Ending {
-    pub end: End,
-    pub duration: Option<Duration>,
-    pub ran_out_of_memory: bool,
-    pub warning: Option<String>,
-    is_removed: bool,
-}
-
-pub fn name_for(task_directory: &Path) -> String {
-    format!("berth-{}", Task::marker(task_directory).1.display())
-}
-
 impl Container {
     /// The proxy's arguments and variables.
     pub fn proxy(
@@ -86,20 +60,4 @@ impl Container {
         let engine = std::env::vars_os().filter(|(name, _)| name == "DOCKER_HOST");
         Ok((vec![OWN_BINARY.to_owned(), CONTAINER_COMMAND.to_owned()], prefixed.chain(own).chain(engine).collect()))
     }
-}
-
-pub fn ending(task_directory: &Path) -> Option<Ending> {
-    read_json(&task_directory.join(ENDING_FILE))
-}
-
-/// For a task whose proxy is gone. Says whether its container is too. It blocks.
-pub fn remove(task_directory: &Path) -> bool {
-    if ending(task_directory).is_some_and(|ending| ending.is_removed) {
-        return true;
-    }
-    // First without the engine, which may be slow or down when a lease runs out.
-    processes::signal(&Task::processes(task_directory), rustix::process::Signal::KILL);
-    let mut command = Command::new(OWN_BINARY);
-    command.arg(CONTAINER_COMMAND).arg(name_for(task_directory)).stdin(Stdio::null()).stderr(Stdio::null());
-    command.status().is_ok_and(|status| status.success())
 }

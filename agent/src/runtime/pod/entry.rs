@@ -1,7 +1,7 @@
 //! The agent's own binary, copied to the node with its loader and libraries, so that it runs in any image.
 
-use crate::supervisor::OWN_BINARY;
 use crate::supervisor::in_pod::POD_COMMAND;
+use berth_host::OWN_BINARY;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -38,8 +38,8 @@ impl Entry {
         for path in loader.iter().chain(&libraries) {
             files.push((path.file_name().unwrap_or_default(), fs::read(path)?));
         }
-        let hashes: Vec<u8> = files.iter().flat_map(|(_, contents)| berth_proto::fingerprint(contents)).collect();
-        let directory = parent.join(hex::encode(&berth_proto::fingerprint(&hashes)[..8]));
+        let hashes: Vec<u8> = files.iter().flat_map(|(_, contents)| berth_client::fingerprint(contents)).collect();
+        let directory = parent.join(hex::encode(&berth_client::fingerprint(&hashes)[..8]));
         fs::create_dir_all(&directory)?;
         fs::set_permissions(&directory, Permissions::from_mode(0o755))?;
         for (path, contents) in files.iter().map(|(name, contents)| (directory.join(name), contents)) {

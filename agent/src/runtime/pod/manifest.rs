@@ -2,9 +2,10 @@
 
 use super::entry::{self, Entry};
 use crate::host::account::Account;
-use crate::runtime::docker::Mount;
+use crate::runtime::Mount;
 use crate::supervisor::in_pod::SOCKET_DIR;
-use berth_spec::units::joined;
+use berth_model::text::joined;
+use berth_model::{JobId, TaskName};
 use k8s_openapi::api::core::v1::*;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -28,12 +29,11 @@ const DEVICE_VARIABLES: [&str; 7] = [
 
 #[derive(Default)]
 pub struct Request {
-    pub job: u64,
+    pub job: JobId,
     pub point: u32,
-    /// `run`, `server` or `reset`.
-    pub task: String,
-    /// Empty for the template's.
-    pub image: String,
+    pub task: TaskName,
+    /// Without one, it has the template's.
+    pub image: Option<String>,
     /// `None` for the admin's jobs.
     pub account: Option<Account>,
     pub nvidia_gpus: Vec<String>,
@@ -162,7 +162,7 @@ impl Request {
         let labels = [
             ("berth/job", self.job.to_string()),
             ("berth/point", self.point.to_string()),
-            ("berth/task", self.task.clone()),
+            ("berth/task", self.task.word().to_owned()),
         ];
         pod.metadata.labels.get_or_insert_default().extend(labels.map(|(name, value)| (name.to_owned(), value)));
         let spec = pod.spec.get_or_insert_default();
@@ -177,7 +177,7 @@ impl Request {
         offered.retain(|offered| added.iter().all(|added| added.mount_path != offered.mount_path));
         (spec.volumes, container.volume_mounts) = (Some(volumes), Some([offered, added].concat()));
 
-        container.image = Some(self.image.clone()).filter(|image| !image.is_empty()).or(container.image.take());
+        container.image = self.image.clone().or(container.image.take());
         (container.command, container.args) = (Some(entry.command.clone()), None);
         container.termination_message_policy = Some("FallbackToLogsOnError".to_owned());
         self.set_variables(container);

@@ -5,27 +5,27 @@ mod entry;
 mod manifest;
 mod placement;
 mod quantity;
+mod runtime;
 mod start;
 mod status;
 mod upkeep;
 
 pub use manifest::Request;
-pub use upkeep::keep_up;
 
-use crate::attempt::failure::Failure;
+use crate::failure::Failure;
 use crate::host::account::Account;
 use crate::host::directory::Directory;
-use crate::lock;
 use crate::supervisor::in_pod::{self, PodSocket, Waiting};
 use anyhow::{Context, Result};
-use berth_proto::v1::node_status::{Condition, condition::Kind};
-use berth_proto::v1::{NodeStatus, attempt_ended::Outcome};
+
+use berth_model::Outcome;
 use k8s_openapi::api::core::v1::{Event, Node, Pod, PodTemplate};
 use kube::Api;
+use parking_lot::Mutex;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 
@@ -86,7 +86,7 @@ fn out_of_reach(error: kube::Error) -> Blocker {
 }
 
 pub async fn connect_to_kubernetes() -> Result<kube::Client> {
-    berth_proto::choose_tls_provider();
+    berth_client::choose_tls_provider();
     let mut config =
         kube::Config::infer().await.context("can't find Kubernetes: this must run in a Pod with a service account")?;
     (config.connect_timeout, config.read_timeout) = (Some(CALL_TIMEOUT), Some(CALL_TIMEOUT));
@@ -125,7 +125,7 @@ impl Pods {
     /// It stands for the release and the node, whose names may be too long for a label.
     fn agent_id(&self) -> String {
         let names = format!("{}/{}", self.config.job_template, self.node_name);
-        hex::encode(&berth_proto::fingerprint(names.as_bytes())[..16])
+        hex::encode(&berth_client::fingerprint(names.as_bytes())[..16])
     }
 
     /// One that can only go to this node. It isn't created yet.
@@ -155,7 +155,7 @@ impl Pods {
     }
 
     fn set_blocker(&self, blocker: Option<Blocker>) {
-        if std::mem::replace(&mut *lock(&self.blocker), blocker.clone()) != blocker {
+        if std::mem::replace(&mut *self.blocker.lock(), blocker.clone()) != blocker {
             self.news.notify_one();
         }
     }
@@ -164,17 +164,6 @@ impl Pods {
     fn decline(&self, blocker: Blocker) -> Failure {
         self.set_blocker(Some(blocker));
         Failure::declined()
-    }
-
-    pub fn add_to(&self, status: &mut NodeStatus) {
-        match lock(&self.blocker).clone() {
-            Some(Blocker::Node(why)) => status.obstacle = why,
-            Some(Blocker::Gpus(reason)) => {
-                let free = status.conditions.iter_mut().filter(|condition| condition.kind() == Kind::Free);
-                free.for_each(|condition| *condition = Condition { kind: Kind::Busy.into(), reason: reason.clone() });
-            }
-            None => {}
-        }
     }
 
     /// `is_idle` is whether no job has a GPU.
@@ -194,11 +183,6 @@ impl Pods {
             self.claim(node, is_idle).await
         };
         ask.await.unwrap_or_else(|error| Some(out_of_reach(error)))
-    }
-
-    /// Asks Kubernetes whether an attempt may start here.
-    pub async fn admit(&self, needs_gpus: bool) -> Result<(), Failure> {
-        self.find_blocker(needs_gpus, false).await.map_or(Ok(()), |blocker| Err(self.decline(blocker)))
     }
 
     /// One more supervisor in the Pod of the task `beside`.

@@ -2,10 +2,9 @@
 
 use super::status::{self, Unstarted};
 use super::{Blocker, POLL, Pods, Request, Started, manifest, out_of_reach, placement};
-use crate::attempt::failure::Failure;
-use crate::lock;
+use crate::failure::Failure;
 use crate::supervisor::in_pod::PodSocket;
-use berth_proto::v1::attempt_ended::Outcome;
+use berth_model::Outcome;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::api::ListParams;
 use std::fs::{self, Permissions};
@@ -43,10 +42,11 @@ impl Pods {
 
     async fn try_to_start(&self, request: &Request, say: Say<'_>) -> Result<Started, Unstarted> {
         let failed = |error| Failure::io("start its Pod", error);
-        let Request { job, point, task, .. } = request;
-        let random = berth_proto::random_id().map_err(failed)?;
+        let Request { job, point, .. } = request;
+        let task = request.task.word();
+        let random = berth_host::random_id().map_err(failed)?;
         let name: Arc<str> = format!("{}-{job}-{point}-{task}-{}", self.config.job_template, &random[..6]).into();
-        lock(&self.starting).push(name.clone());
+        self.starting.lock().push(name.clone());
         let place = self.socket_dirs.join(&*name);
         let made = fs::create_dir(&place).and_then(|()| fs::set_permissions(&place, Permissions::from_mode(0o755)));
         let socket =

@@ -1,7 +1,8 @@
 //! Reads from a Pod's status why it doesn't start, or why it has ended.
 
-use crate::attempt::failure::Failure;
-use berth_proto::v1::attempt_ended::Outcome;
+use crate::failure::Failure;
+use berth_model::Explanation;
+use berth_model::Outcome;
 use k8s_openapi::api::core::v1::{ContainerState, Pod};
 
 /// The reasons for waiting that pass by themselves.
@@ -16,7 +17,7 @@ fn state(pod: &Pod) -> Option<&ContainerState> {
 }
 
 fn words(reason: &Option<String>, message: &Option<String>) -> String {
-    berth_spec::units::joined([reason, message].into_iter().flatten().map(|text| text.trim()), ": ")
+    berth_model::text::joined([reason, message].into_iter().flatten().map(|text| text.trim()), ": ")
 }
 
 pub(super) enum Unstarted {
@@ -86,7 +87,7 @@ pub(super) fn failure_to_start(pod: &Pod) -> Option<Unstarted> {
 
 /// Through no fault of the point, as when a node restarts.
 pub(super) fn taken_away(how: &str) -> Failure {
-    Failure::new(Outcome::Rebooted, format!("its Pod was {how}"))
+    Failure::new(Outcome::NodeLost, format!("its Pod was {how}"))
 }
 
 /// If the Pod has been told to go, by whom.
@@ -109,7 +110,8 @@ pub(super) fn cause_of_end(pod: &Pod) -> Option<Failure> {
     Some(match (disruption(pod), ended) {
         (Some(disruption), _) => disruption,
         (_, Some(ended)) if ended.reason.as_deref() == Some("OOMKilled") => {
-            Failure { exit_code: Some(137), ..Failure::new(Outcome::Failed, "its Pod ran out of memory") }
+            let reason = Explanation { is_out_of_memory: true, ..Explanation::new("its Pod ran out of memory") };
+            Failure { exit_code: Some(137), ..Failure::new(Outcome::Failed, reason) }
         }
         _ if status.phase.as_deref() == Some("Running") => return None,
         (_, ended) => Failure::new(Outcome::Lost, format!("its Pod was killed (exit status {})", ended?.exit_code)),
@@ -126,5 +128,8 @@ fn a_pod_that_is_killed_as_a_whole_for_its_memory_says_so() {
     assert!(cause_of_end(&pod(serde_json::json!({"running": {}}))).is_none());
     let failure =
         cause_of_end(&pod(serde_json::json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}))).unwrap();
-    assert_eq!((failure.outcome, failure.reason.as_str()), (Outcome::Failed, "its Pod ran out of memory"));
+    assert_eq!(
+        (failure.outcome, failure.reason.unwrap().summary.as_str()),
+        (Outcome::Failed, "its Pod ran out of memory")
+    );
 }

@@ -1,8 +1,9 @@
 //! Removes the Pods that no task needs, and keeps the claim for as long as there is work. An idle node calls nobody.
 
 use super::{AGENT_LABEL, Blocker, INSTANCE_LABEL, Pods};
+use crate::gpu::Gpus;
+use crate::host::directory::Directory;
 use crate::supervisor::in_pod;
-use crate::{Node, lock};
 use kube::api::ListParams;
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -12,22 +13,22 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// So that the GPUs aren't lost between one point and the next.
 const CLAIM_LINGERS: Duration = Duration::from_secs(10);
 
-pub async fn keep_up(node: Arc<Node>) {
-    let Some(pods) = &node.pods else { return };
-    let mut may_have_orphans = true;
-    loop {
-        if may_have_orphans {
-            let removed = pods.remove_orphans().await;
-            may_have_orphans = removed.inspect_err(|error| tracing::debug!("can't remove old Pods: {error}")).is_err();
-        }
-        if let Err(error) = pods.remove_unneeded(&node).await.and(pods.tend_claim(&node).await) {
-            tracing::debug!("can't remove a Pod: {error}");
-        }
-        tokio::time::sleep(INTERVAL).await;
-    }
-}
-
 impl Pods {
+    pub(super) async fn tend_forever(&self, directory: &Directory, gpus: &Gpus) {
+        let mut may_have_orphans = true;
+        loop {
+            if may_have_orphans {
+                let removed = self.remove_orphans().await;
+                may_have_orphans =
+                    removed.inspect_err(|error| tracing::debug!("can't remove old Pods: {error}")).is_err();
+            }
+            if let Err(error) = self.remove_unneeded(directory).await.and(self.tend_claim(gpus).await) {
+                tracing::debug!("can't remove a Pod: {error}");
+            }
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+
     /// Those of an earlier data directory, as before a wipe. Nobody has a record of them, and they would keep the GPUs.
     async fn remove_orphans(&self) -> kube::Result<()> {
         let labels = format!("{AGENT_LABEL}={},{INSTANCE_LABEL}!={}", self.agent_id(), self.instance);
@@ -35,7 +36,7 @@ impl Pods {
     }
 
     /// A Pod stays for as long as its task's directory, so that it can be asked why it ended.
-    async fn remove_unneeded(&self, node: &Node) -> kube::Result<()> {
+    async fn remove_unneeded(&self, directory: &Directory) -> kube::Result<()> {
         let Ok(places) = std::fs::read_dir(&self.socket_dirs).map(|places| Vec::from_iter(places.flatten())) else {
             return Ok(());
         };
@@ -45,11 +46,11 @@ impl Pods {
         }
         // In this order, since a Pod gets its task before it stops being one that starts.
         let mut needed: HashSet<String> = {
-            let mut starting = lock(&self.starting);
+            let mut starting = self.starting.lock();
             starting.retain(|name| Arc::strong_count(name) > 1);
             starting.iter().map(|name| name.to_string()).collect()
         };
-        let Ok(tasks) = node.directory.task_directories() else { return Ok(()) };
+        let Ok(tasks) = directory.task_directories() else { return Ok(()) };
         for task in tasks {
             match in_pod::pod_of(&task) {
                 Some(name) => _ = needed.insert(name),
@@ -70,14 +71,14 @@ impl Pods {
         Ok(())
     }
 
-    async fn tend_claim(&self, node: &Node) -> kube::Result<()> {
-        let blocker = lock(&self.blocker).clone();
-        let needs_gpus = node.gpus.is_any_held() || matches!(blocker, Some(Blocker::Gpus(_)));
+    async fn tend_claim(&self, gpus: &Gpus) -> kube::Result<()> {
+        let blocker = self.blocker.lock().clone();
+        let needs_gpus = gpus.is_any_held() || matches!(blocker, Some(Blocker::Gpus(_)));
         if needs_gpus || blocker.is_some() {
-            self.set_blocker(self.find_blocker(needs_gpus, !node.gpus.is_any_held()).await);
+            self.set_blocker(self.find_blocker(needs_gpus, !gpus.is_any_held()).await);
         }
         let mut claimed = self.claimed.lock().await;
-        if claimed.is_some_and(|at| at.elapsed() > CLAIM_LINGERS) && !needs_gpus && !node.gpus.is_any_held() {
+        if claimed.is_some_and(|at| at.elapsed() > CLAIM_LINGERS) && !needs_gpus && !gpus.is_any_held() {
             self.release_claim().await?;
             *claimed = None;
         }

@@ -1,6 +1,6 @@
 //! What makes two points the same run.
 
-use crate::leader::orders;
+use crate::leader::jobs::orders;
 use anyhow::Result;
 use berth_proto::v1;
 use berth_spec::Plan;
@@ -30,5 +30,5 @@ pub fn identity(plan: &Plan, number: u32, environment: &v1::Environment, ranges:
         format!("{:?}", work.measure.take()),
         format!("{:?} {:?}", work.encode_to_vec(), point.request),
     ];
-    Ok(parts.map(|part| berth_proto::fingerprint(part.as_bytes())))
+    Ok(parts.map(|part| berth_client::fingerprint(part.as_bytes())))
 }

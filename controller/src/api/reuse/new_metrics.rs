@@ -1,10 +1,10 @@
 //! Reads the metrics that an old run didn't have from its stored log and outputs.
 
 use crate::storage::logs::{Logs, View, outputs_name};
-use crate::storage::off_thread;
+
 use anyhow::Result;
 use berth_metric_files::{Finding, Source, without_value};
-use berth_proto::v1;
+use berth_model::{Attempt, LogId};
 use berth_spec::claim::Variables;
 use berth_spec::{Metric, MetricRegex, MetricScanner, MetricSource};
 use std::time::Duration;
@@ -41,7 +41,7 @@ impl<'a> Reader<'a> {
         self.metrics.iter().filter_map(source).collect()
     }
 
-    pub async fn read(&self, attempt: &v1::Attempt, files: Vec<Result<Source, Finding>>) -> Result<Vec<Finding>> {
+    pub async fn read(&self, attempt: &Attempt, files: Vec<Result<Source, Finding>>) -> Result<Vec<Finding>> {
         let mut findings = self.scan_log(attempt).await?;
         let mut sources = Vec::new();
         for file in files {
@@ -56,14 +56,15 @@ impl<'a> Reader<'a> {
         Ok(findings)
     }
 
-    async fn scan_log(&self, attempt: &v1::Attempt) -> Result<Vec<Finding>> {
-        let (mut scanner, mut offset) = (MetricScanner::new(self.regexes.iter().cloned()), 0);
+    async fn scan_log(&self, attempt: &Attempt) -> Result<Vec<Finding>> {
+        let mut scanner = MetricScanner::new(self.regexes.iter().cloned());
+        let mut offset = 0;
         if scanner.is_empty() {
             return Ok(Vec::new());
         }
         let log = loop {
-            let log = self.logs.view(v1::LogId::run(attempt.id)).await?;
-            if log.is_complete || log.length >= attempt.log_bytes {
+            let log = self.logs.view(LogId::Run(attempt.id)).await?;
+            if log.is_complete || log.length >= attempt.members.first().run_log_bytes() {
                 break log;
             } else if !self.wait().await {
                 let cause = "the reused run's log isn't stored whole";
@@ -77,28 +78,29 @@ impl<'a> Reader<'a> {
         Ok(scanner.values().map(|(name, value)| (name.to_owned(), value)).collect())
     }
 
-    async fn stored_outputs(&self, attempt: &v1::Attempt) -> Result<Option<View>> {
+    async fn stored_outputs(&self, attempt: &Attempt) -> Result<Option<View>> {
         loop {
             let archive = self.logs.view_archive(outputs_name(attempt.id)).await?;
             if archive.is_complete {
                 return Ok(Some(archive));
-            } else if !attempt.has_outputs || !self.wait().await {
+            } else if !attempt.members.first().outputs.is_shipped || !self.wait().await {
                 return Ok(None);
             }
         }
     }
 
-    async fn read_outputs(&self, attempt: &v1::Attempt, sources: Vec<Source>) -> Result<Vec<Finding>> {
+    async fn read_outputs(&self, attempt: &Attempt, sources: Vec<Source>) -> Result<Vec<Finding>> {
         let Some(archive) = self.stored_outputs(attempt).await? else {
             let cause = "no output directory of the reused run is stored, and files elsewhere may have changed";
             return Ok(sources.iter().map(|source| without_value(&source.name, cause)).collect());
         };
-        let (mut copy, mut offset) = (self.logs.upload_archive()?, 0);
+        let mut copy = self.logs.upload_archive()?;
+        let mut offset = 0;
         while let Some(chunk) = archive.next(&mut offset).await? {
             copy.append(chunk).await?;
         }
         let file = copy.reopen()?;
-        Ok(off_thread(move || berth_metric_files::read_archive(&file, &sources)).await??)
+        Ok(tokio::task::spawn_blocking(move || berth_metric_files::read_archive(&file, &sources)).await??)
     }
 
     /// Whether there is time for another look.

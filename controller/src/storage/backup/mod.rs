@@ -68,8 +68,8 @@ async fn write_records(storage: &Storage, writer: &mut Writer) -> Result<Selecti
         let value = selection.take_in_segment(&pointer.object, stored.clone())?;
         // It may be restored into the same object store, where the original must stay as it is.
         if value != stored {
-            pointer.object = format!("{}-{}", pointer.object, berth_proto::random_id()?);
-            pointer.sha256 = berth_proto::fingerprint(&value).to_vec().into();
+            pointer.object = format!("{}-{}", pointer.object, berth_host::random_id()?);
+            pointer.sha256 = berth_client::fingerprint(&value).to_vec().into();
         }
         let (key, encoded) = put(key, &pointer);
         writer.write(Kind::Record(Entry { key, value: encoded.unwrap_or_default() })).await?;

@@ -6,7 +6,8 @@ use crate::storage::kv::{Store, Term};
 use crate::storage::records::{self, CLUSTER, FORMAT, LIVE, USERS, put};
 use crate::storage::{self, StorageConfig, WrongStore};
 use anyhow::{Context, Result, bail, ensure};
-use berth_proto::store::v1::{BackupPart, ClusterRecord, Entry, JobRecord, backup_part::Kind};
+use berth_model::{JobRecord, State};
+use berth_proto::store::v1::{BackupPart, ClusterRecord, Entry, backup_part::Kind};
 use prost::Message;
 use ring::digest;
 use std::fs::File;
@@ -93,7 +94,7 @@ fn survey(path: &Path) -> Result<(Keys, ClusterRecord, Restored)> {
     };
     for Entry { key, value } in live {
         restored.running_points +=
-            u64::from(records::decode::<JobRecord>(&key, value)?.points.unwrap_or_default().running);
+            u64::from(records::decode::<JobRecord>(&key, value)?.progress.counts[State::Running]);
     }
     Ok((Keys::parse(&key_file.context("it holds no keys")?, path)?, cluster, restored))
 }
@@ -127,9 +128,8 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
     let term = tokio::time::timeout(ELECTION_TIMEOUT, store.lead(&|_| {})).await;
     let mut term = term.ok().context("a controller is running on that store: stop it first")??;
 
-    let next_attempt = (cluster.next_attempt + ATTEMPT_GAP).max(berth_proto::unix_time_ms() * 1000);
+    let next_attempt = (cluster.next_attempt + ATTEMPT_GAP).max(berth_host::unix_time_ms() * 1000);
     let mut cluster = ClusterRecord {
-        format: FORMAT,
         object_store,
         next_job: restored.next_job,
         // The old cluster may still be deleting under the names that would come next.

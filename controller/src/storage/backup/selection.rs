@@ -3,17 +3,20 @@
 use crate::storage::blobs::blob_of;
 use crate::storage::cold::{Database, TOMBSTONE};
 use crate::storage::logs::{log_of, snapshot_of};
+use crate::storage::migrations::convert_point;
+use crate::storage::points::{PointKey, PointPart};
 use crate::storage::records::{self, ENDED, LIVE, POINTS, Pages, REMOVALS};
 use anyhow::Result;
-use berth_proto::store::v1::{Entry, JobRecord, PointRecord, RemovalRecord, Segment};
-use berth_proto::v1::{Attempt, LogId};
+use berth_model::{Attempt, JobId, JobRecord, LogId, Member, Members, PointRecord};
+use berth_proto::store::v1::{Entry, RemovalRecord, Segment};
+use berth_proto::stored::{PointHead, Record};
 use bytes::Bytes;
 use prost::Message;
 use std::collections::HashSet;
 
 #[derive(Default)]
 pub(super) struct Selection {
-    removed_jobs: HashSet<u64>,
+    removed_jobs: HashSet<JobId>,
     /// The keys that the store has deleted, and segments may still hold.
     deleted: HashSet<String>,
     /// Of the blobs and snapshots that jobs use.
@@ -26,7 +29,7 @@ impl Selection {
         let mut selection = Selection::default();
         let mut pages = Pages::new(db, REMOVALS, 0);
         while let Some(page) = pages.next::<RemovalRecord>().await? {
-            selection.removed_jobs.extend(page.into_iter().map(|(job, _)| job));
+            selection.removed_jobs.extend(page.into_iter().map(|(job, _)| JobId(job)));
         }
         Ok(selection)
     }
@@ -37,25 +40,33 @@ impl Selection {
             self.deleted.insert(key.clone());
         } else if key.starts_with(LIVE) || key.starts_with(ENDED) {
             let job: JobRecord = records::decode(&key, value.clone())?;
-            self.names.extend([job.definition, job.environment, job.snapshot]);
+            self.names.extend([job.definition, job.environment].into_iter().chain(job.snapshot));
         } else if key.starts_with(POINTS) {
-            let point: PointRecord = records::decode(&key, value.clone())?;
-            if records::job_of(&key).is_some_and(|job| self.removed_jobs.contains(&job)) {
-                // This much lets the restored controller finish the removal.
-                let bare = |Attempt { id, allocation, node, reused_from, .. }| Attempt {
-                    id,
-                    allocation,
-                    node,
-                    reused_from,
-                    ..Attempt::default()
-                };
-                let attempts = point.attempts.into_iter().map(bare).collect();
-                value = PointRecord { attempts, ..PointRecord::default() }.encode_to_vec().into();
-            } else {
-                self.logs.extend(point.attempts.iter().flat_map(Attempt::logs));
-            }
+            value = self.take_in_point(&key, value)?;
         }
         Ok(Entry { key, value })
+    }
+
+    /// A stopped controller's store may be of an earlier format, and is backed up as it is.
+    fn take_in_point(&mut self, key: &str, value: Bytes) -> Result<Bytes> {
+        let PointKey { point, is_head } = PointKey::parse(key)?;
+        let converted = convert_point(key, value.clone())?;
+        let is_of_an_earlier_format = converted.is_some();
+        let mut attempts = Vec::new();
+        for (key, value) in converted.unwrap_or_else(|| vec![(key.to_owned(), value.clone())]) {
+            attempts.extend(PointPart::decode(key, value)?.attempt);
+        }
+        if !self.removed_jobs.contains(&point.job) {
+            self.logs.extend(attempts.iter().flat_map(Attempt::logs));
+            return Ok(value);
+        } else if is_of_an_earlier_format {
+            return crate::storage::migrations::strip_point(value);
+        }
+        let attempts = Vec::from_iter(attempts.iter().filter_map(bare));
+        Ok(match attempts.first() {
+            Some(attempt) if !is_head => attempt.to_bytes().into(),
+            _ => PointHead::of(&PointRecord::default(), &attempts).to_bytes().into(),
+        })
     }
 
     /// All of the store's own records must have been taken in.
@@ -74,4 +85,11 @@ impl Selection {
         blob_of(object).or(snapshot_of(object)).is_some_and(|name| self.names.contains(name))
             || log_of(object).is_some_and(|log| self.logs.contains(&log))
     }
+}
+
+/// Keeps only what lets the restored controller finish the removal.
+fn bare(attempt: &Attempt) -> Option<Attempt> {
+    let nodes = attempt.members.iter().map(|member| Member { node: member.node.clone(), ..Member::default() });
+    let members = Members::new(nodes.collect())?;
+    Some(Attempt { reused_from: attempt.reused_from, ..Attempt::begin(attempt.id, attempt.allocation, members, 0) })
 }

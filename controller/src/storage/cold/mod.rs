@@ -9,33 +9,35 @@ pub use moving::Move;
 
 use crate::storage::kv::Store;
 use crate::storage::objects::Objects;
-use crate::storage::records::{self, BLOBS, ENDED, POINTS, SEGMENTS};
+use crate::storage::records::{self, BLOBS, ENDED, EVENTS, POINTS, SEGMENTS};
 use anyhow::{Context, Result, ensure};
 use berth_proto::store::v1::{Segment, SegmentRecord};
 use bytes::Bytes;
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex, PoisonError};
+use lru::LruCache;
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 /// No protobuf message starts with a zero.
 pub(crate) const TOMBSTONE: Bytes = Bytes::from_static(&[0]);
-const CACHED_SEGMENTS: usize = 8;
+const CACHED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 
 pub struct Database {
     pub store: Arc<dyn Store>,
     pub objects: Objects,
     /// Whether this controller moves records out.
     pub moves: bool,
-    /// The one that was used last comes first.
-    cache: Mutex<VecDeque<(String, Arc<Segment>)>>,
+    cache: Mutex<LruCache<String, Arc<Segment>>>,
 }
 
 fn may_be_in_a_segment(key: &str) -> bool {
-    key.starts_with(ENDED) || key.starts_with(POINTS)
+    [ENDED, EVENTS, POINTS].iter().any(|prefix| key.starts_with(prefix))
 }
 
 impl Database {
     pub fn new(store: Arc<dyn Store>, objects: Objects, moves: bool) -> Database {
-        Database { store, objects, moves, cache: Mutex::default() }
+        Database { store, objects, moves, cache: Mutex::new(LruCache::new(CACHED_SEGMENTS)) }
     }
 
     /// The store is read first, since a record leaves it only after it has arrived in a segment.
@@ -55,7 +57,8 @@ impl Database {
         if !may_be_in_a_segment(prefix) {
             return self.store.scan(prefix, from, limit).await;
         }
-        let (mut found, mut from) = (Vec::new(), from.to_owned());
+        let mut found = Vec::new();
+        let mut from = from.to_owned();
         // Numbers are mostly dense, so a first, short range spares etcd a walk over all the rest.
         let mut first_end = records::key_ahead(&from, limit.saturating_mul(2));
         while let wanted @ 1.. = limit - found.len() {
@@ -76,7 +79,8 @@ impl Database {
     }
 
     async fn scan_segments(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>> {
-        let (mut found, mut from) = (Vec::new(), format!("{prefix}{from}"));
+        let mut found = Vec::new();
+        let mut from = format!("{prefix}{from}");
         let is_past = |key: &str| key > prefix && !key.starts_with(prefix);
         while let Some((last_key, pointer)) = self.store.scan(SEGMENTS, &from, 1).await?.pop() {
             let pointer: SegmentRecord = records::decode(&last_key, pointer)?;
@@ -96,28 +100,19 @@ impl Database {
         Ok(found)
     }
 
-    fn cached(&self, name: &str, new: Option<Arc<Segment>>) -> Option<Arc<Segment>> {
-        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = cache.iter().position(|(other, _)| other == name).and_then(|position| cache.remove(position));
-        let segment = known.map(|(_, segment)| segment).or(new)?;
-        cache.push_front((name.to_owned(), segment.clone()));
-        cache.truncate(CACHED_SEGMENTS);
-        Some(segment)
-    }
-
     pub(crate) async fn read_segment(&self, SegmentRecord { object, sha256, .. }: &SegmentRecord) -> Result<Bytes> {
         let damaged = || format!("{object} in the object store {} is damaged or missing", self.objects.url);
         let contents = self.objects.get(object).await?.with_context(damaged)?;
-        ensure!(berth_proto::fingerprint(&contents) == sha256[..], damaged());
+        ensure!(berth_client::fingerprint(&contents) == sha256[..], damaged());
         Ok(contents)
     }
 
     async fn segment(&self, pointer @ SegmentRecord { object, .. }: &SegmentRecord) -> Result<Arc<Segment>> {
-        if let Some(segment) = self.cached(object, None) {
+        if let Some(segment) = self.cache.lock().get(object).cloned() {
             return Ok(segment);
         }
         let segment = Arc::new(records::decode::<Segment>(object, self.read_segment(pointer).await?)?);
-        self.cached(object, Some(segment.clone()));
+        self.cache.lock().put(object.clone(), segment.clone());
         Ok(segment)
     }
 
@@ -139,7 +134,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let store = Arc::new(RedbStore::open(&dir.path().join("store")).unwrap());
         let (mut term, db) = (store.lead(&|_| {}).await.unwrap(), Database::new(store, Objects::in_memory(), true));
-        let write = |job, value: &Bytes| vec![(job_key(ENDED, job), Some(value.clone()))];
+        let write = |job, value: &Bytes| vec![(job_key(ENDED, berth_model::JobId(job)), Some(value.clone()))];
         let record = Bytes::from_static(b"record");
         term.commit([1, 2, 3, 9, 30, 31].map(|job| write(job, &record)).into()).await.unwrap();
         let moved = db.prepare_move(ENDED, "", |_, _| false).await.unwrap();
@@ -148,9 +143,9 @@ mod tests {
         term.commit([2, 30].map(|job| write(job, &TOMBSTONE)).into()).await.unwrap();
 
         for (from, limit) in (0..42).flat_map(|from| (1..10).map(move |limit| (from, limit))) {
-            let found = db.scan(ENDED, &job_key("", from), limit).await.unwrap();
+            let found = db.scan(ENDED, &records::padded(from), limit).await.unwrap();
             let expected = [1, 3, 4, 8, 9, 20, 31, 40].into_iter().filter(|job| *job >= from).take(limit);
-            let expected = Vec::from_iter(expected.map(|job| (job_key("", job), record.clone())));
+            let expected = Vec::from_iter(expected.map(|job| (records::padded(job), record.clone())));
             assert_eq!(found, expected, "{limit} from {from}");
         }
     }

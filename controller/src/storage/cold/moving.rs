@@ -2,7 +2,7 @@
 
 use super::{Database, TOMBSTONE};
 use crate::storage::kv::{MAX_KEYS_AT_ONCE, Unit};
-use crate::storage::records::{self, BLOBS, CLUSTER, ENDED, POINTS, SEGMENTS, put};
+use crate::storage::records::{self, BLOBS, CLUSTER, ENDED, EVENTS, POINTS, SEGMENTS, put};
 use anyhow::Result;
 use berth_proto::store::v1::{ClusterRecord, Entry, Segment, SegmentRecord};
 use bytes::Bytes;
@@ -27,7 +27,7 @@ pub struct Move {
 }
 
 impl Move {
-    pub const PREFIXES: [&str; 3] = [ENDED, POINTS, BLOBS];
+    pub const PREFIXES: [&str; 4] = [ENDED, POINTS, EVENTS, BLOBS];
 
     pub fn is_empty(&self) -> bool {
         self.records.is_empty()
@@ -121,10 +121,10 @@ impl Database {
                 segment.entries.push(Entry { key, value });
             }
             let [first_key, last_key] = [0, segment.entries.len() - 1].map(|at| segment.entries[at].key.clone());
-            let (object, contents) = (self.own_segments().await? + &berth_proto::random_id()?, segment.encode_to_vec());
-            let sha256 = berth_proto::fingerprint(&contents).to_vec().into();
+            let (object, contents) = (self.own_segments().await? + &berth_host::random_id()?, segment.encode_to_vec());
+            let sha256 = berth_client::fingerprint(&contents).to_vec().into();
             self.objects.put(&object, contents.into()).await?;
-            self.cached(&object, Some(Arc::new(segment)));
+            self.cache.lock().put(object.clone(), Arc::new(segment));
             unit.push(put(format!("{SEGMENTS}{last_key}"), &SegmentRecord { first_key, object, sha256 }));
         }
         Ok(unit)
@@ -135,7 +135,9 @@ impl Database {
         let mut names = self.objects.names(SEGMENTS).await?;
         let own = self.own_segments().await?;
         names.retain(|name| name.starts_with(&own));
-        self.pointers().await?.values().for_each(|pointer| _ = names.remove(&pointer.object));
+        for pointer in self.pointers().await?.values() {
+            names.remove(&pointer.object);
+        }
         Ok(names)
     }
 }

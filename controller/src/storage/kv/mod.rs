@@ -77,6 +77,11 @@ pub trait Term: Send + Sync {
     /// Resolves when another process may have taken over.
     async fn lost(&self);
 
+    /// Units may be joined into one of up to this many writes.
+    fn writes_per_unit(&self) -> usize {
+        32
+    }
+
     /// Shows outside tools which nodes are alive. No decision rests on it.
     fn show_nodes(&self, _names: BTreeSet<String>) {}
 }

@@ -3,8 +3,9 @@
 use super::Logs;
 use super::names::{object_name, partial_name};
 use crate::storage::cold::Database;
-use crate::storage::records;
+use crate::storage::points;
 use anyhow::Result;
+use berth_model::JobId;
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::time::Duration;
@@ -47,7 +48,7 @@ impl Logs {
         }
         // This comes last, since a removal deletes a job's points before its logs. One of the two sees the other.
         let mut removed = HashSet::from_iter(abandoned.iter().map(|(log, _)| *log));
-        records::drop_logs_in_use(db, &mut removed, 0, &BTreeSet::new()).await?;
+        points::drop_logs_in_use(db, &mut removed, JobId(0), &BTreeSet::new()).await?;
         self.objects.delete_all(removed.into_iter().flat_map(|log| [partial_name(log), object_name(log)])).await?;
         for (_, entry) in abandoned {
             fs::remove_file(entry.path())?;

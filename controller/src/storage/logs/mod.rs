@@ -7,16 +7,14 @@ mod names;
 mod upload;
 mod view;
 
-pub(crate) use names::{
-    LOGS, OUTPUTS, SNAPSHOTS, is_berths, log_of, outputs_name, plain_snapshot_name, snapshot_name, snapshot_of,
-};
+pub(crate) use names::{LOGS, OUTPUTS, SNAPSHOTS, is_berths, log_of, outputs_name, snapshot_name, snapshot_of};
 pub(crate) use upload::Upload;
 pub(crate) use view::View;
 
 use crate::shared_values::SharedValues;
 use crate::storage::objects::Objects;
 use anyhow::Result;
-use berth_proto::v1::LogId;
+use berth_model::{AttemptId, LogId};
 use names::{object_name, partial_name};
 use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
@@ -33,7 +31,7 @@ pub(crate) struct Logs {
     growth: SharedValues<LogId, watch::Sender<()>>,
     uploads: SharedValues<LogId, ()>,
     /// By attempt, for as long as its outputs are being received.
-    pub outputs: SharedValues<u64, ()>,
+    pub outputs: SharedValues<AttemptId, ()>,
     /// Why the last upload couldn't be stored.
     pub problem: watch::Sender<Option<String>>,
 }
@@ -50,7 +48,7 @@ fn staged_archives(staging: &Path) -> io::Result<impl Iterator<Item = PathBuf>> 
 impl Logs {
     pub fn open(data_dir: &Path, objects: Objects) -> io::Result<Logs> {
         // Staged bytes aren't synced, so those from before a reboot can't be trusted. Agents still have them.
-        let staging = data_dir.join("staging").join(berth_proto::boot_id()?);
+        let staging = data_dir.join("staging").join(berth_host::boot_id()?);
         fs::create_dir_all(&staging)?;
         for entry in fs::read_dir(data_dir.join("staging"))? {
             Some(entry?.path()).filter(|path| *path != staging).map_or(Ok(()), fs::remove_dir_all)?;
@@ -77,7 +75,7 @@ impl Logs {
 
     /// Always from the start, since an archive that is made again may differ.
     pub fn upload_archive(&self) -> Result<Upload> {
-        self.stage(&format!("{}.tar", berth_proto::random_id()?), None)
+        self.stage(&format!("{}.tar", berth_host::random_id()?), None)
     }
 
     /// A power cut can take the end of the node's copy, or leave zeros in it, so what had arrived before counts first.
@@ -154,7 +152,7 @@ impl Logs {
     }
 
     pub fn is_receiving(&self, log: LogId) -> bool {
-        self.uploads.get(&log).is_some() || self.outputs.get(&log.owner).is_some()
+        self.uploads.get(&log).is_some() || matches!(log, LogId::Run(attempt) if self.outputs.get(&attempt).is_some())
     }
 
     /// With the outputs of their attempts. Listing first spares a call for each object that could exist.
@@ -172,10 +170,8 @@ impl Logs {
 
     /// The logs whose files end in `suffix`, after their kind.
     fn staged(&self, suffix: &str) -> io::Result<Vec<(LogId, fs::DirEntry)>> {
-        let named = |entry: fs::DirEntry| match entry.file_name().to_str()?.strip_suffix(suffix)?.split_once('.')? {
-            (owner, "run") => Some((LogId::run(owner.parse().ok()?), entry)),
-            (owner, "server") => Some((LogId::server(owner.parse().ok()?), entry)),
-            _ => None,
+        let named = |entry: fs::DirEntry| {
+            Some((LogId::from_file_name(entry.file_name().to_str()?.strip_suffix(suffix)?)?, entry))
         };
         Ok(fs::read_dir(&self.staging)?.flatten().filter_map(named).collect())
     }

@@ -1,30 +1,25 @@
 //! The objects' names.
 
-use berth_proto::v1::LogId;
+use berth_model::{AllocationId, AttemptId, LogId};
 
 pub(crate) const LOGS: &str = "logs/";
 pub(crate) const OUTPUTS: &str = "outputs/";
 pub(crate) const SNAPSHOTS: &str = "snapshots/";
 
 pub(super) fn object_name(log: LogId) -> String {
-    format!("{LOGS}{}/{}", log.owner >> 12, log.file_name())
+    format!("{LOGS}{}/{}", log.number() >> 12, log.file_name())
 }
 
 pub(super) fn partial_name(log: LogId) -> String {
     object_name(log) + ".partial"
 }
 
-pub(crate) fn outputs_name(attempt: u64) -> String {
-    format!("{OUTPUTS}{}/{attempt}.tar", attempt >> 12)
+pub(crate) fn outputs_name(attempt: AttemptId) -> String {
+    format!("{OUTPUTS}{}/{attempt}.tar", attempt.0 >> 12)
 }
 
 pub(crate) fn snapshot_name(name: &str) -> String {
     format!("{SNAPSHOTS}{name}.sealed")
-}
-
-/// As store format 2 first had them, until housekeeping has encrypted them.
-pub(crate) fn plain_snapshot_name(name: &str) -> String {
-    format!("{SNAPSHOTS}{name}.tar")
 }
 
 pub(crate) fn snapshot_of(object: &str) -> Option<&str> {
@@ -34,7 +29,7 @@ pub(crate) fn snapshot_of(object: &str) -> Option<&str> {
 
 /// The folders that a log lies in, and for a run its outputs.
 pub(super) fn shelves(log: LogId) -> [String; 2] {
-    [LOGS, OUTPUTS].map(|folder| format!("{folder}{}/", log.owner >> 12))
+    [LOGS, OUTPUTS].map(|folder| format!("{folder}{}/", log.number() >> 12))
 }
 
 /// The log that an object is, or for outputs the log of their attempt.
@@ -43,8 +38,8 @@ pub(crate) fn log_of(object: &str) -> Option<LogId> {
     let [folder, shelf, id] = path.split('/').collect::<Vec<_>>()[..] else { return None };
     let id = id.parse::<u64>().ok().filter(|id| (id >> 12).to_string() == shelf)?;
     match (folder, extension) {
-        ("logs", "run" | "run.partial") | ("outputs", "tar") => Some(LogId::run(id)),
-        ("logs", "server" | "server.partial") => Some(LogId::server(id)),
+        ("logs", "run" | "run.partial") | ("outputs", "tar") => Some(LogId::Run(AttemptId(id))),
+        ("logs", "server" | "server.partial") => Some(LogId::Server(AllocationId(id))),
         _ => None,
     }
 }

@@ -1,12 +1,15 @@
 //! The checks of the cluster that commands would use.
 
 use super::{Finding, ok, problem, warning};
-use crate::client::{Api, named_cluster};
+use crate::cluster;
 use crate::local::Home;
 use anyhow::Result;
+use berth_client::Api;
+use berth_client::{ConnectError, Dialer};
+use berth_host::unix_time_ms;
+use berth_model::text::{joined, plural, show_duration};
+use berth_proto::MAX_MESSAGE_BYTES;
 use berth_proto::v1::{self, node::gpu::State};
-use berth_proto::{ConnectError, Dialer, MAX_MESSAGE_BYTES, unix_time_ms};
-use berth_spec::units::{joined, plural, show_duration};
 use std::time::Duration;
 use tokio::time::timeout;
 use tonic::{Code, Status};
@@ -17,7 +20,7 @@ const MOST_NAMED: usize = 5;
 const NEW_TOKEN: &str = "use the controller's admin.token, or one from `ctl users add`, in `ctl login` or BERTH_TOKEN";
 
 fn dialer() -> Result<Option<Dialer>> {
-    match named_cluster()? {
+    match cluster::named()? {
         Some(dialer) => Ok(Some(dialer)),
         None if !Home::location()?.exists() => Ok(None),
         None => Home::find()?.dialer_if_running(),
@@ -73,9 +76,7 @@ async fn ask(mut api: Api) -> Result<Vec<Finding>, Status> {
 
 fn clocks(asked_ms: u64, theirs_ms: u64, answered_ms: u64) -> Finding {
     let (behind, ahead) = (theirs_ms.saturating_sub(answered_ms), asked_ms.saturating_sub(theirs_ms));
-    if theirs_ms == 0 {
-        return warning("clocks", "the controller is too old to tell its time", "upgrade it");
-    } else if behind.max(ahead) <= CLOCK_TOLERANCE_MS {
+    if behind.max(ahead) <= CLOCK_TOLERANCE_MS {
         return ok("clocks", "this machine and the controller agree");
     }
     let (gap, side) = (Duration::from_millis(behind.max(ahead)), if ahead > 0 { "ahead of" } else { "behind" });

@@ -3,7 +3,7 @@
 use super::{Finding, ok, problem, warning};
 use crate::local::Home;
 use berth_agent::{Backend, PowerControl, survey};
-use berth_spec::units::{joined, plural, show_mebibytes};
+use berth_model::text::{joined, plural, show_mebibytes};
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 

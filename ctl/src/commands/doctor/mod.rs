@@ -3,7 +3,7 @@
 mod cluster;
 mod machine;
 
-use crate::daemon::node_flags::NodeFlags;
+use crate::node_flags::NodeFlags;
 use crate::output::{self, json_text, stdout};
 use anyhow::Result;
 use clap::Args;

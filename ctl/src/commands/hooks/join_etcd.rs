@@ -80,7 +80,7 @@ async fn announces_emptiness(name: &str, url: &Url) -> bool {
 
 impl Member {
     fn new(configuration: Configuration) -> Result<Member> {
-        berth_proto::choose_tls_provider();
+        berth_client::choose_tls_provider();
         let read = |path: &PathBuf| std::fs::read(path).with_context(|| format!("can't read {}", path.display()));
         let TlsFiles { trusted_ca_file, cert_file, key_file } = &configuration.peer_transport_security;
         let (authority, certificate, key) = (read(trusted_ca_file)?, read(cert_file)?, read(key_file)?);

@@ -2,8 +2,8 @@
 
 mod join_etcd;
 
-use crate::client::Client;
-use crate::commands::control::cancel_and_wait;
+use crate::cluster;
+
 use crate::output::note;
 use anyhow::{Context, Result};
 use berth_controller::Keys;
@@ -48,8 +48,8 @@ async fn create_secret(name: String) -> Result<()> {
 
 pub async fn run(command: Command) -> Result<()> {
     let cancel_jobs = async {
-        let client = Client::connect().await?;
-        cancel_and_wait(&client, &client.jobs(Default::default()).await?).await
+        let client = cluster::connect().await?;
+        client.cancel_and_wait(&client.jobs(Default::default()).await?).await
     };
     match command {
         Command::CreateSecret { name } => create_secret(name).await?,

@@ -2,13 +2,14 @@
 
 mod placing;
 
-use crate::client::Client;
-use crate::client::id::Id;
+use crate::cluster;
 use crate::output::failure::misuse;
 use crate::output::{self, Bar, note, plain};
 use anyhow::{Context, Result};
-use berth_proto::v1::{self, ReadOutputsRequest, Target};
-use berth_spec::units::{joined, plural};
+use berth_client::Client;
+use berth_client::Id;
+use berth_model::text::{joined, plural};
+use berth_proto::v1::{self, Target};
 use clap::Args;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -64,7 +65,7 @@ fn may_have_outputs(attempt: &v1::Attempt) -> bool {
 
 /// Prints each directory that it has filled. Fails, after the rest, if some outputs couldn't be had.
 pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result<u8> {
-    let (client, id) = id.connect().await?;
+    let (client, id) = cluster::find(&id).await?;
     let has_folders = client.job(id.job, false).await?.is_sweep && id.point.is_none();
     let root = output.unwrap_or_else(|| format!("outputs-{id}").into());
     let mut pulls = Vec::new();
@@ -139,17 +140,14 @@ pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result
 
 impl Pull<'_> {
     fn left_on_the_node(&self) -> Vec<String> {
-        let v1::Attempt { node, output_dir, outputs_left_out, warnings, .. } = &self.attempt;
+        let v1::Attempt { node, output_dir, outputs_left_out, .. } = &self.attempt;
         if !self.attempt.state().has_ended() {
-            return vec![format!(
-                "it is still running on node {node}, where `ctl exec` can look into its $BERTH_OUTPUT_DIR"
-            )];
-        } else if !outputs_left_out.is_empty() {
-            return vec![format!("some outputs are only in {node}:{output_dir}: {}", outputs_left_out.join("; "))];
+            vec![format!("it is still running on node {node}, where `ctl exec` can look into its $BERTH_OUTPUT_DIR")]
+        } else if outputs_left_out.is_empty() {
+            Vec::new()
+        } else {
+            vec![format!("some outputs are only in {node}:{output_dir}: {}", outputs_left_out.join("; "))]
         }
-        // An attempt that an earlier release stored says so only in a warning.
-        let over_the_cap = warnings.iter().filter(|warning| warning.contains("--output-cap"));
-        over_the_cap.map(|why| format!("{why}: {node}:{output_dir}")).collect()
     }
 
     fn unwritable(&self) -> String {
@@ -160,7 +158,7 @@ impl Pull<'_> {
     async fn archive_of(&self, attempt: &v1::Attempt, show_bytes: impl Fn(u64, u64)) -> Result<Result<File, String>> {
         let mut archive = tempfile::tempfile_in(&self.directory).with_context(|| self.unwritable())?;
         let take = |data: &[u8]| archive.write_all(data).with_context(|| self.unwritable());
-        Ok(download(self.client, self.target, attempt, take, show_bytes).await?.map_or(Ok(archive), Err))
+        Ok(self.client.read_outputs(self.target, attempt, take, show_bytes).await?.map_or(Ok(archive), Err))
     }
 
     /// The files in the directory that only the point's other attempts have.
@@ -221,32 +219,4 @@ impl Pull<'_> {
         }
         Ok(Fetched::Files { missing })
     }
-}
-
-/// Hands on the archive of an attempt's outputs. Gives the controller's note if it has none.
-pub async fn download(
-    client: &Client,
-    target: Target,
-    attempt: &v1::Attempt,
-    mut take: impl FnMut(&[u8]) -> Result<()>,
-    show_bytes: impl Fn(u64, u64),
-) -> Result<Option<String>> {
-    let mut request = ReadOutputsRequest { target: Some(target), attempt: attempt.id, offset: 0 };
-    let download = async |mut api: crate::client::Api| {
-        let mut chunks = api.read_outputs(request).await?.into_inner();
-        loop {
-            let chunk = match chunks.message().await {
-                Err(status) if status.code() == tonic::Code::DataLoss => return Ok(Some(status.message().to_owned())),
-                Ok(None) => return Ok(None),
-                chunk => chunk?.unwrap_or_default(),
-            };
-            if !chunk.note.is_empty() {
-                return Ok(Some(chunk.note));
-            }
-            take(&chunk.data)?;
-            request.offset += chunk.data.len() as u64;
-            show_bytes(request.offset, chunk.length.max(request.offset));
-        }
-    };
-    client.call(download).await
 }

@@ -1,9 +1,10 @@
 //! `ctl report`: the results and the page that plots them, in one file.
 
-use crate::commands::results::{Column, Results, Selection};
+use crate::commands::results::Selection;
 use crate::output::failure::misuse;
 use crate::output::{note, timestamp};
 use anyhow::{Context, Result};
+use berth_results::{Column, Results};
 use clap::Args;
 use serde::Serialize;
 use serde_json::ser::Formatter;
@@ -45,7 +46,7 @@ pub async fn report(flags: Flags) -> Result<()> {
     }
     let written = File::create(&flags.output).and_then(|file| write_page(&mut BufWriter::new(file), &results));
     written.with_context(|| format!("can't write {}", flags.output.display()))?;
-    note(format!("wrote {}, with {}", flags.output.display(), berth_spec::units::plural(results.rows.len(), "row")));
+    note(format!("wrote {}, with {}", flags.output.display(), berth_model::text::plural(results.rows.len(), "row")));
     Ok(())
 }
 
@@ -76,7 +77,7 @@ fn write_page(out: &mut impl Write, results: &Results) -> io::Result<()> {
     let job = |job: &berth_proto::v1::Job| json!({"id": job.id.to_string(), "name": job.name, "state": job.state().word(), "submitted_at": timestamp(job.submitted_at_ms), "job_file": job.job_file});
     let about = json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "generated_at": timestamp(berth_proto::unix_time_ms()),
+        "generated_at": timestamp(berth_host::unix_time_ms()),
         "jobs": results.jobs.iter().map(job).collect::<Value>(),
         "params": results.params,
         "metrics": metrics.collect::<Value>(),

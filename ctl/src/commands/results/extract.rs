@@ -1,13 +1,13 @@
 //! `--metric`: metrics that the job didn't have, from its stored logs and outputs.
 
-use super::table::{Column, Results, Row};
-use crate::client::Client;
 use crate::output::failure::{mistake, misuse};
 use anyhow::{Context, Result};
+use berth_client::Client;
 use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1::{self, Target};
+use berth_results::Results;
 use berth_spec::claim::Variables;
-use berth_spec::{Expr, Metric, MetricRegex, MetricScanner, MetricSource, Plan, Sources, Span, Value, check_unit};
+use berth_spec::{Metric, MetricRegex, MetricScanner, MetricSource, Plan, Sources, check_unit};
 use std::collections::BTreeMap;
 use std::io::Write;
 
@@ -43,7 +43,8 @@ async fn scan_log(client: &Client, id: Target, attempt: &v1::Attempt, regexes: &
 
 async fn read_outputs(
     client: &Client,
-    (id, attempt): (Target, &v1::Attempt),
+    id: Target,
+    attempt: &v1::Attempt,
     plan: &Plan,
     metrics: &[Metric],
 ) -> Result<Vec<Finding>> {
@@ -65,7 +66,7 @@ async fn read_outputs(
     let mut archive = tempfile::tempfile().with_context(unwritable)?;
     let take = |data: &[u8]| archive.write_all(data).with_context(unwritable);
     let problem = match attempt.has_outputs {
-        true => crate::commands::pull::download(client, id, attempt, take, |_, _| {}).await?,
+        true => client.read_outputs(id, attempt, take, |_, _| {}).await?,
         false => Some("no output directory of this run is stored, and files elsewhere may have changed".to_owned()),
     };
     match problem {
@@ -75,86 +76,31 @@ async fn read_outputs(
     Ok(findings)
 }
 
-impl Results {
-    /// A metric of the same name is replaced.
-    pub async fn extract(&mut self, client: &Client, metrics: &[Metric]) -> Result<()> {
-        self.metrics.extend(metrics.iter().map(|metric| metric.name.clone()));
-        let regexes = MetricRegex::compile_all(metrics.iter().filter_map(Metric::regex))?;
-        let (mut plans, mut units) = (BTreeMap::new(), BTreeMap::new());
-        if metrics.iter().any(|metric| matches!(metric.source, MetricSource::File { .. })) {
-            for job in &self.jobs {
-                plans.insert(job.id, Plan::from_json(&job.job_json)?);
-            }
-        }
-        for row in self.rows.iter_mut().filter(|row| row.state.has_ended()) {
-            let Some(attempt) = &row.attempt else { continue };
-            let mut findings = scan_log(client, row.id, attempt, &regexes).await?;
-            if let Some(plan) = plans.get(&row.id.job) {
-                findings.extend(read_outputs(client, (row.id, attempt), plan, metrics).await?);
-            }
-            for (name, found) in findings {
-                let about_it = format!("metric `{name}`");
-                row.warnings.retain(|warning| !warning.starts_with(&about_it));
-                let found = found.and_then(|found| check_unit(&mut units, &name, &found.unit).map(|()| found.value));
-                let value = found.map_err(|warning| row.warnings.push(self.texts.share(&warning))).ok();
-                row.metrics.set(self.metrics.insert_full(name).0, value);
-            }
-        }
-        self.compute_again(metrics)
-    }
-
-    /// Computes the new expressions, and the job's own that rest on new metrics, so that no row contradicts itself.
-    fn compute_again(&mut self, metrics: &[Metric]) -> Result<()> {
-        let names = Vec::from_iter(self.params.iter().chain(&self.metrics).cloned());
-        let names = Vec::from_iter(names.iter().map(String::as_str));
-        let mut new = Vec::new();
-        for metric in metrics {
-            let MetricSource::Expr(Expr { text, .. }) = &metric.source else { continue };
-            let mut sources = Sources::default();
-            let span = sources.add("--metric", text);
-            new.push((
-                metric.name.clone(),
-                Expr::parse_among(text, span, &names).map_err(|error| mistake(&sources, &error))?,
-            ));
-        }
-        for job in std::mem::take(&mut self.jobs) {
-            let mut changed = Vec::from_iter(metrics.iter().map(|metric| metric.name.clone()));
-            let mut stale = Vec::new();
-            for v1::Pair { name, value } in &job.metric_expressions {
-                let expr = Expr::parse_among(value, Span::default(), &names)
-                    .or_else(|_| Expr::parse(value, Span::default()))?;
-                if !changed.contains(name) && expr.names().iter().any(|input| changed.iter().any(|name| name == input))
-                {
-                    changed.push(name.clone());
-                    stale.push((name.clone(), expr));
-                }
-            }
-            let mut waiting = Vec::from_iter(new.iter().chain(&stale));
-            while !waiting.is_empty() {
-                let is_awaited = |input: &&str| waiting.iter().any(|(name, _)| name == input);
-                let is_ready = |(name, expr): &&(String, Expr)| {
-                    !expr.names().iter().filter(|input| **input != name).any(is_awaited)
-                };
-                let (name, expr) = waiting.remove(waiting.iter().position(is_ready).unwrap_or(0));
-                self.compute(job.id, name, expr);
-            }
-            self.jobs.push(job);
-        }
-        Ok(())
-    }
-
-    fn compute(&mut self, job: u64, name: &str, expr: &Expr) {
-        let column = self.metrics.insert_full(name.to_owned()).0;
-        let has_run = |row: &&mut Row| row.id.job == job && row.attempt.is_some() && row.state.has_ended();
-        for row in self.rows.iter_mut().filter(has_run) {
-            let lookup = |name: &str| {
-                let param =
-                    self.params.get_index_of(name).filter(|at| row.params.get(*at).is_some_and(Option::is_some));
-                let column = param.map(Column::Param).or(self.metrics.get_index_of(name).map(Column::Metric));
-                column.map_or(Value::metric(None), |column| row.cell(column).value())
-            };
-            let value = expr.eval(&lookup).ok().and_then(|value| value.number()).filter(|number| number.is_finite());
-            row.metrics.set(column, value);
+/// A metric of the same name is replaced.
+pub async fn extract(results: &mut Results, client: &Client, metrics: &[Metric]) -> Result<()> {
+    results.metrics.extend(metrics.iter().map(|metric| metric.name.clone()));
+    let regexes = MetricRegex::compile_all(metrics.iter().filter_map(Metric::regex))?;
+    let mut plans = BTreeMap::new();
+    if metrics.iter().any(|metric| matches!(metric.source, MetricSource::File { .. })) {
+        for job in &results.jobs {
+            plans.insert(job.id, Plan::from_json(&job.job_json)?);
         }
     }
+    let mut units = BTreeMap::new();
+    for position in 0..results.rows.len() {
+        let row = &results.rows[position];
+        let Some(attempt) = &row.attempt else { continue };
+        if !row.state.has_ended() {
+            continue;
+        }
+        let mut findings = scan_log(client, row.id, attempt, &regexes).await?;
+        if let Some(plan) = plans.get(&row.id.job) {
+            findings.extend(read_outputs(client, row.id, attempt, plan, metrics).await?);
+        }
+        for (name, found) in findings {
+            let found = found.and_then(|found| check_unit(&mut units, &name, &found.unit).map(|()| found.value));
+            results.replace_metric(position, name, found);
+        }
+    }
+    Ok(results.compute_again(metrics)?)
 }

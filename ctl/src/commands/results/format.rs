@@ -1,7 +1,7 @@
 //! The four formats. In each, users' text stays text and numbers stay numbers.
 
-use super::table::{Cell, Column, FACTS, Results};
 use crate::output::{self, json_array, plain, plain_lines, readable};
+use berth_results::{Cell, Column, Fact, Results};
 use berth_spec::BUILT_IN_METRICS;
 use clap::ValueEnum;
 use std::io::{self, Write};
@@ -51,78 +51,73 @@ fn for_markdown(text: &str) -> String {
     characters.iter().enumerate().map(escape).collect()
 }
 
-impl Results {
-    pub fn default_columns(&self, format: Format) -> Vec<Column> {
-        let mut values = self.value_columns();
-        if format == Format::Table {
-            // A terminal is narrow: leave out what these GPUs don't measure, and counts that say nothing new.
-            let (count, failed) = (self.metrics.len().saturating_sub(2), self.metrics.len().saturating_sub(1));
-            values.retain(|column| {
-                let Column::Metric(column) = *column else { return true };
-                if self.is_summary && column == failed {
-                    return self.rows.iter().any(|row| row.metric(failed) != Some(0.0));
-                }
-                let name = &self.metrics[column];
-                let is_empty = |name: &str| {
-                    self.metrics
-                        .get_index_of(name)
-                        .is_some_and(|at| self.rows.iter().all(|row| row.metric(at).is_none()))
-                };
-                let (stem, statistic) = name.rsplit_once('_').filter(|_| self.is_summary).unwrap_or((name, ""));
-                let is_unmeasured =
-                    BUILT_IN_METRICS[1..].contains(&stem) && (is_empty(stem) || is_empty(&format!("{stem}_mean")));
-                !is_unmeasured
-                    && (statistic != "count" || self.rows.iter().any(|row| row.metric(column) != row.metric(count)))
-            });
-        }
-        let is_shown = |fact: &&str| match *fact {
-            _ if format == Format::Csv => true,
-            "repeat" => self.has_repeats(),
-            "reused_from" => {
-                self.rows.iter().any(|row| !matches!(row.cell(Column::Fact("reused_from")), Cell::Missing))
+pub fn default_columns(results: &Results, format: Format) -> Vec<Column> {
+    let mut values = results.value_columns();
+    if format == Format::Table {
+        // A terminal is narrow: leave out what these GPUs don't measure, and counts that say nothing new.
+        let (count, failed) = (results.metrics.len().saturating_sub(2), results.metrics.len().saturating_sub(1));
+        values.retain(|column| {
+            let Column::Metric(column) = *column else { return true };
+            if results.is_summary && column == failed {
+                return results.rows.iter().any(|row| row.metric(failed) != Some(0.0));
             }
-            fact => matches!(fact, "node" | "gpu_model"),
-        };
-        [Column::Fact("id"), Column::Fact("state")]
-            .into_iter()
-            .chain(values)
-            .chain(FACTS[2..].iter().copied().filter(is_shown).map(Column::Fact))
-            .collect()
+            let name = &results.metrics[column];
+            let is_empty = |name: &str| {
+                results
+                    .metrics
+                    .get_index_of(name)
+                    .is_some_and(|at| results.rows.iter().all(|row| row.metric(at).is_none()))
+            };
+            let (stem, statistic) = name.rsplit_once('_').filter(|_| results.is_summary).unwrap_or((name, ""));
+            let is_unmeasured =
+                BUILT_IN_METRICS[1..].contains(&stem) && (is_empty(stem) || is_empty(&format!("{stem}_mean")));
+            !is_unmeasured
+                && (statistic != "count" || results.rows.iter().any(|row| row.metric(column) != row.metric(count)))
+        });
     }
+    let is_shown = |fact: &Fact| match fact {
+        _ if format == Format::Csv => true,
+        Fact::Repeat => results.has_repeats(),
+        Fact::ReusedFrom => results.rows.iter().any(|row| !matches!(row.cell(Column::Fact(*fact)), Cell::Missing)),
+        fact => matches!(fact, Fact::Node | Fact::GpuModel),
+    };
+    let (first, last) = Fact::ALL.split_at(2);
+    let last = last.iter().copied().filter(is_shown).map(Column::Fact);
+    first.iter().copied().map(Column::Fact).chain(values).chain(last).collect()
+}
 
-    pub fn write(&self, out: &mut impl Write, format: Format, columns: &[Column]) -> io::Result<()> {
-        let header: Vec<String> = columns.iter().map(|column| self.name(*column)).collect();
-        let rows = |show: fn(Cell) -> String| {
-            self.rows.iter().map(move |row| columns.iter().map(|column| show(row.cell(*column))).collect::<Vec<_>>())
-        };
-        match format {
-            Format::Table => output::table(out, &header, rows(for_reading)),
-            Format::Json => json_array(out, self.json_rows(columns, true)),
-            Format::Csv => {
-                let mut csv = csv::Writer::from_writer(out);
-                let header = header.into_iter().map(|name| for_spreadsheets(Cell::Text(name))).collect();
-                for record in std::iter::once(header).chain(rows(for_spreadsheets)) {
-                    csv.write_record(record).map_err(|error| match error.into_kind() {
-                        csv::ErrorKind::Io(error) => error,
-                        other => io::Error::other(format!("{other:?}")),
-                    })?;
-                }
-                csv.flush()
+pub fn write(results: &Results, out: &mut impl Write, format: Format, columns: &[Column]) -> io::Result<()> {
+    let header: Vec<String> = columns.iter().map(|column| results.name(*column)).collect();
+    let rows = |show: fn(Cell) -> String| {
+        results.rows.iter().map(move |row| columns.iter().map(|column| show(row.cell(*column))).collect::<Vec<_>>())
+    };
+    match format {
+        Format::Table => output::table(out, &header, rows(for_reading)),
+        Format::Json => json_array(out, results.json_rows(columns, true)),
+        Format::Csv => {
+            let mut csv = csv::Writer::from_writer(out);
+            let header = header.into_iter().map(|name| for_spreadsheets(Cell::Text(name))).collect();
+            for record in std::iter::once(header).chain(rows(for_spreadsheets)) {
+                csv.write_record(record).map_err(|error| match error.into_kind() {
+                    csv::ErrorKind::Io(error) => error,
+                    other => io::Error::other(format!("{other:?}")),
+                })?;
             }
-            Format::Md => {
-                let line = |cells: Vec<String>| {
-                    format!("| {} |", output::joined(cells.iter().map(|cell| for_markdown(cell)), " | "))
-                };
-                let rule = columns
-                    .iter()
-                    .map(|column| if let Column::Metric(_) = column { "---:" } else { "---" }.to_owned())
-                    .collect();
-                [header, rule]
-                    .into_iter()
-                    .chain(rows(for_reading))
-                    .try_for_each(|cells| writeln!(out, "{}", line(cells)))?;
-                out.flush()
-            }
+            csv.flush()
+        }
+        Format::Md => {
+            let line = |cells: Vec<String>| {
+                format!("| {} |", output::joined(cells.iter().map(|cell| for_markdown(cell)), " | "))
+            };
+            let rule = columns
+                .iter()
+                .map(|column| if let Column::Metric(_) = column { "---:" } else { "---" }.to_owned())
+                .collect();
+            [header, rule]
+                .into_iter()
+                .chain(rows(for_reading))
+                .try_for_each(|cells| writeln!(out, "{}", line(cells)))?;
+            out.flush()
         }
     }
 }

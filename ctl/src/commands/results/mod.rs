@@ -2,18 +2,15 @@
 
 mod extract;
 mod format;
-mod json;
-mod numbers;
-mod select;
-mod summary;
-mod table;
 
-pub use table::{Column, Results};
+use berth_model::text::plural;
+use berth_results::Results;
 
-use crate::client::Client;
-use crate::client::id::Id;
+use crate::cluster;
 use crate::output::{joined, note, stdout};
 use anyhow::Result;
+use berth_client::Client;
+use berth_client::Id;
 use berth_proto::v1::Target;
 use clap::Args;
 use format::Format;
@@ -62,17 +59,32 @@ impl Selection {
     /// All rows, whatever `--where` says.
     pub async fn fetch(&self) -> Result<Results> {
         let metrics = self.metric.iter().map(|flag| extract::parse_metric(flag)).collect::<Result<Vec<_>>>()?;
-        let client = Client::connect().await?;
+        let client = cluster::connect().await?;
         let mut targets = Vec::new();
         for id in &self.ids {
             targets.push(id.target(&client).await?);
         }
-        let mut results = Results::fetch(&client, &targets).await?;
+        let mut results = fetch(&client, &targets).await?;
         if !metrics.is_empty() {
-            results.extract(&client, &metrics).await?;
+            extract::extract(&mut results, &client, &metrics).await?;
         }
         Ok(results)
     }
+}
+
+async fn fetch(client: &Client, targets: &[Target]) -> Result<Results> {
+    let mut results = Results::default();
+    for (position, target) in targets.iter().enumerate() {
+        let earlier = &targets[..position];
+        if earlier.contains(target) || earlier.contains(&Target { point: None, ..*target }) {
+            continue;
+        }
+        let job = client.job(target.job, true).await?;
+        results.add_job(&job);
+        client.points(*target, |point| results.add_point(&job, point)).await?;
+    }
+    results.keep_units();
+    Ok(results)
 }
 
 pub async fn results(flags: Flags) -> Result<()> {
@@ -85,18 +97,21 @@ pub async fn results(flags: Flags) -> Result<()> {
     flags.selection.filter.iter().try_for_each(|filter| results.keep_where(filter))?;
     let remarks = of_repeats.unwrap_or_else(|| remarks(&results, true));
     if !flags.pareto.is_empty() {
-        results.keep_pareto_front(&flags.pareto)?;
+        let left_out = results.keep_pareto_front(&flags.pareto)?;
+        if left_out > 0 {
+            note(format!("note: --pareto leaves out {} with no value for one of its goals", plural(left_out, "row")));
+        }
     }
     results.sort(&flags.sort)?;
     let format = if flags.json { Format::Json } else { flags.format };
     let columns = match flags.columns.is_empty() {
-        true => results.default_columns(format),
+        true => format::default_columns(&results, format),
         false => {
             let names = results.items(&flags.columns, |name| name);
-            names.iter().map(|name| results.column("--columns", name)).collect::<Result<_>>()?
+            names.iter().map(|name| results.column("--columns", name)).collect::<Result<_, _>>()?
         }
     };
-    results.write(&mut stdout(), format, &columns)?;
+    format::write(&results, &mut stdout(), format, &columns)?;
     if matches!(format, Format::Table | Format::Md) {
         remarks.into_iter().for_each(note);
     }
@@ -105,9 +120,8 @@ pub async fn results(flags: Flags) -> Result<()> {
 
 /// What `ctl submit --wait` prints.
 pub async fn print_default(client: &Client, target: Target, as_json: bool) -> Result<()> {
-    let (results, format) =
-        (Results::fetch(client, &[target]).await?, if as_json { Format::Json } else { Format::Table });
-    results.write(&mut stdout(), format, &results.default_columns(format))?;
+    let (results, format) = (fetch(client, &[target]).await?, if as_json { Format::Json } else { Format::Table });
+    format::write(&results, &mut stdout(), format, &format::default_columns(&results, format))?;
     // Why a single job failed is the command's last line anyway.
     remarks(&results, results.jobs.iter().any(|job| job.is_sweep)).into_iter().for_each(note);
     Ok(())
@@ -119,7 +133,7 @@ fn remarks(results: &Results, with_failures: bool) -> Vec<String> {
     let mut remarks = IndexMap::<(&str, &str), (Vec<Target>, usize)>::new();
     for row in &results.rows {
         let has_failed = with_failures && row.has_failed();
-        let warnings = row.warnings.iter().map(|warning| ("warning", &**warning));
+        let warnings = row.warnings.iter().map(|warning| ("warning", warning.text()));
         for remark in has_failed.then_some(("failed", &*row.reason)).into_iter().chain(warnings) {
             let (ids, others) = remarks.entry(remark).or_default();
             if ids.len() < 3 { ids.push(row.id) } else { *others += 1 }

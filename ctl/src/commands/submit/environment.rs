@@ -46,10 +46,8 @@ impl Submitter for ThisMachine {
         Ok(paths)
     }
 
-    fn read(&self, path: &str) -> Result<String, String> {
-        std::fs::File::open(path)
-            .and_then(|file| read_text(file, MAX_VALUES_FILE_BYTES))
-            .map_err(|error| error.to_string())
+    fn read(&self, path: &str) -> std::io::Result<String> {
+        std::fs::File::open(path).and_then(|file| read_text(file, MAX_VALUES_FILE_BYTES))
     }
 
     fn script(&self, path: &str) -> Option<String> {
@@ -57,12 +55,6 @@ impl Submitter for ThisMachine {
         let file = Path::new(path).is_file().then(|| std::fs::File::open(path))?;
         read_text(file.ok()?, MAX_SCRIPT_BYTES).ok()
     }
-}
-
-pub fn user_name() -> String {
-    let uid = nix::unistd::getuid();
-    let known = nix::unistd::User::from_uid(uid).ok().flatten().map(|user| user.name);
-    known.or_else(|| std::env::var("USER").ok()).unwrap_or_else(|| uid.to_string())
 }
 
 /// As the shell spells it: a path through a link is often the one that exists on the other nodes too.
@@ -113,7 +105,7 @@ pub fn capture(spec: &Spec, secrets: Vec<Variable>) -> Result<Environment> {
             resource: name.to_owned(),
             soft: rustix::process::getrlimit(resource).current,
         };
-        environment.limits = berth_agent::RESOURCES.map(limit).to_vec();
+        environment.limits = berth_host::sys::RESOURCES.map(limit).to_vec();
     }
     Ok(environment)
 }

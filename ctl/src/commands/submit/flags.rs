@@ -1,7 +1,7 @@
 //! The flags of `ctl submit`, and how they are laid over the job file.
 
-use crate::client::id::Id;
 use crate::output::failure::misuse;
+use berth_client::Id;
 use berth_spec::{Diagnostic, Draft};
 use clap::Args;
 use std::path::PathBuf;

@@ -9,15 +9,17 @@ mod snapshot;
 
 pub use flags::{Flags, ShellFlags};
 
-use crate::client::Client;
-use crate::client::id::Id;
+use crate::cluster;
 use crate::commands::{logs, results, wait};
 use crate::daemon::telemetry::SubmitSpan;
+use crate::local::Home;
 use crate::output::failure::{mistake, misuse};
 use crate::output::{self, note, stdout};
 use anyhow::Result;
+use berth_client::Client;
+use berth_client::Id;
+use berth_model::text::plural;
 use berth_proto::v1::{self, Target};
-use berth_spec::units::plural;
 use berth_spec::{Diagnostic, Draft, MAX_FILE_BYTES, Plan, Submission};
 use environment::{ThisMachine, read_text};
 use serde_json::json;
@@ -72,7 +74,7 @@ async fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
     // A dry run asks no cluster, and any number does for it.
     let resolve = async |name: &str| match flags.dry_run {
         true => Ok(1),
-        false => Id::Name(name.to_owned()).job(&Client::connect_or_start(flags.simulate_gpus).await?).await,
+        false => Id::Name(name.to_owned()).job(&cluster::connect_or_start(flags.simulate_gpus).await?).await,
     };
     draft.resolve_dependencies(resolve).await?;
     let submission = draft.finish(&ThisMachine).map_err(|error| mistake(&draft.sources, &error))?;
@@ -99,15 +101,15 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
         snapshot_sha256: snapshot.as_ref().map(|snapshot| snapshot.sha256.clone()).unwrap_or_default(),
         interactive,
         traceparent: span.traceparent(),
-        key: berth_proto::random_id()?,
+        key: berth_host::random_id()?,
         job_json: String::new(),
         job_file,
         environment: Some(environment),
-        user: environment::user_name(),
+        user: berth_host::user_name(),
         allow_unplaceable: flags.allow_unplaceable,
         reuse: None,
     };
-    let client = Client::connect_to_submit(flags.simulate_gpus).await?;
+    let client = cluster::connect_to_submit(flags.simulate_gpus).await?;
     if let Some(old) = &flags.reuse {
         request.reuse = Some(old.job(&client).await?);
     }
@@ -116,7 +118,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
     }
     // Only a controller that is certain of it says that a job wasn't made.
     let mut is_in_doubt = false;
-    let submit = async |mut api: crate::client::Api| {
+    let submit = async |mut api: berth_client::Api| {
         let whole = || v1::SubmitRequest { job_json: submission.json(), ..request.clone() };
         let mut answer = api.submit(whole()).await;
         // A removal of other jobs may have just taken the synced directory.
@@ -126,7 +128,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
             snapshot.upload(&client).await?;
             answer = api.submit(whole()).await;
         }
-        is_in_doubt |= answer.as_ref().is_err_and(crate::client::leaves_doubt);
+        is_in_doubt |= answer.as_ref().is_err_and(berth_client::leaves_doubt);
         Ok(answer?.into_inner())
     };
     let response = client.call(submit).await;
@@ -136,7 +138,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
         }
     })?;
     if let Some(refusal) = response.refusal {
-        let has_no_gpus = client.home().is_some() && refusal.message.ends_with("has 0 GPUs");
+        let has_no_gpus = client.is_local() && refusal.lacks_any_gpu;
         let hint = if has_no_gpus {
             "to try Berth without a GPU, add `--simulate-gpus 4`; to run without one, `--gpus 0`"
         } else {
@@ -148,7 +150,7 @@ pub async fn queue(flags: &Flags, interactive: bool) -> Result<(Client, Target, 
         ));
     }
     span.end(response.job);
-    if flags.simulate_gpus.is_none() && client.home().is_some_and(|home| home.simulated_gpus().is_some()) {
+    if flags.simulate_gpus.is_none() && client.is_local() && Home::find()?.simulated_gpus().is_some() {
         note("note: this machine's own cluster has simulated GPUs; after `ctl down` it starts with the real ones");
     }
     if let Some(old) = request.reuse {

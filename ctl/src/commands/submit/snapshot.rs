@@ -1,12 +1,12 @@
 //! `sync`: packs the working directory so that equal contents give equal bytes, and uploads it unless it is there.
 
-use crate::client::{Api, Client};
 use crate::output::Bar;
 use crate::output::failure::misuse;
 use anyhow::{Context, Result};
+use berth_client::{Api, Client};
+use berth_model::text::{joined, show_mebibytes};
 use berth_proto::v1::SnapshotUpload;
 use berth_proto::{MAX_SNAPSHOT_ARCHIVE_BYTES, MAX_SNAPSHOT_BYTES};
-use berth_spec::units::{joined, show_mebibytes};
 use bytes::Bytes;
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
@@ -96,7 +96,7 @@ impl Snapshot {
         (archive.len() as u64 <= MAX_SNAPSHOT_ARCHIVE_BYTES)
             .then_some(())
             .context("`sync` would ship too many files")?;
-        Ok(Snapshot { sha256: berth_proto::fingerprint(&archive).to_vec().into(), archive })
+        Ok(Snapshot { sha256: berth_client::fingerprint(&archive).to_vec().into(), archive })
     }
 
     pub async fn upload(&self, client: &Client) -> Result<()> {

@@ -4,11 +4,12 @@ mod draw;
 mod model;
 mod screen;
 
-use crate::client::{Api, Client};
+use crate::cluster;
 use crate::commands::logs;
 use crate::output::divert_notes;
 use crate::output::failure::misuse;
 use anyhow::{Context, Result, bail};
+use berth_client::{Api, Client};
 use berth_proto::v1::{Overview, Target, WatchClusterRequest};
 use crossterm::event::{Event, EventStream};
 use futures_util::future::{Fuse, FusedFuture, LocalBoxFuture};
@@ -90,7 +91,7 @@ pub async fn top() -> Result<u8> {
     if !std::io::stdout().is_terminal() || !std::io::stdin().is_terminal() {
         return Err(misuse("`ctl top` needs a terminal: in a script, use `ctl nodes` and `ctl jobs`"));
     }
-    let (client, shared) = (Client::connect().await?, Rc::new(Shared::default()));
+    let (client, shared) = (cluster::connect().await?, Rc::new(Shared::default()));
     // A wrong address or token is said on the ordinary screen.
     client.usage().await?;
     let mut endings = FuturesUnordered::new();

@@ -92,7 +92,7 @@ fn meter_provider(service: &str, scraped: Option<&prometheus::Registry>) -> Resu
 
 impl Telemetry {
     pub async fn start(service: &str, flags: Flags) -> Result<Telemetry> {
-        let resource = || otlp::resource(service, &[("host.name", berth_agent::host_name())]);
+        let resource = || otlp::resource(service, &[("host.name", berth_host::host_name())]);
         let spans = otlp::spans()?.map(|exporter| {
             SdkTracerProvider::builder().with_resource(resource()).with_batch_exporter(exporter).build()
         });

@@ -40,7 +40,7 @@ fn grpc_url(signal: &str) -> String {
 
 /// Also gives the address, if the exporter isn't to work that out.
 fn sender(signal: &str, method: &'static str, layout: Layout) -> Result<(Sender, Option<String>)> {
-    berth_proto::choose_tls_provider();
+    berth_client::choose_tls_provider();
     let (transport, url) = match setting(signal, "PROTOCOL").map(|name| name.to_lowercase()).as_deref() {
         None | Some("http/protobuf") => (Transport::Http(reqwest::Client::builder().build()?), None),
         Some("grpc") => {

@@ -63,9 +63,9 @@ impl SubmitSpan {
         if self.own.as_ref().is_some_and(|own| trace::context(own).span().span_context().is_sampled())
             && let Ok(finished) = serde_json::to_string(&Finished { span: self, ended: SystemTime::now(), job })
         {
-            let mut command = Command::new(berth_agent::OWN_BINARY);
+            let mut command = Command::new(berth_host::OWN_BINARY);
             command.args([EXPORT_COMMAND, &finished]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-            berth_agent::detach(&mut command);
+            berth_host::sys::detach(&mut command);
             let _ = command.spawn().map(|mut child| std::thread::spawn(move || child.wait()));
         }
     }
@@ -77,7 +77,7 @@ pub fn export(finished: &[u8]) -> Result<()> {
     let (_within, ids) = (runtime.enter(), trace::context(&own.unwrap_or_default()).span().span_context().clone());
     let Some(exporter) = otlp::spans()? else { return Ok(()) };
     let provider = SdkTracerProvider::builder()
-        .with_resource(otlp::resource("berth-ctl", &[("host.name", berth_agent::host_name())]))
+        .with_resource(otlp::resource("berth-ctl", &[("host.name", berth_host::host_name())]))
         .with_id_generator(Chosen(ids.trace_id(), ids.span_id()))
         .with_sampler(Sampler::AlwaysOn)
         .with_batch_exporter(exporter)

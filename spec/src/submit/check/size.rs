@@ -3,12 +3,12 @@
 //! Each parameter counts at its longest value, which makes one check hold for every point.
 
 use crate::job::command::Command;
-use crate::job::fields::{REQUEST, names};
 use crate::job::server::Ready;
 use crate::job::spec::Spec;
 use crate::metrics::metric::MetricSource;
 use crate::sweep::MAX_PARAMS;
 use crate::syntax::diagnostic::{Diagnostic, Result, Span};
+use crate::syntax::fields::{REQUEST, names};
 use crate::syntax::globs::MAX_PATH_BYTES;
 use crate::syntax::node::{Kind, YamlNode};
 use crate::syntax::template::{MAX_POINT_BYTES, MAX_VALUE_BYTES, Template};

@@ -1,6 +1,6 @@
 //! What an expression works on. Parameters are exact decimals, so that `0.1 * 3 == 0.3`; metrics are floats.
 
-use crate::sweep::range::decimal;
+use crate::syntax::shapes::decimal;
 use rust_decimal::prelude::ToPrimitive;
 use rust_decimal::{Decimal, RoundingStrategy};
 use std::cmp::Ordering;

@@ -5,9 +5,10 @@ mod rewrite;
 use super::{Store, Term, Unit, Write, superseded};
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 use tokio::sync::mpsc;
 
@@ -34,7 +35,7 @@ struct RedbTerm {
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    mutex.lock()
 }
 
 fn create(path: &Path) -> Result<Database> {

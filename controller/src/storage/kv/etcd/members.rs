@@ -5,9 +5,9 @@
 use anyhow::{Context, Result, anyhow, bail};
 use etcd_client::{Certificate, Client, ConnectOptions, Error, Identity, TlsOptions};
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use parking_lot::{Mutex, MutexGuard};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 use tonic::Code;
@@ -140,7 +140,7 @@ impl Members {
     }
 
     fn clients(&self) -> MutexGuard<'_, Vec<Option<Client>>> {
-        self.clients.lock().unwrap_or_else(PoisonError::into_inner)
+        self.clients.lock()
     }
 
     async fn client(&self, member: usize) -> Result<Client, Failure> {

@@ -1,0 +1,52 @@
+//! What an agent is started with.
+
+use crate::gpu::{Backend, GpuConfig, Mask, PowerControl, Standing};
+use crate::runtime::pod::PodConfig;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub struct Config {
+    pub name: String,
+    pub data_dir: PathBuf,
+    pub labels: BTreeMap<String, String>,
+    pub backend: Backend,
+    /// The indexes to offer. If there are none, `mask` chooses.
+    pub gpus: Vec<u32>,
+    pub mask: Mask,
+    pub busy_threshold_mib: u64,
+    pub ignored_processes: Vec<String>,
+    pub settle: Duration,
+    pub power_control: PowerControl,
+    pub max_jobs: u64,
+    pub log_cap_bytes: u64,
+    /// A larger output directory stays on the node alone.
+    pub output_cap_bytes: u64,
+    /// How long output directories are kept, in place of what the controller says.
+    pub retain: Option<Duration>,
+    /// All agents on one machine must use the same.
+    pub lock_dir: PathBuf,
+    /// With it, every task runs as a Pod.
+    pub pods: Option<PodConfig>,
+    pub standing: Standing,
+}
+
+impl Config {
+    pub(crate) fn of_gpus(&self) -> GpuConfig {
+        GpuConfig {
+            name: self.name.clone(),
+            backend: self.backend.clone(),
+            gpus: self.gpus.clone(),
+            mask: self.mask.clone(),
+            busy_threshold_mib: self.busy_threshold_mib,
+            ignored_processes: self.ignored_processes.clone(),
+            settle: self.settle,
+            power_control: self.power_control,
+            standing: self.standing,
+            labels: self.labels.clone(),
+            max_jobs: self.max_jobs,
+            lock_dir: self.lock_dir.clone(),
+            data_dir: self.data_dir.clone(),
+        }
+    }
+}

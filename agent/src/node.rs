@@ -1,0 +1,28 @@
+//! The parts of the agent that its allocations share.
+
+use crate::config::Config;
+use crate::control::shipping::Shipping;
+use crate::control::snapshots::Snapshots;
+use crate::control::state::AgentState;
+use crate::gpu::Gpus;
+use crate::host::directory::Directory;
+use crate::runtime::Runtimes;
+use parking_lot::Mutex;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
+
+pub struct Node {
+    pub config: Config,
+    pub directory: Directory,
+    pub gpus: Arc<Gpus>,
+    pub runtimes: Runtimes,
+    pub state: AgentState,
+    pub shipping: Arc<Shipping>,
+    pub snapshots: Snapshots,
+    /// It has the keys of the purges that are under way, since each is ordered again until it is answered.
+    pub purging: Mutex<BTreeSet<String>>,
+    /// The controller's `--retain`.
+    pub retain: watch::Sender<Option<Duration>>,
+}

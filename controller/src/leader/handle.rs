@@ -1,0 +1,73 @@
+//! The way from a call to the leader's task.
+
+use super::{Command, Leader, Live, Reply};
+use crate::error::{Answer, Error};
+use std::sync::Arc;
+use tokio::sync::{mpsc, oneshot, watch};
+
+/// Where calls go.
+pub enum Route {
+    Here(Inbox),
+    /// They go to the controller at this address.
+    There(String),
+    /// They can go nowhere, for this cause.
+    Nowhere(String),
+}
+
+/// It leads to one term's leader, and fails once that is over.
+#[derive(Clone)]
+pub struct Inbox(pub mpsc::Sender<Command>);
+
+impl Inbox {
+    pub async fn send(&self, command: Command) -> Answer<()> {
+        self.0.send(command).await.map_err(|_| Error::Deposed)
+    }
+
+    pub async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(command(reply)).await?;
+        answer.await.map_err(|_| Error::Deposed)?
+    }
+
+    pub async fn inspect<T: Send + 'static>(&self, look: impl FnOnce(&Leader) -> T + Send + 'static) -> Answer<T> {
+        self.ask(|reply| Command::Inspect(Box::new(move |leader| _ = reply.send(Ok(look(leader)))))).await
+    }
+}
+
+/// It leads to whichever term this controller has at the time.
+#[derive(Clone)]
+pub struct LeaderHandle {
+    pub route: watch::Sender<Route>,
+    pub live: Arc<Live>,
+}
+
+impl Default for LeaderHandle {
+    fn default() -> LeaderHandle {
+        let route = watch::Sender::new(Route::Nowhere("this one has only just started".to_owned()));
+        LeaderHandle { route, live: Arc::default() }
+    }
+}
+
+impl LeaderHandle {
+    pub fn inbox(&self) -> Answer<Inbox> {
+        match &*self.route.borrow() {
+            Route::Here(inbox) => Ok(inbox.clone()),
+            Route::There(address) => Err(Error::LeaderOutOfReach(address.clone())),
+            Route::Nowhere(why) => Err(Error::NoLeader(why.clone())),
+        }
+    }
+
+    /// A client's call also keeps an on-demand cluster from counting as idle.
+    pub fn inbox_for_client(&self) -> Answer<Inbox> {
+        self.live.note_call();
+        self.inbox()
+    }
+
+    pub async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
+        self.inbox_for_client()?.ask(command).await
+    }
+
+    pub async fn inspect<T: Send + 'static>(&self, look: impl FnOnce(&Leader) -> T + Send + 'static) -> Answer<T> {
+        self.inbox_for_client()?.inspect(look).await
+    }
+}

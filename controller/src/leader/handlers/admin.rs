@@ -1,0 +1,126 @@
+//! What the admin asks for: users, tokens, and draining and removing nodes.
+
+use crate::auth::Role;
+use crate::error::{Answer, Error};
+use crate::leader::Leader;
+use crate::leader::users::check_name;
+use berth_model::{Action, JobId, Outcome, Owner, Place, Reason};
+use berth_proto::store::v1::UserRecord;
+use berth_proto::v1::{self, change_user_request::Change};
+use berth_proto::wire::present;
+use berth_scheduler::Input;
+use std::sync::Arc;
+
+impl Leader {
+    pub(in crate::leader) async fn change_user(
+        &mut self,
+        request: v1::ChangeUserRequest,
+    ) -> Answer<v1::ChangeUserResponse> {
+        let change = request.change();
+        let v1::User { name, unix_account, max_gpus } = request.user.unwrap_or_default();
+        let unix_account = present(unix_account);
+        check_name("a user's name", &name)?;
+        if let Some(account) = &unix_account {
+            check_name("a Unix account", account)?;
+        }
+        let name = Arc::<str>::from(name);
+        let owner = Owner::User(name.clone());
+        // It follows from the request's key, so a request that comes twice gives one token.
+        let token = self.storage.keys.user_token(&name, &request.key);
+        let token_sha256 = bytes::Bytes::from(berth_client::fingerprint(&token.secret).to_vec());
+        let mut response = v1::ChangeUserResponse::default();
+        match (change, self.users.get(&name).cloned()) {
+            (Change::Add, _) if &*name == Owner::ADMIN_NAME => return Err(Error::AdminsName),
+            (Change::Add, Some(user)) if user.token_sha256 != token_sha256 => return Err(Error::UserExists(name)),
+            (Change::Add, Some(_)) => response.token = token.reveal(),
+            (Change::Add, None) => {
+                let user = UserRecord { token_sha256, unix_account, max_gpus, first_job: self.cluster.next_job };
+                let shed = self.users.add(name.clone(), user, self.admins_event(Action::UserAdded(name.clone())));
+                self.apply(Input::Used(owner.clone(), -shed));
+                response.token = token.reveal();
+            }
+            (Change::Rotate, Some(user)) => {
+                let rotated = self.admins_event(Action::TokenRotated(owner.clone()));
+                self.users.replace(name.clone(), UserRecord { token_sha256, ..user }, rotated);
+                response.token = token.reveal();
+            }
+            (Change::Update, Some(user)) => {
+                let updated = self.admins_event(Action::UserUpdated(name.clone()));
+                self.users.replace(name.clone(), UserRecord { unix_account, max_gpus, ..user }, updated);
+            }
+            (Change::Remove, _) if let Some(earlier) = self.earlier_answer(&request.key).await? => {
+                response.live_jobs = earlier.count;
+            }
+            (Change::Remove, Some(_)) => {
+                let own = self.jobs.records().filter(|job| job.owner == owner && !self.users.is_orphan(job));
+                let own: Vec<JobId> = own.map(|job| job.id).collect();
+                response.live_jobs = own.len() as u32;
+                self.users.remove(&name, self.admins_event(Action::UserRemoved(name.clone())));
+                self.note_answer(request.key, None, response.live_jobs);
+                for job in own {
+                    self.apply_settings(job);
+                }
+            }
+            (Change::Unspecified, _) => return Err(Error::NoChange),
+            (_, None) => return Err(Error::NoSuchUser(name)),
+        }
+        self.batch.have_tokens_changed = true;
+        self.apply(Input::Cap(owner, self.users.get(&name).and_then(|user| user.max_gpus)));
+        Ok(response)
+    }
+
+    pub(in crate::leader) async fn rotate_token(&mut self, whose: Role, key: String) -> Answer<String> {
+        if self.earlier_answer(&key).await?.is_none() {
+            let action = if whose == Role::Admin {
+                self.cluster.admin_generation += 1;
+                Action::TokenRotated(Owner::Admin)
+            } else {
+                self.cluster.join_generation += 1;
+                Action::JoinTokenRotated
+            };
+            self.batch.cluster_events.push(self.admins_event(action));
+            self.batch.have_tokens_changed = true;
+            self.note_answer(key, None, 0);
+        }
+        let token = match whose {
+            Role::Admin => self.storage.keys.admin_token(self.cluster.admin_generation),
+            _ => self.storage.keys.join_token(self.cluster.join_generation),
+        };
+        Ok(token.reveal())
+    }
+
+    pub(in crate::leader) fn drain(
+        &mut self,
+        v1::DrainRequest { node, gpu, undo }: v1::DrainRequest,
+    ) -> Answer<v1::Node> {
+        let name = self.nodes.find(&node)?;
+        let place = Place { node: name.clone(), gpu };
+        let event = self.admins_event(if undo { Action::Undrained(place) } else { Action::Drained(place) });
+        self.nodes.set_drained(&name, gpu, !undo, event)?;
+        self.apply_all(self.nodes.availability(&name));
+        Ok(self.describe_node(&name))
+    }
+
+    pub(in crate::leader) async fn remove_node(
+        &mut self,
+        request: v1::RemoveNodeRequest,
+    ) -> Answer<v1::RemoveNodeResponse> {
+        if let Some(earlier) = self.earlier_answer(&request.key).await? {
+            return Ok(v1::RemoveNodeResponse { lost_attempts: earlier.count });
+        }
+        let name = self.nodes.find(&request.node)?;
+        if self.nodes.session(&name).is_some() {
+            return Err(Error::NodeIsConnected(name));
+        }
+        let allocations = self.scheduler.allocations_on(&name);
+        for held in &allocations {
+            self.declare_gone(held, Outcome::NodeLost, Reason::NodeRemoved(name.clone()));
+        }
+        self.apply(Input::RemoveNode(name.clone()));
+        let removed = self.admins_event(Action::NodeRemoved(name.clone()));
+        self.nodes.remove(&name, allocations.iter().map(|held| held.allocation), removed);
+        let lost_attempts = allocations.iter().filter(|held| held.attempt.is_some()).count() as u32;
+        self.note_answer(request.key, None, lost_attempts);
+        Ok(v1::RemoveNodeResponse { lost_attempts })
+    }
+}

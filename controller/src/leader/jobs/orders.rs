@@ -1,0 +1,153 @@
+//! Spells out a point for the agent, which never sees a job file.
+
+use super::{LiveJob, slurm};
+use berth_model::{Attempt, Member, Metric, WARMUP_POINT};
+use berth_proto::v1::{self, metric_source, server};
+use berth_spec::claim::{Claim, OwnFile};
+use berth_spec::{Command, MetricSource, Metrics, Mount, Params, Plan, Point, Ready, Spec};
+
+/// With more, a user could keep GPUs through a timeout, a preemption and the admin's cancel.
+const LONGEST_USERS_GRACE_MS: u64 = 15 * 60 * 1000;
+
+pub fn pairs(params: &Params) -> Vec<v1::Pair> {
+    params.iter().map(|(name, value)| v1::Pair { name: name.to_owned(), value: value.to_owned() }).collect()
+}
+
+pub fn metrics_by_name(metrics: impl Iterator<Item = Metric>) -> Metrics {
+    metrics.map(|metric| (metric.name, metric.value)).collect()
+}
+
+pub fn metrics_as_list(metrics: Metrics) -> Vec<Metric> {
+    metrics.into_iter().map(|(name, value)| Metric { name, value }).collect()
+}
+
+/// Gives a variable as a job gets it from its submitter. Berth's own are never passed on.
+pub fn inherited(environment: &v1::Environment, name: &str) -> Option<String> {
+    let variable = environment.variables.iter().find(|variable| variable.name == name.as_bytes())?;
+    (!berth_spec::is_set_by_berth(name)).then(|| String::from_utf8_lossy(&variable.value).into_owned())
+}
+
+pub fn work(spec: &Spec, point: &Point) -> v1::Work {
+    let command = |command: &Command| v1::Command {
+        words: command.for_point(&point.params).words().to_vec(),
+        shell: matches!(command, Command::Shell(_)),
+    };
+    let server = |server: &berth_spec::Server| v1::Server {
+        run: Some(command(&server.run)),
+        reset: server.reset.as_ref().map(command),
+        ready: spec.readiness().map(|ready| match ready {
+            Ready::Url(url) => server::Ready::ReadyUrl(url.to_string()),
+            Ready::Regex(regex) => server::Ready::ReadyRegex(regex),
+            Ready::Port(port) => server::Ready::ReadyPort(port.to_string()),
+        }),
+        shared: server.is_shared(),
+        image: point.server_image.clone(),
+    };
+    let mount = |Mount { host, container, read_only }| v1::Mount { host, container, read_only };
+    v1::Work {
+        run: spec.run.as_ref().map(command),
+        server: spec.server.as_deref().map(server),
+        params: pairs(&point.params),
+        env: spec.env().map(|(name, value)| v1::Pair { name: name.to_owned(), value: value.to_string() }).collect(),
+        workdir: if spec.sync && !spec.workdir_varies() {
+            String::new()
+        } else {
+            point.workdir.clone().unwrap_or_default()
+        },
+        inherit_env: spec.inherit_env,
+        ports: point.request.ports,
+        power_limit_mw: point.request.power_limit_mw,
+        gpu_clock_mhz: point.request.gpu_clock_mhz,
+        image: point.image.clone(),
+        mounts: point.mounts.iter().cloned().map(mount).collect(),
+        containers_inherit_env: spec.containers_inherit_env && spec.has_image(),
+        measure: spec
+            .measure
+            .as_ref()
+            .map(|measure| v1::Measure { from: measure.from.clone(), to: measure.to.clone() }),
+    }
+}
+
+pub fn metric_sources(spec: &Spec, claims: &[Claim]) -> Vec<v1::MetricSource> {
+    let source = |metric: &berth_spec::Metric| {
+        let kind = match &metric.source {
+            MetricSource::Regex(regex) => metric_source::Kind::Regex(regex.clone()),
+            MetricSource::File { glob, key } => {
+                let own =
+                    claims.iter().filter(|claim| claim.metrics.contains(&metric.name)).flat_map(|claim| &claim.own);
+                let own =
+                    own.cloned().map(|OwnFile { glob, of_any_point }| metric_source::OwnFile { glob, of_any_point });
+                let file = metric_source::File { glob: glob.to_string(), key: key.to_string(), own: own.collect() };
+                metric_source::Kind::File(file)
+            }
+            MetricSource::Expr(_) => return None,
+        };
+        Some(v1::MetricSource { name: metric.name.clone(), kind: Some(kind) })
+    };
+    spec.metrics.iter().filter_map(source).collect()
+}
+
+/// Gives what an attempt of that point runs.
+pub fn point_of(plan: &Plan, number: u32, attempt: &Attempt) -> anyhow::Result<Point> {
+    Ok(attempt.warms_for.map_or_else(|| plan.point(number), |waiting| plan.server_warmup(waiting))?)
+}
+
+impl LiveJob {
+    fn limits(&self, number: u32, point: &Point) -> v1::Limits {
+        let timeout = match self.record.overrides.timeout {
+            Some(changed) if number != WARMUP_POINT => changed.most(),
+            _ => point.limits.timeout,
+        };
+        let mut stop_grace_ms = point.limits.stop_grace.as_millis() as u64;
+        if self.record.owner.user().is_some() {
+            stop_grace_ms = stop_grace_ms.min(LONGEST_USERS_GRACE_MS);
+        }
+        v1::Limits {
+            timeout_ms: timeout.map(|timeout| timeout.as_millis() as u64),
+            stop_signal: point.limits.stop_signal,
+            stop_grace_ms,
+            ready_timeout_ms: point.limits.ready_timeout.as_millis() as u64,
+            millicpus: point.request.millicpus,
+            memory_mib: point.request.memory_mib,
+            requeue_after_ms: self.plan.spec.requeue_after.map(|period| period.as_millis() as u64),
+        }
+    }
+
+    pub fn start_order(
+        &self,
+        number: u32,
+        attempt_number: u32,
+        attempt: &Attempt,
+        member: &Member,
+    ) -> anyhow::Result<v1::Start> {
+        let record = &self.record;
+        let spec = &self.plan.spec;
+        let point = point_of(&self.plan, number, attempt)?;
+        let mut work = work(spec, &point);
+        if let Some(script) = &spec.slurm {
+            let directory = (!spec.sync).then(|| self.directory());
+            let run = slurm::Run { job: record, number, point: &point, node: &member.node };
+            run.wrap(script, directory.as_deref(), &mut work);
+        }
+        Ok(v1::Start {
+            attempt: attempt.id.0,
+            allocation: attempt.allocation.0,
+            job: record.id.0,
+            point: number,
+            attempt_number,
+            round: self.plan.round(number),
+            gpu_ids: member.gpus(),
+            work: Some(work),
+            limits: Some(self.limits(number, &point)),
+            metrics: metric_sources(spec, &self.claims(number, attempt_number, attempt)),
+            environment: Some((*self.environment).clone()),
+            owner: record
+                .owner
+                .user()
+                .map(|user| v1::Owner { user: user.to_string(), unix_account: record.unix_account.clone() }),
+            snapshot: record.snapshot.clone(),
+            interactive: record.is_interactive,
+            traceparent: record.traceparent.clone().unwrap_or_default(),
+        })
+    }
+}

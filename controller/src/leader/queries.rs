@@ -1,0 +1,121 @@
+//! The questions whose answers take more than one of the leader's parts.
+
+use super::{JobName, Leader};
+use berth_model::{AttemptId, JobId, NodeName, Owner, State, Target, Waiting};
+use berth_proto::v1::{self, get_usage_response::Usage};
+use berth_scheduler::Reasons;
+use std::collections::BTreeMap;
+
+#[derive(Default)]
+pub struct Backlog {
+    /// Those with a point that waits.
+    pub jobs: u64,
+    pub pending_points: u64,
+    pub running_points: u64,
+}
+
+/// The state of the whole cluster, for telemetry.
+#[derive(Default)]
+pub struct Census {
+    pub has_users: bool,
+    pub nodes: Vec<v1::Node>,
+    pub users: Vec<(Usage, Backlog)>,
+    /// What running attempts have printed so far, the latest to start last.
+    pub progress: Vec<(JobName, Vec<v1::Metric>)>,
+}
+
+impl Leader {
+    pub(crate) fn next_job(&self) -> JobId {
+        JobId(self.cluster.next_job)
+    }
+
+    /// Says why a live job or point isn't getting on.
+    pub fn why_waiting(&self, target: Target, known: &mut Reasons) -> Option<Waiting> {
+        let job = self.jobs.get(target.job)?;
+        let mut running = job.running_attempts();
+        running.retain(|(point, _)| target.includes(*point));
+        let members = || running.iter().flat_map(|(_, attempt)| attempt.members.iter());
+        let cut_off = members().map(|member| &member.node).filter(|node| self.nodes.session(node).is_none());
+        if let Some(node) = cut_off.min() {
+            return Some(Waiting::NodeUnreachable { node: node.clone(), requeue_after: job.plan.spec.requeue_after });
+        }
+        for member in members() {
+            if let Some(fault) = self.nodes.fault_among(&member.node, &member.gpus()) {
+                return Some(Waiting::UnhealthyGpu { node: member.node.clone(), gpu: fault.gpu, why: fault.why });
+            }
+        }
+        for (_, attempt) in &running {
+            let heartbeat = self.live.heartbeat(&attempt.members.first().node);
+            if let Some(it) = heartbeat.attempts.iter().find(|it| it.attempt == attempt.id.0 && !it.delay.is_empty()) {
+                return Some(Waiting::Delayed(it.delay.clone()));
+            }
+        }
+        if job.record.has_server && !running.is_empty() && members().all(|member| member.server_address().is_none()) {
+            Some(Waiting::ServerLoading(target.job))
+        } else if self.users.is_orphan(&job.record) && self.scheduler.pending_points(target.job) > 0 {
+            Some(Waiting::UserRemoved(target.job))
+        } else {
+            self.scheduler.why_waiting(target.job, target.point, known)
+        }
+    }
+
+    pub(crate) fn add_outlook(&self, view: &mut v1::Job) {
+        if let Some(job) = self.jobs.get(JobId(view.id)) {
+            view.queue_position = self.scheduler.queue_position(job.record.id);
+            view.estimated_finish_at_ms = job.estimated_finish_ms(self.now.unix_ms).unwrap_or(0);
+        }
+    }
+
+    pub(super) fn describe_node(&self, name: &NodeName) -> v1::Node {
+        let allocations = self.scheduler.allocations_on(name);
+        let holder = |gpu| {
+            let point =
+                allocations.iter().find(|held| held.node_gpus.is_some() || held.site.gpus.contains(&gpu))?.point;
+            let is_sweep = self.jobs.get(point.job)?.record.is_sweep;
+            Some(if is_sweep || point.is_warmup() { point.into() } else { point.job.into() })
+        };
+        self.nodes.describe(name, &self.live.heartbeat(name).readings, holder)
+    }
+
+    pub(crate) fn list_nodes(&self) -> Vec<v1::Node> {
+        self.nodes.names().map(|name| self.describe_node(name)).collect()
+    }
+
+    pub(crate) fn list_usage(&self) -> Vec<Usage> {
+        self.users.list_usage(self.jobs.running(), self.now.unix_ms)
+    }
+
+    pub(crate) fn census(&self) -> Census {
+        let mut backlogs = BTreeMap::from([(Owner::ADMIN_NAME, Backlog::default())]);
+        for job in self.jobs.records() {
+            let counts = job.progress.counts;
+            let backlog = backlogs.entry(job.owner.name()).or_default();
+            backlog.jobs += u64::from(counts[State::Pending] > 0);
+            backlog.pending_points += u64::from(counts[State::Pending]);
+            backlog.running_points += u64::from(counts[State::Running]);
+        }
+        let mut users = Vec::new();
+        for usage in self.list_usage() {
+            let backlog = backlogs.remove(usage.user.as_str()).unwrap_or_default();
+            users.push((usage, backlog));
+        }
+        for (name, backlog) in backlogs {
+            users.push((Usage { user: name.to_owned(), ..Usage::default() }, backlog));
+        }
+        let mut progress = BTreeMap::new();
+        for heartbeat in self.nodes.names().map(|name| self.live.heartbeat(name)) {
+            for so_far in &heartbeat.attempts {
+                let point = self.jobs.point_of_running(AttemptId(so_far.attempt));
+                if let Some(job) = point.and_then(|point| self.jobs.get(point.job)) {
+                    progress.insert(so_far.attempt, (JobName::of(&job.record), so_far.metrics.clone()));
+                }
+            }
+        }
+        Census {
+            has_users: !self.users.is_empty(),
+            nodes: self.list_nodes(),
+            users,
+            progress: progress.into_values().collect(),
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! What all parts of Berth speak of, and the words in which users are told of it. No I/O, and no protobuf.
+
+mod attempt;
+mod event;
+mod ids;
+mod job;
+mod node;
+mod reason;
+mod state;
+pub mod text;
+mod waiting;
+mod warning;
+
+pub use attempt::{Attempt, Grant, Member, Members, Metric, Outputs, Share, Task, TaskName, Telemetry};
+pub use event::{Action, Actor, Event, Usage};
+pub use ids::{AllocationId, AttemptId, JobId, LogId, NodeName, Owner, PointId, Target, WARMUP_POINT};
+pub use job::{Halt, JobRecord, Limit, Overrides, PointRecord, Progress, Rival, Stopping};
+pub use node::{Condition, Enforced, GpuInfo, Inventory, Link, NodeRecord, Place, Site};
+pub use reason::{Explanation, Reason};
+pub use state::{Counts, Outcome, State};
+pub use waiting::Waiting;
+pub use warning::Warning;

@@ -1,0 +1,202 @@
+//! The records of a point and of its attempts.
+
+use super::{Damaged, Record, read_state, store_state};
+use crate::store::v1::{self as store, attempt_record as part};
+use berth_model::{
+    AllocationId, Attempt, AttemptId, Explanation, Grant, JobId, Member, Members, Metric, Outputs, PointRecord, Rival,
+    Stopping, Target, Task, TaskName, Telemetry, Warning,
+};
+use bytes::Bytes;
+use prost::Message;
+
+const TASKS: [TaskName; 4] = [TaskName::Run, TaskName::Server, TaskName::Reset, TaskName::Exec];
+
+/// A point with its last attempt. Each earlier one has a record of its own, so a retry never rewrites it.
+#[derive(Debug, Default, PartialEq)]
+pub struct PointHead {
+    pub point: PointRecord,
+    pub has_earlier_attempts: bool,
+}
+
+impl PointHead {
+    /// Gives the head that the point would have with these attempts.
+    pub fn of(point: &PointRecord, attempts: &[Attempt]) -> PointHead {
+        let point = PointRecord {
+            attempts: attempts.last().cloned().into_iter().collect(),
+            reason: point.reason.clone(),
+            rivals: point.rivals.clone(),
+            ..*point
+        };
+        PointHead { point, has_earlier_attempts: attempts.len() > 1 }
+    }
+}
+
+impl Record for PointHead {
+    fn to_bytes(&self) -> Vec<u8> {
+        let point = &self.point;
+        let rival = |rival: &Rival| store::Rival {
+            glob: rival.glob.clone(),
+            takes_named_files: rival.takes_named_files,
+            job: rival.job.0,
+            is_another_users: rival.is_another_users,
+        };
+        let stored = store::PointRecord {
+            state: store_state(point.state),
+            reason: point.reason.clone(),
+            unconverted_attempts: Vec::new(),
+            last_attempt: point.attempts.last().map(store_attempt),
+            has_earlier_attempts: self.has_earlier_attempts,
+            failures: point.failures,
+            ends_series: point.ends_series,
+            cancelling: point.stopping == Some(Stopping::ForGood),
+            preempted_by: if let Some(Stopping::PreemptedBy(job)) = point.stopping { Some(job.0) } else { None },
+            fills_in: point.fills_in,
+            rivals: point.rivals.iter().map(rival).collect(),
+        };
+        stored.encode_to_vec()
+    }
+
+    fn from_bytes(bytes: Bytes) -> Result<PointHead, Damaged> {
+        store::PointRecord::decode(bytes)?.try_into()
+    }
+}
+
+impl TryFrom<store::PointRecord> for PointHead {
+    type Error = Damaged;
+
+    fn try_from(stored: store::PointRecord) -> Result<PointHead, Damaged> {
+        // Read as a point without attempts, it would make housekeeping delete their logs.
+        if !stored.unconverted_attempts.is_empty() {
+            return Err(Damaged::Unconverted);
+        }
+        let rival = |rival: store::Rival| Rival {
+            glob: rival.glob,
+            takes_named_files: rival.takes_named_files,
+            job: JobId(rival.job),
+            is_another_users: rival.is_another_users,
+        };
+        let preempted = stored.preempted_by.map(|job| Stopping::PreemptedBy(JobId(job)));
+        let point = PointRecord {
+            state: read_state(stored.state),
+            reason: stored.reason,
+            attempts: stored.last_attempt.map(read_attempt).transpose()?.into_iter().collect(),
+            failures: stored.failures,
+            ends_series: stored.ends_series,
+            stopping: if stored.cancelling { Some(Stopping::ForGood) } else { preempted },
+            fills_in: stored.fills_in,
+            rivals: stored.rivals.into_iter().map(rival).collect(),
+        };
+        Ok(PointHead { point, has_earlier_attempts: stored.has_earlier_attempts })
+    }
+}
+
+impl Record for Attempt {
+    fn to_bytes(&self) -> Vec<u8> {
+        store_attempt(self).encode_to_vec()
+    }
+
+    fn from_bytes(bytes: Bytes) -> Result<Attempt, Damaged> {
+        read_attempt(store::AttemptRecord::decode(bytes)?)
+    }
+}
+
+fn store_member(member: &Member) -> part::Member {
+    let task = |task: &Task| part::Task {
+        name: task.name.word().to_owned(),
+        address: task.address.clone(),
+        log_bytes: task.log_bytes,
+    };
+    part::Member {
+        node: member.node.to_string(),
+        grants: member.grants.iter().map(|grant| part::Grant { gpu: grant.gpu }).collect(),
+        gpu_model: member.gpu_model.clone(),
+        node_gpus: member.node_gpus,
+        tasks: member.tasks.iter().map(task).collect(),
+        output_dir: member.outputs.directory.clone(),
+        are_outputs_shipped: member.outputs.is_shipped,
+        outputs_left_out: member.outputs.left_out.clone(),
+    }
+}
+
+fn read_member(member: part::Member) -> Member {
+    let task = |task: part::Task| {
+        let name = TASKS.into_iter().find(|name| name.word() == task.name)?;
+        Some(Task { name, address: task.address, log_bytes: task.log_bytes })
+    };
+    Member {
+        node: member.node.into(),
+        grants: member.grants.into_iter().map(|grant| Grant::whole(grant.gpu)).collect(),
+        gpu_model: member.gpu_model,
+        node_gpus: member.node_gpus,
+        tasks: member.tasks.into_iter().filter_map(task).collect(),
+        outputs: Outputs {
+            directory: member.output_dir,
+            is_shipped: member.are_outputs_shipped,
+            left_out: member.outputs_left_out,
+        },
+    }
+}
+
+fn store_attempt(attempt: &Attempt) -> store::AttemptRecord {
+    let reason = |Explanation { summary, detail, is_out_of_memory }| part::Reason { summary, detail, is_out_of_memory };
+    let warning = |warning: &Warning| part::Warning {
+        text: warning.text().to_owned(),
+        metric: warning.metric().map(str::to_owned),
+        is_of_other_code: matches!(warning, Warning::OtherCode(_)),
+    };
+    let telemetry = |it: &Telemetry| part::Telemetry {
+        driver: it.driver.clone(),
+        is_simulated: it.is_simulated,
+        power_limit_w: it.power_limit_w,
+        peak_temperature_c: it.peak_temperature_c,
+        mean_clock_mhz: it.mean_clock_mhz,
+        git_commit: it.git_commit.clone(),
+    };
+    store::AttemptRecord {
+        id: attempt.id.0,
+        allocation: attempt.allocation.0,
+        members: attempt.members.iter().map(store_member).collect(),
+        state: store_state(attempt.state),
+        reason: attempt.reason.clone().map(reason),
+        exit_code: attempt.exit_code,
+        started_at_ms: attempt.started_at_ms,
+        finished_at_ms: attempt.finished_at_ms,
+        metrics: attempt.metrics.iter().map(|it| part::Metric { name: it.name.clone(), value: it.value }).collect(),
+        warnings: attempt.warnings.iter().map(warning).collect(),
+        telemetry: attempt.telemetry.as_deref().map(telemetry),
+        reused_from: attempt.reused_from.map(|from| store::Target { job: from.job.0, point: from.point }),
+        warms_for: attempt.warms_for,
+    }
+}
+
+fn read_attempt(stored: store::AttemptRecord) -> Result<Attempt, Damaged> {
+    let reason = |part::Reason { summary, detail, is_out_of_memory }| Explanation { summary, detail, is_out_of_memory };
+    let warning = |part::Warning { text, metric, is_of_other_code }| match metric {
+        Some(name) => Warning::Metric { name, text },
+        None if is_of_other_code => Warning::OtherCode(text),
+        None => Warning::Other(text),
+    };
+    let telemetry = |it: part::Telemetry| Telemetry {
+        driver: it.driver,
+        is_simulated: it.is_simulated,
+        power_limit_w: it.power_limit_w,
+        peak_temperature_c: it.peak_temperature_c,
+        mean_clock_mhz: it.mean_clock_mhz,
+        git_commit: it.git_commit,
+    };
+    Ok(Attempt {
+        id: AttemptId(stored.id),
+        allocation: AllocationId(stored.allocation),
+        members: Members::new(stored.members.into_iter().map(read_member).collect()).ok_or(Damaged::Lacks("member"))?,
+        state: read_state(stored.state),
+        reason: stored.reason.map(reason),
+        exit_code: stored.exit_code,
+        started_at_ms: stored.started_at_ms,
+        finished_at_ms: stored.finished_at_ms,
+        metrics: stored.metrics.into_iter().map(|it| Metric { name: it.name, value: it.value }).collect(),
+        warnings: stored.warnings.into_iter().map(warning).collect(),
+        telemetry: stored.telemetry.map(telemetry).map(Box::new),
+        reused_from: stored.reused_from.map(|from| Target { job: JobId(from.job), point: from.point }),
+        warms_for: stored.warms_for,
+    })
+}
