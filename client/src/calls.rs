@@ -16,7 +16,8 @@ impl Client {
 
     pub async fn jobs(&self, request: v1::ListJobsRequest) -> Result<Vec<v1::Job>> {
         self.call(async |mut api| {
-            let (mut pages, mut jobs) = (api.list_jobs(request).await?.into_inner(), Vec::new());
+            let mut pages = api.list_jobs(request).await?.into_inner();
+            let mut jobs = Vec::new();
             while let Some(page) = pages.message().await? {
                 jobs.extend(page.jobs);
             }
@@ -84,7 +85,8 @@ impl Client {
                 if !chunk.note.is_empty() {
                     self.note_once(format!("note: {}", chunk.note));
                 }
-                (request.offset, request.tail_lines) = (chunk.offset + chunk.data.len() as u64, None);
+                request.offset = chunk.offset + chunk.data.len() as u64;
+                request.tail_lines = None;
             }
             Ok(())
         })

@@ -122,7 +122,9 @@ impl Dialer {
             (position, opened.unwrap_or_else(timed_out))
         };
         let mut untried = (self.next..self.addresses.len()).chain(0..self.next);
-        let (mut tries, mut causes, mut other_cluster) = (FuturesUnordered::new(), Vec::new(), None);
+        let mut tries = FuturesUnordered::new();
+        let mut causes = Vec::new();
+        let mut other_cluster = None;
         loop {
             tries.extend(untried.next().map(open));
             let (address, error) = match tokio::time::timeout(HEAD_START, tries.next()).await {

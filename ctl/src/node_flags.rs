@@ -124,7 +124,9 @@ impl NodeFlags {
     }
 
     pub async fn open_agent(self, data_dir: PathBuf, pods: Option<PodConfig>, standing: Standing) -> Result<Agent> {
-        let (backend, power_control, flags) = (self.backend()?, self.power_control(), self.absolute()?);
+        let backend = self.backend()?;
+        let power_control = self.power_control();
+        let flags = self.absolute()?;
         Agent::open(berth_agent::Config {
             name: flags.name.unwrap_or_else(host_name),
             data_dir,

@@ -31,7 +31,9 @@ fn signal_set(signals: &[libc::c_int]) -> libc::sigset_t {
     // SAFETY: `sigemptyset` initialises the set, and `sigaddset` only changes it.
     unsafe {
         libc::sigemptyset(set.as_mut_ptr());
-        signals.iter().for_each(|signal| _ = libc::sigaddset(set.as_mut_ptr(), *signal));
+        for signal in signals.iter() {
+            let _ = libc::sigaddset(set.as_mut_ptr(), *signal);
+        }
         set.assume_init()
     }
 }

@@ -63,7 +63,8 @@ fn for_each_entry(mut archive: &File, mut take: impl FnMut(tar::Entry<'_, &File>
 
 /// A link stands for the file in the archive that it leads to.
 fn search<'a>(archive: &'a File, searches: &mut [&mut Search<'a>]) -> io::Result<()> {
-    let (mut links, mut link_bytes) = (BTreeMap::<PathBuf, Vec<String>>::new(), 0);
+    let mut links = BTreeMap::<PathBuf, Vec<String>>::new();
+    let mut link_bytes = 0;
     for_each_entry(archive, |entry| {
         let Some(target) = entry.link_name()? else { return Ok(()) };
         let path = entry.path()?.to_string_lossy().into_owned();
@@ -80,11 +81,15 @@ fn search<'a>(archive: &'a File, searches: &mut [&mut Search<'a>]) -> io::Result
         if !entry.header().entry_type().is_file() {
             return Ok(());
         }
-        let (own, start, modified) = (entry.path()?, entry.raw_file_position(), entry.header().mtime()?);
+        let own = entry.path()?;
+        let start = entry.raw_file_position();
+        let modified = entry.header().mtime()?;
         let contents = Contents { file: archive, start, end: start + entry.size() };
         for path in links.remove(&*own).into_iter().flatten().chain([own.to_string_lossy().into_owned()]) {
             let file = Member { path, modified, contents };
-            searches.iter_mut().for_each(|search| search.offer(&file));
+            for search in searches.iter_mut() {
+                search.offer(&file);
+            }
         }
         Ok(())
     })

@@ -55,15 +55,16 @@ pub fn look_up(contents: Contents<'_>, keys: &[&str]) -> Result<Vec<Lookup>, Str
     for (position, field) in read(contents, &Pick { wanted: &wanted, is_root: true })? {
         fields[position] = Some(field);
     }
-    let known = match fields.iter().all(Option::is_some) {
-        true => Vec::new(),
-        false => numbers(contents, Known::MOST)?.into_list(),
-    };
+    let known =
+        if fields.iter().all(Option::is_some) { Vec::new() } else { numbers(contents, Known::MOST)?.into_list() };
     let mut known = Known::new("key", known.iter().map(|(path, _)| path.as_str()));
     let is_too_far = |step: &str| step.parse::<i64>().is_ok_and(|index| index < -(MAX_FROM_THE_END as i64));
-    let mut missing = |key: &str| match key.split('.').any(is_too_far) {
-        true => format!("isn't searched for `{key}`, which counts past the limit of 1,000 from the end of a list"),
-        false => known.lacks(key),
+    let mut missing = |key: &str| {
+        if key.split('.').any(is_too_far) {
+            format!("isn't searched for `{key}`, which counts past the limit of 1,000 from the end of a list")
+        } else {
+            known.lacks(key)
+        }
     };
     Ok(keys.iter().zip(fields).map(|(key, field)| field.ok_or_else(|| missing(key))).collect())
 }
@@ -168,7 +169,8 @@ impl<'de> Visitor<'de> for Pick<'_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Picked, A::Error> {
         // Any item may be the one that is counted from the end. It is asked once for each different rest of such
         // a key, under the number of the first that has it.
-        let (mut rests, mut steps) = (BTreeMap::new(), Vec::new());
+        let mut rests = BTreeMap::new();
+        let mut steps = Vec::new();
         let mut by_index = BTreeMap::<u64, Vec<Wanted<'_>>>::new();
         for (key, position) in self.wanted {
             let Some((Ok(index), rest)) = key.map(first_step).map(|(step, rest)| (step.parse::<i64>(), rest)) else {
@@ -182,7 +184,8 @@ impl<'de> Visitor<'de> for Pick<'_> {
         }
         let of_any = Vec::from_iter(rests);
         let reach = steps.iter().map(|(from_the_end, ..)| *from_the_end).max().unwrap_or(0);
-        let (mut picked, mut latest) = (self.here(&Field::Other), VecDeque::new());
+        let mut picked = self.here(&Field::Other);
+        let mut latest = VecDeque::new();
         for index in 0.. {
             let mut own = by_index.remove(&index).unwrap_or_default();
             let positions = Vec::from_iter(own.iter().map(|(_, position)| *position));

@@ -44,7 +44,9 @@ struct Header {
 /// The row that names the most keys, and of those the widest, and of those the first.
 fn find_header(head: &[u8], keys: &[&str]) -> Option<Header> {
     let mut asked = HashMap::<String, usize>::new();
-    keys.iter().for_each(|key| *asked.entry(column_name(key).to_ascii_lowercase()).or_default() += 1);
+    for key in keys.iter() {
+        *asked.entry(column_name(key).to_ascii_lowercase()).or_default() += 1;
+    }
     let mut best: Option<((usize, usize), Header)> = None;
     for separator in SEPARATORS {
         for row in reader(head, separator).into_byte_records().map_while(Result::ok).filter(|row| !is_blank(row)) {
@@ -85,7 +87,8 @@ fn last_row(contents: Contents<'_>, separator: u8) -> Result<ByteRecord, String>
     let mut last = ByteRecord::new();
     let mut row = ByteRecord::new();
     while rows.read_byte_record(&mut row).map_err(|error| format!("can't be read: {error}"))? {
-        (rows.get_mut().bytes, rows.get_mut().separators) = (0, 0);
+        rows.get_mut().bytes = 0;
+        rows.get_mut().separators = 0;
         if !is_blank(&row) && !row.as_slice().starts_with(b"# ") {
             std::mem::swap(&mut last, &mut row);
         }

@@ -65,9 +65,10 @@ impl Walker {
 
     fn count_name(&mut self) -> Result<(), String> {
         self.names += 1;
-        match self.names > MAX_NAMES {
-            true => Err("the search looks at more than the limit of 10,000,000 names: narrow the pattern".to_owned()),
-            false => Ok(()),
+        if self.names > MAX_NAMES {
+            Err("the search looks at more than the limit of 10,000,000 names: narrow the pattern".to_owned())
+        } else {
+            Ok(())
         }
     }
 }
@@ -111,9 +112,10 @@ impl Walk<'_> {
 
     fn charge(&mut self, bytes: usize) -> Result<(), String> {
         self.walker.found_bytes += bytes + BYTES_OF_A_MATCH;
-        match self.walker.found_bytes > MAX_FOUND_BYTES {
-            true => Err("the matching paths take more than the limit of 64 MiB: narrow the pattern".to_owned()),
-            false => Ok(()),
+        if self.walker.found_bytes > MAX_FOUND_BYTES {
+            Err("the matching paths take more than the limit of 64 MiB: narrow the pattern".to_owned())
+        } else {
+            Ok(())
         }
     }
 
@@ -141,10 +143,10 @@ impl Walk<'_> {
 
     /// Links come last, so that a directory is found by its own name if it can be. The names are charged as matches.
     fn matching_names(&mut self, directory: &Path, at: usize) -> Result<Vec<(bool, String)>, String> {
-        let (step, is_strict) = (&self.steps[at], self.walker.is_strict);
-        let unreadable = |error: io::Error| match is_strict {
-            true => Err(format!("can't read {}: {error}", directory.display())),
-            false => Ok(Vec::new()),
+        let step = &self.steps[at];
+        let is_strict = self.walker.is_strict;
+        let unreadable = |error: io::Error| {
+            if is_strict { Err(format!("can't read {}: {error}", directory.display())) } else { Ok(Vec::new()) }
         };
         let entries = match directory.read_dir() {
             Ok(entries) => entries,

@@ -1,6 +1,7 @@
 //! Rows as JSON, which is written as it is made.
 
 use crate::fact::Fact;
+use crate::numbers::json_number;
 use crate::table::{Cell, Column, Results, Row};
 use indexmap::IndexSet;
 use serde::ser::{Serialize, SerializeMap, Serializer};
@@ -29,7 +30,8 @@ struct Object<'a>(Vec<(&'a str, Value)>);
 impl Results {
     /// The parameters and metrics among `columns` are included, and all facts.
     pub fn json_rows(&self, columns: &[Column], with_nulls: bool) -> impl Iterator<Item = impl Serialize> {
-        let (mut params, mut metrics) = (IndexSet::new(), IndexSet::new());
+        let mut params = IndexSet::new();
+        let mut metrics = IndexSet::new();
         for column in columns {
             match *column {
                 Column::Param(at) => params.insert(at),
@@ -103,13 +105,5 @@ impl Serialize for JsonRow<'_> {
             map.serialize_entry(fact.name(), &value_of(fact))?;
         }
         map.end()
-    }
-}
-
-/// A whole number has no `.0`.
-pub fn json_number(number: Option<f64>) -> Value {
-    match number {
-        Some(number) if number.fract() == 0.0 && number.abs() < 9e15 => (number as i64).into(),
-        number => number.into(),
     }
 }

@@ -11,5 +11,5 @@ mod table;
 
 pub use error::BadQuery;
 pub use fact::Fact;
-pub use json::json_number;
+pub use numbers::json_number;
 pub use table::{Cell, Column, Results, Row};

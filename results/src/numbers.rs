@@ -1,5 +1,7 @@
 //! One row's metrics.
 
+use serde_json::Value;
+
 /// Only the values that exist take room, since each point may have metrics of its own.
 #[derive(Clone, Default)]
 pub struct Numbers {
@@ -36,9 +38,19 @@ impl Numbers {
 impl FromIterator<(usize, Option<f64>)> for Numbers {
     fn from_iter<I: IntoIterator<Item = (usize, Option<f64>)>>(values: I) -> Self {
         let mut numbers = Numbers::default();
-        values.into_iter().for_each(|(column, value)| numbers.set(column, value));
+        for (column, value) in values {
+            numbers.set(column, value);
+        }
         numbers.columns.shrink_to_fit();
         numbers.values.shrink_to_fit();
         numbers
+    }
+}
+
+/// A whole number has no `.0`.
+pub fn json_number(number: Option<f64>) -> Value {
+    match number {
+        Some(number) if number.fract() == 0.0 && number.abs() < 9e15 => (number as i64).into(),
+        number => number.into(),
     }
 }

@@ -39,7 +39,8 @@ impl Results {
 
     /// Splits a flag's values at the commas that aren't part of a column's name. `name_in` finds the name in an item.
     pub fn items(&self, lists: &[String], name_in: fn(&str) -> &str) -> Vec<String> {
-        let (names, mut items) = (self.names(), Vec::new());
+        let names = self.names();
+        let mut items = Vec::new();
         let most_parts = names.keys().map(|name| name.split(',').count()).max().unwrap_or(1);
         for list in lists {
             let parts: Vec<&str> = list.split(',').collect();
@@ -56,7 +57,8 @@ impl Results {
     }
 
     fn condition(&self, text: &str) -> Result<(Expr, IndexMap<String, Column>)> {
-        let (mut sources, columns) = (Sources::default(), self.names());
+        let mut sources = Sources::default();
+        let columns = self.names();
         let span = sources.add("--where", text);
         let known: Vec<&str> = columns.keys().map(String::as_str).collect();
         let expr = Expr::parse_among(text, span, &known).map_err(|error| BadQuery::in_expression(&sources, &error))?;
@@ -116,7 +118,8 @@ impl Results {
         let left_out = self.rows.iter().filter(|row| row.state == State::Succeeded).count() - candidates.len();
         // In this order, only an earlier row can beat a later one.
         candidates.sort_by(|a, b| a.partial_cmp(b).unwrap_or(Ordering::Equal));
-        let (mut front, mut is_kept) = (Vec::<Vec<f64>>::new(), vec![false; self.rows.len()]);
+        let mut front = Vec::<Vec<f64>>::new();
+        let mut is_kept = vec![false; self.rows.len()];
         for (costs, position) in candidates {
             is_kept[position] = !front
                 .iter()
@@ -156,7 +159,8 @@ fn sort_key(key: &str) -> (&str, bool) {
 
 /// Numbers come before text, and missing values last in either direction.
 fn compare(a: &Row, b: &Row, column: Column, descending: bool) -> Ordering {
-    let (left, right) = (a.cell(column), b.cell(column));
+    let left = a.cell(column);
+    let right = b.cell(column);
     let order = match (&left, &right, left.value().number(), right.value().number()) {
         _ if column == Column::Fact(Fact::Id) => (a.id.job, a.id.point).cmp(&(b.id.job, b.id.point)),
         (Cell::Missing, ..) | (_, Cell::Missing, ..) => {

@@ -28,7 +28,9 @@ impl Results {
         let as_metric = |column| if let Column::Metric(at) = column { Some(at) } else { None };
         let order: Vec<usize> = self.value_columns().into_iter().filter_map(as_metric).collect();
         let mut ranks = vec![0; order.len()];
-        order.iter().enumerate().for_each(|(rank, column)| ranks[*column] = rank);
+        for (rank, column) in order.iter().enumerate() {
+            ranks[*column] = rank;
+        }
         let mut groups = IndexMap::<_, Vec<Row>>::new();
         for row in std::mem::take(&mut self.rows) {
             groups.entry(row.setting()).or_default().push(row);
@@ -45,7 +47,9 @@ impl Results {
             let statistics = values.iter().flat_map(|(rank, values)| (first_of(*rank)..).zip(statistics(values)));
             let counts = (first_of(order.len())..).zip([succeeded.len(), failed].map(|count| Some(count as f64)));
             summary.metrics = statistics.chain(counts).collect();
-            succeeded.iter().skip(1).for_each(|row| merge_facts(&mut summary, row));
+            for row in succeeded.iter().skip(1) {
+                merge_facts(&mut summary, row);
+            }
             if succeeded.len() > 1 {
                 let distinct: IndexSet<&Arc<Warning>> = succeeded.iter().flat_map(|row| &row.warnings).collect();
                 summary.warnings = distinct.into_iter().cloned().collect();

@@ -1,8 +1,8 @@
 //! Results in memory. A row holds only the values that it has, and shares its texts with others.
 
 use crate::fact::Fact;
-use crate::json::json_number;
 use crate::numbers::Numbers;
+use crate::numbers::json_number;
 use berth_model::Warning;
 use berth_model::text::{joined, timestamp};
 use berth_proto::v1::{self, State, Target};

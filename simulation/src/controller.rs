@@ -63,7 +63,8 @@ impl Term {
         let Some(stream) = self.streams.get_mut(&id) else {
             let report::Kind::Hello(hello) = report else { return None };
             self.sessions += 1;
-            let (node, session) = (hello.name.as_str().into(), self.sessions);
+            let node = hello.name.as_str().into();
+            let session = self.sessions;
             self.streams.insert(id, Stream { node, session, hello: Some(hello), orders: None, heard: now });
             return Some(Down::Accepted);
         };
@@ -188,7 +189,8 @@ impl Controller {
             return;
         }
         self.end_term(common);
-        let (storage, right_to_write) = (common.storage(), at_once(common.store.lead(&|_| {})).unwrap());
+        let storage = common.storage();
+        let right_to_write = at_once(common.store.lead(&|_| {})).unwrap();
         let mut term = Term {
             number: common.store.term(),
             clock: Clock::start(common),

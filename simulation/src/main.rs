@@ -18,7 +18,8 @@ use std::process::ExitCode;
 type Tally = BTreeMap<&'static str, u64>;
 
 fn play(seeds: std::ops::Range<u64>) -> Result<Tally, String> {
-    let (keys, mut total) = (world::fixed_keys(), Tally::new());
+    let keys = world::fixed_keys();
+    let mut total = Tally::new();
     for seed in seeds.clone() {
         let run =
             std::panic::AssertUnwindSafe(|| world::World::new(seed, keys.clone(), seeds.end - seeds.start == 1).run());

@@ -213,10 +213,8 @@ impl Agent {
             common.tell(|| format!("{} hears {}", hardware.name, brief(&order)));
             self.obey(order.kind.unwrap(), hardware, common);
         }
-        let (reports, conditions) = (
-            link.is_accepted.then(|| self.ledger.take_unsent(hardware.clock.read(common))),
-            self.gpus.conditions(hardware, common),
-        );
+        let reports = link.is_accepted.then(|| self.ledger.take_unsent(hardware.clock.read(common)));
+        let conditions = self.gpus.conditions(hardware, common);
         let connection = &mut common.connections[id];
         if let Some(reports) = reports {
             if conditions != link.told {
@@ -318,9 +316,11 @@ impl Node {
     }
 
     pub fn strike(&mut self, common: &mut Common) {
-        let (until, name) = (common.now + common.up_to(12), self.hardware.name.clone());
+        let until = common.now + common.up_to(12);
+        let name = self.hardware.name.clone();
         let connection = self.agent.as_ref().and_then(|agent| agent.link.as_ref()).map(|link| link.connection);
-        let (fault, direction) = (common.random.u32(..12), common.random.u32(..3));
+        let fault = common.random.u32(..12);
+        let direction = common.random.u32(..3);
         let what = match (fault, connection.map(|id| &mut common.connections[id])) {
             (0, _) => return self.cut_power(common),
             (1..=3, _) => {

@@ -218,7 +218,8 @@ fn a_deposed_leader_does_not_take_up_a_job_of_its_successor() {
         };
         Command::Submit(at_once(prepare(&common.storage(), request, &Role::Admin)).unwrap().into(), channel().0)
     };
-    let (mut deposed, mut successor) = (elect(), elect());
+    let mut deposed = elect();
+    let mut successor = elect();
     at_once(successor.step(vec![submit("request 1", r#"{"run": "x", "sweep": {"n": ["1", "2"]}}"#)], now)).unwrap();
     let retry = at_once(prepare_retry(&common.storage(), Role::Admin, JobId(1).into(), "b".into()));
     let retry = Command::Retry(retry.unwrap().into(), channel().0);

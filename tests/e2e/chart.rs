@@ -172,9 +172,8 @@ fn a_release_is_installed_used_upgraded_under_a_job_and_uninstalled() {
 }
 
 /// As the manual says to replace one.
-fn lose_volumes(kube: &Kubernetes, members: &str) {
-    let each = |prefix: &str| format!("$(printf '{prefix}berth-etcd-%s ' {members})");
-    kube.ok(&format!("kubectl delete pvc --wait=false {}; kubectl delete pod {}", each("data-"), each("")));
+fn lose_volume(kube: &Kubernetes, member: &str) {
+    kube.ok(&format!("kubectl delete pvc --wait=false data-{member}; kubectl delete pod {member}"));
 }
 
 #[test]
@@ -205,13 +204,16 @@ fn three_replicas_on_the_bundled_etcd_outlast_the_loss_of_a_leader_and_a_volume_
         kube.ok(&format!("kubectl delete pod {} berth-etcd-1", controllers.split(' ').find(leads).unwrap()));
         kube.ok("helm upgrade berth $CHART --reuse-values --wait --set logFormat=json");
         assert_eq!(certificate(), before);
-        lose_volumes(&kube, "0");
+        lose_volume(&kube, "berth-etcd-0");
         kube.await_output("kubectl logs berth-etcd-0 -c join", "joins the existing cluster");
         kube.ok("kubectl wait --for condition=Ready --timeout 90s pod/berth-etcd-0");
     });
 
     // The two could make a quorum of their own, with nothing in it.
-    lose_volumes(&kube, "1 2");
+    kube.ok(
+        "kubectl scale statefulset berth-etcd --replicas 1 && kubectl wait --for delete --timeout 90s pod/berth-etcd-{1,2} &&
+        kubectl delete pvc data-berth-etcd-{1,2} && kubectl scale statefulset berth-etcd --replicas 3",
+    );
     for member in ["berth-etcd-1", "berth-etcd-2"] {
         kube.await_output(&format!("kubectl logs {member} -c join"), "only a quorum can take this member back");
     }

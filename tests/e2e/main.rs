@@ -26,6 +26,7 @@ mod health;
 mod inputs;
 mod interactive;
 mod jobs;
+mod layers;
 mod limits;
 mod local;
 mod logs;

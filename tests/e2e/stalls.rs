@@ -23,7 +23,6 @@ fn warnings_of_any_size_and_number_fit_a_record_in_etcd() {
 }
 
 #[test]
-#[ignore = "an attempt has no record of its own yet"]
 fn what_is_written_for_retries_grows_in_proportion_to_them() {
     let Some(etcd) = Etcd::start() else { return };
     let mut shell = Shell::default();

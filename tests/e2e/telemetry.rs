@@ -99,6 +99,9 @@ fn a_job_is_one_trace_over_http() {
 
 /// As many GPUs as 1,000 nodes of 8 have, on fewer connections.
 fn a_large_clusters_metrics_come_whole_in_small_requests(protocol: &str) {
+    // One export of a debug build takes a core for seconds, and two side by side would run into its timeout.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
     let mut shell = Shell::default();
     let Some(collector) = Collector::start(&mut shell, protocol) else { return };
     shell.export("OTEL_METRIC_EXPORT_INTERVAL", 5000);

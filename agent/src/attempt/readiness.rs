@@ -105,7 +105,8 @@ impl Probe {
                 }
             }
             Probe::Log(regex) => {
-                let (mut log, mut window) = (LogReader::new(server, 0), Vec::new());
+                let mut log = LogReader::new(server, 0);
+                let mut window = Vec::new();
                 while let Ok(Some(output)) = log.next().await {
                     window.drain(..window.len().saturating_sub(WINDOW_BYTES));
                     window.extend_from_slice(&output);

@@ -117,7 +117,8 @@ impl NodeResources {
     }
 
     pub fn lock_offsets(&self, node: &Node) -> Vec<i64> {
-        let gpus = self.record.gpu_uuids.iter().filter(|_| !node.gpus.is_simulated()).map(|uuid| gpu_offset(uuid));
+        let uuids = if node.gpus.is_simulated() { &[] } else { &self.record.gpu_uuids[..] };
+        let gpus = uuids.iter().map(|uuid| gpu_offset(uuid));
         gpus.chain(self.record.ports.iter().chain(&self.record.fixed_port).map(|port| i64::from(*port))).collect()
     }
 

@@ -69,7 +69,7 @@ async fn take_all(
                 *sink = None;
                 on_end();
             }
-            (Some(Kind::Resize(window)), _) => terminal.iter().for_each(|terminal| console::resize(terminal, window)),
+            (Some(Kind::Resize(window)), _) if let Some(terminal) = &terminal => console::resize(terminal, window),
             _ => {}
         }
     }
@@ -132,7 +132,8 @@ impl Tunnel {
     pub async fn converse(&mut self, console: &mut Console, task: &Task, on_end_of_input: impl Fn()) -> Option<Exit> {
         let Console { input, output, errors, terminal, .. } = console;
         send(&self.to_user, Kind::Opened(true)).await;
-        let (to_user, ended) = (&self.to_user, Some(task));
+        let to_user = &self.to_user;
+        let ended = Some(task);
         let answer = async {
             let errors = async {
                 if let Some(errors) = errors {

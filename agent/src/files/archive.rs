@@ -190,7 +190,8 @@ mod tests {
     #[test]
     fn no_archive_writes_outside_its_directory() {
         let root = tempfile::tempdir().unwrap();
-        let (outside, victim) = (root.path().to_str().unwrap(), root.path().join("victim"));
+        let outside = root.path().to_str().unwrap();
+        let victim = root.path().join("victim");
         fs::write(&victim, "kept").unwrap();
         let attacks = [
             vec![(Regular, "../victim", "")],
@@ -202,7 +203,8 @@ mod tests {
         for entries in attacks {
             let mut archive = tar::Builder::new(Vec::new());
             for (kind, name, target) in &entries {
-                let (mut header, contents) = (tar::Header::new_old(), if *kind == Regular { "evil" } else { "" });
+                let mut header = tar::Header::new_old();
+                let contents = if *kind == Regular { "evil" } else { "" };
                 header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
                 header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
                 header.set_entry_type(*kind);

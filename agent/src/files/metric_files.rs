@@ -125,7 +125,8 @@ impl Wanted {
 impl Search {
     /// `None` if the search meets a limit, since an old file that a partial list lacks would pass for new.
     pub fn list(&self) -> Option<Versions> {
-        let (mut listings, mut versions) = (Listings::new(&self.output_dir), Versions::new());
+        let mut listings = Listings::new(&self.output_dir);
+        let mut versions = Versions::new();
         let patterns: BTreeSet<&str> = self.wanted.iter().map(|wanted| wanted.outside.as_str()).collect();
         for pattern in patterns.into_iter().filter(|pattern| Glob::new(pattern).is_ok()) {
             versions.extend(listings.search(pattern).ok()?.into_iter().map(|(version, _)| version));

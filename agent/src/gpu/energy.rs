@@ -249,7 +249,8 @@ mod tests {
 
     #[test]
     fn the_odometer_goes_on_through_a_reset_of_the_counter() {
-        let (mut odometer, began) = (Odometer::default(), Instant::now());
+        let mut odometer = Odometer::default();
+        let began = Instant::now();
         odometer.add(began, None, None);
         assert_eq!(odometer.joules, None);
         for (second, joules) in [(0, Some(900.0)), (1, Some(1000.0)), (2, Some(5.0)), (3, Some(105.0)), (4, None)] {

@@ -63,7 +63,8 @@ impl Gpu {
             return Some(call(&*self.device));
         }
         let in_turn = async {
-            let (turn, device) = (self.turn.clone().lock_owned().await, self.device.clone());
+            let turn = self.turn.clone().lock_owned().await;
+            let device = self.device.clone();
             let in_driver = move || {
                 let _turn = turn;
                 call(&*device)

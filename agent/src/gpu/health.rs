@@ -35,7 +35,8 @@ impl Faults {
     /// Why the GPU is unhealthy, if it is.
     pub fn judge(&mut self, health: Health, index: u32, node: &str) -> Option<String> {
         if let Some((event, xid)) = health.last_xid.filter(|(event, _)| *event > self.last_event) {
-            (self.last_event, self.xid) = (event, Some(xid));
+            self.last_event = event;
+            self.xid = Some(xid);
         }
         // The count starts again when the GPU is reset.
         self.uncorrected_errors = health.uncorrected_errors.unwrap_or(self.uncorrected_errors);
@@ -73,7 +74,9 @@ impl Gpus {
             self.save_faults();
         }
         if is_news {
-            fault.iter().for_each(|fault| tracing::warn!("GPU {} is unhealthy: {fault}", gpu.info.index));
+            for fault in fault.iter() {
+                tracing::warn!("GPU {} is unhealthy: {fault}", gpu.info.index);
+            }
             self.news.notify_one();
         }
         fault

@@ -25,9 +25,10 @@ impl Offer {
             None => config.gpus.is_empty() || config.gpus.contains(index),
         };
         let is_offered: Vec<bool> = gpus.iter().map(|gpu| is_chosen(&gpu.info.index)).collect();
-        let narrowed = masked.as_ref().map(|(variables, visible)| match visible.is_empty() {
-            true => format!("offering no GPU, because of {variables}; --gpus overrides that"),
-            false => {
+        let narrowed = masked.as_ref().map(|(variables, visible)| {
+            if visible.is_empty() {
+                format!("offering no GPU, because of {variables}; --gpus overrides that")
+            } else {
                 format!("offering only GPU {}, because of {variables}; --gpus overrides that", joined(visible, ","))
             }
         });

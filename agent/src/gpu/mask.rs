@@ -73,7 +73,9 @@ mod tests {
         let mask = Mask(variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect());
         let mut gpus = super::super::simulated::discover(4).gpus;
         if vendor == Vendor::Amd {
-            gpus.iter_mut().for_each(|gpu| gpu.ordinal = 3 - gpu.ordinal);
+            for gpu in gpus.iter_mut() {
+                gpu.ordinal = 3 - gpu.ordinal;
+            }
         }
         mask.apply(vendor, &gpus).map(|(_, indexes)| indexes)
     }

@@ -145,9 +145,10 @@ impl Meter {
             counted: Arc::default(),
         };
         let probes: Vec<Probe> = gpus.iter().map(probe).collect();
-        let _samplers = match all.is_simulated() {
-            true => JoinSet::new(),
-            false => probes.iter().cloned().map(Probe::sample_forever).collect(),
+        let _samplers = if all.is_simulated() {
+            JoinSet::new()
+        } else {
+            probes.iter().cloned().map(Probe::sample_forever).collect()
         };
         Meter { probes, begin: None, latest: Vec::new(), next_read_at: Duration::ZERO, is_resumed: false, _samplers }
     }
@@ -213,7 +214,9 @@ impl Meter {
 
     fn sum_up(&self, begin: &EnergyCheckpoint, now: Duration, ends: &[Mark]) -> Measured {
         let mut measured = Measured { length: now.saturating_sub(begin.at), ..Measured::default() };
-        let (mut energies, mut peaks, mut clocks) = (Vec::new(), Vec::new(), Vec::new());
+        let mut energies = Vec::new();
+        let mut peaks = Vec::new();
+        let mut clocks = Vec::new();
         for (probe, (first, last)) in self.probes.iter().zip(begin.marks.iter().zip(ends)) {
             let tally = probe.tally.lock();
             let index = probe.gpu.info.index;
@@ -263,7 +266,8 @@ impl Meter {
         let now = time_since_boot();
         let mut conditions =
             Conditions { energy_j: None, power_limit_w: None, warnings: Vec::new(), own_pids: BTreeSet::new() };
-        let (mut energies, mut limits) = (Vec::new(), Vec::new());
+        let mut energies = Vec::new();
+        let mut limits = Vec::new();
         for probe in &self.probes {
             let tally = probe.tally.lock();
             let index = probe.gpu.info.index;

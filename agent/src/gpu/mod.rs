@@ -108,7 +108,8 @@ impl Gpus {
             (None, None) if count == 0 => tracing::warn!("found no GPU, so only jobs with `gpus: 0` can run here"),
             (None, None) => {}
         }
-        let (offer, locks) = (Mutex::new(Offer::new(&config, discovery)), Locks::open(&config.lock_dir)?);
+        let offer = Mutex::new(Offer::new(&config, discovery));
+        let locks = Locks::open(&config.lock_dir)?;
         if let Some(said) = offer.lock().narrowed.clone() {
             tracing::info!("{said}");
         }
@@ -169,7 +170,8 @@ impl Gpus {
         self.change(uuid, |state| {
             let is_available = state.holder.is_none_or(|present| present.allocation == holder.allocation);
             if is_available {
-                (state.holder, state.generation) = (Some(holder), state.generation + 1);
+                state.holder = Some(holder);
+                state.generation += 1;
             }
             is_available
         })
@@ -179,10 +181,12 @@ impl Gpus {
         self.states.lock().values().any(|state| state.holder.is_some())
     }
 
-    fn change_holders(&self, allocation: AllocationId, change: impl FnMut(&mut Holder)) {
+    fn change_holders(&self, allocation: AllocationId, mut change: impl FnMut(&mut Holder)) {
         let mut states = self.states.lock();
         let holders = states.values_mut().filter_map(|state| state.holder.as_mut());
-        holders.filter(|holder| holder.allocation == allocation).for_each(change);
+        for holder in holders.filter(|holder| holder.allocation == allocation) {
+            change(holder);
+        }
         self.news.notify_one();
     }
 
@@ -247,7 +251,9 @@ impl Gpus {
         let rules = Rules { threshold_mib: self.config.busy_threshold_mib, settle: self.config.settle };
         self.change(&gpu.key, |state| {
             state.reading = reading.ok();
-            state.reading.iter().for_each(|reading| state.odometer.add(Instant::now(), reading.watts, counter));
+            for reading in state.reading.iter() {
+                state.odometer.add(Instant::now(), reading.watts, counter);
+            }
             if state.holder.is_some() || state.generation != generation {
                 return GpuVerdict::Busy("held by another job".to_owned());
             }

@@ -17,9 +17,6 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
-/// The bit in `CapEff` that changing a GPU's settings needs.
-const CAP_SYS_ADMIN: u64 = 1 << 21;
-
 struct NvmlDevice {
     nvml: Arc<Nvml>,
     index: u32,
@@ -47,10 +44,9 @@ fn explain(error: NvmlError) -> String {
 }
 
 fn may_change_settings() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let capabilities =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    rustix::process::geteuid().is_root() && capabilities.is_some_and(|bits| bits & CAP_SYS_ADMIN != 0)
+    let capabilities = rustix::thread::capabilities(None);
+    rustix::process::geteuid().is_root()
+        && capabilities.is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::SYS_ADMIN))
 }
 
 pub(super) fn discover(library: &Path) -> DriverResult<Discovery> {
@@ -65,7 +61,9 @@ pub(super) fn discover(library: &Path) -> DriverResult<Discovery> {
         }
         Err(error) => return Ok(Discovery { problem: Some(explain(error)), ..Default::default() }),
     };
-    let (mut problem, controllable, described) = (None, may_change_settings(), describe_all(&nvml, count));
+    let mut problem = None;
+    let controllable = may_change_settings();
+    let described = describe_all(&nvml, count);
     let answers: Vec<bool> = described.iter().map(Result::is_ok).collect();
     let gpus = (0..count).zip(described).map(|(index, described)| {
         let info = described.unwrap_or_else(|cause| {
@@ -93,7 +91,8 @@ pub(super) fn discover(library: &Path) -> DriverResult<Discovery> {
 /// Each on its own thread, so that one which hangs doesn't hide the others.
 fn describe_all(nvml: &Arc<Nvml>, count: u32) -> Vec<DriverResult<GpuInfo>> {
     let begin = |index| {
-        let ((sender, receiver), nvml) = (mpsc::channel(), nvml.clone());
+        let (sender, receiver) = mpsc::channel();
+        let nvml = nvml.clone();
         if BEING_DESCRIBED.lock().insert(index) {
             let spawned = std::thread::Builder::new().spawn(move || {
                 let described = describe(&nvml, index);
@@ -110,7 +109,8 @@ fn describe_all(nvml: &Arc<Nvml>, count: u32) -> Vec<DriverResult<GpuInfo>> {
 }
 
 fn link(nvml: &Nvml, index: u32, other: u32) -> Option<Link> {
-    let (device, other) = (nvml.device_by_index(index).ok()?, nvml.device_by_index(other).ok()?);
+    let device = nvml.device_by_index(index).ok()?;
+    let other = nvml.device_by_index(other).ok()?;
     // Unlike a link's far end, this is right behind an NVSwitch too.
     if matches!(device.p2p_status(&other, P2pCapabilitiesIndex::NvLink), Ok(P2pStatus::Ok)) {
         return Some(Link::Fast);

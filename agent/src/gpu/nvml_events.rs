@@ -44,7 +44,9 @@ fn receive(nvml: &Nvml, index: u32, listener: &Weak<LastXid>) -> Result<(), Nvml
             Ok(None) | Err(NvmlError::Timeout) => continue,
             Err(error) => return Err(error),
         };
-        if let Some(last) = listener.upgrade().filter(|_| is_hardware_xid(xid)) {
+        if is_hardware_xid(xid)
+            && let Some(last) = listener.upgrade()
+        {
             *last.lock() = Some((EVENTS.fetch_add(1, Ordering::Relaxed), xid));
         }
     }

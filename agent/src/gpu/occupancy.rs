@@ -89,7 +89,8 @@ mod tests {
 
     #[test]
     fn a_stranger_keeps_a_gpu_busy_until_it_has_settled() {
-        let (mut gpu, start) = (Occupancy::default(), Instant::now());
+        let mut gpu = Occupancy::default();
+        let start = Instant::now();
         assert_eq!(judge(&mut gpu, start, Some(1023), &[]), GpuVerdict::Free);
         assert_eq!(judge(&mut gpu, start, Some(1024), &[]), GpuVerdict::Busy("1 GiB".into()));
         assert_eq!(judge(&mut gpu, start, None, &[7]), GpuVerdict::Busy("pid 7".into()));

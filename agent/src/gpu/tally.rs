@@ -120,7 +120,10 @@ impl Tally {
 
     /// Without what strangers held.
     pub fn peak_memory_mib(&self) -> Option<u64> {
-        let theirs = memory_of(&self.present).filter(|_| !self.window.is_memory_in_doubt)?;
+        if self.window.is_memory_in_doubt {
+            return None;
+        }
+        let theirs = memory_of(&self.present)?;
         self.window.peak_memory_mib.max(self.window.recent_peak_mib.map(|mib| mib.saturating_sub(theirs)))
     }
 

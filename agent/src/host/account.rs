@@ -25,7 +25,9 @@ pub fn is_root() -> bool {
 impl Account {
     fn of(user: User) -> io::Result<Account> {
         let groups = unistd::getgrouplist(&CString::new(user.name.as_str())?, user.gid)?;
-        let (uid, gid, groups) = (user.uid.as_raw(), user.gid.as_raw(), groups.into_iter().map(Gid::as_raw).collect());
+        let uid = user.uid.as_raw();
+        let gid = user.gid.as_raw();
+        let groups = groups.into_iter().map(Gid::as_raw).collect();
         Ok(Account { name: user.name, uid, gid, groups, home: user.dir, shell: user.shell })
     }
 
@@ -47,7 +49,9 @@ impl Account {
             // Where the agent runs in a container, it knows none of the node's names.
             None if let Some(uid) = unix_account.parse().ok().filter(|uid| *uid <= i32::MAX as u32) => {
                 let known = User::from_uid(Uid::from_raw(uid)).ok().flatten().and_then(|user| Account::of(user).ok());
-                let (name, home, shell) = (user.clone(), "/".into(), "/bin/sh".into());
+                let name = user.clone();
+                let home = "/".into();
+                let shell = "/bin/sh".into();
                 Ok(known.or(Some(Account { name, uid, gid: uid, groups: vec![uid], home, shell })))
             }
             None => Err(format!("the node has no Unix account `{unix_account}`: create it there, or {way_out}")),
@@ -98,7 +102,8 @@ impl Account {
 /// Berth's small ones. The real user stays root, so the account can neither signal nor trace it.
 pub fn with_rights_of<T>(account: Option<&Account>, work: impl FnOnce() -> T) -> io::Result<T> {
     let Some(account) = account else { return Ok(work()) };
-    let (groups, gid) = (unistd::getgroups()?, Gid::effective());
+    let groups = unistd::getgroups()?;
+    let gid = Gid::effective();
     unistd::setgroups(&account.group_ids())?;
     unistd::setegid(account.gid.into())?;
     unistd::seteuid(account.uid.into())?;

@@ -1,12 +1,18 @@
 //! A cgroup around a supervisor and its task, from which no process escapes even if the supervisor is killed.
 
+use procfs::ProcessCGroup;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Gives this process's cgroup in a hierarchy, without the first slash.
+pub fn own_in(is_wanted: impl Fn(&ProcessCGroup) -> bool) -> Option<PathBuf> {
+    let all = procfs::process::Process::myself().ok()?.cgroups().ok()?;
+    Some(all.into_iter().find(is_wanted)?.pathname.strip_prefix('/')?.into())
+}
+
 fn own_cgroup() -> Option<PathBuf> {
-    let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let own = membership.lines().find_map(|line| line.strip_prefix("0::/"))?;
-    let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(|mount| Path::new(mount).join(own));
+    let own = own_in(|cgroup| cgroup.hierarchy == 0)?;
+    let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(|mount| Path::new(mount).join(&own));
     mounts.into_iter().find(|path| path.join("cgroup.controllers").exists())
 }
 
@@ -33,7 +39,9 @@ pub fn members(path: &Path) -> Vec<u32> {
 
 pub fn remove(path: &Path) {
     if fs::remove_dir(path).is_err() {
-        children(path).for_each(|child| remove(&child));
+        for child in children(path) {
+            remove(&child);
+        }
         let _ = fs::remove_dir(path);
     }
 }

@@ -76,7 +76,9 @@ impl Console {
     }
 
     fn on_pipes() -> io::Result<(Console, Streams)> {
-        let ((far_input, input), (output, far_output), (errors, far_errors)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+        let (far_input, input) = io::pipe()?;
+        let (output, far_output) = io::pipe()?;
+        let (errors, far_errors) = io::pipe()?;
         let far_ends: [OwnedFd; 3] = [far_input.into(), far_output.into(), far_errors.into()];
         let paths =
             far_ends.each_ref().map(|end| format!("/proc/{}/fd/{}", std::process::id(), end.as_raw_fd()).into());

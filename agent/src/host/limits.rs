@@ -30,12 +30,8 @@ fn parent_for(controller: &str) -> Option<PathBuf> {
         let parent = mount.join("berth");
         enable(mount).and_then(|()| fs::create_dir_all(&parent)).and_then(|()| enable(&parent)).ok().map(|()| parent)?
     } else {
-        let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
-        let own = |line: &str| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-            controllers.split(',').any(|name| name == controller).then(|| mount.join(controller).join(path))
-        };
-        membership.lines().find_map(own)?
+        let own = super::cgroup::own_in(|cgroup| cgroup.controllers.iter().any(|name| name == controller))?;
+        mount.join(controller).join(own)
     };
     let probe = parent.join(format!("berth-{}", berth_host::random_id().ok()?));
     fs::create_dir(&probe).and_then(|()| fs::remove_dir(&probe)).ok().map(|()| parent)
@@ -43,9 +39,10 @@ fn parent_for(controller: &str) -> Option<PathBuf> {
 
 fn limit_cpu(cgroup: &Path, millicpus: u32) -> io::Result<()> {
     let quota = (u64::from(millicpus) * PERIOD_US / 1000).max(1000);
-    match is_v2(cgroup) {
-        true => fs::write(cgroup.join("cpu.max"), format!("{quota} {PERIOD_US}")),
-        false => fs::write(cgroup.join("cpu.cfs_quota_us"), quota.to_string()),
+    if is_v2(cgroup) {
+        fs::write(cgroup.join("cpu.max"), format!("{quota} {PERIOD_US}"))
+    } else {
+        fs::write(cgroup.join("cpu.cfs_quota_us"), quota.to_string())
     }
 }
 
@@ -71,7 +68,7 @@ impl Enforcer {
 
     fn wanted(&self, marker: &str, limits: &Limits) -> [Option<PathBuf>; 2] {
         let both = [(&self.cpu, limits.millicpus > 0), (&self.memory, limits.memory_mib > 0)];
-        both.map(|(parent, is_set)| Some(parent.as_ref().filter(|_| is_set)?.join(format!("berth-{marker}"))))
+        both.map(|(parent, is_set)| if is_set { Some(parent.as_ref()?.join(format!("berth-{marker}"))) } else { None })
     }
 
     /// The cgroups that [`Enforcer::apply`] makes, so that they can be written down first.
@@ -115,8 +112,8 @@ mod tests {
     #[test]
     fn with_cgroup_v2_both_limits_go_into_one_cgroup() {
         let root = tempfile::tempdir().unwrap();
-        let (enforcer, cgroup) =
-            (Enforcer { cpu: Some(root.path().into()), memory: Some(root.path().into()) }, root.path().join("berth-1"));
+        let enforcer = Enforcer { cpu: Some(root.path().into()), memory: Some(root.path().into()) };
+        let cgroup = root.path().join("berth-1");
         fs::create_dir(&cgroup).unwrap();
         fs::write(cgroup.join("cgroup.controllers"), "cpu memory").unwrap();
         fs::write(cgroup.join("memory.events"), "oom 3\noom_kill 2\noom_group_kill 0\n").unwrap();

@@ -1,7 +1,10 @@
 //! Reads the process table.
 
+use procfs::FromRead;
+use procfs::process::{Stat, StatFlags};
 use rustix::process::{Pid, Signal};
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
@@ -9,7 +12,6 @@ use std::os::unix::fs::MetadataExt;
 pub const MARKER: &str = "BERTH_ALLOCATION";
 /// The kernel's fixed number for the first PID namespace, in which GPU drivers count.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
-const PF_EXITING: u32 = 4;
 
 pub struct Process {
     pub pid: u32,
@@ -27,15 +29,21 @@ pub struct Process {
 
 impl Process {
     pub fn find(pid: u32) -> Option<Process> {
-        let stat = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        let mut fields = rest.split(' ');
-        let state = fields.next()?;
-        let (is_zombie, is_stopped) = (state == "Z", matches!(state, "T" | "t"));
-        let (parent, group) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-        let is_exiting = fields.nth(3)?.parse::<u32>().ok()? & PF_EXITING != 0;
-        let started_at = fields.nth(12)?.parse().ok()?;
-        Some(Process { pid, name: name.to_owned(), parent, group, is_zombie, is_stopped, is_exiting, started_at })
+        let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
+        Some(Process {
+            pid,
+            parent: stat.ppid as u32,
+            group: stat.pgrp,
+            is_zombie: stat.state == 'Z',
+            is_stopped: matches!(stat.state, 'T' | 't'),
+            is_exiting: stat.flags & StatFlags::PF_EXITING.bits() != 0,
+            started_at: stat.starttime,
+            name: stat.comm,
+        })
+    }
+
+    fn open(&self) -> procfs::ProcResult<procfs::process::Process> {
+        procfs::process::Process::new(self.pid as i32)
     }
 
     /// The kernel cuts names to 15 bytes.
@@ -45,14 +53,13 @@ impl Process {
 
     /// If so, the kernel ends all others in its PID namespace before it is gone itself.
     pub fn is_first_in_its_namespace(&self) -> bool {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
-        status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
+        let ids = self.open().and_then(|process| process.status()).ok().and_then(|status| status.nspid);
+        ids.is_some_and(|ids| ids.last() == Some(&1))
     }
 
     pub fn has_variable(&self, name: &str, value: &str) -> bool {
-        let wanted = format!("{name}={value}");
-        fs::read(format!("/proc/{}/environ", self.pid))
-            .is_ok_and(|all| all.split(|byte| *byte == 0).any(|one| one == wanted.as_bytes()))
+        let variables = self.open().and_then(|process| process.environ()).unwrap_or_default();
+        variables.get(OsStr::new(name)).is_some_and(|found| found == value)
     }
 }
 
@@ -70,7 +77,8 @@ fn all() -> impl Iterator<Item = Process> {
 
 /// The processes that `is_root` chooses, and all that descend from them.
 pub fn trees(is_root: impl Fn(&Process) -> bool) -> Vec<u32> {
-    let (mut found, mut children) = (Vec::new(), HashMap::<u32, Vec<u32>>::new());
+    let mut found = Vec::new();
+    let mut children = HashMap::<u32, Vec<u32>>::new();
     for process in all() {
         if is_root(&process) {
             found.push(process.pid)

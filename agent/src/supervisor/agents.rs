@@ -45,7 +45,9 @@ impl Agents {
 
     /// An agent that is behind has enough unread bytes to wake it.
     pub fn tell(&mut self, event: u8) {
-        self.connections.iter_mut().for_each(|(agent, _)| _ = agent.write(&[event]));
+        for (agent, _) in self.connections.iter_mut() {
+            let _ = agent.write(&[event]);
+        }
     }
 
     pub fn announce(&mut self, event: u8) {
@@ -61,7 +63,8 @@ impl Agents {
             let _ = agent.write(&self.standing_news);
             self.connections.extend(agent.set_nonblocking(true).ok().map(|()| (agent, 0)));
         }
-        let (mut heard, before) = ([0; 4096], self.connections.len());
+        let mut heard = [0; 4096];
+        let before = self.connections.len();
         self.connections.retain_mut(|(agent, number)| match files::receive(&*agent, &mut heard) {
             Ok((length, passed)) => {
                 if !passed.is_empty() {

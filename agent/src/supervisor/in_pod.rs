@@ -65,13 +65,16 @@ pub fn supervise_in_pod() -> io::Result<()> {
     writeln!(agent)?;
     let mut files = receive_files(&agent)?.into_iter();
     let mut next = || files.next().ok_or_else(|| io::Error::other("the agent has left"));
-    let (socket, log, room) = (next()?, next()?, File::from(next()?));
+    let socket = next()?;
+    let log = next()?;
+    let room = File::from(next()?);
     let streams = match launch.streams {
         Some(_) => OpenStreams([next()?, next()?, next()?], None),
         None => open_streams(&launch)?,
     };
     let kills = || crate::host::limits::out_of_memory_kills(&["/sys/fs/cgroup".into(), "/sys/fs/cgroup/memory".into()]);
-    let (mut watch, earlier_kills) = (Watch::new(&launch, socket.into(), log.into(), Some(obey_signals)), kills());
+    let mut watch = Watch::new(&launch, socket.into(), log.into(), Some(obey_signals));
+    let earlier_kills = kills();
     let (end, duration) = watch.run(streams, &signals)?;
     let (exit, agents) = watch.finish(end, duration);
     // They close when the process ends, so that the agent has no cause to kill it.
@@ -138,7 +141,8 @@ impl PodSocket {
         if is_first && !process.is_first_in_its_namespace() {
             return Err(io::Error::other("the supervisor isn't the Pod's first process"));
         }
-        let (mut stream, mut line) = (BufReader::new(stream), Vec::new());
+        let mut stream = BufReader::new(stream);
+        let mut line = Vec::new();
         tokio::time::timeout(TIMEOUT, (&mut stream).take(MAX_GREETING_BYTES).read_until(b'\n', &mut line)).await??;
         Ok((Waiting { stream: stream.into(), process, pod: self.pod.clone() }, serde_json::from_slice(&line)?))
     }

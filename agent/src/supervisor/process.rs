@@ -69,9 +69,13 @@ fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Opt
         Ok((locks, open_streams(&launch)?, claim(&launch.directory, record)?))
     });
     // An empty line means that the directory is there, whichever supervisor made it. A number is an errno.
-    let problem = claimed.as_ref().err().filter(|_| !launch.directory.exists());
-    let problem = problem.map(|error| error.raw_os_error().map_or(error.to_string(), |errno| errno.to_string()));
-    let _ = writeln!(agent, "{}", problem.unwrap_or_default());
+    let problem = match &claimed {
+        Err(error) if !launch.directory.exists() => {
+            error.raw_os_error().map_or(error.to_string(), |errno| errno.to_string())
+        }
+        _ => String::new(),
+    };
+    let _ = writeln!(agent, "{problem}");
     let (locks, streams, (listener, log)) = claimed?;
 
     let mut watch = Watch::new(&launch, listener, log, None);
@@ -87,7 +91,9 @@ fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Opt
             std::thread::sleep(LOOK_AGAIN);
         }
         if let Some(ending) = container::ending(&launch.directory) {
-            (end, duration, warning) = (ending.end, ending.duration, ending.warning);
+            end = ending.end;
+            duration = ending.duration;
+            warning = ending.warning;
         }
     }
     let has_agent = watch.agents.are_there();

@@ -46,7 +46,9 @@ fn pre_exec(launch: &Launch) -> io::Result<PreExec> {
         Some((resource, Rlimit { current: soft.iter().chain(&maximum).min().copied(), maximum }))
     };
     let mut cpus = CpuSet::new();
-    launch.cpus.iter().for_each(|cpu| cpus.set(*cpu));
+    for cpu in launch.cpus.iter() {
+        cpus.set(*cpu);
+    }
     Ok(PreExec {
         umask: launch.umask,
         limits: launch.limits.iter().filter_map(limit).collect(),

@@ -125,10 +125,10 @@ impl<W: Write> Spool<W> {
         let tail = Vec::from(std::mem::take(&mut self.tail));
         self.append(&tail);
         let missing = self.lost + self.backlog.len() as u64;
-        let lost = self
-            .failure
-            .filter(|_| missing > 0)
-            .map(|error| format!("{missing} bytes of output are missing from the log: {error}"));
+        let lost = match self.failure {
+            Some(error) if missing > 0 => Some(format!("{missing} bytes of output are missing from the log: {error}")),
+            _ => None,
+        };
         (self.dropped > 0).then_some(cut).into_iter().chain(lost).collect()
     }
 }
@@ -140,7 +140,9 @@ mod tests {
     fn spool(output: &str, chunk: usize, secrets: &[&str], cap: u64) -> (String, Vec<String>) {
         let mut log = Vec::new();
         let mut spool = Spool::new(&mut log, secrets.iter().map(|secret| secret.as_bytes().to_vec()).collect(), cap);
-        output.as_bytes().chunks(chunk).for_each(|chunk| _ = spool.write(chunk));
+        for chunk in output.as_bytes().chunks(chunk) {
+            let _ = spool.write(chunk);
+        }
         let warnings = spool.finish();
         (String::from_utf8(log).unwrap(), warnings)
     }

@@ -111,7 +111,8 @@ impl Task {
     }
 
     async fn listen(&self, mut socket: UnixStream, progress: &watch::Sender<TaskProgress>) {
-        let (mut events, mut lease) = ([0; 1024], self.lease.clone());
+        let mut events = [0; 1024];
+        let mut lease = self.lease.clone();
         if let Some(lease) = &mut lease {
             lease.mark_changed();
         }
@@ -153,8 +154,10 @@ impl Task {
         };
         let own_cgroup = record.cgroup.clone().filter(|cgroup| !has_moved_on(cgroup));
         loop {
-            let (directory, cgroup, has_container) = (self.directory.clone(), own_cgroup.clone(), record.has_container);
-            let supervisor = record.supervisor_in_pod().filter(|_| !rebooted);
+            let directory = self.directory.clone();
+            let cgroup = own_cgroup.clone();
+            let has_container = record.has_container;
+            let supervisor = if rebooted { None } else { record.supervisor_in_pod() };
             let kill_all = move || {
                 let mut left = Task::processes(&directory);
                 left.extend(cgroup.iter().flat_map(|path| cgroup::members(path)));
@@ -171,7 +174,9 @@ impl Task {
             progress.send_modify(|progress| progress.is_stuck = is_stuck);
             tokio::time::sleep(Duration::from_millis(if is_stuck { 500 } else { 20 })).await;
         }
-        own_cgroup.iter().for_each(|path| cgroup::remove(path));
+        for path in own_cgroup.iter() {
+            cgroup::remove(path);
+        }
         let end = if rebooted { End::Rebooted } else { End::SupervisorDied };
 
         let exit = record.pod.as_ref().and_then(|_| in_pod::last_word(&self.directory));

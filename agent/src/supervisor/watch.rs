@@ -51,7 +51,8 @@ impl<'a> Watch<'a> {
 
     /// The connections must stay open until the record is written, since their end tells the agent to read it.
     pub fn finish(self, end: End, duration: Option<Duration>) -> (Exit, Agents) {
-        let (stopped, warnings) = (self.stopped, self.spool.finish());
+        let stopped = self.stopped;
+        let warnings = self.spool.finish();
         (Exit { end, stopped, duration, ended_at: time_since_boot(), warnings, ran_out_of_memory: false }, self.agents)
     }
 
@@ -65,7 +66,9 @@ impl<'a> Watch<'a> {
         let mut buffer = vec![0; 64 << 10];
         let mut result = None;
         let mut stop_at = self.launch.timeout.map(|timeout| began + timeout);
-        let (mut kill_at, mut killing_since, mut fence) = (None, None, self.launch.fence);
+        let mut kill_at = None;
+        let mut killing_since = None;
+        let mut fence = self.launch.fence;
         loop {
             let next_step = kill_at.or(stop_at).map(|at: Instant| at.saturating_duration_since(Instant::now()));
             let next_phase = fence.and_then(|fence| fence.until_next_phase(time_since_boot()));
@@ -108,10 +111,14 @@ impl<'a> Watch<'a> {
                 }
             }
             let now = Instant::now();
-            if let Some(timeout) = self.agents.new_timeout.take().filter(|_| result.is_none()) {
-                stop_at = began.checked_add(timeout).filter(|_| !timeout.is_zero());
+            if let Some(timeout) = self.agents.new_timeout.take()
+                && result.is_none()
+            {
+                stop_at = if timeout.is_zero() { None } else { began.checked_add(timeout) };
             }
-            fence.iter_mut().for_each(|fence| fence.extend(self.agents.lease));
+            if let Some(fence) = &mut fence {
+                fence.extend(self.agents.lease);
+            }
             let phase = fence.map_or(Phase::Run, |fence| fence.phase(time_since_boot()));
             let causes = [
                 (

@@ -24,7 +24,8 @@ impl Chores {
 /// The keys of the requests that have outlived their job by a day.
 async fn due_requests(db: &Database, now_ms: u64) -> Result<BTreeSet<String>> {
     let is_old = |time_ms: u64| Duration::from_millis(now_ms.saturating_sub(time_ms)) > REQUEST_LIFE;
-    let (mut due, mut from) = (BTreeSet::new(), String::new());
+    let mut due = BTreeSet::new();
+    let mut from = String::new();
     while let page = records::next_page::<RequestRecord>(db, REQUESTS, &mut from).await?
         && !page.is_empty()
     {
@@ -55,7 +56,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_requests_key_outlives_its_job_by_a_day() {
-        let (dir, day) = (tempfile::tempdir().unwrap(), REQUEST_LIFE.as_millis() as u64);
+        let dir = tempfile::tempdir().unwrap();
+        let day = REQUEST_LIFE.as_millis() as u64;
         let store = Arc::new(RedbStore::open(&dir.path().join("store")).unwrap());
         let ended = |finished_at_ms| JobRecord {
             final_state: Some(State::Failed),

@@ -37,7 +37,8 @@ impl KeyFile {
     fn generate() -> Result<KeyFile> {
         // rcgen's default, P-384, would add milliseconds to every command.
         let generate = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
-        let (ca_key, key) = (generate()?, generate()?);
+        let ca_key = generate()?;
+        let key = generate()?;
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.distinguished_name.push(DnType::CommonName, "Berth cluster CA");
@@ -96,7 +97,9 @@ impl Keys {
 
     fn derive(&self, purpose: &str, data: &[u8]) -> [u8; 32] {
         let mut context = hmac::Context::with_key(&self.master);
-        [purpose.as_bytes(), b"\0", data].iter().for_each(|part| context.update(part));
+        for part in [purpose.as_bytes(), b"\0", data].iter() {
+            context.update(part);
+        }
         let mut derived = [0; 32];
         derived.copy_from_slice(context.sign().as_ref());
         derived

@@ -120,7 +120,8 @@ impl StorageConfig {
 
     /// Gives the store and its cluster record.
     pub(crate) async fn open_store(&self, address: &str) -> Result<(Arc<dyn Store>, Option<ClusterRecord>)> {
-        let (dir, embedded) = (&self.data_dir, self.embedded_file());
+        let dir = &self.data_dir;
+        let embedded = self.embedded_file();
         let store: Arc<dyn Store> = match &self.etcd {
             None if dir.join(EtcdStore::LEASE_FILE).exists() => {
                 bail!("{} belongs to a cluster on etcd: pass --etcd, or use another --data-dir", dir.display())

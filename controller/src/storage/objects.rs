@@ -175,7 +175,8 @@ impl Objects {
     /// Makes the file an object, durably, and removes it.
     pub async fn move_in(&self, name: &str, file: &Path) -> Result<()> {
         if let Some(directory) = &self.directory {
-            let (from, to) = (file.to_owned(), directory.join(name));
+            let from = file.to_owned();
+            let to = directory.join(name);
             match tokio::task::spawn_blocking(move || rename_durably(&from, &to)).await? {
                 Err(error) if error.kind() == ErrorKind::CrossesDevices => {}
                 result => return result.with_context(|| self.failed()),
@@ -192,7 +193,8 @@ impl Objects {
     }
 
     pub async fn copy_to(&self, other: &Objects, object: &ObjectMeta) -> Result<()> {
-        let (name, mut offset) = (object.location.as_ref(), 0);
+        let name = object.location.as_ref();
+        let mut offset = 0;
         let mut writer = other.writer(name);
         while offset < object.size {
             let chunk = self.read(name, offset, object.size).await?;
@@ -273,7 +275,8 @@ fn file_names(root: &Path, folder: &Path) -> io::Result<BTreeSet<String>> {
 }
 
 fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
-    let (file, folder) = (File::options().write(true).open(from)?, to.parent().unwrap_or(to));
+    let file = File::options().write(true).open(from)?;
+    let folder = to.parent().unwrap_or(to);
     // `--retain` counts from here.
     file.set_modified(SystemTime::now())?;
     file.sync_data()?;

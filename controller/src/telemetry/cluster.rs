@@ -84,7 +84,8 @@ impl Source {
         (kind, name, unit, description): (Kind, &'static str, &'static str, &'static str),
         observe: impl Fn(&View, Out<'_>) + Send + Sync + 'static,
     ) {
-        let (source, meter) = (self.clone(), meter());
+        let source = self.clone();
+        let meter = meter();
         let collect = move |out: Out<'_>| {
             let mut last = source.last.lock();
             last.take_if(|(at, _)| at.elapsed() > FRESH_FOR);
@@ -183,11 +184,14 @@ impl Source {
             });
         }
         self.add((Counter, "berth.job.gpu.time", "s", "GPU time of ended attempts"), |view, out| {
-            labelled(&view.jobs).for_each(|(attributes, figures)| out.observe(figures.gpu_seconds, &attributes))
+            for (attributes, figures) in labelled(&view.jobs) {
+                out.observe(figures.gpu_seconds, &attributes);
+            }
         });
         self.add((Counter, "berth.job.energy", "J", "Energy of ended runs"), |view, out| {
-            labelled(&view.jobs_with_results)
-                .for_each(|(attributes, figures)| out.observe(figures.energy_j, &attributes))
+            for (attributes, figures) in labelled(&view.jobs_with_results) {
+                out.observe(figures.energy_j, &attributes);
+            }
         });
         self.add((Gauge, "berth.job.metric", "", "Latest value of a job's own metric"), |view, out| {
             for (attributes, figures) in labelled(&view.jobs_with_results) {

@@ -88,7 +88,8 @@ impl Telemetry {
 
     /// For a step that began then, and has just ended.
     pub fn note(&self, leader: &Leader, began: Instant) {
-        let (took, controller) = (began.elapsed(), std::slice::from_ref(&self.controller));
+        let took = began.elapsed();
+        let controller = std::slice::from_ref(&self.controller);
         for milestone in leader.milestones() {
             match &milestone.reached {
                 Reached::Placed { attempt, is_first, .. } => {

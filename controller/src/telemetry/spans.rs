@@ -31,7 +31,8 @@ pub(super) fn record(milestone: &Milestone, step: Duration, with_results: bool) 
     if traceparent.is_none() {
         return;
     }
-    let (now, tracer) = (SystemTime::now(), opentelemetry::global::tracer("berth"));
+    let now = SystemTime::now();
+    let tracer = opentelemetry::global::tracer("berth");
     let emit = |span, from: SystemTime, until: SystemTime, mut attributes: Vec<KeyValue>, state: Option<State>| {
         attributes.push(KeyValue::new("berth.job.id", job.to_string()));
         attributes.extend(state.map(|state| KeyValue::new("berth.state", state.word())));

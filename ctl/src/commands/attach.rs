@@ -214,7 +214,8 @@ pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
 }
 
 pub async fn exec(ExecFlags { id, command }: ExecFlags) -> Result<u8> {
-    let ((client, id), kind) = (cluster::find(&id).await?, opening::Kind::Exec(opening::Exec { words: command }));
+    let (client, id) = cluster::find(&id).await?;
+    let kind = opening::Kind::Exec(opening::Exec { words: command });
     let tunnel = Tunnel::open_command(&client, id, kind).await?;
     let mut input = tokio::io::stdin();
     tokio::select! {
@@ -243,7 +244,8 @@ async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: Tc
 
 /// Prints the local address, and goes on until the job ends.
 pub async fn port_forward(PortFlags { id, ports }: PortFlags) -> Result<u8> {
-    let ((client, id), (local, remote)) = (cluster::find(&id).await?, ports.unwrap_or_default());
+    let (client, id) = cluster::find(&id).await?;
+    let (local, remote) = ports.unwrap_or_default();
     let remote: Vec<u32> = remote
         .map_or_else(|| [0].into_iter().chain((local > 0).then_some(local.into())).collect(), |port| vec![port.into()]);
     // This also fails for another user's job.

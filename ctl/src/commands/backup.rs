@@ -49,7 +49,8 @@ pub async fn backup(BackupFlags { file, output, data_dir, storage }: BackupFlags
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut staged = tempfile::NamedTempFile::new_in(folder).with_context(unwritable)?;
     if let Some(data_dir) = data_dir {
-        let (config, (chunks, mut written)) = (storage.config(data_dir)?, tokio::sync::mpsc::channel::<Bytes>(2));
+        let config = storage.config(data_dir)?;
+        let (chunks, mut written) = tokio::sync::mpsc::channel::<Bytes>(2);
         let copy = async {
             while let Some(chunk) = written.recv().await {
                 staged.write_all(&chunk).with_context(unwritable)?;
@@ -58,7 +59,8 @@ pub async fn backup(BackupFlags { file, output, data_dir, storage }: BackupFlags
         };
         tokio::try_join!(berth_controller::back_up(&config, chunks), copy)?;
     } else {
-        let (mut tries, mut last_failure) = (0, String::new());
+        let mut tries = 0;
+        let mut last_failure = String::new();
         let download = async |mut api: berth_client::Api| {
             tries += u32::from(staged.stream_position()? > 0);
             ensure!(tries < MAX_RESTARTS, "the backup broke off {MAX_RESTARTS} times: {last_failure}");

@@ -50,7 +50,8 @@ fn count(text: &str) -> Result<u32, &'static str> {
 
 /// One wrong id doesn't spare the others. Gives the exit status.
 async fn for_each(ids: Vec<Id>, act: impl AsyncFn(&Client, &Id) -> Result<()>) -> Result<u8> {
-    let (client, mut status) = (cluster::connect().await?, 0);
+    let client = cluster::connect().await?;
+    let mut status = 0;
     for id in ids {
         if let Err(error) = act(&client, &id).await {
             status = failure::report(&error);
@@ -83,7 +84,8 @@ pub async fn retry(id: Id) -> Result<()> {
 }
 
 pub async fn remove(ids: Vec<Id>) -> Result<()> {
-    let (client, mut jobs) = (cluster::connect().await?, Vec::new());
+    let client = cluster::connect().await?;
+    let mut jobs = Vec::new();
     for id in ids {
         jobs.push(id.job(&client).await?);
     }

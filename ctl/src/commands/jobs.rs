@@ -93,7 +93,9 @@ impl Subject {
     }
 
     fn to_json(&self) -> Value {
-        let (job, attempt, counts) = (&self.job, self.attempt(), self.job.points.unwrap_or_default());
+        let job = &self.job;
+        let attempt = self.attempt();
+        let counts = self.job.points.unwrap_or_default();
         let by_state = counts.by_state().map(|(state, count)| (state.word(), count.into()));
         json!({
             "id": self.id.to_string(),
@@ -121,7 +123,8 @@ impl Subject {
     }
 
     fn facts(&self) -> Vec<(String, String)> {
-        let (job, attempt) = (&self.job, self.attempt().cloned().unwrap_or_default());
+        let job = &self.job;
+        let attempt = self.attempt().cloned().unwrap_or_default();
         let metrics = attempt.metrics.iter().filter(|metric| metric.value.is_some());
         let facts = [
             ("id", self.id.to_string()),
@@ -176,9 +179,10 @@ fn attempt_json((attempt, number): (&v1::Attempt, u32)) -> Value {
 }
 
 fn place(attempt: &v1::Attempt) -> String {
-    match attempt.gpu_ids.is_empty() {
-        true => attempt.node.clone(),
-        false => format!("{}, GPU {} ({})", attempt.node, joined(&attempt.gpu_ids, ","), attempt.gpu_model),
+    if attempt.gpu_ids.is_empty() {
+        attempt.node.clone()
+    } else {
+        format!("{}, GPU {} ({})", attempt.node, joined(&attempt.gpu_ids, ","), attempt.gpu_model)
     }
 }
 
@@ -214,7 +218,8 @@ pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> 
         return Ok(output::json_array(&mut stdout(), subjects.map(|subject| subject.to_json()))?);
     }
     let rows = subjects.map(|subject| {
-        let (job, counts) = (&subject.job, subject.job.points.unwrap_or_default());
+        let job = &subject.job;
+        let counts = subject.job.points.unwrap_or_default();
         let running_on = subject.attempt().map(place).filter(|_| job.reason.is_empty());
         vec![
             subject.id.to_string(),

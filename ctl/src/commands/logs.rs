@@ -71,9 +71,10 @@ fn to_stdout(data: &[u8]) -> io::Result<()> {
 pub async fn logs(Flags { id, options }: Flags) -> Result<u8> {
     let (client, id) = cluster::find(&id).await?;
     let printer = Printer::new(&client, id, options, &to_stdout).await?;
-    match printer.options.follow {
-        true => until_interrupted(id, async { printer.follow(false).await.map(|_| 0) }).await,
-        false => printer.print_stored().await.map(|()| 0),
+    if printer.options.follow {
+        until_interrupted(id, async { printer.follow(false).await.map(|_| 0) }).await
+    } else {
+        printer.print_stored().await.map(|()| 0)
     }
 }
 
@@ -94,7 +95,8 @@ impl<'a> Printer<'a> {
         if options.server && !job.has_server {
             return Err(misuse(format!("job {} has no server: leave out --server", job.id)));
         }
-        let (has_prefixes, shows_server) = (job.is_sweep && id.point.is_none(), options.server || job.is_service);
+        let has_prefixes = job.is_sweep && id.point.is_none();
+        let shows_server = options.server || job.is_service;
         Ok(Printer { client, id, options, sink, has_prefixes, shows_server })
     }
 
@@ -104,7 +106,9 @@ impl<'a> Printer<'a> {
     }
 
     async fn print_stored(&self) -> Result<()> {
-        let (mut sources, mut seen, mut attempts) = (Vec::new(), HashSet::new(), 0);
+        let mut sources = Vec::new();
+        let mut seen = HashSet::new();
+        let mut attempts = 0;
         let choose = |point: v1::Point| {
             attempts = attempts.max(point.attempts.len());
             let chosen =
@@ -134,7 +138,9 @@ impl<'a> Printer<'a> {
 
     async fn follow(&self, from_first_attempt: bool) -> Result<v1::JobUpdate> {
         let (found, mut sources) = mpsc::unbounded_channel();
-        let (mut seen, mut is_old, mut progress) = (HashSet::new(), !from_first_attempt, Progress::new(true));
+        let mut seen = HashSet::new();
+        let mut is_old = !from_first_attempt;
+        let mut progress = Progress::new(true);
         let watch = self.client.watch(self.id, true, move |update| {
             progress.show(update);
             for point in update.points.iter().filter(|point| point.number != WARMUP_POINT || self.id.point.is_some()) {

@@ -47,7 +47,8 @@ impl Printer {
                     "clock_mhz": gpu.clock_mhz,
                 })
             };
-            let (gpus, metrics) = (sample.gpus.iter().map(gpu).collect::<Value>(), json_metrics(&sample.metrics));
+            let gpus = sample.gpus.iter().map(gpu).collect::<Value>();
+            let metrics = json_metrics(&sample.metrics);
             json!({"time": time, "id": id.to_string(), "state": state.word(), "node": sample.node, "simulated": sample.simulated, "gpus": gpus, "metrics": metrics})
                 .to_string()
         } else {
@@ -111,7 +112,8 @@ impl Printer {
 
 pub async fn metrics(Flags { id, follow, json }: Flags) -> Result<u8> {
     let (client, id) = cluster::find(&id).await?;
-    let (printer, mut seen) = (Printer { job: client.job(id.job, false).await?, as_json: json }, HashSet::new());
+    let printer = Printer { job: client.job(id.job, false).await?, as_json: json };
+    let mut seen = HashSet::new();
     if !follow {
         let mut printed = Ok(());
         client

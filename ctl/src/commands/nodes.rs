@@ -124,7 +124,8 @@ pub async fn drain(Place { node, gpu }: Place, undo: bool) -> Result<()> {
     let request = v1::DrainRequest { node, gpu, undo };
     let node =
         cluster::connect().await?.call(async |mut api| Ok(api.drain(request.clone()).await?.into_inner())).await?;
-    let (name, inventory) = (&node.name, node.inventory.clone().unwrap_or_default());
+    let name = &node.name;
+    let inventory = node.inventory.clone().unwrap_or_default();
     let having = |state| {
         let chosen =
             inventory.gpus.iter().zip(&node.gpus).filter(|(info, _)| gpu.is_none_or(|index| index == info.index));

@@ -59,7 +59,8 @@ fn or_dash(value: Option<impl ToString>) -> String {
 }
 
 pub async fn users(command: Command) -> Result<()> {
-    let (client, key) = (cluster::connect().await?, berth_host::random_id()?);
+    let client = cluster::connect().await?;
+    let key = berth_host::random_id()?;
     let list = || client.call(async |mut api| Ok(api.list_users(v1::ListUsersRequest {}).await?.into_inner().users));
     let change = async |change: Change, user| {
         let request = v1::ChangeUserRequest { change: change.into(), user: Some(user), key: key.clone() };

@@ -47,7 +47,8 @@ impl Progress {
         let Some(line) = headline(job, self.only_waits) else { return };
         if line != self.said && self.said_at.elapsed() >= PROGRESS_INTERVAL {
             note(&line);
-            (self.said, self.said_at) = (line, Instant::now());
+            self.said = line;
+            self.said_at = Instant::now();
         }
     }
 }
@@ -117,7 +118,8 @@ pub async fn show_waits(client: &Client, target: Target) -> Result<()> {
 
 /// As `conclude`, for someone who hasn't seen the output.
 pub fn conclude_unseen(target: Target, end: &v1::JobUpdate) -> u8 {
-    let (status, job) = (conclude(target, end), end.job.clone().unwrap_or_default());
+    let status = conclude(target, end);
+    let job = end.job.clone().unwrap_or_default();
     if target.point.is_none()
         && job.state() == State::Failed
         && job.attempts.last().is_some_and(|attempt| attempt.log_bytes > 0)

@@ -28,7 +28,8 @@ pub async fn serve() -> Result<()> {
         tokio::try_join!(Controller::open(config), flags.open_agent(home.path("agent"), None, standing))?;
     let running = Running { pid: std::process::id(), address: controller.address.to_string(), simulated_gpus };
     let dialer = home.dialer_with(&running, "join.token")?;
-    let (handle, mut connected) = (controller.handle(), agent.connected());
+    let handle = controller.handle();
+    let mut connected = agent.connected();
     let idle_exit = std::env::var("BERTH_IDLE_EXIT").ok().and_then(|text| duration(&text).ok()).unwrap_or(IDLE_EXIT);
     let until_idle = async {
         connected.wait_for(|connected| *connected).await?;

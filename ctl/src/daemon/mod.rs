@@ -75,7 +75,8 @@ fn address(text: &str) -> Result<String, &'static str> {
 
 /// Ends when the daemon fails or is told to stop. It needs no orderly shutdown, since it must survive `kill -9`.
 async fn until_stopped(telemetry: Telemetry, daemon: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let result = tokio::select! {
         result = tokio::spawn(daemon) => result?,
         _ = terminate.recv() => Ok(()),
@@ -107,7 +108,8 @@ pub fn run(daemon: impl Future<Output = Result<()>>) -> Result<u8> {
 pub async fn controller(flags: ControllerFlags) -> Result<()> {
     let ControllerFlags { listen, data_dir, advertise, retain, export_job_metrics, storage, telemetry } = flags;
     let telemetry = Telemetry::start("berth-controller", telemetry).await?;
-    let (readiness, is_json) = (telemetry.readiness.clone(), telemetry.is_json);
+    let readiness = telemetry.readiness.clone();
+    let is_json = telemetry.is_json;
     let config = berth_controller::Config {
         listen,
         advertise,
@@ -122,7 +124,8 @@ pub async fn controller(flags: ControllerFlags) -> Result<()> {
             say_how_to_add_a_node(&controller.advertised, &data_dir)?;
         }
         tracing::info!("listening on {}; admin.token and join.token are in {}", controller.address, data_dir.display());
-        let (_, handle) = (opened.send(controller.handle()), controller.handle());
+        let _ = opened.send(controller.handle());
+        let handle = controller.handle();
         readiness.follow(move || handle.obstacle());
         controller.run().await
     })
@@ -174,15 +177,16 @@ fn read_token(path: &Path) -> Result<String> {
 fn say_how_to_add_a_node(address: &str, data_dir: &Path) -> Result<()> {
     let token_file = std::path::absolute(data_dir.join("join.token"))?;
     let command = format!("ctl agent --controller {address} --data-dir /var/lib/berth-agent");
-    crate::output::note(match std::io::stderr().is_terminal() {
-        true => format!(
+    crate::output::note(if std::io::stderr().is_terminal() {
+        format!(
             "To add a node, run this there as root:\n  BERTH_JOIN_TOKEN={} {command}",
             read_token(&token_file)?.trim()
-        ),
-        false => format!(
+        )
+    } else {
+        format!(
             "To add a node, run this there as root, with a copy of the file:\n  {command} --token-file '{}'",
             token_file.display().to_string().replace('\'', r"'\''")
-        ),
+        )
     });
     Ok(())
 }

@@ -287,7 +287,8 @@ impl Home {
 
     pub async fn stop(&self, running: &Running, is_idle: bool) -> Result<()> {
         self.forget(is_idle);
-        let (pid, began) = (Pid::from_raw(running.pid as i32).context("running.json has no pid")?, Instant::now());
+        let pid = Pid::from_raw(running.pid as i32).context("running.json has no pid")?;
+        let began = Instant::now();
         let _ = kill_process(pid, Signal::TERM);
         while self.is_alive() {
             if began.elapsed() > 2 * STOP_TIMEOUT {

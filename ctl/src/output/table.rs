@@ -103,7 +103,8 @@ fn write_pages(
 ) -> io::Result<()> {
     let mut rows = rows.peekable();
     loop {
-        let (mut page, mut bytes) = (Vec::new(), 0);
+        let mut page = Vec::new();
+        let mut bytes = 0;
         while let Some(row) = rows.next_if(|_| page.len() < ROWS_PER_PAGE && bytes < BYTES_PER_PAGE) {
             bytes += row.iter().map(|cell| cell.len() + BYTES_PER_CELL).sum::<usize>();
             page.push(row);

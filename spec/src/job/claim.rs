@@ -107,7 +107,8 @@ pub fn may_match(glob: &str, path: &str) -> bool {
 pub fn may_overlap(one: &str, other: &str) -> bool {
     const WILDCARDS: [char; 4] = ['*', '?', '[', ']'];
     let ends = |glob: &'_ str| Some((glob.find(WILDCARDS)?, glob.rfind(WILDCARDS)? + 1));
-    let (one_ends, other_ends) = (ends(one), ends(other));
+    let one_ends = ends(one);
+    let other_ends = ends(other);
     let (head, tail) = one_ends.unwrap_or((one.len(), 0));
     let (other_head, other_tail) = other_ends.unwrap_or((other.len(), 0));
     let heads = one[..head].bytes().zip(other[..other_head].bytes());
@@ -204,7 +205,8 @@ impl<'a> Variables<'a> {
         let find = move |env: &HashMap<&str, String>, name: &str| {
             Some(env.get(name).cloned().unwrap_or_else(|| before_env(name)))
         };
-        let (mut env, mut bytes) = (HashMap::new(), 0);
+        let mut env = HashMap::new();
+        let mut bytes = 0;
         for (name, template) in self.spec.env() {
             // Past the limit the attempt fails on its node, and writes no file.
             let value = (bytes <= MAX_POINT_BYTES).then(|| template.expand(&|name| find(&env, name)).ok()).flatten();
@@ -285,7 +287,8 @@ impl<'a> Variables<'a> {
         let (private, written): (Vec<_>, Vec<_>) = written.into_iter().partition(|(path, _)| path.contains(PRIVATE));
 
         let written_bytes: usize = written.iter().chain(&private).map(|(path, _)| path.len()).sum();
-        let (mut claims, mut work) = (Vec::<Claim>::new(), 0);
+        let mut claims = Vec::<Claim>::new();
+        let mut work = 0;
         for (name, glob) in files {
             let glob = with_wildcards(&locate(glob, &of_this_point).unwrap_or_else(|| UNKNOWN.to_owned()));
             if let Some(same) = claims.iter_mut().find(|claim| claim.glob == glob) {

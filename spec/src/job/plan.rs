@@ -176,8 +176,11 @@ impl Plan {
         let mut names: BTreeSet<&str> = fields.flat_map(|field| field.template.names()).collect();
         names.extend(per.clone().into_iter().flatten());
 
-        let (mut lanes, mut lane_by_position) = (Vec::<Lane>::new(), Vec::new());
-        let (mut by_values, mut by_identity, mut groups) = (HashMap::new(), BTreeMap::new(), BTreeMap::new());
+        let mut lanes = Vec::<Lane>::new();
+        let mut lane_by_position = Vec::new();
+        let mut by_values = HashMap::new();
+        let mut by_identity = BTreeMap::new();
+        let mut groups = BTreeMap::new();
         let mut group_of = |point: &Point| {
             let held = point.request.without_settings();
             let next = groups.len() as u32;
@@ -199,7 +202,8 @@ impl Plan {
                 Some(lane) => *lane,
                 None => {
                     let point = Point::new(spec, params)?;
-                    let (server_group, request) = (group_of(&point), point.request);
+                    let server_group = group_of(&point);
+                    let request = point.request;
                     let lane = *by_identity.entry((request.clone(), server_group)).or_insert(lanes.len());
                     if lane == MAX_LANES {
                         let message = "the sweep has more than the limit of 10,000 different requests and servers";
@@ -220,10 +224,12 @@ impl Plan {
             self.point(WARMUP_POINT)?;
         }
         if let [only] = &mut lanes[..] {
-            (only.positions, lane_by_position) = (Vec::new(), Vec::new());
+            only.positions = Vec::new();
+            lane_by_position = Vec::new();
         }
         lanes.shrink_to_fit();
-        (self.lanes, self.lane_by_position) = (lanes, lane_by_position);
+        self.lanes = lanes;
+        self.lane_by_position = lane_by_position;
         Ok(())
     }
 

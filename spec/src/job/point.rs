@@ -77,8 +77,8 @@ impl Point {
             ready_timeout: Duration::from_secs(30 * 60),
             retries: 0,
         };
-        let (request, (workdir, image, server_image, mounts)) =
-            (Request { gpus: 1, ports: 1, ..Request::default() }, Default::default());
+        let request = Request { gpus: 1, ports: 1, ..Request::default() };
+        let (workdir, image, server_image, mounts) = Default::default();
         let mut point = Point { params, request, limits, workdir, image, server_image, mounts };
         spec.fields.iter().try_for_each(|(name, field)| point.set(name, field))?;
         if let Some(field) = spec.server.as_ref().and_then(|server| server.ready_timeout.as_ref()) {
@@ -143,7 +143,8 @@ impl Point {
     fn check_request(&self, spec: &Spec) -> Result<()> {
         let Point { params, request, .. } = self;
         if !request.gpu_ids.is_empty() && request.gpu_ids.len() < request.gpus as usize {
-            let (wanted, listed) = (berth_model::text::plural(request.gpus, "GPU"), request.gpu_ids.len());
+            let wanted = berth_model::text::plural(request.gpus, "GPU");
+            let listed = request.gpu_ids.len();
             let message = format!("the job needs {wanted}{}, but `gpu_ids` lists only {listed}", params.clause());
             return Err(Diagnostic::new(spec.span_of("gpu_ids"), message).hint("list more, or lower `gpus`"));
         }

@@ -4,7 +4,8 @@ use crate::syntax::fields::{ANCHORS_PREFIX, FieldDef, Form, METRIC, TOP_LEVEL};
 use serde_json::{Map, Value, json};
 
 pub fn json_schema() -> Value {
-    let (value, sweep) = (json!({"$ref": "#/definitions/value"}), json!({"$ref": "#/definitions/sweep"}));
+    let value = json!({"$ref": "#/definitions/value"});
+    let sweep = json!({"$ref": "#/definitions/sweep"});
     let mut schema = json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A Berth job",

@@ -132,16 +132,18 @@ impl MetricRegex {
 
     /// A regex that goes on past its group has said where the number ends, and is believed.
     fn capture(&self, text: &[u8], whole: Match, groups: &Captures) -> Capture {
-        let group = match self.has_own_group() {
-            true => groups.get_group_by_name(&self.name),
-            false => groups.iter().skip(1).flatten().next(),
+        let group = if self.has_own_group() {
+            groups.get_group_by_name(&self.name)
+        } else {
+            groups.iter().skip(1).flatten().next()
         };
         let Some(group) = group else { return Capture::Whole(String::new()) };
         let shown = |start: usize, end: usize| {
             String::from_utf8_lossy(&text[start..end.min(start + MAX_CAPTURE_BYTES)]).trim().to_owned()
         };
         let captured = &text[group.range()];
-        let (mut start, mut end) = (group.start, group.end);
+        let mut start = group.start;
+        let mut end = group.end;
         // With a comma of its own, the regex is reading a list.
         let is_list = |found: &[u8]| found.contains(&b',') && text[whole.start()..group.start].contains(&b',');
         let is_open = start == whole.start() || WILDCARD_BEFORE.is_match(self.compiled.pattern.as_bytes());

@@ -233,9 +233,8 @@ impl<S: Submitter> Binder<'_, S> {
     fn sweep(&self, sweep: &mut YamlNode) -> Result<()> {
         match &mut sweep.kind {
             Kind::List(cases) => cases.iter_mut().try_for_each(|case| self.sweep(case.common_mut())),
-            Kind::Map(entries) => entries.iter_mut().try_for_each(|entry| match holds_cases(&entry.value) {
-                true => self.sweep(&mut entry.value),
-                false => self.axis(&mut entry.value),
+            Kind::Map(entries) => entries.iter_mut().try_for_each(|entry| {
+                if holds_cases(&entry.value) { self.sweep(&mut entry.value) } else { self.axis(&mut entry.value) }
             }),
             _ => Ok(()),
         }
@@ -249,7 +248,8 @@ impl<S: Submitter> Binder<'_, S> {
         let mut values = Packer::default();
         for item in axis.items() {
             if let Some(source) = file_source(item) {
-                let (path, span) = (self.constant(&source.key, &source.value)?, source.value.span);
+                let path = self.constant(&source.key, &source.value)?;
+                let span = source.value.span;
                 if source.key == "glob" {
                     let paths = self
                         .submitter
@@ -291,6 +291,8 @@ fn add_values<'a>(
     } else if found.clone().nth(MAX_POINTS as usize).is_some() {
         return Err(too_many_points(item));
     }
-    found.for_each(|value| _ = values.push(YamlNode::text_at(item, value)));
+    for value in found {
+        let _ = values.push(YamlNode::text_at(item, value));
+    }
     Ok(())
 }

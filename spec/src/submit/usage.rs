@@ -23,7 +23,8 @@ impl Spec {
 
     /// A script may read any parameter from its environment, so only those that are plainly for `run` are left out.
     pub(crate) fn params_a_server_may_read(&self) -> Vec<&str> {
-        let (by_server, by_run) = (self.named_by_server(), self.named_by_run());
+        let by_server = self.named_by_server();
+        let by_run = self.named_by_run();
         self.param_names().into_iter().filter(|name| by_server.contains(name) || !by_run.contains(name)).collect()
     }
 
@@ -171,7 +172,8 @@ fn named_by(command: &Command) -> BTreeSet<&str> {
 /// The names that a command's text seems to read: `$a`, `${a}`, `{a}`, `"a"` as in `environ["a"]`, and any in `$(( ))`.
 fn named_in(text: &str, has_placeholders: bool) -> BTreeSet<&str> {
     let mut names = BTreeSet::new();
-    let (mut at, mut in_arithmetic) = (0, false);
+    let mut at = 0;
+    let mut in_arithmetic = false;
     while at < text.len() {
         let (before, rest) = text.split_at(at);
         let length = name_length(rest);

@@ -40,7 +40,7 @@ pub fn starter_file() -> String {
     berth_model::text::joined(sections, "\n")
 }
 
-/// YAML that reads back as `job_json`, which is [`crate::Submission::json`].
+/// YAML that reads back as `job_json`, which is `Submission::json`.
 pub fn job_file(job_json: &str) -> serde_json::Result<String> {
     // No job file could hold so much, and a tree of it would take many times its size.
     if job_json.len() > 2 * MAX_FILE_BYTES {

@@ -134,7 +134,8 @@ impl Sweep {
 
     /// The bytes of each parameter's longest value.
     pub fn longest_values(&self) -> HashMap<&str, usize> {
-        let (mut longest, mut pending) = (HashMap::<&str, usize>::new(), vec![(self, None::<&Cells>)]);
+        let mut longest = HashMap::<&str, usize>::new();
+        let mut pending = vec![(self, None::<&Cells>)];
         let mut note = |name, bytes| {
             let known = longest.entry(name).or_default();
             *known = (*known).max(bytes);
@@ -203,11 +204,14 @@ fn add_name(names: &mut Names, name: Arc<str>, span: Span) -> Result<()> {
 }
 
 fn product(node: &YamlNode) -> Result<(Sweep, Names)> {
-    let (mut len, mut factors, mut names) = (1, Vec::new(), Names::new());
+    let mut len = 1;
+    let mut factors = Vec::new();
+    let mut names = Names::new();
     for entry in node.entries("a case")? {
-        let (factor, factor_names) = match holds_cases(&entry.value) {
-            true => cases(&entry.value, entry.value.items())?,
-            false => (axis(entry)?, Names::from([(entry.key.as_str().into(), entry.key_span)])),
+        let (factor, factor_names) = if holds_cases(&entry.value) {
+            cases(&entry.value, entry.value.items())?
+        } else {
+            (axis(entry)?, Names::from([(entry.key.as_str().into(), entry.key_span)]))
         };
         for (name, span) in factor_names {
             if names.contains_key(&name) {
@@ -223,7 +227,9 @@ fn product(node: &YamlNode) -> Result<(Sweep, Names)> {
 }
 
 fn cases(node: &YamlNode, items: &[YamlNode]) -> Result<(Sweep, Names)> {
-    let (mut len, mut parts, mut names) = (0, Vec::new(), Names::new());
+    let mut len = 0;
+    let mut parts = Vec::new();
+    let mut names = Names::new();
     for item in items {
         let (case, case_names) = match &item.kind {
             Kind::List(inner) if holds_cases(item) => cases(item, inner)?,
@@ -255,7 +261,8 @@ fn axis(entry: &Entry) -> Result<Sweep> {
     if let Kind::Cell(column) = entry.value.kind {
         return Ok(Sweep { len: 1, shape: Shape::Cell(name.as_str().into(), column) });
     }
-    let (mut len, mut segments) = (0, Vec::<(u64, Segment)>::new());
+    let mut len = 0;
+    let mut segments = Vec::<(u64, Segment)>::new();
     for item in entry.value.items() {
         let start = len;
         match &item.kind {

@@ -56,7 +56,8 @@ pub(crate) fn parse(node: &YamlNode) -> Result<Range> {
                 .hint("to sweep other values, list them: `[a, b]`")
         })
     };
-    let (from, to) = (number("from")?, number("to")?);
+    let from = number("from")?;
+    let to = number("to")?;
     match (node.get("step"), node.get("times")) {
         (Some(_), Some(times)) => {
             Err(Diagnostic::new(times.span, "a range has `step` or `times`, not both").hint("remove one of the two"))
@@ -92,7 +93,8 @@ fn geometric(node: &YamlNode, from: Decimal, to: Decimal, times: Decimal) -> Res
     }
     let decimals = from.scale().max(to.scale()).max(times.scale());
     let within = |value: &Decimal| if grows { value.abs() <= to.abs() } else { value.abs() >= to.abs() };
-    let (mut kept, mut count) = (Vec::new(), 0);
+    let mut kept = Vec::new();
+    let mut count = 0;
     for value in std::iter::successors(Some(from), |value| value.checked_mul(times)).take_while(within) {
         if count == MAX_POINTS as usize {
             return Err(too_many_points(node.span));

@@ -27,7 +27,9 @@ pub(crate) fn cases(path: &str, text: &str, span: Span) -> Result<YamlNode> {
     let separator = first_line.chars().find(|c| SEPARATORS.contains(c)).unwrap_or(',');
     let mut reader = csv::ReaderBuilder::new();
     reader.delimiter(separator as u8).has_headers(false).flexible(true);
-    let (mut header, mut rows, mut count) = (Vec::<String>::new(), Packer::default(), 0);
+    let mut header = Vec::<String>::new();
+    let mut rows = Packer::default();
+    let mut count = 0;
     let mut records = reader.from_reader(text.as_bytes()).into_records();
     while let Some(record) = records.next() {
         let record = record.map_err(|cause| Diagnostic::new(span, format!("can't read `{path}`: {cause}")))?;

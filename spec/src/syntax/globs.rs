@@ -58,7 +58,8 @@ impl Glob {
         // Each is a number of steps that can match the names so far, in ascending order.
         let mut reached = vec![0];
         for name in path.split('/') {
-            let (mut next, mut untried) = (Vec::new(), 0);
+            let mut next = Vec::new();
+            let mut untried = 0;
             for from in reached {
                 if from < untried {
                     continue;

@@ -14,10 +14,13 @@ pub(crate) fn parse(json: &str, most_nodes: usize) -> Result<YamlNode> {
     let nodes = Cell::new(0);
     let mut parser = serde_json::Deserializer::from_str(json);
     let root = Reader { nodes: &nodes, most_nodes, place: Place::Root }.deserialize(&mut parser);
-    root.and_then(|root| parser.end().map(|()| root)).map_err(|error| match nodes.get() > most_nodes {
-        true => Diagnostic::new(Span::default(), format!("the job has more than the limit of {most_nodes} parts"))
-            .hint("give neighbouring cases the same parameters in the same order, or split the job"),
-        false => Diagnostic::new(Span::default(), format!("the job isn't valid JSON: {error}")),
+    root.and_then(|root| parser.end().map(|()| root)).map_err(|error| {
+        if nodes.get() > most_nodes {
+            Diagnostic::new(Span::default(), format!("the job has more than the limit of {most_nodes} parts"))
+                .hint("give neighbouring cases the same parameters in the same order, or split the job")
+        } else {
+            Diagnostic::new(Span::default(), format!("the job isn't valid JSON: {error}"))
+        }
     })
 }
 

@@ -35,7 +35,9 @@ impl Params {
     /// Equal for two points if they agree on `names`. It is a digest, so that a key for each point stays small.
     pub(crate) fn key<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> u128 {
         let mut hasher = DefaultHasher::new();
-        names.into_iter().for_each(|name| self.get(name).hash(&mut hasher));
+        for name in names {
+            self.get(name).hash(&mut hasher);
+        }
         let high = hasher.finish();
         hasher.write_u8(0);
         u128::from(high) << 64 | u128::from(hasher.finish())

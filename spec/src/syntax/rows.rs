@@ -102,6 +102,8 @@ fn take_text(node: &mut YamlNode, row: &mut Vec<String>) {
 
 pub(crate) fn packed(items: impl IntoIterator<Item = YamlNode>) -> Vec<YamlNode> {
     let mut packer = Packer::default();
-    items.into_iter().for_each(|item| _ = packer.push(item));
+    for item in items {
+        let _ = packer.push(item);
+    }
     packer.finish()
 }

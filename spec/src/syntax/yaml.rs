@@ -188,7 +188,9 @@ impl<'a> Reader<'a> {
     }
 
     fn map(&mut self, start: Span, depth: usize) -> Result<YamlNode> {
-        let (mut entries, mut seen, mut merge) = (Vec::new(), HashSet::new(), None);
+        let mut entries = Vec::new();
+        let mut seen = HashSet::new();
+        let mut merge = None;
         loop {
             let (key, key_span) = match self.next()? {
                 (Event::MappingEnd, end) => {

@@ -186,10 +186,11 @@ impl TaskEnv {
             let is_harmless = |name: &OsString| {
                 matches!(name.to_str(), Some("NVIDIA_VISIBLE_DEVICES" | "NVIDIA_DRIVER_CAPABILITIES"))
             };
-            variables
-                .iter_mut()
-                .filter(|(name, _)| name.as_bytes().starts_with(b"NVIDIA_") && !is_harmless(name))
-                .for_each(|(_, value)| value.clear());
+            for (name, value) in &mut variables {
+                if name.as_bytes().starts_with(b"NVIDIA_") && !is_harmless(name) {
+                    value.clear();
+                }
+            }
         }
         Ok(variables)
     }

@@ -18,7 +18,8 @@ impl Attempt<'_> {
             _ => None,
         });
         let regexes = MetricRegex::compile_all(patterns).inspect_err(|error| tracing::warn!("{error}"));
-        let (mut scanner, mut log) = (MetricScanner::new(regexes.unwrap_or_default()), LogReader::new(run, 0));
+        let mut scanner = MetricScanner::new(regexes.unwrap_or_default());
+        let mut log = LogReader::new(run, 0);
         while !scanner.is_empty()
             && let Ok(Some(output)) = log.next().await
         {

@@ -164,9 +164,12 @@ impl Window {
 
     /// What was measured, or the warning that says why nothing was.
     pub fn conclude(&self, run: &Task, exit: &Exit, log_cap_bytes: u64) -> Result<Measured, String> {
-        let away = || match self.is_inherited() {
-            true => "the agent restarted during the run, so energy and peaks weren't measured".to_owned(),
-            false => "the agent was held up during the run, so energy and peaks weren't measured".to_owned(),
+        let away = || {
+            if self.is_inherited() {
+                "the agent restarted during the run, so energy and peaks weren't measured".to_owned()
+            } else {
+                "the agent was held up during the run, so energy and peaks weren't measured".to_owned()
+            }
         };
         let never =
             |field: &str, regex: &str| format!("`measure`: no line matched `{regex}`{field}, so nothing was measured");
@@ -195,13 +198,12 @@ impl Window {
             return Err(away());
         }
         if self.from().or(self.to()).is_some() {
-            return match measured.length < SHORTEST {
-                true => {
-                    Err("`measure`: its two ends came at once, so nothing was measured; if the output is buffered, \
+            return if measured.length < SHORTEST {
+                Err("`measure`: its two ends came at once, so nothing was measured; if the output is buffered, \
                              flush it after each line"
-                        .to_owned())
-                }
-                false => Ok(measured),
+                    .to_owned())
+            } else {
+                Ok(measured)
             };
         }
         // The supervisor knows the run's length exactly, and the meter has seen a moment more.

@@ -64,8 +64,8 @@ pub(super) fn unpin(container_name: &str) {
 }
 
 pub(super) fn prepare(container: &Container) -> Result<Prepared, String> {
-    let (account, mut prepared) =
-        (container.account.as_ref(), Prepared { mounts: Vec::new(), workdir: Some(container.workdir.clone()) });
+    let account = container.account.as_ref();
+    let mut prepared = Prepared { mounts: Vec::new(), workdir: Some(container.workdir.clone()) };
     for (number, Mount { host, container: target, read_only, is_optional }) in container.mounts.iter().enumerate() {
         let who = account.map(|account| format!(" as {}", account.name)).unwrap_or_default();
         let (file, is_writable) = match with_rights_of(account, || open(host)).flatten() {
@@ -81,7 +81,8 @@ pub(super) fn prepare(container: &Container) -> Result<Prepared, String> {
                 ));
             }
         };
-        for outer in container.mounts.iter().filter(|_| account.is_some()) {
+        let users_mounts = if account.is_some() { &container.mounts[..] } else { &[] };
+        for outer in users_mounts {
             let Ok(below) = target.strip_prefix(&outer.container).map(|below| outer.host.join(below)) else { continue };
             if !with_rights_of(account, || could_make(&below)).unwrap_or(false) {
                 return Err(format!(

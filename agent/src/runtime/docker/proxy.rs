@@ -69,7 +69,8 @@ async fn stand_for(container: Container) -> Result<u8> {
         warning: None,
         is_removed: true,
     };
-    let (file, is_terminal) = (container.task_directory.join(ENDING_FILE), std::io::stdin().is_terminal());
+    let file = container.task_directory.join(ENDING_FILE);
+    let is_terminal = std::io::stdin().is_terminal();
     let ending = match engine::connect().await {
         Err(reason) => not_started(reason),
         Ok(docker) => {
@@ -105,7 +106,8 @@ impl Proxy {
     }
 
     async fn start_container(&mut self, env: Vec<String>) -> Result<AttachContainerResults, String> {
-        let (docker, name) = (&self.docker, &self.container.name);
+        let docker = &self.docker;
+        let name = &self.container.name;
         let mut prepared = mounts::prepare(&self.container)?;
         if prepared.workdir.is_none() {
             let image = docker.inspect_image(&self.container.image).await.map_err(explain)?;
@@ -201,7 +203,7 @@ impl Proxy {
             return Ok(self.docker.inspect_exec(id).await.map_err(explain)?.exit_code.map(|status| (status, false)));
         }
         let state = outages.state().await?;
-        let status = state.exit_code.filter(|_| state.running != Some(true));
+        let status = if state.running == Some(true) { None } else { state.exit_code };
         Ok(status.map(|status| (status, state.oom_killed == Some(true))))
     }
 
@@ -249,15 +251,16 @@ impl Proxy {
         let passed_on = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some(format!("{}={}", name.to_str()?.strip_prefix(PASSED_ON)?, value.display()))
         };
-        let (env, earlier_kills) =
-            (std::env::vars_os().filter_map(passed_on).collect(), kills_for_memory_on_the_node());
+        let env = std::env::vars_os().filter_map(passed_on).collect();
+        let earlier_kills = kills_for_memory_on_the_node();
         // The terminal inside does the editing and the echo.
         if let Ok(mut modes) = termios::tcgetattr(std::io::stdin()) {
             modes.make_raw();
             let _ = termios::tcsetattr(std::io::stdin(), OptionalActions::Now, &modes);
         }
         let listen = |kind| signal(kind).map_err(|error| error.to_string());
-        let (stop_signal, mut resizes) = (self.container.stop_signal, listen(SignalKind::window_change())?);
+        let stop_signal = self.container.stop_signal;
+        let mut resizes = listen(SignalKind::window_change())?;
         // Before the start: the engine would go on to make a container that nobody removes.
         let mut stops = listen(SignalKind::from_raw(stop_signal)).or_else(|_| listen(SignalKind::terminate()))?;
         let streams =

@@ -85,9 +85,13 @@ impl Pods {
 
     /// `None` once the node's GPUs are Berth's alone. Only if it `is_idle` is a claim that holds some of them replaced.
     pub(super) async fn claim(&self, node: Node, is_idle: bool) -> kube::Result<Option<Blocker>> {
-        let (devices, began) = (offered(node), Instant::now());
+        let devices = offered(node);
+        let began = Instant::now();
         let claim = self.config.claim_template.as_ref().zip(self.claim_name());
-        let Some((template, name)) = claim.filter(|_| !devices.is_empty()) else { return Ok(None) };
+        let Some((template, name)) = claim else { return Ok(None) };
+        if devices.is_empty() {
+            return Ok(None);
+        }
         let busy = |why: &str| Ok(Some(Blocker::Gpus(why.to_owned())));
         loop {
             let claim = match self.pods.get_opt(&name).await? {

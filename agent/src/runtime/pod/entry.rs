@@ -19,7 +19,8 @@ pub(super) struct Entry {
 /// The loader, unless the binary is static, and the libraries. This is how `ldd` asks.
 fn needed_files() -> io::Result<(Option<PathBuf>, Vec<PathBuf>)> {
     let listed = Command::new(OWN_BINARY).arg("--version").env("LD_TRACE_LOADED_OBJECTS", "1").output()?.stdout;
-    let (mut loader, mut libraries) = (None, Vec::new());
+    let mut loader = None;
+    let mut libraries = Vec::new();
     for line in String::from_utf8_lossy(&listed).lines().filter_map(|line| Some(line.trim().rsplit_once(" (")?.0)) {
         match line.split_once(" => ") {
             Some((_, path)) => libraries.push(path.into()),
@@ -61,6 +62,8 @@ impl Entry {
     /// For when the node has no Pod.
     pub fn remove_others(&self) {
         let all = self.directory.parent().and_then(|parent| fs::read_dir(parent).ok()).into_iter().flatten().flatten();
-        all.filter(|other| other.path() != self.directory).for_each(|other| _ = fs::remove_dir_all(other.path()));
+        for other in all.filter(|other| other.path() != self.directory) {
+            let _ = fs::remove_dir_all(other.path());
+        }
     }
 }

@@ -149,10 +149,12 @@ impl Request {
     /// The admin's jobs run as root, as on a node. Users' get their ids, and no more.
     fn set_rights(&self, pod: &mut PodSecurityContext, container: &mut SecurityContext) {
         let (uid, gid) = self.account.as_ref().map_or((0, 0), |account| (account.uid, account.gid));
-        (container.run_as_user, container.run_as_group) = (Some(uid.into()), Some(gid.into()));
+        container.run_as_user = Some(uid.into());
+        container.run_as_group = Some(gid.into());
         if let Some(account) = &self.account {
             pod.supplemental_groups.get_or_insert_default().extend(account.groups.iter().copied().map(i64::from));
-            (container.privileged, container.allow_privilege_escalation) = (Some(false), Some(false));
+            container.privileged = Some(false);
+            container.allow_privilege_escalation = Some(false);
             container.capabilities = Some(Capabilities { add: None, drop: Some(vec!["ALL".to_owned()]) });
         }
     }
@@ -170,15 +172,19 @@ impl Request {
         let offered = container.volume_mounts.take().unwrap_or_default();
         let mut mounts = Mounts { volumes: spec.volumes.take().unwrap_or_default(), offered, added: Vec::new() };
         self.mounts.iter().try_for_each(|mount| mounts.add(mount, self.account.is_none()))?;
-        self.directories.iter().for_each(|directory| mounts.add_from_node(directory, directory, false));
+        for directory in self.directories.iter() {
+            mounts.add_from_node(directory, directory, false);
+        }
         mounts.add_from_node(&entry.directory, entry::PLACE.as_ref(), true);
         mounts.add_from_node(socket, SOCKET_DIR.as_ref(), true);
         let Mounts { volumes, mut offered, added } = mounts;
         offered.retain(|offered| added.iter().all(|added| added.mount_path != offered.mount_path));
-        (spec.volumes, container.volume_mounts) = (Some(volumes), Some([offered, added].concat()));
+        spec.volumes = Some(volumes);
+        container.volume_mounts = Some([offered, added].concat());
 
         container.image = self.image.clone().or(container.image.take());
-        (container.command, container.args) = (Some(entry.command.clone()), None);
+        container.command = Some(entry.command.clone());
+        container.args = None;
         container.termination_message_policy = Some("FallbackToLogsOnError".to_owned());
         self.set_variables(container);
         self.set_resources(container);
@@ -192,7 +198,9 @@ impl Request {
         spec.restart_policy = Some("Never".to_owned());
         spec.termination_grace_period_seconds = Some((self.stop_grace + GRACE_MARGIN).as_secs() as i64);
         // A server and its clients meet on the node's loopback, and the supervisor must be the first process.
-        (spec.host_network, spec.host_pid, spec.share_process_namespace) = (Some(true), None, None);
+        spec.host_network = Some(true);
+        spec.host_pid = None;
+        spec.share_process_namespace = None;
         Ok(())
     }
 }

@@ -89,7 +89,8 @@ pub async fn connect_to_kubernetes() -> Result<kube::Client> {
     berth_client::choose_tls_provider();
     let mut config =
         kube::Config::infer().await.context("can't find Kubernetes: this must run in a Pod with a service account")?;
-    (config.connect_timeout, config.read_timeout) = (Some(CALL_TIMEOUT), Some(CALL_TIMEOUT));
+    config.connect_timeout = Some(CALL_TIMEOUT);
+    config.read_timeout = Some(CALL_TIMEOUT);
     Ok(config.try_into()?)
 }
 
@@ -100,7 +101,8 @@ impl Pods {
         directory: &Directory,
         news: Arc<Notify>,
     ) -> Result<Pods> {
-        let (client, socket_dirs) = (connect_to_kubernetes().await?, directory.pods());
+        let client = connect_to_kubernetes().await?;
+        let socket_dirs = directory.pods();
         Ok(Pods {
             config,
             node_name: node_name.to_owned(),

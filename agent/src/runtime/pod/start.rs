@@ -77,7 +77,8 @@ impl Pods {
     }
 
     async fn until_start_fails(&self, name: &str, say: Say<'_>) -> Unstarted {
-        let (began, mut troubled_since) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut troubled_since = None;
         loop {
             tokio::time::sleep((began.elapsed() / 10).clamp(POLL, LONGEST_POLL)).await;
             let pod = match self.pods.get_opt(name).await {

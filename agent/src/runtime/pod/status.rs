@@ -50,7 +50,8 @@ fn is_no_such_image(said: &str) -> bool {
 }
 
 pub(super) fn setback(pod: &Pod) -> Option<Setback> {
-    let (waiting, image) = (state(pod)?.waiting.as_ref()?, pod.spec.as_ref()?.containers.first()?.image.as_ref()?);
+    let waiting = state(pod)?.waiting.as_ref()?;
+    let image = pod.spec.as_ref()?.containers.first()?.image.as_ref()?;
     let code = waiting.reason.as_deref().filter(|code| !ON_ITS_WAY.contains(code))?;
     let said = words(&waiting.reason, &waiting.message);
     Some(if code.contains("Image") || code == "RegistryUnavailable" {
@@ -63,7 +64,8 @@ pub(super) fn setback(pod: &Pod) -> Option<Setback> {
 
 /// For a Pod whose supervisor hasn't been heard from. Another node may do better, so its failures are refusals.
 pub(super) fn failure_to_start(pod: &Pod) -> Option<Unstarted> {
-    let (status, state) = (pod.status.as_ref()?, state(pod).cloned().unwrap_or_default());
+    let status = pod.status.as_ref()?;
+    let state = state(pod).cloned().unwrap_or_default();
     let reason = match (state.waiting, state.terminated) {
         _ if status
             .reason
@@ -106,7 +108,8 @@ pub(super) fn disruption(pod: &Pod) -> Option<Failure> {
 
 /// For a Pod whose supervisor was stopped or killed. `None` while the status doesn't show that yet.
 pub(super) fn cause_of_end(pod: &Pod) -> Option<Failure> {
-    let (status, ended) = (pod.status.as_ref()?, state(pod).and_then(|state| state.terminated.as_ref()));
+    let status = pod.status.as_ref()?;
+    let ended = state(pod).and_then(|state| state.terminated.as_ref());
     Some(match (disruption(pod), ended) {
         (Some(disruption), _) => disruption,
         (_, Some(ended)) if ended.reason.as_deref() == Some("OOMKilled") => {

@@ -101,12 +101,14 @@ pub(crate) async fn write(storage: &Storage, logs: &Logs, chunks: mpsc::Sender<B
     let selection = write_records(storage, &mut writer).await?;
     let objects = &storage.db.objects;
     // A log or an archive that is on its way is either here now, or among the objects afterwards.
-    let (is_whole, unfinished) = (logs.archives_settle(UPLOAD_TIMEOUT).await, logs.unfinished().await?);
+    let is_whole = logs.archives_settle(UPLOAD_TIMEOUT).await;
+    let unfinished = logs.unfinished().await?;
     for folder in [BLOBS, SNAPSHOTS, LOGS, OUTPUTS] {
         let is_wanted = |name: &str| selection.wants(name) && unfinished.iter().all(|(longer, _)| longer != name);
         let mut all = objects.list(folder).try_filter(|object| std::future::ready(is_wanted(object.location.as_ref())));
         while let Some(object) = all.try_next().await? {
-            let (name, mut offset) = (object.location.to_string(), 0);
+            let name = object.location.to_string();
+            let mut offset = 0;
             loop {
                 let value = match objects.read(&name, offset, object.size).await {
                     // `ctl rm` has just taken it.

@@ -41,7 +41,8 @@ struct Reader {
 
 impl Reader {
     fn open(path: &Path) -> Result<Reader> {
-        let (mut file, mut title) = (BufReader::new(File::open(path)?), Vec::new());
+        let mut file = BufReader::new(File::open(path)?);
+        let mut title = Vec::new();
         file.by_ref().take(64).read_until(b'\n', &mut title)?;
         let version =
             str::from_utf8(&title).ok().and_then(|title| title.strip_prefix(TITLE)?.trim().parse::<u32>().ok());
@@ -53,7 +54,8 @@ impl Reader {
 
     /// `None` after the last part, if the whole file is sound.
     fn next(&mut self) -> Result<Option<Kind>> {
-        let (damaged, mut length) = ("it is damaged, or cut short", [0; 4]);
+        let damaged = "it is damaged, or cut short";
+        let mut length = [0; 4];
         self.file
             .read_exact(&mut length)
             .ok()
@@ -64,7 +66,9 @@ impl Reader {
         match BackupPart::decode(&*part).ok().and_then(|part| part.kind).context(damaged)? {
             Kind::Sha256(sum) => (sum == self.hash.clone().finish().as_ref()).then_some(None).context(damaged),
             kind => {
-                [&length[..], &part].iter().for_each(|bytes| self.hash.update(bytes));
+                for bytes in [&length[..], &part].iter() {
+                    self.hash.update(bytes);
+                }
                 Ok(Some(kind))
             }
         }
@@ -73,7 +77,10 @@ impl Reader {
 
 /// Reads the whole file, so that a bad one changes nothing.
 fn survey(path: &Path) -> Result<(Keys, ClusterRecord, Restored)> {
-    let (mut reader, mut key_file, mut cluster, mut live) = (Reader::open(path)?, None, None, Vec::new());
+    let mut reader = Reader::open(path)?;
+    let mut key_file = None;
+    let mut cluster = None;
+    let mut live = Vec::new();
     let mut users = Vec::new();
     while let Some(part) = reader.next()? {
         match part {
@@ -117,7 +124,8 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
     if present.is_some_and(|present| !present.is_being_restored) {
         bail!("that store already holds a cluster: restore into a new --data-dir, and with etcd a new --etcd-prefix");
     }
-    let (key_path, fingerprint) = (config.key_path(), keys.ca_fingerprint);
+    let key_path = config.key_path();
+    let fingerprint = keys.ca_fingerprint;
     let keys = Keys::load_or_create(&key_path, || Ok(keys))?;
     if keys.ca_fingerprint != fingerprint {
         bail!("{} is another cluster's: give --key-file a new path, which gets the backup's keys", key_path.display());
@@ -143,7 +151,9 @@ pub async fn restore(path: &Path, config: &StorageConfig) -> Result<Restored> {
     };
     term.commit(vec![vec![put(CLUSTER.to_owned(), &cluster)]]).await?;
     clear(&*store, &mut *term).await?;
-    let (mut reader, mut units, mut writing) = (Reader::open(path)?, Vec::new(), None::<(String, _)>);
+    let mut reader = Reader::open(path)?;
+    let mut units = Vec::new();
+    let mut writing = None::<(String, _)>;
     while let Some(part) = reader.next()? {
         match part {
             Kind::Record(Entry { key, value }) if key != CLUSTER => units.push(vec![(key, Some(value))]),

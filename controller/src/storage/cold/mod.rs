@@ -133,7 +133,8 @@ mod tests {
     async fn a_scan_crosses_gaps_deletions_and_segments() {
         let dir = tempfile::tempdir().unwrap();
         let store = Arc::new(RedbStore::open(&dir.path().join("store")).unwrap());
-        let (mut term, db) = (store.lead(&|_| {}).await.unwrap(), Database::new(store, Objects::in_memory(), true));
+        let mut term = store.lead(&|_| {}).await.unwrap();
+        let db = Database::new(store, Objects::in_memory(), true);
         let write = |job, value: &Bytes| vec![(job_key(ENDED, berth_model::JobId(job)), Some(value.clone()))];
         let record = Bytes::from_static(b"record");
         term.commit([1, 2, 3, 9, 30, 31].map(|job| write(job, &record)).into()).await.unwrap();

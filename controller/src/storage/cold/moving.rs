@@ -71,13 +71,14 @@ impl Database {
     ) -> Result<Move> {
         let limit = if prefix == BLOBS { MOVE_BLOBS } else { MOVE_RECORDS };
         let mut records = self.store.scan(prefix, from, limit).await?;
-        let (found, mut bytes) = (records.len(), 0);
+        let found = records.len();
+        let mut bytes = 0;
         records.retain(|(_, value)| {
             bytes += value.len();
             bytes <= MOVE_BYTES
         });
-        let rest =
-            records.last().filter(|_| found == limit || records.len() < found).map(|(key, _)| format!("{key}\0"));
+        let has_more = found == limit || records.len() < found;
+        let rest = if has_more { records.last().map(|(key, _)| format!("{key}\0")) } else { None };
         records.retain(|(key, value)| prefix != BLOBS || !stays(key, value));
         let whole_keys = records.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone()));
         let mut pointers = Vec::new();
@@ -101,7 +102,8 @@ impl Database {
 
     /// Writes the segments that replace `old`, and gives the change of pointers.
     async fn rewrite(&self, old: Option<(&String, &SegmentRecord)>, changes: Vec<(String, Bytes)>) -> Result<Unit> {
-        let (mut entries, mut unit) = (BTreeMap::new(), Unit::new());
+        let mut entries = BTreeMap::new();
+        let mut unit = Unit::new();
         if let Some((last_key, pointer)) = old {
             let segment = self.segment(pointer).await?;
             entries.extend(segment.entries.iter().map(|entry| (entry.key.clone(), entry.value.clone())));
@@ -113,7 +115,8 @@ impl Database {
         let total: usize = entries.iter().map(|(key, value)| key.len() + value.len()).sum();
         let part_bytes = total.div_ceil(total / SEGMENT_BYTES + 1);
         while !entries.is_empty() {
-            let (mut segment, mut bytes) = (Segment::default(), 0);
+            let mut segment = Segment::default();
+            let mut bytes = 0;
             while bytes < part_bytes
                 && let Some((key, value)) = entries.pop_first()
             {
@@ -121,7 +124,8 @@ impl Database {
                 segment.entries.push(Entry { key, value });
             }
             let [first_key, last_key] = [0, segment.entries.len() - 1].map(|at| segment.entries[at].key.clone());
-            let (object, contents) = (self.own_segments().await? + &berth_host::random_id()?, segment.encode_to_vec());
+            let object = self.own_segments().await? + &berth_host::random_id()?;
+            let contents = segment.encode_to_vec();
             let sha256 = berth_client::fingerprint(&contents).to_vec().into();
             self.objects.put(&object, contents.into()).await?;
             self.cache.lock().put(object.clone(), Arc::new(segment));

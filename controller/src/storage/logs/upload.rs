@@ -50,7 +50,8 @@ impl Upload {
 
     /// Writes by offset, so that a connection that is dying and its successor can only write the same bytes.
     pub async fn append(&mut self, data: Bytes) -> Result<()> {
-        let (file, offset) = (self.file.clone(), self.offset);
+        let file = self.file.clone();
+        let offset = self.offset;
         self.offset += data.len() as u64;
         blocking(move || {
             if !data.is_empty() {
@@ -59,7 +60,9 @@ impl Upload {
             Ok(file.write_all_at(&data, offset)?)
         })
         .await?;
-        self.watchers.iter().for_each(|(growth, _)| growth.send_replace(()));
+        for (growth, _) in self.watchers.iter() {
+            growth.send_replace(());
+        }
         Ok(())
     }
 }

@@ -43,7 +43,8 @@ impl View {
             None => Ok(Bytes::new()),
             Some(Source::Object(objects, name)) => objects.read(name, offset, end).await,
             Some(Source::Staged(file)) => {
-                let (file, mut chunk) = (file.clone(), vec![0; end.saturating_sub(offset).min(CHUNK_BYTES) as usize]);
+                let file = file.clone();
+                let mut chunk = vec![0; end.saturating_sub(offset).min(CHUNK_BYTES) as usize];
                 blocking(move || Ok(file.read_exact_at(&mut chunk, offset).map(|()| chunk.into())?)).await
             }
         }

@@ -62,12 +62,11 @@ async fn ask(mut api: Api) -> Result<Vec<Finding>, Status> {
         node.inventory.iter().flat_map(|inventory| &inventory.enforced).any(|what| what == "accounts")
     };
     let name = &usage.caller;
-    let token = match usage.lacks_account && nodes.iter().any(needs_account) {
-        true => {
-            let found = format!("you are {name}, with no Unix account, so agents that are root refuse your jobs");
-            problem("token", found, format!("ask the admin for `ctl users update {name} --unix ACCOUNT`"))
-        }
-        false => ok("token", format!("you are {name}")),
+    let token = if usage.lacks_account && nodes.iter().any(needs_account) {
+        let found = format!("you are {name}, with no Unix account, so agents that are root refuse your jobs");
+        problem("token", found, format!("ask the admin for `ctl users update {name} --unix ACCOUNT`"))
+    } else {
+        ok("token", format!("you are {name}"))
     };
     let stores =
         warnings.into_iter().map(|found| warning("stores", found, "the leading controller tries again every 5 s"));
@@ -75,11 +74,13 @@ async fn ask(mut api: Api) -> Result<Vec<Finding>, Status> {
 }
 
 fn clocks(asked_ms: u64, theirs_ms: u64, answered_ms: u64) -> Finding {
-    let (behind, ahead) = (theirs_ms.saturating_sub(answered_ms), asked_ms.saturating_sub(theirs_ms));
+    let behind = theirs_ms.saturating_sub(answered_ms);
+    let ahead = asked_ms.saturating_sub(theirs_ms);
     if behind.max(ahead) <= CLOCK_TOLERANCE_MS {
         return ok("clocks", "this machine and the controller agree");
     }
-    let (gap, side) = (Duration::from_millis(behind.max(ahead)), if ahead > 0 { "ahead of" } else { "behind" });
+    let gap = Duration::from_millis(behind.max(ahead));
+    let side = if ahead > 0 { "ahead of" } else { "behind" };
     let found =
         format!("this machine is {} {side} the controller, so times and estimates will look wrong", show_duration(gap));
     warning("clocks", found, "run `timedatectl set-ntp true` on both")

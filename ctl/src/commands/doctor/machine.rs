@@ -21,7 +21,8 @@ fn has_an_nvidia_card() -> bool {
 }
 
 pub async fn gpus(backend: Backend, control: PowerControl) -> Vec<Finding> {
-    let (is_detected, is_simulated) = (matches!(backend, Backend::Detect), matches!(backend, Backend::Simulated(_)));
+    let is_detected = matches!(backend, Backend::Detect);
+    let is_simulated = matches!(backend, Backend::Simulated(_));
     let reload = "see that `nvidia-smi` or `rocm-smi` works; after an update of the driver, reboot";
     let (version, gpus) = match survey::drivers(backend).await {
         Err(cause) | Ok(survey::Drivers { problem: Some(cause), .. }) => return vec![problem("driver", cause, reload)],

@@ -72,7 +72,8 @@ async fn announce_emptiness(listener: TcpListener, name: String) {
 /// The name is checked, since DNS may still give an address that another member has now.
 async fn announces_emptiness(name: &str, url: &Url) -> bool {
     let ask = async {
-        let (peer, mut answer) = (TcpStream::connect((url.host_str()?, EMPTY_PORT)).await.ok()?, String::new());
+        let peer = TcpStream::connect((url.host_str()?, EMPTY_PORT)).await.ok()?;
+        let mut answer = String::new();
         peer.take(256).read_to_string(&mut answer).await.ok().map(|_| answer)
     };
     tokio::time::timeout(CALL_TIMEOUT, ask).await.is_ok_and(|answer| answer.as_deref() == Some(name))
@@ -83,7 +84,9 @@ impl Member {
         berth_client::choose_tls_provider();
         let read = |path: &PathBuf| std::fs::read(path).with_context(|| format!("can't read {}", path.display()));
         let TlsFiles { trusted_ca_file, cert_file, key_file } = &configuration.peer_transport_security;
-        let (authority, certificate, key) = (read(trusted_ca_file)?, read(cert_file)?, read(key_file)?);
+        let authority = read(trusted_ca_file)?;
+        let certificate = read(cert_file)?;
+        let key = read(key_file)?;
         let http = reqwest::Client::builder()
             .tls_certs_only(reqwest::Certificate::from_pem_bundle(&authority)?)
             .identity(reqwest::Identity::from_pem(&[&certificate[..], b"\n", &key].concat())?)
@@ -174,7 +177,8 @@ pub async fn run(file: &Path, configuration: &str) -> Result<()> {
     // With data, etcd ignores the state.
     if !has_data(&configuration.data_dir)? {
         // A container's first process ignores a signal that it doesn't handle.
-        let (member, mut stop) = (Member::new(configuration)?, signal(SignalKind::terminate())?);
+        let member = Member::new(configuration)?;
+        let mut stop = signal(SignalKind::terminate())?;
         let state = tokio::select! {
             state = member.join() => state?,
             _ = stop.recv() => bail!("stopped before this member could join"),

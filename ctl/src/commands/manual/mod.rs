@@ -30,7 +30,8 @@ pub fn command() -> Command {
 
 pub fn completions(shell: clap_complete::Shell) -> Result<()> {
     // Not straight to standard output, where clap would panic on a closed pipe.
-    let (mut script, mut out) = (Vec::new(), stdout());
+    let mut script = Vec::new();
+    let mut out = stdout();
     clap_complete::generate(shell, &mut command(), "ctl", &mut script);
     Ok(out.write_all(&script).and_then(|()| out.flush())?)
 }

@@ -74,7 +74,9 @@ pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result
         most_attempts = attempts.len().max(most_attempts);
         let position = number.map_or(attempts.len(), |number| number as usize);
         if (1..=attempts.len()).contains(&position) {
-            attempts.iter_mut().for_each(|attempt| attempt.metrics = Vec::new());
+            for attempt in attempts.iter_mut() {
+                attempt.metrics = Vec::new();
+            }
             let attempt = attempts.remove(position - 1);
             attempts.retain(may_have_outputs);
             let directory = if has_folders { root.join(point.to_string()) } else { root.clone() };
@@ -96,9 +98,10 @@ pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result
         )));
     }
     // A sweep's bar counts its points, and that of one directory its bytes.
-    let bar = match has_folders {
-        true => Bar::new("pulling [{bar:20}] {pos}/{len} points, about {eta} left"),
-        false => Bar::of_bytes("pulling", 0),
+    let bar = if has_folders {
+        Bar::new("pulling [{bar:20}] {pos}/{len} points, about {eta} left")
+    } else {
+        Bar::of_bytes("pulling", 0)
     };
     let show_bytes = |done, total| {
         if !has_folders {

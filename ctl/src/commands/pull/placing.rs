@@ -60,7 +60,8 @@ pub fn holds(directory: &Path, name: &Path) -> bool {
 
 fn has_the_same_bytes(mut one: impl Read, mut other: impl Read) -> io::Result<bool> {
     loop {
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
         one.by_ref().take(CHUNK_BYTES).read_to_end(&mut ours)?;
         other.by_ref().take(CHUNK_BYTES).read_to_end(&mut theirs)?;
         if ours != theirs || ours.is_empty() {

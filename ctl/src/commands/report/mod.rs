@@ -55,9 +55,10 @@ struct WithinScript;
 
 impl Formatter for WithinScript {
     fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
-        match fragment.contains('<') {
-            true => out.write_all(fragment.replace('<', "\\u003c").as_bytes()),
-            false => out.write_all(fragment.as_bytes()),
+        if fragment.contains('<') {
+            out.write_all(fragment.replace('<', "\\u003c").as_bytes())
+        } else {
+            out.write_all(fragment.as_bytes())
         }
     }
 }

@@ -25,7 +25,8 @@ async fn scan_log(client: &Client, id: Target, attempt: &v1::Attempt, regexes: &
     if regexes.is_empty() {
         return Ok(Vec::new());
     }
-    let (mut scanner, mut length) = (MetricScanner::new(regexes.iter().cloned()), 0);
+    let mut scanner = MetricScanner::new(regexes.iter().cloned());
+    let mut length = 0;
     let request = v1::ReadLogRequest { target: Some(id), log: Some(v1::LogId::run(attempt.id)), ..Default::default() };
     let take = |output: &[u8]| {
         scanner.feed(output);
@@ -34,9 +35,12 @@ async fn scan_log(client: &Client, id: Target, attempt: &v1::Attempt, regexes: &
     };
     client.read_log(request, take).await?;
     scanner.finish();
-    let finding = |(name, value): (&str, _)| match length < attempt.log_bytes {
-        true => without_value(name, "the log isn't stored whole"),
-        false => (name.to_owned(), value),
+    let finding = |(name, value): (&str, _)| {
+        if length < attempt.log_bytes {
+            without_value(name, "the log isn't stored whole")
+        } else {
+            (name.to_owned(), value)
+        }
     };
     Ok(scanner.values().map(finding).collect())
 }
@@ -54,7 +58,8 @@ async fn read_outputs(
     let is_own = attempt.reused_from.is_empty();
     let outer = |name: &str| known.iter().find(|(known, _)| is_own && *known == name).map(|(_, value)| value.clone());
     let variables = Variables::new(&plan.spec, &point, &outer);
-    let (mut findings, mut sources) = (Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut sources = Vec::new();
     for Metric { name, source, .. } in metrics {
         let MetricSource::File { glob, key } = source else { continue };
         match variables.within_outputs(glob, key) {
@@ -65,9 +70,10 @@ async fn read_outputs(
     let unwritable = || format!("can't write to {}: set TMPDIR", std::env::temp_dir().display());
     let mut archive = tempfile::tempfile().with_context(unwritable)?;
     let take = |data: &[u8]| archive.write_all(data).with_context(unwritable);
-    let problem = match attempt.has_outputs {
-        true => client.read_outputs(id, attempt, take, |_, _| {}).await?,
-        false => Some("no output directory of this run is stored, and files elsewhere may have changed".to_owned()),
+    let problem = if attempt.has_outputs {
+        client.read_outputs(id, attempt, take, |_, _| {}).await?
+    } else {
+        Some("no output directory of this run is stored, and files elsewhere may have changed".to_owned())
     };
     match problem {
         Some(problem) => findings.extend(sources.iter().map(|source| without_value(&source.name, &problem))),

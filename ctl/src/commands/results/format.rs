@@ -55,7 +55,8 @@ pub fn default_columns(results: &Results, format: Format) -> Vec<Column> {
     let mut values = results.value_columns();
     if format == Format::Table {
         // A terminal is narrow: leave out what these GPUs don't measure, and counts that say nothing new.
-        let (count, failed) = (results.metrics.len().saturating_sub(2), results.metrics.len().saturating_sub(1));
+        let count = results.metrics.len().saturating_sub(2);
+        let failed = results.metrics.len().saturating_sub(1);
         values.retain(|column| {
             let Column::Metric(column) = *column else { return true };
             if results.is_summary && column == failed {

@@ -104,12 +104,11 @@ pub async fn results(flags: Flags) -> Result<()> {
     }
     results.sort(&flags.sort)?;
     let format = if flags.json { Format::Json } else { flags.format };
-    let columns = match flags.columns.is_empty() {
-        true => format::default_columns(&results, format),
-        false => {
-            let names = results.items(&flags.columns, |name| name);
-            names.iter().map(|name| results.column("--columns", name)).collect::<Result<_, _>>()?
-        }
+    let columns = if flags.columns.is_empty() {
+        format::default_columns(&results, format)
+    } else {
+        let names = results.items(&flags.columns, |name| name);
+        names.iter().map(|name| results.column("--columns", name)).collect::<Result<_, _>>()?
     };
     format::write(&results, &mut stdout(), format, &columns)?;
     if matches!(format, Format::Table | Format::Md) {
@@ -120,7 +119,8 @@ pub async fn results(flags: Flags) -> Result<()> {
 
 /// What `ctl submit --wait` prints.
 pub async fn print_default(client: &Client, target: Target, as_json: bool) -> Result<()> {
-    let (results, format) = (fetch(client, &[target]).await?, if as_json { Format::Json } else { Format::Table });
+    let results = fetch(client, &[target]).await?;
+    let format = if as_json { Format::Json } else { Format::Table };
     format::write(&results, &mut stdout(), format, &format::default_columns(&results, format))?;
     // Why a single job failed is the command's last line anyway.
     remarks(&results, results.jobs.iter().any(|job| job.is_sweep)).into_iter().for_each(note);

@@ -251,7 +251,9 @@ impl Fields {
             ("check", &self.check),
         ];
         for (field, value) in single {
-            value.iter().for_each(|value| draft.set(field, value));
+            for value in value.iter() {
+                draft.set(field, value);
+            }
         }
         let lists = [
             ("after", "after", &self.after),

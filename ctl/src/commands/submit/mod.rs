@@ -30,9 +30,10 @@ const _: () = assert!(berth_spec::MAX_JOB_BYTES + (8 << 20) <= berth_proto::MAX_
 const UPLOADS_AGAIN: usize = 3;
 
 fn read_job_file(path: &Path) -> Result<String> {
-    let text = match path == Path::new("-") {
-        true => read_text(std::io::stdin(), MAX_FILE_BYTES),
-        false => std::fs::File::open(path).and_then(|file| read_text(file, MAX_FILE_BYTES)),
+    let text = if path == Path::new("-") {
+        read_text(std::io::stdin(), MAX_FILE_BYTES)
+    } else {
+        std::fs::File::open(path).and_then(|file| read_text(file, MAX_FILE_BYTES))
     };
     text.map_err(|error| misuse(format!("can't read the job file {}: {error}", path.display())))
 }
@@ -60,25 +61,34 @@ async fn prepare(flags: &Flags) -> Result<(Draft, Submission)> {
             draft.load(&path.to_string_lossy(), text)?;
         }
         flags.fields.lay_over(draft)?;
-        match flags.script.is_empty() {
-            true => draft.find_slurm_script(&ThisMachine).map(Some),
-            false if flags.fields.run.is_some() => Ok(None),
-            false => draft.set_script(&[&flags.script[..], &flags.fields.command].concat(), &ThisMachine),
+        if flags.script.is_empty() {
+            draft.find_slurm_script(&ThisMachine).map(Some)
+        } else if flags.fields.run.is_some() {
+            Ok(None)
+        } else {
+            draft.set_script(&[&flags.script[..], &flags.fields.command].concat(), &ThisMachine)
         }
     };
     let notes = build(&mut draft).map_err(|error| mistake(&draft.sources, &error))?;
-    notes.ok_or_else(|| stray_argument(flags))?.iter().for_each(|remark| note(draft.sources.note(remark)));
+    for remark in notes.ok_or_else(|| stray_argument(flags))?.iter() {
+        note(draft.sources.note(remark));
+    }
     if let Some(stem) = file.and_then(|(path, _)| path.file_stem()).filter(|stem| *stem != "-") {
         draft.default_name(&stem.to_string_lossy());
     }
     // A dry run asks no cluster, and any number does for it.
-    let resolve = async |name: &str| match flags.dry_run {
-        true => Ok(1),
-        false => Id::Name(name.to_owned()).job(&cluster::connect_or_start(flags.simulate_gpus).await?).await,
+    let resolve = async |name: &str| {
+        if flags.dry_run {
+            Ok(1)
+        } else {
+            Id::Name(name.to_owned()).job(&cluster::connect_or_start(flags.simulate_gpus).await?).await
+        }
     };
     draft.resolve_dependencies(resolve).await?;
     let submission = draft.finish(&ThisMachine).map_err(|error| mistake(&draft.sources, &error))?;
-    submission.warnings.iter().for_each(|warning| note(draft.sources.warning(warning)));
+    for warning in submission.warnings.iter() {
+        note(draft.sources.warning(warning));
+    }
     Ok((draft, submission))
 }
 

@@ -44,8 +44,8 @@ fn list(root: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
 fn check_size(root: &Path, entries: &[(PathBuf, Metadata)]) -> Result<()> {
     let mut files: Vec<(u64, &Path)> =
         entries.iter().filter(|(_, found)| found.is_file()).map(|(path, found)| (found.len(), &**path)).collect();
-    let (total, size) =
-        (files.iter().map(|(bytes, _)| bytes).sum::<u64>(), |bytes: u64| show_mebibytes(bytes.div_ceil(1 << 20)));
+    let total = files.iter().map(|(bytes, _)| bytes).sum::<u64>();
+    let size = |bytes: u64| show_mebibytes(bytes.div_ceil(1 << 20));
     let excess = match entries.len() > MAX_ENTRIES {
         true => format!("more than the limit of {MAX_ENTRIES} files"),
         false if total > MAX_SNAPSHOT_BYTES => {

@@ -27,7 +27,8 @@ pub fn draw(frame: &mut Frame, model: &mut Model) {
         return draw_log(frame, body, log);
     }
     // Each table gets half, and what the other doesn't need.
-    let (gpu_lines, job_lines) = (model.gpu_rows().count() + 2, model.overview.jobs.len().max(1) + 1);
+    let gpu_lines = model.gpu_rows().count() + 2;
+    let job_lines = model.overview.jobs.len().max(1) + 1;
     let room = usize::from(body.height.saturating_sub(DETAIL_LINES));
     let gpu_lines = gpu_lines.min(room.saturating_sub(job_lines).max(room / 2)) as u16;
     let [gpus, _, jobs, detail] =
@@ -134,7 +135,8 @@ fn gpu_cells(model: &Model, GpuRow { node, gpu }: &GpuRow) -> [String; 7] {
 
 fn job_cells(job: &v1::Job) -> [String; 6] {
     let counts = job.points.unwrap_or_default();
-    let (done, total) = (counts.ended() as usize, counts.total().max(1) as usize);
+    let done = counts.ended() as usize;
+    let total = counts.total().max(1) as usize;
     let last = match job.attempts.last() {
         _ if job.is_sweep && (done > 0 || counts.running > 0) => {
             let rest = time_left(job).map(|left| format!(", about {left} left"));
@@ -185,7 +187,8 @@ fn draw_log(frame: &mut Frame, area: Rect, log: &mut Log) {
     for line in text.lines() {
         let last_state = line.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default();
         let line = plain(&console::strip_ansi_codes(last_state).replace('\t', "    "));
-        let (mut row, mut used) = (String::new(), 0);
+        let mut row = String::new();
+        let mut used = 0;
         for character in line.chars() {
             let width = console::measure_text_width(character.encode_utf8(&mut [0; 4]));
             if used + width > area.width.into() {

@@ -91,7 +91,8 @@ pub async fn top() -> Result<u8> {
     if !std::io::stdout().is_terminal() || !std::io::stdin().is_terminal() {
         return Err(misuse("`ctl top` needs a terminal: in a script, use `ctl nodes` and `ctl jobs`"));
     }
-    let (client, shared) = (cluster::connect().await?, Rc::new(Shared::default()));
+    let client = cluster::connect().await?;
+    let shared = Rc::new(Shared::default());
     // A wrong address or token is said on the ordinary screen.
     client.usage().await?;
     let mut endings = FuturesUnordered::new();
@@ -102,9 +103,11 @@ pub async fn top() -> Result<u8> {
     let mut suspensions = signal(SignalKind::from_raw(Signal::TSTP.as_raw()))?;
     let noted = shared.clone();
     let _notes = divert_notes(move |text| noted.change(|model| model.say(text)));
-    let (mut screen, mut events) = (Screen::enter()?, EventStream::new());
+    let mut screen = Screen::enter()?;
+    let mut events = EventStream::new();
     let mut watching = std::pin::pin!(watch(&client, &shared));
-    let (mut log, mut cancels) = (Fuse::<LocalBoxFuture<Result<()>>>::terminated(), FuturesUnordered::new());
+    let mut log = Fuse::<LocalBoxFuture<Result<()>>>::terminated();
+    let mut cancels = FuturesUnordered::new();
     loop {
         screen.draw(|frame| draw::draw(frame, &mut shared.model.borrow_mut()))?;
         let wish = tokio::select! {

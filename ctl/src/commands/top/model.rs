@@ -60,8 +60,11 @@ impl Model {
         let place = |job: &v1::Job| (job.is_held, job.queue_position.unwrap_or(u32::MAX));
         overview.jobs.sort_by_key(|job| (is_waiting(job).then(|| place(job)), job.id));
         let chosen = self.chosen_job().and_then(|chosen| overview.jobs.iter().position(|job| job.id == chosen.id));
-        (self.overview, self.updated_at) = (overview, Some(Instant::now()));
-        chosen.into_iter().for_each(|row| self.job_table.select(Some(row)));
+        self.overview = overview;
+        self.updated_at = Some(Instant::now());
+        if let Some(row) = chosen {
+            self.job_table.select(Some(row));
+        }
         self.step(0);
     }
 
@@ -131,7 +134,8 @@ impl Model {
             return None;
         }
         self.message = None;
-        let (to_cancel, no_job) = (self.to_cancel.take(), || Action::Say("no job is chosen".to_owned()));
+        let to_cancel = self.to_cancel.take();
+        let no_job = || Action::Say("no job is chosen".to_owned());
         match key.code {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Some(Action::Quit),
             KeyCode::Char('z') if key.modifiers == KeyModifiers::CONTROL => return Some(Action::Suspend),

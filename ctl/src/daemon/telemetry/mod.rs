@@ -74,8 +74,8 @@ pub fn log_to_stderr() {
 
 /// Its resource names no host, so that the cluster's series go on when another controller leads.
 fn meter_provider(service: &str, scraped: Option<&prometheus::Registry>) -> Result<Option<SdkMeterProvider>> {
-    let (pushed, roomy) =
-        (otlp::metrics()?, |_: &Instrument| Stream::builder().with_cardinality_limit(MAX_SERIES).build().ok());
+    let pushed = otlp::metrics()?;
+    let roomy = |_: &Instrument| Stream::builder().with_cardinality_limit(MAX_SERIES).build().ok();
     if pushed.is_none() && scraped.is_none() {
         return Ok(None);
     }

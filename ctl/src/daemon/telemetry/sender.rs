@@ -59,7 +59,8 @@ impl HttpClient for Sender {
             if is_gzipped && matches!(self.transport, Transport::Http(_)) {
                 part = read_all(GzEncoder::new(&part[..], Compression::default()))?;
             }
-            let (sent, timeout) = (self.transport.clone().send(head.clone(), part.into()), self.timeout);
+            let sent = self.transport.clone().send(head.clone(), part.into());
+            let timeout = self.timeout;
             answer = self.runtime.spawn(async move { tokio::time::timeout(timeout, sent).await? }).await??;
             if !answer.status().is_success() {
                 break;

@@ -21,7 +21,9 @@ pub fn split(message: &[u8], layout: Layout, room: usize) -> Result<Vec<Vec<u8>>
     let Some((parted, below)) = layout.split_first().filter(|_| message.len() > room) else {
         return Ok(vec![message.to_vec()]);
     };
-    let (mut common, mut items, mut rest) = (Vec::new(), Vec::new(), message);
+    let mut common = Vec::new();
+    let mut items = Vec::new();
+    let mut rest = message;
     while !rest.is_empty() {
         let field = rest;
         let (number, kind) = decode_key(&mut rest)?;
@@ -34,7 +36,8 @@ pub fn split(message: &[u8], layout: Layout, room: usize) -> Result<Vec<Vec<u8>>
             common.extend_from_slice(&field[..field.len() - rest.len()]);
         }
     }
-    let (mut parts, mut part) = (Vec::new(), common.clone());
+    let mut parts = Vec::new();
+    let mut part = common.clone();
     for (number, item) in items {
         for piece in split(item, below, room.saturating_sub(common.len() + FRAMING_BYTES))? {
             if part.len() > common.len() && part.len() + FRAMING_BYTES + piece.len() > room {
@@ -61,7 +64,9 @@ fn each_record_goes_out_once_with_its_resource_and_scope() {
         let scope = Vec::from_iter(field(1, b"scope").into_iter().chain(records));
         field(1, &[field(1, b"resource"), field(2, &scope)].concat())
     };
-    let (a, b, huge) = ("a".repeat(100), "b".repeat(100), "h".repeat(1000));
+    let a = "a".repeat(100);
+    let b = "b".repeat(100);
+    let huge = "h".repeat(1000);
     let parts = split(&request(&[&a, &b, &a, &huge, &b]), RECORDS, 300).unwrap();
     assert_eq!(parts, [request(&[&a, &b]), request(&[&a]), request(&[&huge]), request(&[&b])]);
 }

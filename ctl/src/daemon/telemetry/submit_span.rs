@@ -43,7 +43,8 @@ impl IdGenerator for Chosen {
 
 impl SubmitSpan {
     pub fn begin() -> SubmitSpan {
-        let (parent, began) = (std::env::var(trace::VARIABLE).unwrap_or_default(), SystemTime::now());
+        let parent = std::env::var(trace::VARIABLE).unwrap_or_default();
+        let began = SystemTime::now();
         // With no exporter, this only picks the ids and asks the sampler.
         let pick =
             || SdkTracerProvider::builder().build().tracer("berth").start_with_context(NAME, &trace::context(&parent));
@@ -74,7 +75,8 @@ impl SubmitSpan {
 pub fn export(finished: &[u8]) -> Result<()> {
     let Finished { span: SubmitSpan { parent, own, began }, ended, job } = serde_json::from_slice(finished)?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let (_within, ids) = (runtime.enter(), trace::context(&own.unwrap_or_default()).span().span_context().clone());
+    let _within = runtime.enter();
+    let ids = trace::context(&own.unwrap_or_default()).span().span_context().clone();
     let Some(exporter) = otlp::spans()? else { return Ok(()) };
     let provider = SdkTracerProvider::builder()
         .with_resource(otlp::resource("berth-ctl", &[("host.name", berth_host::host_name())]))

@@ -62,12 +62,15 @@ impl Spec {
     }
 
     fn check_references(&self, params: &[&str]) -> Result<()> {
-        let among = |known: &[&str], name: &str, span: Span| match known.contains(&name) {
-            true => Ok(()),
-            false => Err(Diagnostic::new(span, format!("`{name}` isn't a parameter of the sweep"))
-                .focus(name)
-                .hint("add it to `sweep`")
-                .suggesting(name, known.iter().copied())),
+        let among = |known: &[&str], name: &str, span: Span| {
+            if known.contains(&name) {
+                Ok(())
+            } else {
+                Err(Diagnostic::new(span, format!("`{name}` isn't a parameter of the sweep"))
+                    .focus(name)
+                    .hint("add it to `sweep`")
+                    .suggesting(name, known.iter().copied()))
+            }
         };
         self.cutoff.iter().try_for_each(|cutoff| among(&params[..self.swept.len()], &cutoff.axis, cutoff.axis_span))?;
         self.warmup
@@ -161,7 +164,7 @@ impl Spec {
 }
 
 impl Plan {
-    /// Reads what [`crate::Submission::json`] or any other client wrote, and refuses what a new job may not do.
+    /// Reads what `Submission::json` or any other client wrote, and refuses what a new job may not do.
     pub fn from_submitted_json(json: &str) -> Result<Plan> {
         if json.len() > size::MAX_JOB_BYTES {
             return Err(size::job_too_large(Span::default()));

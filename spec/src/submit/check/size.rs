@@ -45,7 +45,8 @@ pub(crate) fn too_many_variables(span: Span) -> Diagnostic {
 
 /// For before the fields are parsed, which takes memory for each `$`.
 pub(crate) fn check_fields(root: &YamlNode) -> Result<()> {
-    let (mut bytes, mut dollars) = (0, 0);
+    let mut bytes = 0;
+    let mut dollars = 0;
     for field in root.entries("the job")?.iter().filter(|field| field.key != "sweep") {
         let mut pending = vec![&field.value];
         while let Some(node) = pending.pop() {
@@ -170,7 +171,8 @@ impl Spec {
     }
 
     fn add_fields(&self, longest: &Longest<'_>, total: &mut Total) -> Result<()> {
-        let (of_the_request, mut request_bytes) = (names(&[REQUEST]), 0);
+        let of_the_request = names(&[REQUEST]);
+        let mut request_bytes = 0;
         for (name, field) in &self.fields {
             let bytes = longest.expanded(&field.template);
             total.add_path(&format!("`{name}`"), field.span, bytes)?;

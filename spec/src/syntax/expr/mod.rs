@@ -139,7 +139,8 @@ impl Term {
             Term::Name(name) => Ok(lookup(name)),
             Term::Not(inner) => Ok(Value::from(!inner.eval(lookup)?.holds())),
             Term::Binary(operator, left, right) => {
-                let (left, right) = (left.eval(lookup)?, || right.eval(lookup));
+                let left = left.eval(lookup)?;
+                let right = || right.eval(lookup);
                 Ok(match operator {
                     Operator::Or => Value::from(left.holds() || right()?.holds()),
                     Operator::And => Value::from(left.holds() && right()?.holds()),

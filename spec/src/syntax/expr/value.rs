@@ -162,7 +162,8 @@ impl Number {
                 return Some(Number::Exact(exact));
             }
         }
-        let (a, b) = (self.float(), other.float());
+        let a = self.float();
+        let b = other.float();
         // Adding zero turns -0 into 0.
         let result = 0.0
             + match arithmetic {

@@ -41,7 +41,8 @@ impl Lease {
         let id = grant(&members, LEADER_TTL).await?;
         // No write rests on this: it only says when to stop trying.
         let mut expires = Instant::now() + LEADER_TTL;
-        let ((held, alive), mut keeper) = (watch::channel(()), JoinSet::new());
+        let (held, alive) = watch::channel(());
+        let mut keeper = JoinSet::new();
         keeper.spawn(async move {
             let _held = held;
             while Instant::now() < expires {

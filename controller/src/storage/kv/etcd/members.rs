@@ -157,15 +157,19 @@ impl Members {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let (mut member, mut next_try) = (self.preferred.load(Ordering::Relaxed), Instant::now());
-        let (deadline, mut cause) = (next_try + REQUEST_TIMEOUT, "no answer".to_owned());
-        let (call, mut tries) = (&call, FuturesUnordered::new());
+        let mut member = self.preferred.load(Ordering::Relaxed);
+        let mut next_try = Instant::now();
+        let deadline = next_try + REQUEST_TIMEOUT;
+        let mut cause = "no answer".to_owned();
+        let call = &call;
+        let mut tries = FuturesUnordered::new();
         while Instant::now() < deadline {
             if Instant::now() >= next_try {
                 tries.push(async move {
                     (member, async { call(self.client(member).await?).await.map_err(classify) }.await)
                 });
-                (member, next_try) = ((member + 1) % self.config.endpoints.len(), Instant::now() + HEAD_START);
+                member = (member + 1) % self.config.endpoints.len();
+                next_try = Instant::now() + HEAD_START;
             }
             tokio::select! {
                 Some((asked, answer)) = tries.next() => match answer {

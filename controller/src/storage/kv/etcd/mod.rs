@@ -143,7 +143,8 @@ impl Store for EtcdStore {
     }
 
     async fn snapshot(&self, entries: mpsc::Sender<(String, Bytes)>) -> Result<()> {
-        let ((revision, _), mut from) = (self.revisions().await?, String::new());
+        let (revision, _) = self.revisions().await?;
+        let mut from = String::new();
         while let page = self.page("", (&from, PAST_ALL), SNAPSHOT_PAGE, revision).await?
             && let Some((last, _)) = page.last()
         {
@@ -167,7 +168,8 @@ impl Store for EtcdStore {
             elected = campaign(members, &candidates, &lease, address, standing_by) => elected?,
             () = lease.expired() => bail!("etcd has no quorum, or can't be reached (its lease there ran out)"),
         };
-        let (nodes, mut mirror) = (watch::Sender::default(), JoinSet::new());
+        let nodes = watch::Sender::default();
+        let mut mirror = JoinSet::new();
         let alive = format!("{prefix}alive/");
         mirror.spawn(leases::mirror_nodes(members.clone(), alive, is_leader.clone(), nodes.subscribe()));
         // Earlier leaders' keys are gone, so none of their commits can land any more.
@@ -201,7 +203,8 @@ impl EtcdTerm {
             None => TxnOp::delete(self.store.record_key(&key), None),
         };
         // It may be sent to several members. One copy lands, and the others find its stamp.
-        let (key, stamp) = (self.store.sequence_key(), format!("{:x} {}", self.lease.id, self.sequence));
+        let key = self.store.sequence_key();
+        let stamp = format!("{:x} {}", self.lease.id, self.sequence);
         let operations: Vec<TxnOp> =
             writes.into_iter().map(operation).chain([TxnOp::put(key.clone(), stamp.clone(), None)]).collect();
         let txn = &self.conditions().and_then(operations).or_else([TxnOp::get(key, None)]);
