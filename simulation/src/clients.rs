@@ -57,7 +57,7 @@ struct Submit {
     call: Call<v1::SubmitResponse>,
     wants_answer: bool,
     is_service: bool,
-    /// What it comes after may have been removed.
+    /// What it comes after may have failed, or have been removed.
     has_dependency: bool,
 }
 
@@ -192,6 +192,10 @@ impl Clients {
         }
         for submit in self.submits.iter_mut().filter(|submit| submit.wants_answer) {
             match submit.call.status() {
+                Status::Answered(Ok(v1::SubmitResponse { refusal: Some(refusal), .. })) => {
+                    assert!(submit.has_dependency, "{}", refusal.message);
+                    submit.wants_answer = false;
+                }
                 Status::Answered(Ok(answer)) => {
                     common.tell(|| format!("{} is job {}", submit.request.key, answer.job));
                     common.witness.check_acknowledgement(&submit.request.key, JobId(answer.job));
@@ -206,7 +210,7 @@ impl Clients {
                         common.count("repeated submits");
                     }
                 }
-                Status::Answered(Err(Error::NoSuchJob(_))) if submit.has_dependency => submit.wants_answer = false,
+
                 Status::Answered(Err(error)) => panic!("{error}"),
                 // A call that takes too long is sent again, and the first may still be carried out.
                 Status::UnderWay if !common.fault(40) => {}

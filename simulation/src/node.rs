@@ -281,10 +281,13 @@ impl Node {
     pub fn supervise(&mut self, common: &mut Common) {
         let clock = self.hardware.clock.read(common);
         for (id, task) in &mut self.hardware.tasks {
+            let is_warmup = task.point.is_warmup();
             let Some(exit) = task.supervise(clock, common) else { continue };
             common.tell(|| format!("on {}, {id:?} ends: {:?}, {:?}", self.hardware.name, exit.end, exit.stopped));
             match (id, exit.stopped) {
                 (TaskId::Run(attempt), None) if exit.end == End::Exited(0) => common.witness.note_success(*attempt),
+                // A timeout is the usual end of a warm-up.
+                (TaskId::Run(attempt), Some(StopCause::Timeout)) if is_warmup => common.witness.note_success(*attempt),
                 (TaskId::Server(_), None) => common.count("servers that died"),
                 (_, Some(StopCause::Fenced)) => common.count("tasks stopped by their lease"),
                 _ => {}
