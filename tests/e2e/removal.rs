@@ -32,16 +32,24 @@ fn traces(cluster: &Cluster, s3: Option<&FakeS3>) -> Vec<String> {
             found.extend(files_under(&directory.join(folder)).iter().map(|file| file.display().to_string()));
         }
     }
-    found.extend(s3.map(FakeS3::objects).unwrap_or_default().into_keys());
+    let objects = s3.map(FakeS3::objects).unwrap_or_default();
+    found.extend(objects.into_iter().filter(|(_, contents)| !is_only_events(contents)).map(|(name, _)| name));
     found.retain(|name| !name.ends_with("cluster.id"));
     if let Some(etcd) = &cluster.etcd {
         let keys = etcd.ctl(&["get", "--prefix", "--keys-only", "/berth/records/"]).unwrap();
         let stays = |key: &&str| {
             ["cluster", "nodes", "requests", "usage"].iter().any(|kind| key.split('/').nth(3) == Some(kind))
+                || key.starts_with("/berth/records/segments/events/")
         };
         found.extend(keys.lines().filter(|key| !key.is_empty() && !stays(key)).map(str::to_owned));
     }
     found
+}
+
+/// The log of who did what outlives the jobs, and has nothing that a user wrote.
+fn is_only_events(object: &[u8]) -> bool {
+    let entries = <berth_proto::store::v1::Segment as prost::Message>::decode(object).unwrap_or_default().entries;
+    !entries.is_empty() && entries.iter().all(|entry| entry.key.starts_with("events/")) && !has_mark(object)
 }
 
 #[track_caller]

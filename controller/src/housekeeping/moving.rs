@@ -10,8 +10,6 @@ use tokio::time::Instant;
 
 /// So that a store which fills as fast as it is emptied is still compacted.
 const MOVES_PER_ROUND: usize = 100;
-/// Records of events are small, and never change. They wait for so many, or each round would write a segment.
-const LEAST_EVENTS: usize = 256;
 
 impl Chores {
     /// Gives the key to go on from. It stops where nothing moves, since a long queue's definitions all stay.
@@ -45,10 +43,6 @@ impl Chores {
             self.move_from(records::BLOBS, name).await?;
         }
         for prefix in Move::PREFIXES {
-            if prefix == records::EVENTS && storage.db.store.scan(prefix, "", LEAST_EVENTS).await?.len() < LEAST_EVENTS
-            {
-                continue;
-            }
             let from = self.next_to_move.get(prefix).cloned().unwrap_or_default();
             let rest = self.move_from(prefix, from).await?;
             self.next_to_move.insert(prefix, rest);
