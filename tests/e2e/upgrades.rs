@@ -124,15 +124,17 @@ fn upgrade(from: &Path, order: [usize; 2], etcd: Option<&Etcd>) {
     shell.await_line("started");
     shell.submit(&format!("sweep: {{n: [1]}}\n{OWN_METRIC}\nrun: {OWN_VALUE}; echo > beside; {AWAIT_GO}"));
     shell.await_line("beside");
-    shell.write("synced/input", "synced\n");
+    shell.ok("mkdir synced; echo synced > synced/input");
     shell.write(
         "synced/job.yaml",
         &format!("sweep: {{n: [1, 2, 3, 4]}}\nsync: true\n{OWN_METRIC}\nrun: grep synced input; {OWN_VALUE}"),
     );
-    shell.ok("cd synced; ctl submit job.yaml");
+    shell.ok("cd synced; ctl submit -f job.yaml");
     let mut follower = shell.spawn("followed", "ctl logs -f 2.1 2>/dev/null");
+    // The earlier client asks both times, since a later one may print more.
     let ended = |shell: &Shell| {
-        shell.ok("ctl results 1 --format csv; ctl show 1.2 --json; ctl logs 1.2 --attempt 1; ctl users list")
+        let ask = "ctl results 1 --format csv; ctl show 1.2 --json; ctl logs 1.2 --attempt 1; ctl users list";
+        shell.ok(&format!("ctl() {{ '{}' \"$@\"; }}; {ask}", from.display()))
     };
     let before = ended(&shell);
 
