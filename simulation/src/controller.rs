@@ -49,7 +49,7 @@ struct Stream {
     session: u64,
     /// Until the agent has spoken again.
     hello: Option<v1::Hello>,
-    orders: Option<mpsc::Receiver<v1::Order>>,
+    orders: Option<mpsc::Receiver<Box<v1::Order>>>,
     heard: Duration,
 }
 
@@ -106,7 +106,7 @@ impl Term {
             }
             let (Some(stream), connection) = (self.streams.get_mut(&id), &mut common.connections[id]) else { continue };
             while let Some(order) = stream.orders.as_mut().and_then(|orders| orders.try_recv().ok()) {
-                connection.down.push_back(Down::Order(order.into()));
+                connection.down.push_back(Down::Order(order));
             }
             let has_ended =
                 connection.agent_has_left && connection.up.is_empty() && common.now >= connection.up_held_until;

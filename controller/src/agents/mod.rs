@@ -57,7 +57,7 @@ impl Agents for AgentService {
     type AttendStream = Pin<Box<dyn tokio_stream::Stream<Item = Rpc<v1::Order>> + Send>>;
 
     async fn attend(&self, request: Request<Streaming<v1::Report>>) -> Rpc<Response<Self::AttendStream>> {
-        Ok(Response::new(Box::pin(self.sessions.open(request).await?.map(Ok))))
+        Ok(Response::new(Box::pin(self.sessions.open(request).await?.map(|order| Ok(*order)))))
     }
 
     type UploadLogStream = Stream<v1::LogReceipt>;

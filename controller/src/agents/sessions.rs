@@ -29,7 +29,7 @@ pub(super) struct Sessions {
 }
 
 impl Sessions {
-    pub async fn open(&self, request: Request<Streaming<v1::Report>>) -> Rpc<ReceiverStream<v1::Order>> {
+    pub async fn open(&self, request: Request<Streaming<v1::Report>>) -> Rpc<ReceiverStream<Box<v1::Order>>> {
         let caller = Caller::of(&request)?;
         let mut reports = request.into_inner();
         let Ok(Ok(Some(v1::Report { kind: Some(report::Kind::Hello(hello)) }))) =
@@ -88,7 +88,7 @@ impl Sessions {
                     let ack = v1::HeartbeatAck {
                         retain_ms: self.housekeeping.retain.map(|period| period.as_millis() as u64),
                     };
-                    let _ = orders.try_send(v1::Order { kind: Some(order::Kind::HeartbeatAck(ack)) });
+                    let _ = orders.try_send(Box::new(v1::Order { kind: Some(order::Kind::HeartbeatAck(ack)) }));
                 }
                 Some(report::Kind::Purged(key)) => self.housekeeping.note_purged(key),
                 Some(report) => {

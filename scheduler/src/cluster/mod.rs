@@ -132,9 +132,15 @@ impl Cluster {
         }
         allocation.is_server_ready = self.idle.remove(&id);
         self.attempts.extend(allocation.attempt.map(|attempt| (attempt, id)));
-        let is_new = self.allocations.insert(id, allocation).is_none();
         self.add_node(&node).allocations.insert(id);
-        self.recount(&node);
+        let earlier = self.allocations.insert(id, allocation);
+        let is_new = earlier.is_none();
+        if is_new && !self.allocations[&id].is_service {
+            let usage = self.allocations[&id].usage(&self.nodes[&node]);
+            self.change_node(&node, |node| node.used = node.used.plus(usage));
+        } else {
+            self.recount(&node);
+        }
         is_new
     }
 
@@ -179,7 +185,11 @@ impl Cluster {
         let allocation = self.allocations.remove(&id)?;
         self.idle.remove(&id);
         self.add_node(&allocation.site.node).allocations.remove(&id);
-        self.recount(&allocation.site.node);
+        if allocation.is_service {
+            self.recount(&allocation.site.node);
+        } else {
+            self.change_node(&allocation.site.node, |node| node.used = node.used.minus(allocation.usage(node)));
+        }
         Some(allocation)
     }
 
@@ -207,6 +217,8 @@ impl Cluster {
                 used = used.plus(usage);
             }
             assert_eq!(used, node.used);
+            let services = self.allocations(&node.allocations).filter(|allocation| allocation.is_service);
+            assert_eq!(node.usage_of(services), node.used_by_services);
             assert!(!used.exclusive || used.slots == 1, "an exclusive job shares {}", node.name);
             assert!(used.millicpus <= node.info.millicpus && used.memory_mib <= node.info.memory_mib);
         }

@@ -31,6 +31,17 @@ impl Usage {
         self.gpus & other.gpus != 0 || self.exclusive || other.exclusive || both_want_more
     }
 
+    /// `part` must be one of those that were added up.
+    pub fn minus(self, part: Usage) -> Usage {
+        Usage {
+            gpus: self.gpus & !part.gpus,
+            millicpus: self.millicpus - part.millicpus,
+            memory_mib: self.memory_mib.saturating_sub(part.memory_mib),
+            slots: self.slots - part.slots,
+            exclusive: self.exclusive && !part.exclusive,
+        }
+    }
+
     pub fn plus(self, other: Usage) -> Usage {
         Usage {
             gpus: self.gpus | other.gpus,

@@ -27,8 +27,26 @@ pub(super) struct JobChanges {
 pub(super) struct PointChanges {
     /// The attempts that have changed or gone, or are no longer the last.
     pub changed: BTreeSet<AttemptId>,
-    pub ended: BTreeMap<AttemptId, Event>,
-    pub begun: BTreeMap<AttemptId, Event>,
+    pub ended: AttemptEvents,
+    pub begun: AttemptEvents,
+}
+
+/// It seldom holds more than one, for which a tree would allocate a kilobyte.
+#[derive(Default)]
+pub(super) struct AttemptEvents(Vec<(AttemptId, Event)>);
+
+impl AttemptEvents {
+    pub fn insert(&mut self, attempt: AttemptId, event: Event) {
+        self.0.push((attempt, event));
+    }
+
+    fn position(&self, attempt: AttemptId) -> Option<usize> {
+        self.0.iter().position(|(id, _)| *id == attempt)
+    }
+
+    fn remove(&mut self, attempt: AttemptId) -> Option<Event> {
+        Some(self.0.remove(self.position(attempt)?).1)
+    }
 }
 
 #[derive(Default)]
@@ -43,23 +61,23 @@ impl Phases {
     fn add_point(&mut self, id: PointId, point: &PointRecord, changes: &mut PointChanges, deletion: &Option<Bytes>) {
         let head = |head: PointHead, events: Vec<Event>| Change::new(put(point_key(id), &head), events);
         let own_record = |attempt: &Attempt| put(attempt_key(id, attempt.id), attempt);
-        let (earlier, begun) = point.attempts.split_at(point.attempts.len() - changes.begun.len());
-        let has_ended_one = !changes.ended.is_empty();
+        let (earlier, begun) = point.attempts.split_at(point.attempts.len() - changes.begun.0.len());
+        let has_ended_one = !changes.ended.0.is_empty();
         let is_last = |attempts: &[Attempt], id| attempts.last().is_some_and(|last| last.id == id);
         for attempt in changes.changed.iter().copied() {
             match point.attempt(attempt) {
                 None => self.points.push(vec![(attempt_key(id, attempt), deletion.clone())].into()),
-                Some(_) if is_last(&point.attempts, attempt) || changes.begun.contains_key(&attempt) => {}
+                Some(_) if is_last(&point.attempts, attempt) || changes.begun.position(attempt).is_some() => {}
                 // Until the head is written, its copy of the attempt is the one that counts.
                 Some((_, displaced)) if is_last(earlier, attempt) => {
                     self.points.push(vec![own_record(displaced)].into())
                 }
                 Some((_, changed)) => {
-                    self.points.push(Change::new(own_record(changed), Vec::from_iter(changes.ended.remove(&attempt))));
+                    self.points.push(Change::new(own_record(changed), Vec::from_iter(changes.ended.remove(attempt))));
                 }
             }
         }
-        let ended = std::mem::take(&mut changes.ended).into_values().collect();
+        let ended = changes.ended.0.drain(..).map(|(_, event)| event).collect();
         let Some((last, others)) = begun.split_last() else {
             return self.points.push(head(PointHead::of(point, earlier), ended));
         };
@@ -69,7 +87,7 @@ impl Phases {
             in_between.point.stopping = None;
             self.points.push(head(in_between, ended));
         }
-        let mut began = |attempt: &Attempt| Vec::from_iter(changes.begun.remove(&attempt.id));
+        let mut began = |attempt: &Attempt| Vec::from_iter(changes.begun.remove(attempt.id));
         self.starts.extend(others.iter().map(|attempt| Change::new(own_record(attempt), began(attempt))));
         self.starts.push(head(PointHead::of(point, &point.attempts), began(last)));
     }

@@ -20,7 +20,8 @@ const MAX_NODES: usize = 1_000_000;
 pub struct Session {
     /// It is higher for each Hello that arrives.
     pub id: u64,
-    pub orders: mpsc::Sender<v1::Order>,
+    /// They are boxed, since each node's channel keeps room for dozens.
+    pub orders: mpsc::Sender<Box<v1::Order>>,
 }
 
 #[derive(Default)]
@@ -241,7 +242,8 @@ impl Nodes {
 
     /// It is for an order that changes no state, and says whether the node is there to get it.
     pub fn send_now(&self, name: &str, order: order::Kind) -> bool {
-        self.session(name).is_some_and(|session| session.orders.try_send(v1::Order { kind: Some(order) }).is_ok())
+        self.session(name)
+            .is_some_and(|session| session.orders.try_send(Box::new(v1::Order { kind: Some(order) })).is_ok())
     }
 
     /// Gives the connected nodes, if they have changed since the last call.
@@ -256,7 +258,7 @@ impl Nodes {
 mod tests {
     use super::*;
 
-    fn connect(nodes: &mut Nodes, room: usize) -> mpsc::Receiver<v1::Order> {
+    fn connect(nodes: &mut Nodes, room: usize) -> mpsc::Receiver<Box<v1::Order>> {
         let (orders, received) = mpsc::channel(room);
         nodes.connect(&"a".into(), &v1::Hello::default(), Session { id: 1, orders }, 0);
         received

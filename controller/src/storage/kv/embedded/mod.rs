@@ -78,7 +78,10 @@ impl File {
     /// Gives the new sequence number, or `None` if it wasn't at `expected`.
     fn write(&self, expected: Option<u64>, units: Vec<Unit>) -> Result<Option<u64>> {
         let mut journal = lock(&self.journal);
-        let writes = Vec::from_iter(units.into_iter().flatten());
+        // All land together, so only the last write to each key matters.
+        let mut writes = Vec::from_iter(units.into_iter().flatten().rev());
+        writes.sort_by(|a, b| a.0.cmp(&b.0));
+        writes.dedup_by(|earlier, later| earlier.0 == later.0);
         let write = || -> Result<_> {
             let database = self.database()?;
             let current = sequence_of(&database)?;
