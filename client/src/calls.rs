@@ -93,15 +93,38 @@ impl Client {
         .await
     }
 
+    /// Gives the controller's note in place of readings that it doesn't have.
+    pub async fn read_history(&self, target: Target, attempt: &v1::Attempt) -> Result<Result<v1::History, String>> {
+        let request = v1::ReadOutputsRequest { target: Some(target), attempt: attempt.id, offset: 0, history: true };
+        let mut bytes = Vec::new();
+        let take = |data: &[u8]| {
+            bytes.extend_from_slice(data);
+            Ok(())
+        };
+        match self.download(request, take, |_, _| {}).await? {
+            Some(note) => Ok(Err(note)),
+            None => Ok(Ok(prost::Message::decode(&*bytes)?)),
+        }
+    }
+
     /// Hands on the archive of an attempt's outputs. Gives the controller's note if it has none.
     pub async fn read_outputs(
         &self,
         target: Target,
         attempt: &v1::Attempt,
+        take: impl FnMut(&[u8]) -> Result<()>,
+        show_bytes: impl Fn(u64, u64),
+    ) -> Result<Option<String>> {
+        let request = v1::ReadOutputsRequest { target: Some(target), attempt: attempt.id, offset: 0, history: false };
+        self.download(request, take, show_bytes).await
+    }
+
+    async fn download(
+        &self,
+        mut request: v1::ReadOutputsRequest,
         mut take: impl FnMut(&[u8]) -> Result<()>,
         show_bytes: impl Fn(u64, u64),
     ) -> Result<Option<String>> {
-        let mut request = v1::ReadOutputsRequest { target: Some(target), attempt: attempt.id, offset: 0 };
         let download = async |mut api: Api| {
             let mut chunks = api.read_outputs(request).await?.into_inner();
             loop {

@@ -13,8 +13,8 @@ use clap::FromArgMatches;
 
 use commands::cli::{self, Cli, Command};
 use commands::{
-    attach, backup, control, doctor, hooks, jobs, logs, manual, metrics, nodes, pull, report, results, submit, top,
-    users, wait,
+    attach, backup, compare, control, doctor, hooks, jobs, load, logs, manual, metrics, nodes, plot, pull, report,
+    results, submit, top, users, wait,
 };
 use daemon::telemetry;
 use output::failure;
@@ -37,6 +37,7 @@ fn main() -> ExitCode {
         Some(telemetry::EXPORT_COMMAND) => {
             telemetry::export(arguments.next().unwrap_or_default().as_encoded_bytes()).map(|()| 0)
         }
+        Some(berth_spec::load::COMMAND) => load::in_a_job(arguments.next().unwrap_or_default().as_encoded_bytes()),
         Some(local::SERVE_COMMAND) => daemon::run(daemon::local_cluster()),
         _ => run(Cli::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit()).command),
     };
@@ -49,6 +50,7 @@ fn run(command: Command) -> Result<u8> {
     match command {
         Command::Controller(flags) => daemon::run(daemon::controller(*flags)),
         Command::Agent(flags) => daemon::run(daemon::agent(*flags)),
+        Command::Load(flags) => load::load(*flags),
         Command::Client(command) => {
             if matches!(*command, cli::ClientCommand::Backup(_) | cli::ClientCommand::Restore(_)) {
                 telemetry::log_to_stderr();
@@ -99,6 +101,8 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Restore(flags) => backup::restore(*flags).await?,
         Results(flags) => results::results(flags).await?,
         Report(flags) => report::report(flags).await?,
+        Plot(flags) => plot::plot(flags).await?,
+        Compare(flags) => return compare::compare(flags).await,
         Hook(command) => hooks::run(command).await?,
         Up(flags) => commands::local::up(flags).await?,
         Down { cancel } => commands::local::down(cancel).await?,

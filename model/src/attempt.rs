@@ -45,6 +45,8 @@ pub struct Member {
     /// Those of which something is known.
     pub tasks: Vec<Task>,
     pub outputs: Outputs,
+    /// Whether its readings over time go to the object store.
+    pub has_history: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

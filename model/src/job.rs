@@ -30,6 +30,7 @@ pub struct JobRecord {
     pub is_service: bool,
     pub has_warmup: bool,
     pub is_interactive: bool,
+    pub is_search: bool,
     /// These three are the names under which its definition, its environment and its synced directory are stored.
     pub definition: String,
     pub environment: String,
@@ -57,6 +58,23 @@ pub struct Progress {
     pub pin: Option<Site>,
     /// The places where its points fail at once.
     pub suspects: Vec<Place>,
+    /// The points that `ctl retry` has named in a search, which run whether it needs them or not.
+    pub demanded: Vec<u32>,
+    /// A search has one once nothing more of it will run.
+    pub answer: Option<Box<Answer>>,
+}
+
+/// What a search has found, and what that took.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Answer {
+    /// The best point, or else the last point within of each series that has one.
+    pub points: Vec<u32>,
+    /// Reused points don't count.
+    pub runs: u32,
+    pub gpu_seconds: f64,
+    /// For each series that could still change the answer, this is the point that would have run next.
+    pub open: Vec<u32>,
+    pub is_over_budget: bool,
 }
 
 /// The state of every point that hadn't started when a job was stopped. They get no records of their own.

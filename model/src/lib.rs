@@ -14,7 +14,7 @@ mod warning;
 pub use attempt::{Attempt, Grant, Member, Members, Metric, Outputs, Share, Task, TaskName, Telemetry};
 pub use event::{Action, Actor, Event, Usage};
 pub use ids::{AllocationId, AttemptId, JobId, LogId, NodeName, Owner, PointId, Target, WARMUP_POINT};
-pub use job::{Halt, JobRecord, Limit, Overrides, PointRecord, Progress, Rival, Stopping};
+pub use job::{Answer, Halt, JobRecord, Limit, Overrides, PointRecord, Progress, Rival, Stopping};
 pub use node::{Condition, Enforced, GpuInfo, Inventory, Link, NodeRecord, Place, Site};
 pub use reason::{Explanation, Reason};
 pub use state::{Counts, Outcome, State};

@@ -85,6 +85,7 @@ pub enum Reason {
         at: PointId,
         why: Option<String>,
     },
+    NotChosen,
     StoppedOnFailure {
         of: PointId,
     },
@@ -132,6 +133,7 @@ impl From<Reason> for Explanation {
             Reason::Reused { from } => format!("reused from {from}"),
             Reason::CutOff { at, why: Some(why) } => format!("cut off at {at}: {why}"),
             Reason::CutOff { at, why: None } => format!("cut off at {at}"),
+            Reason::NotChosen => "the search didn't choose it".to_owned(),
             Reason::StoppedOnFailure { of } => format!("point {of} failed, and `on_failure` is `stop`"),
             Reason::DependencyFailed { job } => format!("job {job}, which it comes after, didn't succeed"),
             Reason::ServerWarmupFailed(cause) => {

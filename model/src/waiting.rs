@@ -12,6 +12,7 @@ pub enum Waiting {
     Dependencies(Vec<JobId>),
     NodeWarmup(Vec<NodeName>),
     EarlierInSeries(PointId),
+    NotChosen,
     EarlierRound,
     ServerWarmup,
     Paused {
@@ -61,6 +62,7 @@ impl fmt::Display for Waiting {
             Waiting::EarlierInSeries(point) => {
                 write!(f, "waits for point {point}, which comes first in its `cutoff` series")
             }
+            Waiting::NotChosen => write!(f, "the search chooses its next points by the results of those that run"),
             Waiting::EarlierRound => write!(f, "waits for the points of an earlier round to start"),
             Waiting::ServerWarmup => write!(f, "waits for the warm-up of its server"),
             Waiting::Paused { left } => {

@@ -12,7 +12,7 @@ use std::collections::HashSet;
 
 impl Results {
     /// After `--summary`, a metric's name stands for its mean.
-    fn names(&self) -> IndexMap<String, Column> {
+    pub(crate) fn names(&self) -> IndexMap<String, Column> {
         let mut names = IndexMap::from_iter(self.all_columns());
         if !self.is_summary {
             return names;

@@ -1,5 +1,6 @@
 //! `--summary`: one row for all the repeats of a setting.
 
+use crate::statistics::Sample;
 use crate::table::{Column, Results, Row, STATISTICS};
 use berth_model::Warning;
 use berth_proto::v1::State;
@@ -72,11 +73,8 @@ impl Results {
 
 /// The mean, the sample standard deviation, and the count.
 fn statistics(values: &[f64]) -> [Option<f64>; 3] {
-    let count = values.len() as f64;
-    // Measured from the first value, so that equal values give exactly that value and no deviation.
-    let mean = values.first().map(|first| first + values.iter().map(|value| value - first).sum::<f64>() / count);
-    let deviation = |mean: f64| (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0)).sqrt();
-    [mean, mean.map(deviation), Some(count)].map(|number| number.filter(|number| number.is_finite()))
+    let sample = Sample::of(values);
+    [sample.map(|it| it.mean), sample.and_then(Sample::deviation), Some(values.len() as f64)]
 }
 
 /// A summary names every node and model behind it, and keeps other facts only where the repeats agree.

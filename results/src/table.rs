@@ -67,6 +67,7 @@ pub enum Column {
     Metric(usize),
 }
 
+#[derive(Clone)]
 pub enum Cell {
     Missing,
     Text(String),

@@ -4,6 +4,7 @@ use berth_model::{
     AllocationId, AttemptId, Condition, Explanation, Inventory, JobId, Limit, NodeName, Outcome, Owner, PointId,
     Progress, Reason, Site, State, Stopping,
 };
+use berth_search::{Cost, Finding};
 use berth_spec::Plan;
 use std::sync::Arc;
 use std::time::Duration;
@@ -93,6 +94,8 @@ pub enum Input {
     Update(JobId, JobSettings),
     /// The store says that a point which has yet to end has failed there before.
     FailedOn(PointId, Site),
+    /// For a search: what the point's last attempt has shown, and what it has cost unless it was reused.
+    Measured(PointId, Finding, Option<Cost>),
     /// The store says that the allocation is being stopped for that job.
     Preempted(AllocationId, JobId),
     /// The most GPUs that a user may hold.

@@ -104,6 +104,16 @@ fn job(name: &str, common: &mut Common) -> serde_json::Value {
     }
     if is_sweep {
         job["sweep"] = json!({"n": ["1", "2", "3", "4"]});
+        if job.get("cutoff").is_none() && job.get("on_failure").is_none() && common.one_in(4) {
+            job["sweep"]["series"] = json!(["a", "b"]);
+            job["search"] = json!({"axis": "n", "within": "n < 4"});
+            for (field, value) in [("best", "max:n"), ("budget", "4")] {
+                if common.one_in(2) {
+                    job["search"][field] = json!(value);
+                }
+            }
+            common.count("searches");
+        }
     }
     if common.one_in(3) {
         if is_sweep && !common.one_in(4) {

@@ -74,6 +74,7 @@ fn the_promises_hold_through_every_kind_of_fault() {
         "drafts reported",
         "jobs of the user",
         "jobs removed",
+        "searches",
         "failures of the object store",
     ] {
         assert!(tally.get(what) >= Some(&20), "too few {what}: {tally:?}");

@@ -4,16 +4,19 @@
 //! result travels and is stored as JSON, from which the controller builds the same [`Plan`].
 
 mod job;
+pub mod load;
 mod metrics;
 mod submit;
 mod sweep;
 mod syntax;
 
+pub use berth_search::Direction;
 pub use job::claim;
 pub use job::command::Command;
 pub use job::plan::{Lane, Plan};
 pub use job::point::{Limits, Mount, Point, Request};
 pub use job::schema::json_schema;
+pub use job::search::{Goal, Search, WITHIN};
 pub use job::server::{Ready, Server};
 pub use job::slurm::{ARRAY_TASK, Slurm};
 pub use job::spec::{OnFailure, Spec};

@@ -179,8 +179,10 @@ fn inf_is_a_number_above_all_others() {
 /// The points of each `cutoff` series, such as `1 2|3`.
 fn series(sweep: &str) -> String {
     let plan = submit(&format!("run: x\ncutoff: {{axis: r, when: failed}}\nsweep: {sweep}"), &[]).unwrap().plan;
-    let firsts = (1..=plan.total()).filter(|point| plan.series_neighbours(*point).0.is_none());
-    let from = |first| std::iter::successors(Some(first), |point| plan.series_neighbours(*point).1);
+    let links = plan.cutoff().unwrap();
+    let firsts =
+        (1..=plan.total()).filter(|point| (1..*point).all(|other| links.later(other).all(|later| later != *point)));
+    let from = |first| std::iter::once(first).chain(links.later(first));
     berth_model::text::joined(firsts.map(|first| berth_model::text::joined(from(first), " ")), "|")
 }
 

@@ -183,7 +183,8 @@ def check_default_view(page):
 def check_repeats(page):
     bars = [path.get_attribute("d").count("M") for path in page.find_all(f"{THROUGHPUT} .error-bars")]
     expect_equal("error bars in each series", bars, [5, 5])
-    expect_equal("error bars on equal repeats", page.find_all('figure[data-title="latency_ms"] .error-bars'), [])
+    of_equal_repeats = page.find_all('#plots figure[data-title="latency_ms"] .error-bars')
+    expect_equal("error bars on equal repeats", of_equal_repeats, [])
     tooltip = page.hover(f"{THROUGHPUT} svg", marker_positions(page.find_all(f"{THROUGHPUT} .series")[0])[2])
     shown = [tooltip.get(name) for name in ("label", "batch", "tokens_per_s")]
     expect_equal("tooltip", shown, [HOSTILE, "4", "415 ± 7.07 (n = 2)"])
@@ -237,6 +238,24 @@ def check_job_file_and_hardware(page):
     expect_equal("hardware", (facts.get("Nodes"), facts.get("GPU models")), ("a", "Simulated GPU"))
 
 
+def check_answer(page, words):
+    shown = [section.get_attribute("id") for section in page.find_all("main section") if section.is_displayed()]
+    expect_equal("the first sections", shown[:2], ["answer", "latency"])
+    expect(words in page.texts("#answer dd.answer")[0], f"the answer lacks {words!r}: {page.texts('#answer dd')!r}")
+    expect_equal("figures of the search's path", len(page.find_all("#answer figure")), 2)
+    expect("the answer" in page.texts("#answer .legend .entry"), "the path doesn't mark the answer")
+    expect(any(marker_positions(series) for series in page.find_all("#latency .series")), "no latency is plotted")
+
+
+def check_power(page):
+    expect(page.find_all("#power .series") and page.find_all("#power .band"), "there is no power with its window")
+    second = page.chooser("power-point").options[1].text
+    page.choose("power-point", second)
+    expect_equal(
+        "title", page.find_all("#power figure")[0].get_attribute("data-title"), f"Power of {second.split()[0]}"
+    )
+
+
 def save_screenshot(page, path):
     """Pictures the page down to the end of its second row of plots."""
     script = "return [...document.querySelectorAll('#plots figure')].map((f) => f.getBoundingClientRect().bottom)"
@@ -251,6 +270,8 @@ def main():
     parser.add_argument("report", type=Path, metavar="FILE.html")
     parser.add_argument("--expect-plots", metavar="A,B", help="accept any report that plots these metrics")
     parser.add_argument("--expect-ticks", metavar="A,B", help="the labels on the x axis of the first plot")
+    parser.add_argument("--expect-answer", metavar="WORDS", help="the report is of a search with this in its answer")
+    parser.add_argument("--expect-power", action="store_true", help="it has several points' power, with their windows")
     parser.add_argument("--screenshot", type=Path, metavar="F.png", help="save a picture of the top of the page")
     args = parser.parse_args()
     if not args.report.is_file():
@@ -259,6 +280,10 @@ def main():
     with open_page(args.report) as page:
         if args.screenshot:
             save_screenshot(page, args.screenshot)
+        if args.expect_answer:
+            check_answer(page, args.expect_answer)
+        if args.expect_power:
+            check_power(page)
         if args.expect_ticks is not None:
             ticks = page.texts("#plots figure:first-child .x-axis .tick")
             expect_equal("x ticks", ticks, args.expect_ticks.split(","))

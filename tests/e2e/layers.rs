@@ -5,12 +5,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 /// A module may import only those before it.
-const LAYERS: [(&str, &str); 6] = [
-    ("spec", "syntax sweep metrics job submit"),
+const LAYERS: [(&str, &str); 8] = [
+    ("spec", "syntax sweep metrics load job submit"),
+    ("search", "grid cutoff curve lessons probe choice search"),
+    ("load", "error redaction endpoint events exchange body probe dataset prompts schedule workers tally driver"),
     ("scheduler", "types cluster job queue policy scheduler"),
     ("controller", "error shared_values storage auth grpc leader housekeeping telemetry agents api leadership"),
     ("agent", "host gpu supervisor files failure runtime config control node outputs attempt link survey"),
-    ("results", "error fact numbers table json summary select recompute"),
+    ("results", "error fact numbers statistics table json summary select best recompute compare plot"),
     ("ctl", "output node_flags login local cluster daemon commands"),
 ];
 

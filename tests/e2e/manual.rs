@@ -63,7 +63,8 @@ fn every_job_file_in_the_manual_and_the_examples_is_accepted() {
             ("sweep:", "{model: m, tp: 2, watts: 1, rate: 1}"),
             ("metrics:", "{p99_ttft_ms: '(.)'}"),
         ];
-        let missing = rest.into_iter().filter(|(key, _)| !file.lines().any(|line| line.starts_with(key)));
+        let has = |key: &str| file.lines().any(|line| line.starts_with(key));
+        let missing = rest.into_iter().filter(|(key, _)| !has(key) && (*key == "sweep:" || !has("load:")));
         shell.write("job.yaml", &missing.fold(file.clone(), |text, (key, value)| format!("{text}{key} {value}\n")));
         let outcome = shell.run("ctl submit -f job.yaml --dry-run");
         assert_eq!(outcome.status, 0, "{file}\n{}", outcome.stderr);

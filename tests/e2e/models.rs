@@ -2,7 +2,8 @@
 
 use crate::results::{check_report, has_browser};
 use crate::{assert_has, column};
-use berth_tests::{Cluster, Etcd, FakeNvml, has, repository};
+use berth_tests::{Cluster, Etcd, FakeNvml, Replicas, Shell, has, repository, wait_until};
+use serde_json::json;
 use std::path::PathBuf;
 
 /// Where `tests/install-models` put them.
@@ -58,5 +59,47 @@ fn a_real_server_starts_once_and_is_measured_at_each_rate() {
     assert_eq!(cluster.ok("ctl logs 1 --server | cut -d' ' -f1 | sort -u"), "[1.1]", "a second server has a log");
     if has_browser() {
         check_report(&cluster, "--expect-plots tokens_per_s,median_latency_ms");
+    }
+}
+
+#[test]
+fn a_search_over_real_servers_on_two_agents_comes_to_its_answer_through_the_leaders_death() {
+    let Some((cache, mut all)) = models().and_then(|cache| Some((cache, Replicas::start(Shell::default(), None)?)))
+    else {
+        return;
+    };
+    let nvmls = [FakeNvml::new(2), FakeNvml::new(2)];
+    for (name, nvml) in ["a", "b"].into_iter().zip(&nvmls) {
+        all.add_agent(name, &["--nvml-lib", &nvml.library(), "--settle", "200ms", "--power-control", "on"]);
+    }
+    let (cache, repository) = (cache.display(), repository().display());
+    // It is short, and its bound holds however busy this machine is.
+    let smaller = "--sweep rate=0.5,1,2 --load burstiness=inf --load duration=4s --load input_tokens=16 --load output_tokens=4 \
+                   --search 'within=p99_ttft_ms <= 60000 && rate <= 1'";
+    all.ok(&format!(
+        "PATH={cache}/llama/bin:$PATH GGUF={cache}/smol.gguf ctl submit -f {repository}/examples/llama-search.yaml {smaller}"
+    ));
+    wait_until("a point has ended", || all.show("1")["points"]["succeeded"].as_u64() > Some(0));
+    assert_eq!(all.show("1")["state"], "running");
+    let leader = all.await_all_candidates()[0];
+    all.controllers[leader].daemon.kill();
+
+    let said = all.ok("ctl wait 1 2>&1");
+    let rows = all.results("1");
+    for row in &rows {
+        let attempts = all.show(row["id"].as_str().unwrap())["attempts"].as_array().unwrap().len();
+        assert_eq!(
+            (row["state"].as_str(), attempts, &row["metrics"]["failed_requests"]),
+            (Some("succeeded"), 1, &json!(0))
+        );
+        assert_eq!(row["power_limit_w"].to_string(), row["params"]["watts"].as_str().unwrap());
+    }
+    let nodes = column(&rows, "/node");
+    assert!(nodes.contains('a') && nodes.contains('b'), "{nodes}");
+    let best = &all.json("ctl results 1 --where within --best min:j_per_token --json")[0];
+    assert_eq!(all.show("1")["answer"], json!([best["id"]]));
+    assert_has(said, &format!("({})", best["id"].as_str().unwrap()));
+    if has_browser() {
+        check_report(&all, "--expect-plots j_per_token --expect-answer j_per_token= --expect-power");
     }
 }

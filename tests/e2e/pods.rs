@@ -82,6 +82,11 @@ metrics: {score: 'score (\d)'}"#,
         "*** llama here score 2\n2\nreset"
     );
 
+    kube.ok(crate::load::CGI_SERVER);
+    let server = "server: {image: 'localhost/busybox:sandbox', run: httpd -f -h /shared/www -p 127.0.0.1:$BERTH_PORT}";
+    kube.shell.write("job.yaml", &format!("{server}\n{}", crate::load::CGI_LOAD));
+    assert_eq!(kube.json("ctl submit -f job.yaml --wait --json")[0]["metrics"]["completed"], 3);
+
     kube.ok("ctl users add ann --unix 4242 > ann; mkdir -m 700 closed; mkdir closed/inner");
     let as_ann = |flags: &str| kube.run(&format!("BERTH_TOKEN=$(< ann) ctl submit --follow --image $IMAGE {flags}"));
     let own = "id -u; grep CapBnd /proc/self/status; touch $BERTH_OUTPUT_DIR/x ~/y; ls /.berth/agent; ls /data/closed || ls /proc/1/fd || echo no";

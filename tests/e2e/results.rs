@@ -11,8 +11,8 @@ pub fn has_browser() -> bool {
     )
 }
 
-pub fn check_report(cluster: &Cluster, flags: &str) {
-    cluster.ok(&format!(
+pub fn check_report(shell: &berth_tests::Shell, flags: &str) {
+    shell.ok(&format!(
         "ctl report 1 -o report.html && /usr/bin/python3 {}/tests/browser/check_report.py report.html {flags}",
         repository().display()
     ));

@@ -125,11 +125,13 @@ impl ExecSessions {
         let work = start.work.clone().unwrap_or_default();
         let run = node.directory.task(LogId::Run(start.attempt_id()));
         let (image, beside) = match &work.server {
-            Some(server) if !run.exists() => (&server.image, node.directory.task(LogId::Server(start.allocation_id()))),
+            Some(server) if !run.exists() || work.is_load() => {
+                (&server.image, node.directory.task(LogId::Server(start.allocation_id())))
+            }
             _ => (&work.image, run),
         };
         let directory = node.directory.exec_tasks(start.attempt_id()).join(berth_host::random_id().map_err(failed)?);
-        let command = v1::Command { words: words.to_vec(), shell: false };
+        let command = v1::Command { words: words.to_vec(), ..Default::default() };
         let runnable = Runnable {
             beside: Some(beside),
             user: Some(opening),

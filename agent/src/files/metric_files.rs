@@ -5,17 +5,20 @@
 
 use berth_metric_files::{Contents, Finding, Links, Source, Walker, without_value};
 use berth_spec::claim::{literal_pattern, may_match, normal_path};
-use berth_spec::{Glob, MAX_METRICS};
+use berth_spec::{Glob, MAX_METRICS, load};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub const AUTOMATIC: &str = "metrics.json";
 /// Room for those that are left out for their names, and for one that is too many.
 const AUTOMATIC_NUMBERS: usize = MAX_METRICS + 8;
+
+const MAX_SUMMARY_BYTES: u64 = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub struct Wanted {
@@ -33,6 +36,7 @@ pub struct Search {
     pub wanted: Vec<Wanted>,
     /// The names that `metrics.json` can't have.
     pub reserved: Vec<String>,
+    pub is_load: bool,
 }
 
 /// One state of a file's contents. It stays the same if the file is only renamed, or its mode changed.
@@ -51,6 +55,7 @@ pub struct Findings {
     pub automatic: Vec<(String, Option<f64>)>,
     pub warnings: Vec<String>,
     pub shared: Vec<SharedFile>,
+    pub load: Option<load::Summary>,
 }
 
 /// See the message of this name in `agent.proto`.
@@ -66,6 +71,10 @@ pub struct SharedFile {
 /// Makes a client of NFS ask the server, and not answer from what it has cached of the path.
 fn refresh(path: &Path) {
     let _ = rustix::fs::statx(rustix::fs::CWD, path, AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS);
+}
+
+fn unreadable(error: std::io::Error) -> String {
+    format!("can't be read: {error}")
 }
 
 /// A pattern's matches, the oldest first.
@@ -204,6 +213,10 @@ impl Search {
             }
         }
         self.read_automatic(&mut findings);
+        if self.is_load {
+            let read = |file: File| serde_json::from_reader(std::io::BufReader::new(file.take(MAX_SUMMARY_BYTES))).ok();
+            findings.load = self.open(&self.output_dir.join(load::SUMMARY_FILE)).ok().and_then(read);
+        }
         findings
     }
 
@@ -230,7 +243,10 @@ impl Search {
 
     /// The error completes a sentence about the file.
     fn with_contents<T>(&self, path: &Path, read: impl FnOnce(Contents<'_>) -> Result<T, String>) -> Result<T, String> {
-        let unreadable = |error: std::io::Error| format!("can't be read: {error}");
+        read(Contents::of(&self.open(path)?).map_err(unreadable)?)
+    }
+
+    fn open(&self, path: &Path) -> Result<File, String> {
         let target = path.canonicalize().map_err(unreadable)?;
         if path.starts_with(&self.output_dir) && !target.starts_with(&self.output_dir) {
             return Err("is a link out of the output directory".to_owned());
@@ -242,6 +258,6 @@ impl Search {
         if !file.metadata().map_err(unreadable)?.is_file() {
             return Err("isn't a regular file".to_owned());
         }
-        read(Contents::of(&file).map_err(unreadable)?)
+        Ok(file)
     }
 }

@@ -43,7 +43,7 @@ pub struct Meter {
 /// The start of a window, from which a later agent can go on measuring.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct EnergyCheckpoint {
-    at: Duration,
+    pub at: Duration,
     marks: Vec<Mark>,
 }
 

@@ -224,6 +224,15 @@ impl Directory {
         self.root.join(format!("shipments/{attempt}.scratch"))
     }
 
+    /// A run's readings over time, until the controller has them.
+    pub fn history(&self, attempt: AttemptId) -> PathBuf {
+        self.root.join(format!("shipments/{attempt}.history"))
+    }
+
+    pub fn histories(&self) -> Result<Vec<AttemptId>> {
+        self.numbered("shipments", "history", AttemptId)
+    }
+
     pub fn shipments(&self) -> Result<Vec<AttemptId>> {
         self.numbered("shipments", "outputs", AttemptId)
     }

@@ -1,8 +1,10 @@
 //! Output directories: sending a copy of each to the controller, and deleting them.
 
 mod deletion;
+mod history;
 
 pub use deletion::{prune_forever, purge};
+pub use history::ship_history;
 
 use crate::control::shipping::Parcel;
 use crate::files::archive::Survey;
@@ -57,6 +59,11 @@ pub async fn submit(node: &Arc<Node>, report: &mut AttemptEnded) {
 }
 
 pub fn resume(node: &Arc<Node>) -> Result<()> {
+    for attempt in node.directory.histories()? {
+        if let Ok(history) = fs::read(node.directory.history(attempt)) {
+            ship_history(node, attempt, history);
+        }
+    }
     for attempt in node.directory.shipments()? {
         if let Ok(directory) = fs::read_link(node.directory.shipment(attempt)) {
             ship(node, attempt, directory, None);
@@ -107,8 +114,13 @@ struct Parts(Shipment, mpsc::Sender<OutputsUpload>);
 impl Parts {
     fn send(&self, data: &[u8], last: bool) -> io::Result<()> {
         let Parts(Shipment { attempt, expected_bytes, parcel, .. }, sender) = self;
-        let part =
-            OutputsUpload { attempt: attempt.0, data: data.to_vec().into(), last, expected_bytes: *expected_bytes };
+        let part = OutputsUpload {
+            attempt: attempt.0,
+            data: data.to_vec().into(),
+            last,
+            expected_bytes: *expected_bytes,
+            is_history: false,
+        };
         if parcel.is_withdrawn() || sender.blocking_send(part).is_err() {
             return Err(io::ErrorKind::BrokenPipe.into());
         }

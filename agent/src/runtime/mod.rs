@@ -114,10 +114,15 @@ pub struct Workdir<'a> {
 }
 
 impl TaskSpec<'_> {
-    /// A script goes after the words of `shell`.
-    fn arguments(&self, shell: &[&str]) -> Vec<String> {
+    /// A script goes after the words of `shell`, and a load after those that start the agent's own binary.
+    fn arguments(&self, shell: &[&str], own_binary: &[String]) -> Vec<String> {
         let shell = if self.command.shell { shell } else { &[] };
-        shell.iter().map(|word| (*word).to_owned()).chain(self.command.words.iter().cloned()).collect()
+        let own_binary = if self.command.is_load { own_binary } else { &[] };
+        shell
+            .iter()
+            .map(|word| (*word).to_owned())
+            .chain(own_binary.iter().chain(&self.command.words).cloned())
+            .collect()
     }
 }
 

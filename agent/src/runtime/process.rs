@@ -5,6 +5,7 @@ use crate::failure::Failure;
 use crate::gpu::Gpus;
 use crate::host::directory::Directory;
 use crate::supervisor::{Launch, Launcher};
+use berth_host::OWN_BINARY;
 use std::path::Path;
 
 pub(super) struct Processes(pub Launcher);
@@ -14,15 +15,17 @@ impl Runtime for Processes {
     async fn prepare(&self, task: TaskSpec<'_>) -> Result<Prepared, Failure> {
         let bash =
             ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(|path| Path::new(path).exists());
+        let own_binary = [OWN_BINARY.to_owned()];
         let arguments = match bash {
             // Without --norc, bash reads ~/.bashrc when the environment says that it comes from ssh.
-            Some(bash) => task.arguments(&[bash, "--norc", "-eo", "pipefail", "-c", "--"]),
-            None => task.arguments(&["/bin/sh", "-e", "-c", "--"]),
+            Some(bash) => task.arguments(&[bash, "--norc", "-eo", "pipefail", "-c", "--"], &own_binary),
+            None => task.arguments(&["/bin/sh", "-e", "-c", "--"], &own_binary),
         };
         let launch = Launch {
             arguments,
             environment: (task.variables)(None)?,
             workdir: task.workdir.path.into(),
+            is_workdir_optional: task.command.is_load && task.workdir.is_incidental,
             umask: task.inherited.umask,
             limits: task.inherited.limits.iter().map(|limit| (limit.resource.clone(), limit.soft)).collect(),
             account: task.account,

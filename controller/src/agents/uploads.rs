@@ -2,7 +2,7 @@
 
 use crate::grpc::{Rpc, Sink, broke_off};
 use crate::leader::LeaderHandle;
-use crate::storage::logs::{Logs, outputs_name};
+use crate::storage::logs::{Logs, history_name, outputs_name};
 use berth_model::{AttemptId, LogId};
 use berth_proto::v1;
 use std::sync::Arc;
@@ -44,7 +44,7 @@ impl Uploads {
         self.leader.inbox()?;
         let mut part = parts.message().await?.ok_or_else(broke_off)?;
         let receiving = self.logs.outputs.share(AttemptId(part.attempt), Arc::default);
-        let name = outputs_name(AttemptId(part.attempt));
+        let name = if part.is_history { history_name } else { outputs_name }(AttemptId(part.attempt));
         let mut upload = self.logs.upload_archive().map_err(|error| self.unwritable(error))?;
         upload.expect(part.expected_bytes).map_err(|error| self.unwritable(error))?;
         loop {

@@ -3,7 +3,7 @@
 use super::JobReader;
 use crate::auth::Role;
 use crate::grpc::{Rpc, Sink, store_failed};
-use crate::storage::logs::{Logs, View, outputs_name};
+use crate::storage::logs::{Logs, View, history_name, outputs_name};
 use berth_host::unix_time_ms;
 use berth_model::text::show_duration;
 use berth_model::{Attempt, AttemptId, JobRecord, LogId, State, Target};
@@ -173,20 +173,24 @@ impl LogReader {
         role: Role,
         sink: Sink<v1::LogChunk>,
     ) -> Rpc<()> {
-        let v1::ReadOutputsRequest { target, attempt: id, mut offset } = request;
+        let v1::ReadOutputsRequest { target, attempt: id, mut offset, history } = request;
         let id = AttemptId(id);
         let (attempt, job) =
             self.find_attempt(&role, target.unwrap_or_default().into(), |attempt| attempt.id == id).await?;
         let Some(attempt) = attempt else { return Ok(()) };
+        let member = attempt.members.first();
+        let what = if history { "the record of its readings" } else { "the output directory" };
+        let name = if history { history_name(id) } else { outputs_name(id) };
+        let is_expected = if history { member.has_history } else { member.outputs.is_shipped };
         let began = Instant::now();
         loop {
-            let view = self.logs.view_archive(outputs_name(id)).await.map_err(store_failed)?;
+            let view = self.logs.view_archive(name.clone()).await.map_err(store_failed)?;
             if view.is_complete {
                 return sink.send_rest(&view, &mut offset).await;
-            } else if !attempt.members.first().outputs.is_shipped {
+            } else if !is_expected {
                 // Its node may have sent some after the attempt was given up, or as its server stopped.
                 return Ok(());
-            } else if let Some(note) = self.give_up_on("the output directory", &job, &attempt, began, false).await? {
+            } else if let Some(note) = self.give_up_on(what, &job, &attempt, began, false).await? {
                 return sink.note(offset, note).await;
             }
             sleep(LOOK_AGAIN).await;

@@ -52,8 +52,18 @@ fn reason_of_sweep(record: &JobRecord) -> Option<String> {
     let counts = record.progress.counts;
     let total = counts.total();
     let failures = counts.failures();
-    if let Some(halt) = &record.progress.halt {
-        Some(halt.reason.to_string())
+    if let Some(answer) = &record.progress.answer
+        && matches!(record.final_state, Some(State::Succeeded | State::Failed))
+    {
+        let cause = if counts[State::Succeeded] == 0 {
+            "no point of its search succeeded"
+        } else {
+            "its search found no point within that it could give as its answer"
+        };
+        answer.points.is_empty().then(|| cause.to_owned())
+    } else if let Some(halt) = &record.progress.halt {
+        // A search that is letting its servers go has nothing to explain.
+        (halt.reason != berth_model::Reason::NotChosen).then(|| halt.reason.to_string())
     } else if record.final_state != Some(State::Failed) {
         None
     } else if failures == 0 {
@@ -83,6 +93,8 @@ pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
         is_sweep: record.is_sweep,
         has_server: record.has_server,
         is_service: record.is_service,
+        is_search: record.is_search,
+        answer: record.progress.answer.as_deref().filter(|_| record.has_ended()).cloned().map(Into::into),
         is_held: record.overrides.holds(),
         ..Default::default()
     };

@@ -1,7 +1,7 @@
 //! `--retain`: deletes the logs and outputs of jobs that ended long enough ago.
 
 use super::Chores;
-use crate::storage::logs::{LOGS, OUTPUTS, log_of};
+use crate::storage::logs::{LOGS, OUTPUTS, READINGS, log_of};
 use crate::storage::migrations::encrypt_snapshots;
 use crate::storage::points::PointReader;
 use crate::storage::records;
@@ -28,7 +28,7 @@ impl Chores {
         let stamped = objects.put("clock", Default::default()).await;
         let now = objects.describe("clock").await?.with_context(|| format!("{stamped:?}"))?.last_modified;
         let mut old = HashMap::<LogId, Vec<String>>::new();
-        for folder in [LOGS, OUTPUTS] {
+        for folder in [LOGS, OUTPUTS, READINGS] {
             let mut all = objects.list(folder);
             while let Some(object) = all.try_next().await? {
                 if let Some(log) = log_of(object.location.as_ref())

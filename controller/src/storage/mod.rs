@@ -21,7 +21,7 @@ use cold::Database;
 use futures_util::TryStreamExt;
 use keys::Keys;
 use kv::{EtcdConfig, EtcdStore, RedbStore, Store};
-use logs::{LOGS, OUTPUTS, SNAPSHOTS, is_berths};
+use logs::{LOGS, OUTPUTS, READINGS, SNAPSHOTS, is_berths};
 use object_store::ObjectMeta;
 use objects::{Objects, may_pass};
 use records::{BLOBS, CLUSTER, FORMAT, SEGMENTS};
@@ -185,7 +185,7 @@ async fn read_mark(objects: &Objects) -> Result<Option<String>> {
 async fn holds_history(objects: &Objects) -> Result<bool> {
     // A listing's error doesn't tell wrong credentials from an outage, and a read's does.
     read_mark(objects).await?;
-    for folder in [SEGMENTS, BLOBS, LOGS, OUTPUTS, SNAPSHOTS] {
+    for folder in [SEGMENTS, BLOBS, LOGS, OUTPUTS, READINGS, SNAPSHOTS] {
         let is_ours =
             |object: &ObjectMeta| std::future::ready(folder == SEGMENTS || is_berths(object.location.as_ref()));
         if objects.list(folder).try_filter(is_ours).try_next().await?.is_some() {

@@ -1,7 +1,9 @@
 //! The commands. Each one's flags are beside its code.
 
 use crate::commands::login;
-use crate::commands::{attach, backup, control, logs, metrics, nodes, pull, report, results, submit, users};
+use crate::commands::{
+    attach, backup, compare, control, load, logs, metrics, nodes, plot, pull, report, results, submit, users,
+};
 use crate::daemon;
 use berth_client::Id;
 use clap::{Parser, Subcommand};
@@ -24,6 +26,8 @@ pub struct Cli {
 pub enum Command {
     #[command(flatten)]
     Client(Box<ClientCommand>),
+    /// Send requests to an OpenAI-compatible server, and measure them. It needs no cluster
+    Load(Box<load::Flags>),
     /// Run a cluster's controller
     Controller(Box<daemon::ControllerFlags>),
     /// Offer this machine's GPUs to a controller
@@ -109,6 +113,10 @@ pub enum ClientCommand {
     Results(results::Flags),
     /// Write a page of plots, as one HTML file
     Report(report::Flags),
+    /// Draw one figure, as SVG, PNG or PDF
+    Plot(plot::Flags),
+    /// Compare the results of two jobs or files, or the values of one parameter
+    Compare(compare::Flags),
     /// Start nothing more on a node or a GPU. What runs there goes on
     Drain(nodes::Place),
     /// Put a node or a GPU back into service. For a GPU, this also clears its errors so far

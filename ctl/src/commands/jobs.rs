@@ -1,6 +1,7 @@
 //! `ctl jobs` and `ctl show`.
 
 use crate::cluster;
+use crate::commands::answer;
 use crate::output::{self, joined, json_metrics, json_text, note, plain, readable, stdout, timestamp};
 use anyhow::Result;
 use berth_client::Id;
@@ -70,6 +71,7 @@ impl Subject {
             reason: point.reason,
             points: Some(points),
             is_sweep: false,
+            answer: None,
             warnings: Vec::new(),
             queue_position: job.queue_position.filter(|_| is_pending),
             estimated_finish_at_ms: 0,
@@ -116,6 +118,7 @@ impl Subject {
             "held": job.is_held,
             "queue_position": job.queue_position,
             "estimated_finish_at": timestamp(job.estimated_finish_at_ms),
+            "answer": job.answer.as_ref().map(|answer| answer::ids(job, answer)),
             "warnings": job.warnings,
             "attempts": job.attempts.iter().zip(1..).map(attempt_json).collect::<Value>(),
             "points": Map::from_iter(by_state.into_iter().chain([("total".to_owned(), counts.total().into())])),
@@ -199,6 +202,9 @@ pub fn time_left(job: &v1::Job) -> Option<String> {
 /// `3/8 done: 4 pending, 1 running, 3 succeeded`.
 pub fn progress(job: &v1::Job) -> String {
     let counts = job.points.unwrap_or_default();
+    if job.is_search && counts.pending > 0 {
+        return format!("searching among {}: {} done, {} running", counts.total(), counts.ended(), counts.running);
+    }
     let present = counts
         .by_state()
         .into_iter()
@@ -249,7 +255,9 @@ pub async fn show(ShowFlags { id, json: as_json, spec }: ShowFlags) -> Result<()
     if as_json {
         writeln!(out, "{:#}", subject.to_json())?;
     } else {
-        for (name, value) in subject.facts() {
+        let answer =
+            answer::fetch(&client, &subject.job).await.into_iter().map(|line| (line.label.to_owned(), line.text));
+        for (name, value) in subject.facts().into_iter().chain(answer) {
             for (index, line) in value.lines().enumerate() {
                 writeln!(out, "{:<11}{}", if index == 0 { &name } else { "" }, plain(line))?;
             }

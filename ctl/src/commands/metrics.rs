@@ -1,8 +1,8 @@
-//! `ctl metrics`: GPU readings and metrics so far for what runs, and the final metrics of what has ended.
+//! `ctl metrics`: GPU readings and metrics so far for what runs, and what is kept of what has ended.
 
 use crate::cluster;
 use crate::commands::wait::until_interrupted;
-use crate::output::{joined, json_metrics, json_number, plain, readable, timestamp};
+use crate::output::{joined, json_metrics, json_number, note, plain, readable, timestamp};
 use anyhow::Result;
 use berth_client::Client;
 use berth_client::Id;
@@ -18,7 +18,7 @@ pub struct Flags {
     /// Go on, once a second, until it ends
     #[arg(short, long)]
     follow: bool,
-    /// One object on each line
+    /// One object on each line. A point that has ended has its readings over time too
     #[arg(long)]
     json: bool,
 }
@@ -92,6 +92,33 @@ impl Printer {
         self.print(attempt.finished_at_ms, attempt.state(), &sample)
     }
 
+    /// Prints the lines that the point's last attempt gave while it ran.
+    async fn print_history(&self, client: &Client, point: &v1::Point) -> Result<()> {
+        let Some(attempt) = point.attempts.last().filter(|attempt| attempt.has_history) else { return Ok(()) };
+        let history = match client.read_history(Target { job: self.job.id, point: Some(point.number) }, attempt).await?
+        {
+            Ok(history) => history,
+            Err(cause) => {
+                note(format!("note: {}.{}: {cause}", self.job.id, point.number));
+                return Ok(());
+            }
+        };
+        let began_ms = attempt.finished_at_ms.saturating_sub(history.length_ms);
+        for sample in history.samples {
+            let metric =
+                |(at, name): (u32, &String)| v1::Metric { name: name.clone(), value: sample.metrics.get(&at).copied() };
+            let running = v1::readings::Running {
+                point: point.number,
+                node: attempt.node.clone(),
+                metrics: (0..).zip(&history.metric_names).map(metric).collect(),
+                gpus: sample.gpus,
+                simulated: attempt.telemetry.as_ref().is_some_and(|telemetry| telemetry.simulated),
+            };
+            self.print(began_ms + sample.at_ms, State::Running, &running)?;
+        }
+        Ok(())
+    }
+
     async fn print_readings(&self, client: &Client, target: Target, follow: bool) -> Result<()> {
         let read = async |mut api: berth_client::Api| {
             let mut stream = api.stream_readings(target).await?.into_inner();
@@ -115,15 +142,14 @@ pub async fn metrics(Flags { id, follow, json }: Flags) -> Result<u8> {
     let printer = Printer { job: client.job(id.job, false).await?, as_json: json };
     let mut seen = HashSet::new();
     if !follow {
-        let mut printed = Ok(());
-        client
-            .points(id, |point| {
-                if printed.is_ok() {
-                    printed = printer.print_final(&point, &mut seen)
-                }
-            })
-            .await?;
-        printed?;
+        let mut points = Vec::new();
+        client.points(id, |point| points.extend((!point.attempts.is_empty()).then_some(point))).await?;
+        for point in &points {
+            if json {
+                printer.print_history(&client, point).await?;
+            }
+            printer.print_final(point, &mut seen)?;
+        }
         return printer.print_readings(&client, id, false).await.map(|()| 0);
     }
     let until_the_end = async {

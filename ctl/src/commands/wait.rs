@@ -1,6 +1,7 @@
 //! `ctl wait`, and what every command that stays attached to a job shares.
 
 use crate::cluster;
+use crate::commands::answer;
 use crate::commands::jobs::{progress, time_left};
 use crate::output::{Bar, note, plain};
 use anyhow::Result;
@@ -16,7 +17,20 @@ const INTERRUPTED: u8 = 130;
 
 pub async fn wait(id: Id) -> Result<u8> {
     let (client, target) = cluster::find(&id).await?;
-    until_interrupted(target, async { Ok(conclude_unseen(target, &with_progress(&client, target).await?)) }).await
+    let attached = async {
+        let end = with_progress(&client, target).await?;
+        state_answer(&client, target, &end).await;
+        Ok(conclude_unseen(target, &end))
+    };
+    until_interrupted(target, attached).await
+}
+
+pub async fn state_answer(client: &Client, target: Target, end: &v1::JobUpdate) {
+    if let Some(job) = end.job.as_ref().filter(|_| target.point.is_none()) {
+        for line in answer::fetch(client, job).await {
+            note(line);
+        }
+    }
 }
 
 pub async fn until_interrupted(target: Target, attached: impl Future<Output = Result<u8>>) -> Result<u8> {
@@ -68,7 +82,9 @@ fn headline(job: &v1::Job, only_waits: bool) -> Option<String> {
 
 /// For a terminal. A sweep gets a bar, with the controller's estimate.
 async fn with_bar(client: &Client, target: Target) -> Result<v1::JobUpdate> {
-    let is_sweep = target.point.is_none() && client.job(target.job, false).await?.is_sweep;
+    let job = client.job(target.job, false).await?;
+    // Nobody knows how many points a search will take.
+    let is_sweep = target.point.is_none() && job.is_sweep && !job.is_search;
     let bar =
         Bar::new(if is_sweep { "[{bar:16}] {elapsed}{prefix}  {wide_msg}" } else { "{spinner} {elapsed}  {wide_msg}" });
     let show = |update: &v1::JobUpdate| {

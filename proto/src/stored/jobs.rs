@@ -3,7 +3,7 @@
 use super::{Damaged, Record, read_owner, read_state, store_owner, store_state};
 use crate::store::v1::{self as store, job_record};
 use crate::wire::{count_limit, time_limit};
-use berth_model::{Counts, Halt, JobId, JobRecord, Limit, Overrides, Place, Progress, Reason, Site, State};
+use berth_model::{Answer, Counts, Halt, JobId, JobRecord, Limit, Overrides, Place, Progress, Reason, Site, State};
 use bytes::Bytes;
 use prost::Message;
 use std::time::Duration;
@@ -27,6 +27,14 @@ fn store_count(limit: Limit<u32>) -> u32 {
     limit.most().unwrap_or(0)
 }
 
+fn store_answer(Answer { points, runs, gpu_seconds, open, is_over_budget }: Answer) -> job_record::Answer {
+    job_record::Answer { points, runs, gpu_seconds, open, is_over_budget }
+}
+
+fn read_answer(job_record::Answer { points, runs, gpu_seconds, open, is_over_budget }: job_record::Answer) -> Answer {
+    Answer { points, runs, gpu_seconds, open, is_over_budget }
+}
+
 fn read_counts(stored: store::PointCounts) -> Counts {
     let store::PointCounts { pending, running, succeeded, failed, timed_out, cancelled, skipped, lost } = stored;
     let mut counts = Counts::default();
@@ -39,7 +47,7 @@ fn read_counts(stored: store::PointCounts) -> Counts {
 
 impl Record for JobRecord {
     fn to_bytes(&self) -> Vec<u8> {
-        let Progress { counts, halt, gpu_model, pin, suspects } = &self.progress;
+        let Progress { counts, halt, gpu_model, pin, suspects, demanded, answer } = &self.progress;
         let [pending, running, succeeded, failed, timed_out, cancelled, skipped, lost] =
             State::ALL.map(|state| counts[state]);
         let store_halt =
@@ -73,6 +81,9 @@ impl Record for JobRecord {
             is_service: self.is_service,
             has_warmup: self.has_warmup,
             is_interactive: self.is_interactive,
+            is_search: self.is_search,
+            demanded: demanded.clone(),
+            answer: answer.as_deref().cloned().map(store_answer),
             definition: self.definition.clone(),
             environment: self.environment.clone(),
             snapshot: self.snapshot.clone(),
@@ -112,12 +123,15 @@ impl Record for JobRecord {
                 gpu_model: stored.gpu_model,
                 pin: stored.pin.map(|pin| Site { node: pin.node.into(), gpus: pin.gpu_ids }),
                 suspects: stored.suspects.into_iter().map(read_place).collect(),
+                demanded: stored.demanded,
+                answer: stored.answer.map(read_answer).map(Box::new),
             },
             is_sweep: stored.is_sweep,
             has_server: stored.has_server,
             is_service: stored.is_service,
             has_warmup: stored.has_warmup,
             is_interactive: stored.is_interactive,
+            is_search: stored.is_search,
             definition: stored.definition,
             environment: stored.environment,
             snapshot: stored.snapshot,

@@ -115,6 +115,7 @@ fn store_member(member: &Member) -> part::Member {
         output_dir: member.outputs.directory.clone(),
         are_outputs_shipped: member.outputs.is_shipped,
         outputs_left_out: member.outputs.left_out.clone(),
+        has_history: member.has_history,
     }
 }
 
@@ -129,6 +130,7 @@ fn read_member(member: part::Member) -> Member {
         gpu_model: member.gpu_model,
         node_gpus: member.node_gpus,
         tasks: member.tasks.into_iter().filter_map(task).collect(),
+        has_history: member.has_history,
         outputs: Outputs {
             directory: member.output_dir,
             is_shipped: member.are_outputs_shipped,

@@ -132,6 +132,7 @@ impl From<Attempt> for v1::Attempt {
             log_bytes: member.run_log_bytes(),
             output_dir: member.outputs.directory.clone().unwrap_or_default(),
             has_outputs: member.outputs.is_shipped,
+            has_history: member.has_history,
             outputs_left_out: member.outputs.left_out.clone(),
             state: v1::State::from(attempt.state).into(),
             ran_out_of_memory: attempt.reason.as_ref().is_some_and(|reason| reason.is_out_of_memory),
@@ -173,6 +174,12 @@ impl v1::AttemptEnded {
         for unit in self.units.values_mut() {
             shorten(unit, UNIT_BYTES);
         }
+    }
+}
+
+impl v1::Work {
+    pub fn is_load(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.is_load)
     }
 }
 

@@ -4,7 +4,7 @@ mod attempts;
 mod nodes;
 
 use crate::v1;
-use berth_model::{AllocationId, AttemptId, Counts, JobId, Limit, LogId, Overrides, State, Target};
+use berth_model::{AllocationId, Answer, AttemptId, Counts, JobId, Limit, LogId, Overrides, State, Target};
 use std::fmt;
 use std::time::Duration;
 
@@ -73,6 +73,12 @@ impl v1::PointCounts {
 
     pub fn total(&self) -> u32 {
         self.by_state().iter().map(|(_, count)| count).sum()
+    }
+}
+
+impl From<Answer> for v1::Answer {
+    fn from(Answer { points, runs, gpu_seconds, open, is_over_budget }: Answer) -> v1::Answer {
+        v1::Answer { points, runs, gpu_seconds, open, is_over_budget }
     }
 }
 

@@ -3,7 +3,6 @@
 use super::Job;
 use berth_model::State;
 use std::collections::BTreeSet;
-use std::iter::successors;
 
 /// The points of a job that have the same request and the same server.
 pub(super) struct Lane {
@@ -36,18 +35,8 @@ impl Job {
         self.lanes[lane].pending
     }
 
-    /// Gives the pending or running point that this one must wait for in its `cutoff` series.
-    pub fn waits_in_series(&self, point: u32) -> Option<u32> {
-        let earlier = successors(self.plan.series_neighbours(point).0, |at| self.plan.series_neighbours(*at).0);
-        earlier.take_while(|at| self.state(*at) != State::Succeeded).find(|at| !self.state(*at).has_ended())
-    }
-
-    pub fn later_in_series(&self, point: u32) -> impl Iterator<Item = u32> {
-        successors(self.plan.series_neighbours(point).1, |at| self.plan.series_neighbours(*at).1)
-    }
-
     fn can_start(&self, point: u32) -> bool {
-        self.state(point) == State::Pending && self.waits_in_series(point).is_none()
+        self.state(point) == State::Pending && self.is_chosen(point) && self.waits_in_series(point).is_none()
     }
 
     /// Notes that a point which the cursor may have passed could start now.

@@ -1,6 +1,7 @@
 //! One job: its points, which of them may start next, and what its attempts so far have shown.
 
 mod all;
+mod guide;
 mod lanes;
 mod needs;
 mod retries;
@@ -16,6 +17,7 @@ pub use suspects::{AT_ONCE, Suspects};
 use crate::types::{Effect, JobSettings, PointStatus};
 use berth_model::{AllocationId, Counts, Halt, JobId, NodeName, Owner, Progress, Reason, Site, State, WARMUP_POINT};
 use berth_spec::{Plan, Request};
+use guide::Guide;
 use lanes::Lane;
 use retries::RetryState;
 use rounds::Rounds;
@@ -42,8 +44,7 @@ pub struct Job {
     allocations: BTreeSet<AllocationId>,
     waits_for: BTreeSet<JobId>,
     retries: BTreeMap<u32, RetryState>,
-    /// The points for which `cutoff` held.
-    series_ends: BTreeSet<u32>,
+    guide: Guide,
     /// Whether its lanes were last queued with leave to start something.
     was_open: bool,
     pub servers: ServerHistory,
@@ -69,6 +70,8 @@ pub struct PointChange {
 pub struct Retry {
     /// The caller must make these pending.
     pub points: Vec<u32>,
+    /// For a search, this is how many of them are sure to run.
+    pub demanded: u32,
     /// They give a record to each point that only the halt had spoken for, and that stays as it is.
     pub effects: Vec<Effect>,
 }
@@ -92,7 +95,7 @@ impl Job {
             allocations: BTreeSet::new(),
             waits_for: BTreeSet::new(),
             retries: BTreeMap::new(),
-            series_ends: BTreeSet::new(),
+            guide: Guide::new(&plan, &progress.demanded),
             was_open: false,
             servers: ServerHistory::default(),
             suspects: Suspects::new(progress.suspects),
@@ -106,9 +109,8 @@ impl Job {
             return;
         }
         self.set_state(point, status.state);
-        if status.ends_series {
-            self.series_ends.insert(point);
-        }
+        self.guide.note_state(point, status.state);
+        self.guide.set_series_end(point, status.ends_series);
         if status.failures > 0 && !status.state.has_ended() {
             self.retries.entry(point).or_default().failures = status.failures;
             self.offer(point);
@@ -143,6 +145,8 @@ impl Job {
             gpu_model: self.gpu_model.clone(),
             pin: self.pin.clone(),
             suspects: self.suspects.to_store(),
+            demanded: self.guide.demanded(),
+            answer: self.answer().map(Box::new),
         }
     }
 
@@ -165,7 +169,8 @@ impl Job {
 
     fn status(&self, point: u32) -> PointStatus {
         let failures = self.retries.get(&point).map_or(0, |retry| retry.failures);
-        PointStatus { state: self.state(point), failures, ends_series: self.series_ends.contains(&point) }
+        let ends_series = self.guide.cutoff().is_some_and(|cutoff| cutoff.ends().contains(&point));
+        PointStatus { state: self.state(point), failures, ends_series }
     }
 
     fn set_state(&mut self, point: u32, state: State) {
@@ -185,6 +190,7 @@ impl Job {
             reason = Some(halt.reason.clone());
         }
         self.set_state(point, state);
+        self.guide.note_state(point, state);
         let effect = Effect::PointChanged(self.id.point(point), self.status(point), reason);
         let next = match state {
             State::Pending => Some(point),
@@ -201,13 +207,7 @@ impl Job {
     /// The caller must set the point's last state next.
     pub fn conclude(&mut self, point: u32, ends_series: bool) {
         self.retries.remove(&point);
-        if ends_series {
-            self.series_ends.insert(point);
-        }
-    }
-
-    pub fn series_ends(&self) -> &BTreeSet<u32> {
-        &self.series_ends
+        self.guide.set_series_end(point, ends_series);
     }
 
     pub fn halt(&self) -> Option<&Halt> {
@@ -226,33 +226,44 @@ impl Job {
 
     /// Gives `None` if no point is to run again. What a successful point has cut off stays so, unless it is named.
     pub fn begin_retry(&mut self, only: Option<u32>) -> Option<Retry> {
-        let kept_ends = self.series_ends.iter().filter(|end| only.is_none() && self.state(**end) == State::Succeeded);
-        let cut_off: BTreeSet<u32> = kept_ends.flat_map(|end| self.later_in_series(*end)).collect();
+        let is_kept = |end| only.is_none() && self.state(end) == State::Succeeded;
+        let cut_off = self.guide.cutoff().map(|cutoff| cutoff.beyond(is_kept)).unwrap_or_default();
         let is_chosen = |point: &u32| {
             let state = self.state(*point);
             let stays_cut_off = state == State::Skipped && cut_off.contains(point);
             only.is_none_or(|only| only == *point) && state.has_ended() && state != State::Succeeded && !stays_cut_off
         };
-        let (points, others): (Vec<u32>, Vec<u32>) = self.points().partition(is_chosen);
+        let (mut points, mut others): (Vec<u32>, Vec<u32>) = self.points().partition(is_chosen);
         if points.is_empty() {
             return None;
         }
+        let mut demanded = 0;
+        if self.is_search() {
+            for point in &points {
+                demanded += u32::from((only.is_some() || self.state(*point).is_failure()) && self.demand(*point));
+            }
+            // One new result may send it to other points that it had left.
+            let has_concluded = self.halt.as_ref().is_some_and(|halt| halt.state == State::Skipped);
+            points.extend(others.extract_if(.., |point| has_concluded && self.state(*point) == State::Skipped));
+        }
         let mut effects = Vec::new();
         if let Some(halt) = self.halt.take() {
-            for point in others.into_iter().filter(|point| self.state(*point) == halt.state) {
+            others.retain(|point| self.state(*point) == halt.state);
+            for point in others {
+                self.guide.note_state(point, halt.state);
                 effects.push(Effect::PointChanged(self.id.point(point), self.status(point), Some(halt.reason.clone())));
             }
         }
         for point in &points {
             self.retries.remove(point);
-            self.series_ends.remove(point);
+            self.guide.set_series_end(*point, false);
         }
         self.servers = ServerHistory::default();
         // GPUs have cooled since the job ended, so it warms up again.
         if self.allocations.is_empty() {
             self.warmth.retain(|_, warmth| *warmth == Warmth::Warming);
         }
-        Some(Retry { points, effects })
+        Some(Retry { points, demanded, effects })
     }
 
     pub fn allocations(&self) -> &BTreeSet<AllocationId> {
@@ -301,8 +312,9 @@ impl Job {
         self.settings.max_parallel.is_some_and(|most| self.allocations.len() > most as usize)
     }
 
+    /// Whether its points run strictly in order. Those of a search have none.
     pub fn is_serial(&self) -> bool {
-        self.settings.max_parallel == Some(1)
+        self.settings.max_parallel == Some(1) && !self.is_search()
     }
 
     pub fn is_finished(&self) -> bool {
@@ -310,7 +322,7 @@ impl Job {
     }
 
     fn cut_off_points(&self) -> usize {
-        let later: BTreeSet<u32> = self.series_ends.iter().flat_map(|end| self.later_in_series(*end)).collect();
+        let later = self.guide.cutoff().map(|cutoff| cutoff.beyond(|_| true)).unwrap_or_default();
         later.into_iter().filter(|point| self.state(*point) == State::Skipped).count()
     }
 
@@ -318,7 +330,16 @@ impl Job {
         if !self.plan.spec.is_sweep {
             return self.state(1);
         }
-        let caught = self.series_ends.iter().filter(|point| self.state(**point).is_failure()).count() as u32;
+        if let Some(answer) = self.answer() {
+            return match &self.halt {
+                Some(halt) if halt.state == State::Cancelled || self.counts[halt.state] == self.counts.total() => {
+                    halt.state
+                }
+                _ if answer.points.is_empty() => State::Failed,
+                _ => State::Succeeded,
+            };
+        }
+        let caught = self.series_ends().filter(|point| self.state(*point).is_failure()).count() as u32;
         match &self.halt {
             Some(halt) if halt.state == State::Cancelled => State::Cancelled,
             _ if self.counts.failures() > caught => State::Failed,

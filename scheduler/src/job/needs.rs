@@ -103,7 +103,7 @@ impl Job {
         }
         let limits = self.plan.point(point).ok()?.limits;
         let mut longest = changed.map_or(limits.timeout, Limit::most)? + limits.stop_grace;
-        if spec.server.is_some() && spec.run.is_some() {
+        if spec.server.is_some() && !spec.is_service() {
             longest += limits.stop_grace;
             if !is_server_ready {
                 longest += limits.ready_timeout;

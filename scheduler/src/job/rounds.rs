@@ -21,7 +21,8 @@ struct LaneRound {
 
 impl Rounds {
     pub fn new(plan: &Plan) -> Rounds {
-        if plan.spec.repeat == 1 || plan.lanes().len() == 1 {
+        // A search repeats only some points, whenever it has a doubt.
+        if plan.spec.repeat == 1 || plan.lanes().len() == 1 || plan.search().is_some() {
             return Rounds::default();
         }
         let mut kinds = BTreeMap::new();

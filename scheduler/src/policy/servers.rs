@@ -29,7 +29,7 @@ impl Policy<'_> {
     }
 
     fn may_serve(&self, server: &Allocation, job: &Job, point: u32, shunned: &[Place]) -> bool {
-        let is_next_round = job.plan().round(point) > job.plan().round(server.stands_for());
+        let is_next_round = !job.is_search() && job.plan().round(point) > job.plan().round(server.stands_for());
         if server.site.places().any(|place| shunned.contains(&place))
             || (is_next_round && self.does_another_server_come_first(job, point))
         {
@@ -84,7 +84,7 @@ impl Policy<'_> {
         let group = job.plan().server_group(point);
         let Some(timings) = group.and_then(|group| job.servers.timings(group)) else { return NextCopy::NotYet };
         let lanes = (0..job.lane_count()).filter(|lane| job.plan().lanes()[*lane].server_group == group);
-        let pending: u32 = lanes.map(|lane| job.pending_in(lane)).sum();
+        let pending = job.expected_in(lanes);
         let needed_run = (timings.load * 2 + LEAST_SAVING) * copies / pending.max(1);
         if timings.mean_run() >= Some(needed_run) {
             return NextCopy::Now;

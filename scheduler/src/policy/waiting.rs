@@ -44,6 +44,8 @@ impl Policy<'_> {
             Waiting::NodeWarmup(warming)
         } else if let Some(earlier) = job.waits_in_series(point) {
             Waiting::EarlierInSeries(job.id().point(earlier))
+        } else if !job.is_chosen(point) {
+            Waiting::NotChosen
         } else if job.waits_for_a_round(point) {
             Waiting::EarlierRound
         } else if self.is_a_server_warming(job, point) {

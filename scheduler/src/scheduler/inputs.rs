@@ -15,7 +15,7 @@ impl Scheduler {
             Input::Add(entry) => self.add(*entry),
             Input::Cancel(id, None) => self.cancel_job(id),
             Input::Cancel(id, Some(point)) => self.cancel_point(id, point),
-            Input::Retry(id, only) => self.retry(id, only),
+            Input::Retry(id, only) => _ = self.retry(id, only, now),
             Input::Update(id, settings) => {
                 self.jobs[id].update(settings);
                 self.requeue_all(id);
@@ -23,6 +23,11 @@ impl Scheduler {
             Input::FailedOn(point, site) => {
                 if let Some(job) = self.jobs.get_mut(point.job) {
                     job.recall_failure(point.point, site);
+                }
+            }
+            Input::Measured(point, finding, cost) => {
+                if let Some(job) = self.jobs.get_mut(point.job) {
+                    job.note_measurement(point.point, finding, cost);
                 }
             }
             Input::Preempted(allocation, by) => self.stop(allocation, Stopping::PreemptedBy(by)),
@@ -62,7 +67,7 @@ impl Scheduler {
             self.occupy(id, running);
         }
         // Reused points may end a series, and a store that commits in parts may have lost the skips.
-        for point in self.jobs[id].series_ends().clone() {
+        for point in Vec::from_iter(self.jobs[id].series_ends()) {
             self.skip_rest_of_series(id.point(point), None);
         }
         match (self.jobs[id].halt().cloned(), entry.failed_dependency) {
@@ -85,13 +90,25 @@ impl Scheduler {
         }
     }
 
-    fn retry(&mut self, id: JobId, only: Option<u32>) {
-        let Some(retry) = self.jobs[id].begin_retry(only) else { return self.touch(id) };
+    /// Does what [`Input::Retry`] does for a live job, and gives how many points it has queued.
+    pub fn retry(&mut self, id: JobId, only: Option<u32>, now: Duration) -> u32 {
+        self.now = now;
+        let was_halted = self.jobs[id].halt().is_some();
+        let Some(retry) = self.jobs[id].begin_retry(only) else {
+            self.touch(id);
+            return 0;
+        };
         self.effects.extend(retry.effects);
-        for point in retry.points {
-            self.set_point(id.point(point), State::Pending, None);
+        for point in &retry.points {
+            self.set_point(id.point(*point), State::Pending, None);
         }
         self.jobs.wait_for_dependencies(id);
         self.requeue_all(id);
+        self.steer(id);
+        match &self.jobs[id] {
+            job if !job.is_search() => retry.points.len() as u32,
+            job if was_halted => job.open_points(),
+            _ => retry.demanded,
+        }
     }
 }

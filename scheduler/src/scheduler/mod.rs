@@ -37,8 +37,15 @@ impl Scheduler {
 
     pub fn decide(&mut self, now: Duration) -> Vec<Effect> {
         self.now = now;
-        self.end_finished_jobs();
-        self.place_waiting_work();
+        self.steer_searches();
+        // A point that starts may open others of its search.
+        loop {
+            self.end_finished_jobs();
+            self.place_waiting_work();
+            if !self.steer_searches() {
+                break;
+            }
+        }
         self.stop_idle_servers();
         for id in std::mem::take(&mut self.changed) {
             if let Some(job) = self.jobs.get(id) {
@@ -165,7 +172,7 @@ impl Scheduler {
             attempt: Some(placement.attempt),
             warms_for: placement.warms_for,
             server_group: job.plan().server_group(stands_for),
-            is_service: job.plan().spec.run.is_none(),
+            is_service: job.plan().spec.is_service(),
             earlier_age: age,
             ..Allocation::new(
                 placement.allocation,

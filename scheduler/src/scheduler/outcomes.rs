@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use crate::cluster::Allocation;
-use crate::job::{AT_ONCE, Warmth};
+use crate::job::{AT_ONCE, Job, Warmth};
 use crate::types::{AttemptEnd, Effect};
 use berth_model::{Halt, JobId, Outcome, PointId, Reason, Site, State, Stopping};
 use berth_spec::OnFailure;
@@ -50,9 +50,12 @@ impl Scheduler {
     fn learn_from(&mut self, allocation: &Allocation, end: &AttemptEnd) {
         let job = &mut self.jobs[allocation.point.job];
         let took = self.now.saturating_sub(allocation.since);
-        // A server that came up shows that the GPUs work, and a failure that `cutoff` catches is a finding.
+        // A server that came up shows that the GPUs work, and a failure that `cutoff` or a search catches is a finding.
         let failed_at_once = matches!(end.outcome, Outcome::Failed | Outcome::ServerExitedEarly)
-            && !(allocation.is_server_ready || allocation.stopping.is_some() || end.cutoff.is_some())
+            && !(allocation.is_server_ready
+                || allocation.stopping.is_some()
+                || end.cutoff.is_some()
+                || job.is_search())
             && took < AT_ONCE;
         let was_wary = job.suspects.has_shunned();
         if end.outcome == Outcome::Succeeded {
@@ -134,8 +137,10 @@ impl Scheduler {
         let job = &self.jobs[point.job];
         if looks_hopeless && self.policy().gives_up_on_server(job, point.point, timed_out) {
             let reason = Reason::ServerDidNotStartFor { point, cause: end.reason.unwrap_or_default().summary };
+            // To a search, a failure would say that the point is outside its bounds.
+            let state = if job.is_search() { State::Skipped } else { State::Failed };
             for other in job.pending_with_server_of(point.point) {
-                self.set_point(point.job.point(other), State::Failed, Some(reason.clone()));
+                self.set_point(point.job.point(other), state, Some(reason.clone()));
             }
         }
     }
@@ -159,6 +164,27 @@ impl Scheduler {
         for later in Vec::from_iter(job.later_in_series(at.point).filter(|later| job.is_pending(*later))) {
             self.set_point(at.job.point(later), State::Skipped, Some(Reason::CutOff { at, why: why.clone() }));
         }
+    }
+
+    /// Brings a search's open points up to date, and ends it once it has none. Says whether that has changed anything.
+    pub(super) fn steer(&mut self, id: JobId) -> bool {
+        let Some(course) = self.jobs.get_mut(id).and_then(Job::steer) else { return false };
+        let has_changed = course.is_over || !course.lanes.is_empty();
+        if course.is_over {
+            self.halt(id, Halt { state: State::Skipped, reason: Reason::NotChosen });
+        } else {
+            self.requeue(id, course.lanes);
+        }
+        has_changed
+    }
+
+    pub(super) fn steer_searches(&mut self) -> bool {
+        let searches = self.changed.iter().copied().filter(|id| self.jobs.get(*id).is_some_and(Job::is_search));
+        let mut has_changed = false;
+        for id in Vec::from_iter(searches) {
+            has_changed |= self.steer(id);
+        }
+        has_changed
     }
 
     /// Ends every point that hasn't started, without an effect for each.

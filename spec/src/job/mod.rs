@@ -5,6 +5,7 @@ pub(crate) mod command;
 pub(crate) mod plan;
 pub(crate) mod point;
 pub(crate) mod schema;
+pub(crate) mod search;
 pub(crate) mod series;
 pub(crate) mod server;
 pub(crate) mod slurm;

@@ -1,6 +1,7 @@
 //! A job's points, numbered and sorted into lanes. A point is computed from its number, never stored.
 
 use crate::job::point::{Point, Request};
+use crate::job::search::Search;
 use crate::job::spec::Spec;
 use crate::sweep::{MAX_POINTS, too_many_points};
 use crate::syntax::diagnostic::{Diagnostic, Result};
@@ -9,11 +10,13 @@ use crate::syntax::json;
 use crate::syntax::params::Params;
 use crate::syntax::shapes::decimal;
 use berth_model::WARMUP_POINT;
+use berth_search::{Grid, Links, Series, Step};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 const MAX_LANES: usize = 10_000;
-const NONE: u32 = u32::MAX;
+/// A search looks at each of them whenever a point ends.
+const MAX_SERIES: usize = 1000;
 
 /// Points that are alike to the scheduler.
 #[derive(Debug)]
@@ -34,8 +37,8 @@ pub struct Plan {
     kept: Option<Vec<u32>>,
     lanes: Vec<Lane>,
     lane_by_position: Vec<u16>,
-    /// For `cutoff`: the previous and the next position in the same series.
-    series: Vec<(u32, u32)>,
+    cutoff: Option<Arc<Links>>,
+    search: Option<Arc<Grid>>,
 }
 
 impl Plan {
@@ -51,7 +54,7 @@ impl Plan {
         let kept = keep(&spec)?;
         let round_len = kept.as_ref().map_or(spec.sweep.len as u32, |kept| kept.len() as u32);
         let mut plan =
-            Plan { spec, round_len, kept, lanes: Vec::new(), lane_by_position: Vec::new(), series: Vec::new() };
+            Plan { spec, round_len, kept, lanes: Vec::new(), lane_by_position: Vec::new(), cutoff: None, search: None };
         if let Err(error) = plan.sort_into_lanes() {
             // Where `env` splits the servers past the limit of lanes, a fresh server for each point is right too.
             let agreed_on = plan.spec.server_params().unwrap_or_default().len();
@@ -61,7 +64,8 @@ impl Plan {
             }
             plan.sort_into_lanes()?;
         }
-        plan.link_series();
+        plan.cutoff = plan.link_series().map(Arc::new);
+        plan.search = plan.spec.search.as_deref().map(|search| plan.lay_out(search)).transpose()?.map(Arc::new);
         Ok(plan)
     }
 
@@ -159,12 +163,12 @@ impl Plan {
         })
     }
 
-    /// The points before and after this one in its `cutoff` series. Each round has series of its own.
-    pub fn series_neighbours(&self, point: u32) -> (Option<u32>, Option<u32>) {
-        let position = self.position(point);
-        let (before, after) = self.series.get(position).copied().unwrap_or((NONE, NONE));
-        let number = |neighbour: u32| (neighbour != NONE).then(|| point - position as u32 + neighbour);
-        (number(before), number(after))
+    pub fn cutoff(&self) -> Option<&Arc<Links>> {
+        self.cutoff.as_ref()
+    }
+
+    pub fn search(&self) -> Option<&Arc<Grid>> {
+        self.search.as_ref()
     }
 
     /// Also finds any field that is wrong for some point, by resolving each distinct set of values once.
@@ -173,7 +177,8 @@ impl Plan {
         let server = spec.server.as_ref();
         let per = spec.server_params();
         let fields = spec.fields.iter().map(|(_, field)| field).chain(server.and_then(|s| s.ready_timeout.as_ref()));
-        let mut names: BTreeSet<&str> = fields.flat_map(|field| field.template.names()).collect();
+        let mut names: BTreeSet<&str> =
+            fields.chain(spec.load_fields()).flat_map(|field| field.template.names()).collect();
         names.extend(per.clone().into_iter().flatten());
 
         let mut lanes = Vec::<Lane>::new();
@@ -233,21 +238,50 @@ impl Plan {
         Ok(())
     }
 
-    fn link_series(&mut self) {
-        let Some(cutoff) = &self.spec.cutoff else { return };
+    fn link_series(&self) -> Option<Links> {
+        let cutoff = self.spec.cutoff.as_ref()?;
         let others = self.spec.series_params(&cutoff.axis);
-        let mut series = vec![(NONE, NONE); self.round_len as usize];
+        let mut links = Links::new(self.round_len);
         let mut last_of_series = HashMap::new();
-        for position in 0..self.round_len {
-            let params = self.swept_params(position + 1);
+        for point in 1..=self.round_len {
+            let params = self.swept_params(point);
             if params.get(&cutoff.axis).is_some()
-                && let Some(before) = last_of_series.insert(params.key(others.iter().copied()), position)
+                && let Some(before) = last_of_series.insert(params.key(others.iter().copied()), point)
             {
-                series[before as usize].1 = position;
-                series[position as usize].0 = before;
+                links.join(before, point);
             }
         }
-        self.series = series;
+        Some(links)
+    }
+
+    /// A point that lacks the axis is a series of its own.
+    fn lay_out(&self, search: &Search) -> Result<Grid> {
+        let Search { axis, axis_span, best, budget, .. } = search;
+        let others = self.spec.series_params(axis);
+        let mut all = Vec::<Series>::new();
+        let mut by_key = HashMap::new();
+        for point in 1..=self.round_len {
+            let params = self.swept_params(point);
+            let mut step = Step { point, value: 1.0 };
+            let mut position = all.len();
+            if let Some(text) = params.get(axis) {
+                step.value = Value::param(text).number().ok_or_else(|| {
+                    Diagnostic::new(*axis_span, format!("`{axis}` has the value `{text}`, which isn't a number"))
+                        .hint("the axis is an amount, such as a rate; other parameters may be text")
+                })?;
+                position = *by_key.entry(params.key(others.iter().copied())).or_insert(position);
+            }
+            if position == MAX_SERIES {
+                return Err(Diagnostic::new(*axis_span, "the search has more than the limit of 1,000 series")
+                    .hint("sweep fewer values of the other parameters, or split it into several jobs"));
+            } else if position == all.len() {
+                all.push(Series { server: self.server_group(point), ..Series::default() });
+            }
+            let series = &mut all[position];
+            series.gpus = series.gpus.max(self.lanes[self.lane_of(point)].request.gpus);
+            series.steps.push(step);
+        }
+        Ok(Grid::new(all, self.spec.repeat, best.as_ref().map(|best| best.direction), *budget))
     }
 }
 

@@ -1,6 +1,7 @@
 //! One point, with every field worked out from its parameters.
 
 use crate::job::spec::Spec;
+use crate::load;
 use crate::syntax::diagnostic::{Diagnostic, Result};
 use crate::syntax::field::Field;
 use crate::syntax::params::Params;
@@ -58,6 +59,7 @@ pub struct Point {
     pub image: Option<String>,
     pub server_image: Option<String>,
     pub mounts: Vec<Mount>,
+    pub load: Option<Box<load::Settings>>,
 }
 
 #[derive(Clone, Debug)]
@@ -79,7 +81,8 @@ impl Point {
         };
         let request = Request { gpus: 1, ports: 1, ..Request::default() };
         let (workdir, image, server_image, mounts) = Default::default();
-        let mut point = Point { params, request, limits, workdir, image, server_image, mounts };
+        let load = spec.load.as_ref().map(|load| load::parse(&load.node, &params)).transpose()?.map(Box::new);
+        let mut point = Point { params, request, limits, workdir, image, server_image, mounts, load };
         spec.fields.iter().try_for_each(|(name, field)| point.set(name, field))?;
         if let Some(field) = spec.server.as_ref().and_then(|server| server.ready_timeout.as_ref()) {
             point.limits.ready_timeout = field.value(&point.params, units::positive_duration)?;

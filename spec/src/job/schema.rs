@@ -40,6 +40,8 @@ fn forms(form: Form) -> Value {
         Form::Values => json!([value, {"type": "array", "items": {"anyOf": [value, {"type": "object"}]}}]),
         Form::Mapping => json!([{"type": "object", "additionalProperties": value}]),
         Form::Fields(words) => json!([fields(words)]),
+        Form::ValueOr(words) => json!([value, fields(words)]),
+        Form::Free => json!([value, {"type": "object"}]),
         Form::Sweep => json!([{"type": ["object", "array"], "allOf": [{"$ref": "#/definitions/sweep"}]}]),
         Form::Metrics => json!([{"type": "object", "additionalProperties": {"anyOf": [value, fields(METRIC)]}}]),
     }

@@ -81,22 +81,47 @@ static FIXED_PORT: LazyLock<Regex> =
 static CLIENT_OF_OWN_PORT: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"(?:[:/]|--port[= ]+)"?\$\{?BERTH_PORT\b"#).expect("the pattern is constant"));
 
+/// Gives the scheme and the host of a URL, with its port.
+fn origin(url: &str) -> &str {
+    let host = url.find("://").map_or(0, |at| at + "://".len());
+    &url[..url[host..].find('/').map_or(url.len(), |at| host + at)]
+}
+
 impl Spec {
+    /// Gives where `load` goes if it has no `url`, as a template.
+    pub fn server_url(&self) -> Option<String> {
+        let own = |port: &str| format!("http://localhost:{port}");
+        Some(match self.readiness()? {
+            Ready::Url(url) => origin(&url.to_string()).to_owned(),
+            Ready::Port(port) => own(&port.to_string()),
+            Ready::Regex(_) => own(self.shown_port().as_deref().unwrap_or(OWN_PORT)),
+        })
+    }
+
     /// `ready`, or else the port that the job shows its server to listen on. With neither, it is ready at once.
     pub fn readiness(&self) -> Option<Ready> {
         let server = self.server.as_ref()?;
         if server.ready.is_some() {
             return server.ready.clone();
         }
-        let command = server.run.words().join(" ");
-        let client = self.run.as_ref().map(|run| run.words().join(" ")).unwrap_or_default();
+        let port = self.shown_port().or_else(|| self.load.as_ref()?.url().is_none().then(|| OWN_PORT.to_owned()))?;
+        Template::parse(&port).ok().map(Ready::Port)
+    }
+
+    pub(crate) fn shown_port(&self) -> Option<String> {
+        let command = self.server.as_ref()?.run.words().join(" ");
+        let url = self.load.as_ref().and_then(|load| load.url());
+        let client = self.run.as_ref().map_or(url.unwrap_or_default().to_owned(), |run| run.words().join(" "));
         let is_in_env = self.env().any(|(_, value)| value.names().contains(&"BERTH_PORT"));
         let port = match FIXED_PORT.captures(&command) {
             _ if command.contains("BERTH_PORT") => OWN_PORT,
             Some(found) => found.get(1)?.as_str(),
             None if is_in_env || CLIENT_OF_OWN_PORT.is_match(&client) => OWN_PORT,
-            None => return None,
+            None => {
+                let (host, port) = origin(url?).rsplit_once(':')?;
+                (host.ends_with("localhost") || host.ends_with("127.0.0.1")).then_some(port)?
+            }
         };
-        Template::parse(port).ok().map(Ready::Port)
+        Some(port.to_owned())
     }
 }

@@ -1,8 +1,10 @@
 //! A parsed job file. Parsing accepts all that was ever stored; what a new submit may not do is in `check`.
 
 use crate::job::command::Command;
+use crate::job::search::Search;
 use crate::job::server::Server;
 use crate::job::slurm::Slurm;
+use crate::load::Load;
 use crate::metrics::measure::Measure;
 use crate::metrics::metric::expression;
 use crate::metrics::metric::{Metric, MetricSource};
@@ -22,8 +24,9 @@ use std::time::Duration;
 #[derive(Debug)]
 pub struct Spec {
     pub name: String,
-    /// A service has none.
+    /// A service has neither of these two.
     pub run: Option<Command>,
+    pub load: Option<Box<Load>>,
     pub server: Option<Box<Server>>,
     pub inherit_env: bool,
     /// A container gets the submitter's environment only if the job says so.
@@ -44,6 +47,7 @@ pub struct Spec {
     pub slurm: Option<Box<Slurm>>,
     pub metrics: Vec<Metric>,
     pub check: Option<Box<Expr>>,
+    pub search: Option<Box<Search>>,
     /// Whether the job has `sweep` or `repeat`. Its points then have ids of their own, even if there is just one.
     pub is_sweep: bool,
     pub(crate) env: Box<[(Span, Field)]>,
@@ -83,10 +87,12 @@ impl Spec {
         check_keys(root)?;
         let run = root.get("run").map(|node| Command::parse("`run`", node)).transpose()?;
         let server = root.get("server").map(Server::parse).transpose()?.map(Box::new);
-        let Some(command) = run.as_ref().or(server.as_ref().map(|server| &server.run)) else {
+        let load = root.get("load").map(Load::parse).transpose()?.map(Box::new);
+        let command = run.as_ref().or(server.as_ref().map(|server| &server.run));
+        if command.is_none() && load.is_none() {
             return Err(Diagnostic::new(root.span, "the job has nothing to run")
                 .hint("add `run:` to the file, pass `--run 'COMMAND'`, or put the command after `--`"));
-        };
+        }
         let (sweep, swept) = Sweep::parse(root.get("sweep"))?;
         let repeat = constant(root, "repeat", |text| units::whole(text, 1, MAX_POINTS))?.unwrap_or(1);
         let on_failure = |text: &str| match text.to_ascii_lowercase().as_str() {
@@ -107,7 +113,8 @@ impl Spec {
             _ => Ok((entry.key_span, Field::new(&entry.key, &entry.value)?)),
         };
         let mut spec = Spec {
-            name: constant(root, "name", |text| Ok(text.to_owned()))?.unwrap_or_else(|| command.name()),
+            name: constant(root, "name", |text| Ok(text.to_owned()))?
+                .unwrap_or_else(|| command.map_or("load".to_owned(), Command::name)),
             inherit_env: inherit_env.unwrap_or(root.get("image").is_none()),
             containers_inherit_env: inherit_env.unwrap_or(false),
             sync: constant(root, "sync", units::boolean)?.unwrap_or(false),
@@ -126,6 +133,7 @@ impl Spec {
             slurm: root.get("slurm").map(Slurm::parse).transpose()?.map(Box::new),
             metrics: Metric::parse_all(entries(root, "metrics")?)?,
             check: root.get("check").map(|node| expression("check", node)).transpose()?.map(Box::new),
+            search: root.get("search").map(Search::parse).transpose()?.map(Box::new),
             is_sweep: root.get("sweep").is_some() || repeat > 1,
             env: entries(root, "env")?.iter().map(variable).collect::<Result<_>>()?,
             derive: entries(root, "derive")?.iter().map(derived).collect::<Result<_>>()?,
@@ -138,6 +146,7 @@ impl Spec {
                 .filter_map(|name| Some((name, root.get(name)?.span)))
                 .collect(),
             run,
+            load,
             server,
             repeat,
             sweep,
@@ -156,12 +165,17 @@ impl Spec {
         });
         let conditions = self.filter.as_deref_mut().into_iter().chain(self.check.as_deref_mut());
         let cutoff = self.cutoff.as_mut().map(|cutoff| &mut cutoff.when);
-        self.derive.iter_mut().map(|(.., expr)| expr).chain(conditions).chain(cutoff).chain(computed)
+        let search = self.search.iter_mut().flat_map(|search| search.expressions_mut());
+        self.derive.iter_mut().map(|(.., expr)| expr).chain(conditions).chain(cutoff).chain(computed).chain(search)
     }
 
     /// Swept parameters, then derived ones.
     pub fn param_names(&self) -> Vec<&str> {
         self.swept.keys().map(|name| &**name).chain(self.derive.iter().map(|(name, ..)| name.as_str())).collect()
+    }
+
+    pub fn derived_params(&self) -> impl Iterator<Item = &str> {
+        self.derive.iter().map(|(name, ..)| name.as_str())
     }
 
     /// The parameters that are written as ranges.
@@ -175,6 +189,14 @@ impl Spec {
 
     pub(crate) fn field(&self, name: &str) -> Option<&Field> {
         self.fields.iter().find(|(known, _)| *known == name).map(|(_, field)| field)
+    }
+
+    pub fn is_service(&self) -> bool {
+        self.run.is_none() && self.load.is_none()
+    }
+
+    pub(crate) fn load_fields(&self) -> impl Iterator<Item = &Field> {
+        self.load.iter().flat_map(|load| &load.fields)
     }
 
     pub fn has_cutoff(&self) -> bool {

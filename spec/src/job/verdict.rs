@@ -1,12 +1,15 @@
 //! What a job's expressions, its `check` and its `cutoff` make of a run's metrics.
 
+use crate::job::search::WITHIN;
 use crate::job::spec::Spec;
+use crate::load;
 use crate::metrics::metric::{BUILT_IN_METRICS, MEASURED_S, MetricSource, Metrics};
 use crate::syntax::diagnostic::suggest;
 use crate::syntax::expr::{Expr, Value};
 use crate::syntax::params::Params;
 use berth_model::Warning;
 use berth_model::text::shortened;
+use berth_search::Finding;
 
 /// How much of an expression, or of the values that it saw, a warning or a reason quotes.
 const QUOTED_BYTES: usize = 400;
@@ -25,10 +28,27 @@ pub struct Verdict {
 impl Spec {
     pub(crate) fn built_in_metrics(&self) -> Vec<&'static str> {
         let mut names = BUILT_IN_METRICS.to_vec();
-        if self.measure.is_some() {
+        if self.measure.is_some() || self.load.is_some() {
             names.insert(1, MEASURED_S);
         }
+        if self.load.is_some() {
+            names.splice(..0, load::METRICS.into_iter().chain([load::J_PER_TOKEN]));
+        }
+        if self.search.is_some() {
+            names.insert(0, WITHIN);
+        }
         names
+    }
+
+    /// Gives the expressions by which a run is judged.
+    pub fn conditions(&self) -> impl Iterator<Item = &Expr> {
+        let search = self.search.iter().flat_map(|search| search.expressions());
+        self.check.as_deref().into_iter().chain(self.cutoff.as_ref().map(|cutoff| &cutoff.when)).chain(search)
+    }
+
+    /// Gives what the metrics of a run that has succeeded tell a search.
+    pub fn finding(&self, params: &Params, metrics: &Metrics) -> Option<Finding> {
+        Some(self.search.as_ref()?.finding(&|name| lookup(params, metrics, name)))
     }
 
     pub fn reads_files(&self) -> bool {
@@ -67,7 +87,7 @@ impl Spec {
             _ => None,
         });
         let mut warnings = Vec::new();
-        for expr in computed.chain(self.check.as_deref()).chain(self.cutoff.as_ref().map(|cutoff| &cutoff.when)) {
+        for expr in computed.chain(self.conditions()) {
             let is_known = |name: &&str| *name == "failed" || params.contains(name) || metrics.contains_key(*name);
             if let Some(name) = expr.names().into_iter().find(|name| !is_known(name)) {
                 let near = suggest(name, metrics.keys().map(String::as_str));
@@ -79,7 +99,7 @@ impl Spec {
     }
 
     pub fn judge(&self, params: &Params, measured: &Metrics, exited_well: bool) -> Verdict {
-        let (metrics, mut warnings) = self.complete_metrics(params, measured);
+        let (mut metrics, mut warnings) = self.complete_metrics(params, measured);
         if exited_well {
             warnings.extend(self.unknown_names(&metrics).into_iter().map(Warning::Other));
         }
@@ -101,6 +121,13 @@ impl Spec {
         let failed = !exited_well || failed_check.is_some();
         let cutoff = self.cutoff.as_ref().map(|cutoff| test(&cutoff.when, Some(failed)));
         let cutoff = cutoff.filter(|(holds, _)| *holds).map(|(_, shown)| shown);
+        if let Some((search, finding)) = self.search.as_ref().zip(self.finding(params, &metrics)) {
+            let is_null = |name: &&str| lookup(params, &metrics, name).spelled().is_none();
+            if let Some(name) = search.expressions().flat_map(Expr::names).find(is_null).filter(|_| !failed) {
+                warnings.push(format!("`{}` has no value here, and the search needs it", quoted(name)).into());
+            }
+            metrics.insert(WITHIN.to_owned(), Some(u8::from(finding.is_within && !failed).into()));
+        }
         Verdict { metrics, warnings, failed_check, cutoff }
     }
 }

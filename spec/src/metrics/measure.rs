@@ -47,9 +47,11 @@ pub struct Marks {
 }
 
 pub struct MarkScanner {
-    /// Until it has matched.
+    /// It is there for as long as it counts.
     from: Option<Arc<Compiled>>,
     to: Option<Arc<Compiled>>,
+    /// Whether each match of `from` begins the window anew.
+    begins_anew: bool,
     unfinished: Vec<u8>,
     /// Whether the unfinished line has made a mark. A line makes one at most.
     is_line_used: bool,
@@ -59,7 +61,17 @@ impl MarkScanner {
     pub fn new(from: Option<&str>, to: Option<&str>) -> Result<MarkScanner> {
         let compile =
             |pattern: Option<&str>| pattern.map(|text| Compiler::new(2).compile(text, Span::default())).transpose();
-        Ok(MarkScanner { from: compile(from)?, to: compile(to)?, unfinished: Vec::new(), is_line_used: false })
+        Ok(MarkScanner {
+            from: compile(from)?,
+            to: compile(to)?,
+            begins_anew: false,
+            unfinished: Vec::new(),
+            is_line_used: false,
+        })
+    }
+
+    pub fn beginning_anew(self, begins_anew: bool) -> MarkScanner {
+        MarkScanner { begins_anew, ..self }
     }
 
     /// A line counts as soon as it matches, since a progress bar ends its line only when it draws the next.
@@ -95,14 +107,19 @@ impl MarkScanner {
 
     fn try_line(&mut self, line: &[u8], marks: &mut Marks) {
         let line = line.strip_suffix(b"\n").unwrap_or(line);
-        if self.is_line_used || !self.from.as_ref().or(self.to.as_ref()).is_some_and(|mark| mark.regex.is_match(line)) {
+        let matches = |mark: &Option<Arc<Compiled>>| mark.as_ref().is_some_and(|mark| mark.regex.is_match(line));
+        if self.is_line_used {
+            return;
+        } else if matches(&self.from) {
+            marks.begins = true;
+            if !self.begins_anew {
+                self.from = None;
+            }
+        } else if (self.from.is_none() || self.begins_anew) && matches(&self.to) {
+            marks.ends = true;
+        } else {
             return;
         }
         self.is_line_used = true;
-        if self.from.take().is_some() {
-            marks.begins = true;
-        } else {
-            marks.ends = true;
-        }
     }
 }

@@ -10,7 +10,7 @@ use crate::syntax::node::{Entry, Kind, YamlNode};
 
 use crate::syntax::regexes::Compiler;
 use crate::syntax::template::Template;
-use crate::syntax::yaml;
+use crate::syntax::yaml::flag_value;
 
 use indexmap::IndexMap;
 
@@ -36,11 +36,6 @@ pub enum MetricSource {
     Regex(String),
     File { glob: Template, key: Template },
     Expr(Expr),
-}
-
-/// No regex starts with `{`.
-pub(crate) fn flag_value(text: &str, span: Span) -> Result<YamlNode> {
-    if text.starts_with('{') { yaml::parse(text, span) } else { Ok(YamlNode::text_at(span, text)) }
 }
 
 impl Metric {

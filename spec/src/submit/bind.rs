@@ -109,6 +109,10 @@ pub(crate) fn bind(root: &mut YamlNode, axes: &[Axis], submitter: &impl Submitte
     binder.fields(Some(root), &fields::names(&[JOB]), Stage::Submit)?;
     binder.fields(Some(root), &fields::names(&[REQUEST, RUN]), Stage::Placement)?;
     binder.fields(root.get_mut("warmup"), &["timeout", "stop_signal"], Stage::Placement)?;
+    let of_the_load = Vec::from_iter(fields::names(&[fields::LOAD]).into_iter().filter(|name| *name != "url"));
+    binder.fields(root.get_mut("load"), &of_the_load, Stage::Placement)?;
+    binder.fields(root.get_mut("load"), &["url"], Stage::Run)?;
+    binder.fields(root.get_mut("search"), &["budget"], Stage::Submit)?;
     binder.fields(root.get_mut("server"), &["image", "ready_timeout"], Stage::Placement)?;
     if root.get("server").and_then(|server| server.get("ready")?.text("").ok()).is_some_and(is_address) {
         binder.fields(root.get_mut("server"), &["ready"], Stage::Run)?;

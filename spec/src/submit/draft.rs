@@ -2,7 +2,6 @@
 
 use crate::job::plan::Plan;
 use crate::job::spec::{Spec, check_keys};
-use crate::metrics::metric::flag_value;
 use crate::submit::bind;
 use crate::submit::check::size::{self, MAX_JOB_BYTES};
 use crate::sweep::spreadsheet;
@@ -11,6 +10,7 @@ use crate::syntax::fields::ANCHORS_PREFIX;
 use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::shapes::holds_cases;
 use crate::syntax::template::Template;
+use crate::syntax::yaml::flag_value;
 use crate::syntax::{json, rows, yaml};
 use std::path::Path;
 
@@ -140,8 +140,9 @@ impl Draft {
     /// Sets one entry of a mapping such as `env`, from a flag's `KEY=VALUE`.
     pub fn set_entry(&mut self, field: &str, flag: &str, assignment: &str) -> Result<()> {
         let (key, key_span, value, value_span) = self.assignment(flag, assignment)?;
+        let may_be_a_mapping = field == "metrics" || (field == "load" && key != "body");
         let value =
-            if field == "metrics" { flag_value(value, value_span)? } else { YamlNode::text_at(value_span, value) };
+            if may_be_a_mapping { flag_value(value, value_span)? } else { YamlNode::text_at(value_span, value) };
         self.set_within(field, key, key_span, value);
         Ok(())
     }

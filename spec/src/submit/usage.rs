@@ -44,6 +44,7 @@ impl Spec {
 
     fn named_by_run(&self) -> BTreeSet<&str> {
         let mut names = self.run.as_ref().map(named_by).unwrap_or_default();
+        names.extend(self.load_fields().flat_map(|field| field.template.names()));
         if let Some(slurm) = &self.slurm {
             names.insert(ARRAY_TASK);
             names.extend(slurm.script.iter().flat_map(|script| named_in(script, false)));
@@ -142,12 +143,7 @@ impl Spec {
             fields.chain(server.and_then(|s| s.ready_timeout.as_ref())).flat_map(|field| field.template.names()),
         );
         used.extend(self.derive.iter().flat_map(|(_, _, expr)| expr.names()));
-        used.extend(
-            [self.filter.as_deref(), self.check.as_deref(), self.cutoff.as_ref().map(|cutoff| &cutoff.when)]
-                .into_iter()
-                .flatten()
-                .flat_map(Expr::names),
-        );
+        used.extend(self.conditions().chain(self.filter.as_deref()).flat_map(Expr::names));
         for metric in &self.metrics {
             match &metric.source {
                 MetricSource::Regex(_) => {}

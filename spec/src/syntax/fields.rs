@@ -10,6 +10,10 @@ pub(crate) enum Form {
     /// Names, each with a value.
     Mapping,
     Fields(&'static [FieldDef]),
+    /// One value, or these fields.
+    ValueOr(&'static [FieldDef]),
+    /// One value, or a mapping of anything.
+    Free,
     Sweep,
     Metrics,
 }
@@ -91,11 +95,13 @@ pub(crate) const RUN: &[FieldDef] = &[
 
 const OWN_SYNTAX: &[FieldDef] = &[
     COMMAND,
+    word("load", Fields(LOAD), "In place of `run`: send requests to an OpenAI-compatible server, and measure them"),
     word("env", Mapping, "More variables"),
     word("sweep", Sweep, "A point for each combination. Its parameters are variables for the command"),
     word("derive", Mapping, "Parameters that are computed from others"),
     word("where", Value, "Keep the points for which this expression holds"),
     word("cutoff", Fields(CUTOFF), "End a series of points once a condition holds"),
+    word("search", Fields(SEARCH), "Run only the points that it takes to find the best, or the last within a bound"),
     word(
         "warmup",
         Fields(WARMUP),
@@ -132,6 +138,41 @@ pub(crate) const SLURM: &[FieldDef] = &[
 pub(crate) const CUTOFF: &[FieldDef] = &[
     word("axis", Value, "Points that differ only in this parameter run in order"),
     word("when", Value, "The first point for which this expression holds ends the series"),
+];
+
+pub(crate) const SEARCH: &[FieldDef] = &[
+    word("axis", Value, "A numeric parameter, more of which makes `within` harder to keep"),
+    word("within", Value, "An expression that the answer must keep"),
+    word("best", Value, "max:EXPR or min:EXPR. Without it, the answer is each series' last point within"),
+    word("budget", Value, "At most this many points, or this much GPU time, such as 8h"),
+];
+
+pub(crate) const LOAD: &[FieldDef] = &[
+    word("url", Value, "The server's base URL, if it isn't the job's own"),
+    word("model", Value, "The model to ask for, if it isn't the server's first"),
+    word("api", Choice(&["completions", "chat"]), "Which of the two endpoints to call"),
+    word("rate", Value, "Requests a second, or inf"),
+    word("burstiness", Value, "1 is Poisson, less is burstier, and inf is even"),
+    word("concurrency", Value, "The most requests at once. Alone, it is that many users"),
+    word("requests", Value, "Stop sending after this many"),
+    word("duration", Value, "Stop sending after this long"),
+    word("input_tokens", ValueOr(LENGTHS), "The length of each prompt"),
+    word("output_tokens", ValueOr(LENGTHS), "The length of each reply"),
+    word("prefix_tokens", ValueOr(LENGTHS), "How much of its start a prompt shares with all others"),
+    word("dataset", Value, "ShareGPT's JSON, or JSON Lines of prompts or of a timed trace"),
+    word("trace_unit", Choice(&["ms", "s"]), "The unit of a trace's timestamps"),
+    word("slo", Fields(SLO), "Bounds for each request, for goodput_per_s"),
+    word("seed", Value, "Send the same prompts at the same times again"),
+    word("body", Free, "More fields for each request"),
+    word("request_timeout", Value, "A request has failed this long after it was sent"),
+];
+
+pub(crate) const LENGTHS: &[FieldDef] = &[word("from", Value, "The least"), word("to", Value, "The most")];
+
+pub(crate) const SLO: &[FieldDef] = &[
+    word("ttft_ms", Value, "The time to the first token"),
+    word("tpot_ms", Value, "The mean time for each further token"),
+    word("e2e_ms", Value, "The time to the last token"),
 ];
 
 pub(crate) const WARMUP: &[FieldDef] =

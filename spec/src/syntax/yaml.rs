@@ -240,3 +240,8 @@ fn is_empty(span: Span) -> bool {
 fn too_deep(span: Span) -> Diagnostic {
     Diagnostic::new(span, format!("the job file is nested deeper than the limit of {MAX_DEPTH}")).hint("flatten it")
 }
+
+/// Reads a flag's value, which is YAML if it starts with a brace. No regex does.
+pub(crate) fn flag_value(text: &str, span: Span) -> Result<YamlNode> {
+    if text.starts_with('{') { parse(text, span) } else { Ok(YamlNode::text_at(span, text)) }
+}

@@ -8,6 +8,7 @@ use crate::runtime::{self, Mount, Prepared, TaskSpec, Workdir};
 use crate::supervisor::{Launch, Task};
 use berth_model::{JobId, TaskName};
 use berth_proto::{trace, v1};
+use berth_spec::load::KEY_VARIABLE;
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
@@ -61,6 +62,9 @@ impl TaskEnv {
             own.push(("TERM".into(), user.term.clone().into()));
         }
         own.extend(trace::current_or(&self.start.traceparent).map(|span| (trace::VARIABLE.into(), span.into())));
+        if runnable.command.is_load && self.work.env.iter().all(|entry| entry.name != KEY_VARIABLE) {
+            own.extend(self.inherited_variables().filter(|(name, _)| name == KEY_VARIABLE));
+        }
         let variables = |of_image| {
             let base = match of_image {
                 Some(of_image) => self.variables_in_image(runnable.image.is_some(), of_image)?,
@@ -113,7 +117,9 @@ impl TaskEnv {
             cgroups: &self.cgroups,
             inherited: &self.inherited,
         };
-        let prepared = self.node.runtimes.for_task(runnable.image).prepare(task).await?;
+        // A container shares the node's network, so the load needs none of its own.
+        let runtime = self.node.runtimes.for_task(runnable.image.filter(|_| !runnable.command.is_load));
+        let prepared = runtime.prepare(task).await?;
         if runnable.name != TaskName::Exec {
             say(String::new());
         }

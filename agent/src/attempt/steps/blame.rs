@@ -21,6 +21,17 @@ impl Attempt<'_> {
         }
     }
 
+    /// The generator says why it has exited with a failure. Any other cause, such as its server's death, stands.
+    pub(super) fn blame_load(&self, failure: &mut Failure, env: &TaskEnv) {
+        if let Some(cause) = self.load.as_ref().and_then(|load| load.failure.clone())
+            && failure.outcome == Outcome::Failed
+            && matches!(failure.exit_code, Some(1 | 2))
+            && self.allocation.server.as_ref().is_none_or(|server| !server.has_exited())
+        {
+            failure.reason = Some(env.mask(cause).into());
+        }
+    }
+
     pub(super) async fn blame_interpreter(&self, failure: &mut Failure, env: &TaskEnv) {
         if failure.exit_code != Some(127) {
             return;

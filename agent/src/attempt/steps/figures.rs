@@ -8,6 +8,7 @@ use crate::files::metric_files::{self, Findings, Search, SharedFile, Wanted};
 use crate::supervisor::{Exit, LogReader, Task};
 use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1::{self, metric_source};
+use berth_spec::load::J_PER_TOKEN;
 use berth_spec::{BUILT_IN_METRICS, MAX_PATH_BYTES, MEASURED_S, MetricRegex, MetricScanner};
 
 impl Attempt<'_> {
@@ -57,13 +58,25 @@ impl Attempt<'_> {
         }
         let reserved = BUILT_IN_METRICS.into_iter().chain(self.work.measure.as_ref().map(|_| MEASURED_S));
         let reserved = reserved.map(str::to_owned).collect();
-        (Search { output_dir: env.output_dir.clone(), scratch: env.scratch.clone(), wanted, reserved }, failed)
+        (
+            Search {
+                output_dir: env.output_dir.clone(),
+                scratch: env.scratch.clone(),
+                wanted,
+                reserved,
+                is_load: self.work.is_load(),
+            },
+            failed,
+        )
     }
 
     async fn read_files(&self, env: &TaskEnv) -> Findings {
         let (search, failed) = self.file_search(env);
         let mut findings = Findings::default();
-        if !search.wanted.is_empty() || env.output_dir.join(metric_files::AUTOMATIC).symlink_metadata().is_ok() {
+        if search.is_load
+            || !search.wanted.is_empty()
+            || env.output_dir.join(metric_files::AUTOMATIC).symlink_metadata().is_ok()
+        {
             match FileOp::ReadMetrics.ask_about(&(search, &self.baseline.files), env.account.clone()).await {
                 Ok(found) => findings = found,
                 Err(error) => findings.warnings.push(format!("can't read its metric files: {error}")),
@@ -74,7 +87,8 @@ impl Attempt<'_> {
     }
 
     pub(super) async fn note_metrics(&mut self, scanner: &MetricScanner, env: &TaskEnv) {
-        let Findings { mut declared, automatic, warnings, shared } = self.read_files(env).await;
+        let Findings { mut declared, automatic, warnings, shared, load } = self.read_files(env).await;
+        self.load = load;
         let report = &mut self.report;
         report.warnings.extend(warnings.into_iter().map(|warning| env.mask(warning).into()));
         declared.extend(scanner.values().map(|(name, value)| (name.to_owned(), value)));
@@ -114,7 +128,13 @@ impl Attempt<'_> {
         let measured = match window.conclude(run, exit, self.node.config.log_cap_bytes) {
             Ok(measured) => Some(measured),
             Err(warning) => {
-                if has_sensors || self.work.measure.is_some() {
+                // A load that didn't begin has its own reason, and one on no sensors has nothing to miss.
+                let is_missed = if self.work.is_load() {
+                    has_sensors && self.load.as_ref().is_some_and(|load| load.window.is_some())
+                } else {
+                    has_sensors || self.work.measure.is_some()
+                };
+                if is_missed {
                     report.warnings.push(warning.into());
                 }
                 None
@@ -123,10 +143,11 @@ impl Attempt<'_> {
         let seconds = measured.as_ref().map(|measured| measured.length.as_secs_f64());
         let measured = measured.unwrap_or_default();
         let rounded = |value: Option<f64>, scale: f64| value.map(|value| (value * scale).round() / scale);
+        let watts = measured.energy_j.zip(seconds).map(|(joules, seconds)| joules / seconds);
         let values = [
             rounded(exit.duration.map(|duration| duration.as_secs_f64()), 1e6),
             rounded(measured.energy_j, 1e3),
-            rounded(measured.energy_j.zip(seconds).map(|(joules, seconds)| joules / seconds), 1e3),
+            rounded(watts, 1e3),
             measured.peak_memory_mib.map(|mib| mib as f64),
         ];
         let of_the_window = self.work.measure.as_ref().map(|_| (MEASURED_S, rounded(seconds, 1e6)));
@@ -151,8 +172,27 @@ impl Attempt<'_> {
             mean_clock_mhz: rounded(measured.mean_clock_mhz, 10.0),
             git_commit: self.baseline.git_commit.clone().unwrap_or_default(),
         });
+        self.note_load(watts);
         if let Some(resources) = &mut self.allocation.resources {
             resources.pids.extend(&conditions.own_pids);
+        }
+    }
+
+    /// `watts` is the mean over the load's window. Rates don't mind that the agent saw its ends a moment late.
+    fn note_load(&mut self, watts: Option<f64>) {
+        let Some(summary) = &self.load else { return };
+        let report = &mut self.report;
+        report.metrics.extend(summary.metrics.iter().cloned().map(|(name, value)| v1::Metric { name, value }));
+        report.warnings.extend(summary.warnings.iter().cloned().map(Into::into));
+        // Another's server doesn't run on this job's GPUs.
+        let Some((window, watts)) = summary.window.as_ref().zip(watts).filter(|_| self.work.server.is_some()) else {
+            return;
+        };
+        let value = window.output_tokens_per_s.map(|rate| watts / rate).filter(|joules| joules.is_finite());
+        report.metrics.push(v1::Metric { name: J_PER_TOKEN.to_owned(), value });
+        if !window.is_steady {
+            let warning = "the load was never steady, so `j_per_token` includes its ramp and its drain";
+            report.warnings.push(warning.to_owned().into());
         }
     }
 }

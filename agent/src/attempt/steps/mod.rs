@@ -3,6 +3,7 @@
 mod baseline;
 mod blame;
 mod figures;
+mod history;
 mod preparation;
 mod run;
 mod server;
@@ -21,6 +22,7 @@ use baseline::Baseline;
 use berth_host::time_since_boot;
 use berth_model::Outcome;
 use berth_proto::v1;
+use berth_spec::load;
 use run::FinishedRun;
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,6 +48,7 @@ pub struct Attempt<'a> {
     first_user: Option<User>,
     window: Option<Window>,
     finished: Option<FinishedRun>,
+    load: Option<load::Summary>,
 }
 
 type Tried<T = ()> = Result<T, Failure>;
@@ -102,6 +105,7 @@ impl<'a> Attempt<'a> {
             first_user: None,
             window: None,
             finished: None,
+            load: None,
         }
     }
 
@@ -153,9 +157,10 @@ impl<'a> Attempt<'a> {
         if let Some(finished) = self.finished.take()
             && let Some(env) = self.env.clone()
         {
-            self.note_run(&finished, &env).await;
+            self.note_run(finished, &env).await;
             if let Err(failure) = &mut result {
                 self.blame_interpreter(failure, &env).await;
+                self.blame_load(failure, &env);
             }
         }
         if let Err(failure) = &mut result {

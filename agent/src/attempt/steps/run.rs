@@ -11,6 +11,7 @@ use crate::gpu::Meter;
 use crate::supervisor::{End, Exit, Task};
 use berth_host::time_since_boot;
 use berth_model::{LogId, TaskName};
+use berth_proto::v1;
 use berth_spec::MetricScanner;
 use std::path::PathBuf;
 
@@ -19,6 +20,7 @@ pub(super) struct FinishedRun {
     exit: Exit,
     window: Window,
     scanner: MetricScanner,
+    history: v1::History,
 }
 
 impl Attempt<'_> {
@@ -48,7 +50,10 @@ impl Attempt<'_> {
         let user = self.first_user.take();
         let opening = user.as_ref().map(|(opening, _)| opening);
         let command = self.work.run.clone().unwrap_or_default();
-        let runnable = Runnable { user: opening, ..Runnable::new(TaskName::Run, &command, self.work.image.as_deref()) };
+        // Where a load needs an image, its server's is on the node already.
+        let of_the_server = self.work.server.as_ref().filter(|_| command.is_load).and_then(|it| it.image.as_deref());
+        let image = of_the_server.or(self.work.image.as_deref());
+        let runnable = Runnable { user: opening, ..Runnable::new(TaskName::Run, &command, image) };
         let mut task = self.unless_cancelled(env.prepare(runnable, self.run_directory())).await?;
         let console = opening.map(|opening| sessions::add_console(&mut task.launch, opening, &env)).transpose()?;
         self.await_lease(&env).await?;
@@ -93,19 +98,25 @@ impl Attempt<'_> {
                 }
             }
         };
-        let ((), (), exit, scanner) =
-            tokio::join!(stop_with_the_server, window.follow(&task), self.see_through(&task), self.scan(&task));
+        let ((), (), exit, scanner, history) = tokio::join!(
+            stop_with_the_server,
+            window.follow(&task),
+            self.see_through(&task),
+            self.scan(&task),
+            self.record_history(&task)
+        );
         let run = self.end_of(&task, exit.clone());
-        self.finished = Some(FinishedRun { task, exit, window, scanner });
+        self.finished = Some(FinishedRun { task, exit, window, scanner, history });
         Ok(Seen::RunEnded { run, was_unwatched })
     }
 
-    pub(super) async fn note_run(&mut self, run: &FinishedRun, env: &TaskEnv) {
+    pub(super) async fn note_run(&mut self, run: FinishedRun, env: &TaskEnv) {
         self.report.log_bytes = run.task.log_bytes();
         self.report.age_ms = time_since_boot().saturating_sub(run.exit.ended_at).as_millis() as u64;
         if !matches!(run.exit.end, End::NotStarted { .. }) {
             self.note_metrics(&run.scanner, env).await;
             self.note_measurements(&run.window, &run.task, &run.exit);
+            self.note_history(run.history, &run.window, &run.exit);
         }
     }
 }

@@ -119,7 +119,8 @@ impl Window {
     }
 
     async fn follow_lines(&mut self, run: &Task, launched_at: Duration) {
-        let Ok(mut scanner) = MarkScanner::new(self.from(), self.to()) else { return };
+        let Ok(scanner) = MarkScanner::new(self.from(), self.to()) else { return };
+        let mut scanner = scanner.beginning_anew(self.lines.as_ref().is_some_and(|lines| lines.begins_anew));
         let mut log = LogReader::new(run, 0);
         let mut growth = Growth::default();
         if !self.is_inherited() {
@@ -156,6 +157,13 @@ impl Window {
             self.state.offset = offset;
             let _ = write_json(&self.file, &self.state);
         }
+    }
+
+    /// Gives its two ends on the clock that counts from boot, if lines have set any of them.
+    pub fn span(&self) -> Option<std::ops::Range<Duration>> {
+        let begin = self.state.begin.as_ref().filter(|_| self.lines.is_some())?.at;
+        let measured = self.state.measured.as_ref().or(self.to_the_end.as_ref().map(|(measured, _)| measured))?;
+        Some(begin..begin + measured.length)
     }
 
     pub fn conditions(&self) -> Conditions {

@@ -34,7 +34,7 @@ impl Runtime for Containers {
             has_user: task.has_user,
             name: container::name_for(task.beside.as_ref().unwrap_or(&task.launch.directory)),
             image: image.to_owned(),
-            command: task.arguments(&SHELL_IN_AN_IMAGE),
+            command: task.arguments(&SHELL_IN_AN_IMAGE, &[]),
             task_directory: task.launch.directory.clone(),
             workdir: task.workdir.path.into(),
             mounts: mounts(&task),

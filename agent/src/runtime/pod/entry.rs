@@ -13,7 +13,8 @@ pub(super) const PLACE: &str = "/.berth/bin";
 
 pub(super) struct Entry {
     pub directory: PathBuf,
-    pub command: Vec<String>,
+    /// These words start the binary inside a Pod.
+    pub own_binary: Vec<String>,
 }
 
 /// The loader, unless the binary is static, and the libraries. This is how `ldd` asks.
@@ -53,10 +54,11 @@ impl Entry {
             .iter()
             .filter_map(|loader| loader.file_name())
             .flat_map(|name| [format!("{PLACE}/{}", name.display()), "--library-path".to_owned(), PLACE.to_owned()]);
-        Ok(Entry {
-            directory,
-            command: through_loader.chain([format!("{PLACE}/ctl"), POD_COMMAND.to_owned()]).collect(),
-        })
+        Ok(Entry { directory, own_binary: through_loader.chain([format!("{PLACE}/ctl")]).collect() })
+    }
+
+    pub fn command(&self) -> Vec<String> {
+        [&self.own_binary[..], &[POD_COMMAND.to_owned()]].concat()
     }
 
     /// For when the node has no Pod.

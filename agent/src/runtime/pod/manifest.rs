@@ -183,7 +183,7 @@ impl Request {
         container.volume_mounts = Some([offered, added].concat());
 
         container.image = self.image.clone().or(container.image.take());
-        container.command = Some(entry.command.clone());
+        container.command = Some(entry.command());
         container.args = None;
         container.termination_message_policy = Some("FallbackToLogsOnError".to_owned());
         self.set_variables(container);

@@ -18,7 +18,7 @@ impl Runtime for Pods {
     }
 
     async fn prepare(&self, task: TaskSpec<'_>) -> Result<Prepared, Failure> {
-        let arguments = task.arguments(&SHELL_IN_AN_IMAGE);
+        let arguments = task.arguments(&SHELL_IN_AN_IMAGE, &self.entry.own_binary);
         let (waiting, mut of_pod) = if let Some(beside) = &task.beside {
             self.join(beside, task.account.as_ref()).await?
         } else {

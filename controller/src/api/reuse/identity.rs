@@ -9,8 +9,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// The parts of an identity, as users know them.
-pub const PARTS: [&str; 7] =
-    ["the parameters", "the directory", "`run`", "`server`", "`env`", "`measure`", "the GPUs, the image or the mounts"];
+pub const PARTS: [&str; 7] = [
+    "the parameters",
+    "the directory",
+    "`run` or `load`",
+    "`server`",
+    "`env`",
+    "`measure`",
+    "the GPUs, the image or the mounts",
+];
 
 pub type Identity = [[u8; 32]; PARTS.len()];
 

@@ -64,7 +64,8 @@ pub async fn reuse_points(storage: &Storage, logs: &Logs, old: &JobRecord, job: 
         let Some((old_number, mut attempt)) = results.get_mut(&identity).and_then(VecDeque::pop_front) else {
             continue;
         };
-        attempt.metrics.retain(|metric| !stale.contains(&metric.name.as_str()));
+        let was_a_verdict = |name: &str| old.is_search && name == berth_spec::WITHIN;
+        attempt.metrics.retain(|metric| !stale.contains(&metric.name.as_str()) && !was_a_verdict(&metric.name));
         let from = Target { job: old.id, point: old.is_sweep.then_some(old_number) };
         attempt.reused_from = Some(from);
         attempt.warnings.retain(|warning| match warning {

@@ -156,6 +156,7 @@ impl Leader {
         let id = attempt.id;
         let ended = self.event(actor, Action::AttemptEnded { point, attempt: id, state: attempt.state, usage });
         self.jobs.end_attempt(point, attempt, ended);
+        self.apply_all(Vec::from_iter(self.jobs.get(point.job).and_then(|job| job.evidence(point.point))));
         self.apply(Input::AttemptEnded(end));
         if self.scheduler.point_state(point) == Some(State::Pending)
             && self.jobs.get(point.job).and_then(|job| job.point(point.point)).is_some_and(PointRecord::is_full)

@@ -136,10 +136,9 @@ impl Leader {
             self.schedule(id, None);
         }
         self.jobs.change_record(id).unix_account = unix_account;
-        let before = self.scheduler.pending_points(id);
-        self.apply(Input::Retry(id, target.point));
+        let points = self.scheduler.retry(id, target.point, self.now.since_election);
         self.apply_all(self.jobs.get(id).map(|job| job.failures()).unwrap_or_default());
-        let points = self.scheduler.pending_points(id) - before;
+
         if points > 0 {
             self.jobs.change_record(id).finished_at_ms = None;
             self.jobs.note_event(id, self.event(Actor::Person(role.owner()), Action::Retried(target)));

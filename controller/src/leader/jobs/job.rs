@@ -126,6 +126,7 @@ impl LiveJob {
             warmed_nodes: warmups.filter(has_warmed).map(|warmup| warmup.members.first().node.clone()).collect(),
             failed_dependency,
         }))];
+        inputs.extend(points.iter().filter_map(|(number, _)| self.evidence(*number)));
         for (number, point) in points.into_iter().filter(|(number, _)| *number != WARMUP_POINT) {
             match (point.stopping, point.attempts.last()) {
                 (Some(Stopping::ForGood), _) => inputs.push(Input::Cancel(id, Some(number))),
@@ -178,7 +179,7 @@ impl LiveJob {
     pub fn estimated_finish_ms(&self, now_ms: u64) -> Option<u64> {
         let JobRecord { run_ms, runs, is_sweep, overrides, .. } = self.record;
         let starts = Vec::from_iter(self.running_attempts().iter().map(|(_, attempt)| attempt.started_at_ms));
-        if runs == 0 || !is_sweep || starts.is_empty() || overrides.holds() {
+        if runs == 0 || !is_sweep || self.record.is_search || starts.is_empty() || overrides.holds() {
             return None;
         }
         let running = starts.len() as u64;

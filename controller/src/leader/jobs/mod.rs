@@ -1,6 +1,7 @@
 //! The live jobs, with the records of their points and attempts. Every change goes through [`Jobs`], which notes it.
 
 mod changes;
+mod evidence;
 mod job;
 mod milestones;
 pub mod orders;

@@ -4,7 +4,7 @@ use super::{LiveJob, slurm};
 use berth_model::{Attempt, Member, Metric, WARMUP_POINT};
 use berth_proto::v1::{self, metric_source, server};
 use berth_spec::claim::{Claim, OwnFile};
-use berth_spec::{Command, MetricSource, Metrics, Mount, Params, Plan, Point, Ready, Spec};
+use berth_spec::{Command, MetricSource, Metrics, Mount, Params, Plan, Point, Ready, Spec, load};
 
 /// With more, a user could keep GPUs through a timeout, a preemption and the admin's cancel.
 const LONGEST_USERS_GRACE_MS: u64 = 15 * 60 * 1000;
@@ -27,10 +27,25 @@ pub fn inherited(environment: &v1::Environment, name: &str) -> Option<String> {
     (!berth_spec::is_set_by_berth(name)).then(|| String::from_utf8_lossy(&variable.value).into_owned())
 }
 
+fn load_command(spec: &Spec, settings: &load::Settings) -> v1::Command {
+    let settings = load::Settings { url: settings.url.clone().or_else(|| spec.server_url()), ..settings.clone() };
+    v1::Command { words: vec![load::COMMAND.to_owned(), settings.to_json()], shell: false, is_load: true }
+}
+
+fn measure(spec: &Spec) -> Option<v1::Measure> {
+    if spec.load.is_some() {
+        let [from, to] = [load::WINDOW_BEGINS, load::WINDOW_ENDS].map(|line| Some(format!("^{line}$")));
+        return Some(v1::Measure { from, to, begins_anew: true });
+    }
+    let measure = spec.measure.as_ref()?;
+    Some(v1::Measure { from: measure.from.clone(), to: measure.to.clone(), begins_anew: false })
+}
+
 pub fn work(spec: &Spec, point: &Point) -> v1::Work {
     let command = |command: &Command| v1::Command {
         words: command.for_point(&point.params).words().to_vec(),
         shell: matches!(command, Command::Shell(_)),
+        is_load: false,
     };
     let server = |server: &berth_spec::Server| v1::Server {
         run: Some(command(&server.run)),
@@ -45,7 +60,7 @@ pub fn work(spec: &Spec, point: &Point) -> v1::Work {
     };
     let mount = |Mount { host, container, read_only }| v1::Mount { host, container, read_only };
     v1::Work {
-        run: spec.run.as_ref().map(command),
+        run: spec.run.as_ref().map(command).or_else(|| Some(load_command(spec, point.load.as_deref()?))),
         server: spec.server.as_deref().map(server),
         params: pairs(&point.params),
         env: spec.env().map(|(name, value)| v1::Pair { name: name.to_owned(), value: value.to_string() }).collect(),
@@ -61,10 +76,7 @@ pub fn work(spec: &Spec, point: &Point) -> v1::Work {
         image: point.image.clone(),
         mounts: point.mounts.iter().cloned().map(mount).collect(),
         containers_inherit_env: spec.containers_inherit_env && spec.has_image(),
-        measure: spec
-            .measure
-            .as_ref()
-            .map(|measure| v1::Measure { from: measure.from.clone(), to: measure.to.clone() }),
+        measure: measure(spec),
     }
 }
 

@@ -81,7 +81,7 @@ impl Run<'_> {
             words.extend(["bash", "--norc", "-eo", "pipefail", "-c", "--"].map(str::to_owned));
         }
         words.append(&mut run.words);
-        *run = v1::Command { words, shell: false };
+        *run = v1::Command { words, ..Default::default() };
 
         let literal = |text: &str| Template::literal(text).to_string();
         let submit_dir = ("SLURM_SUBMIT_DIR", directory.map_or("$PWD".to_owned(), literal));

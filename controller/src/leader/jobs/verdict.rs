@@ -104,6 +104,7 @@ impl LiveJob {
         }
         if let Some(member) = attempt.members.on_mut(&known.node) {
             member.task_mut(TaskName::Run).log_bytes = Some(report.log_bytes);
+            member.has_history = report.has_history;
             member.outputs = Outputs {
                 directory: present(report.output_dir),
                 is_shipped: report.has_outputs,

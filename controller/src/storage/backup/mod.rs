@@ -5,7 +5,7 @@ mod selection;
 
 pub use restore::{Restored, restore};
 
-use crate::storage::logs::{LOGS, Logs, OUTPUTS, SNAPSHOTS};
+use crate::storage::logs::{LOGS, Logs, OUTPUTS, READINGS, SNAPSHOTS};
 use crate::storage::records::{self, BLOBS, SEGMENTS, put};
 use crate::storage::{Storage, StorageConfig};
 use anyhow::{Context, Result};
@@ -103,7 +103,7 @@ pub(crate) async fn write(storage: &Storage, logs: &Logs, chunks: mpsc::Sender<B
     // A log or an archive that is on its way is either here now, or among the objects afterwards.
     let is_whole = logs.archives_settle(UPLOAD_TIMEOUT).await;
     let unfinished = logs.unfinished().await?;
-    for folder in [BLOBS, SNAPSHOTS, LOGS, OUTPUTS] {
+    for folder in [BLOBS, SNAPSHOTS, LOGS, OUTPUTS, READINGS] {
         let is_wanted = |name: &str| selection.wants(name) && unfinished.iter().all(|(longer, _)| longer != name);
         let mut all = objects.list(folder).try_filter(|object| std::future::ready(is_wanted(object.location.as_ref())));
         while let Some(object) = all.try_next().await? {

@@ -7,7 +7,9 @@ mod names;
 mod upload;
 mod view;
 
-pub(crate) use names::{LOGS, OUTPUTS, SNAPSHOTS, is_berths, log_of, outputs_name, snapshot_name, snapshot_of};
+pub(crate) use names::{
+    LOGS, OUTPUTS, READINGS, SNAPSHOTS, history_name, is_berths, log_of, outputs_name, snapshot_name, snapshot_of,
+};
 pub(crate) use upload::Upload;
 pub(crate) use view::View;
 

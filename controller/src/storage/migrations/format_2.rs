@@ -97,6 +97,7 @@ fn convert_attempt(mut old: OldAttempt) -> Result<Attempt> {
         gpu_model: old.gpu_model,
         node_gpus: old.node_gpus,
         tasks: Vec::new(),
+        has_history: false,
         outputs: Outputs { directory: old.output_dir, is_shipped: old.has_outputs, left_out: old.outputs_left_out },
     };
     if old.address.is_some() {

@@ -91,6 +91,11 @@ function analyse(data) {
     return (data.metrics ?? []).filter((name) => names.has(name));
   };
   const measured = measuredIn(rows);
+  const searches = data.searches ?? [];
+  // What a search goes by comes first, and what never changes comes last.
+  const searched = new Set(searches.flatMap((search) => search.names));
+  const varies = (metric) => distinct(succeeded.map((row) => metricOf(row, metric)).filter(isPresent)).length > 1;
+  const plotted = groupBy(measuredIn(succeeded).slice(0, MAX_METRICS), (m) => (!varies(m) ? 2 : searched.has(m) ? 0 : 1));
   return {
     jobs,
     rows,
@@ -101,7 +106,8 @@ function analyse(data) {
     constants: parameters.filter((dimension) => dimension.values.length === 1),
     metricCount: measured.length,
     metrics: measured.slice(0, MAX_METRICS),
-    plottedMetrics: measuredIn(succeeded).slice(0, MAX_METRICS),
+    plottedMetrics: [0, 1, 2].flatMap((rank) => plotted.get(rank) ?? []),
+    searches,
   };
 }
 
@@ -132,7 +138,9 @@ function lineDimensions({ dimensions, settings }, x) {
 }
 
 /** The numeric dimension with the most values, passing over derived ones. A tie goes to the one that changes fastest. */
-function chooseX({ dimensions, settings }) {
+function chooseX({ dimensions, settings, searches }) {
+  const axis = dimensions.find((dimension) => dimension.name === searches[0]?.axis);
+  if (axis) return axis;
   const ordered = dimensions.filter((dimension) => dimension.ordered);
   const swept = ordered.filter((dimension, index) => !isDeterminedBy(settings, dimension, ordered.slice(0, index)));
   const candidates = swept.length > 0 ? swept : dimensions;

@@ -40,10 +40,10 @@ function saveFigure(svg, title) {
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }
 
+/** A point that isn't a setting brings its own `description`. */
 function figureCard(report, figure, metrics) {
-  const svg = drawFigure(figure, (point, event) =>
-    showTooltip(point && describeSetting(report, point.setting, metrics), event),
-  );
+  const describe = (point) => point.description ?? describeSetting(report, point.setting, metrics);
+  const svg = drawFigure(figure, (point, event) => showTooltip(point && describe(point), event));
   const save = button("Save SVG", () => saveFigure(svg, figure.title), { class: "save" });
   return element("figure", { class: isWide(figure) ? "card wide" : "card", "data-title": figure.title }, svg, save);
 }

@@ -1,5 +1,7 @@
 //! `ctl report`: the results and the page that plots them, in one file.
 
+mod extras;
+
 use crate::commands::results::Selection;
 use crate::output::failure::misuse;
 use crate::output::{note, timestamp};
@@ -21,6 +23,7 @@ const SCRIPT: &str = concat!(
     include_str!("plot.js"),
     include_str!("dom.js"),
     include_str!("figures.js"),
+    include_str!("conclusions.js"),
     include_str!("page.js")
 );
 /// A browser can't draw many more.
@@ -36,7 +39,9 @@ pub struct Flags {
 }
 
 pub async fn report(flags: Flags) -> Result<()> {
-    let mut results = flags.selection.fetch().await?;
+    let mut results = flags.selection.fetch(false).await?;
+    // An answer stands whatever `--where` leaves out.
+    let searches = extras::searches(&results);
     flags.selection.filter.iter().try_for_each(|filter| results.keep_settings_where(filter))?;
     if results.rows.len() > MAX_ROWS {
         return Err(misuse(format!(
@@ -44,7 +49,9 @@ pub async fn report(flags: Flags) -> Result<()> {
             results.rows.len()
         )));
     }
-    let written = File::create(&flags.output).and_then(|file| write_page(&mut BufWriter::new(file), &results));
+    let extras =
+        json!({"searches": searches, "power": extras::power(&crate::cluster::connect().await?, &results).await?});
+    let written = File::create(&flags.output).and_then(|file| write_page(&mut BufWriter::new(file), &results, extras));
     written.with_context(|| format!("can't write {}", flags.output.display()))?;
     note(format!("wrote {}, with {}", flags.output.display(), berth_model::text::plural(results.rows.len(), "row")));
     Ok(())
@@ -67,10 +74,12 @@ impl Formatter for WithinScript {
 struct Data<R> {
     #[serde(flatten)]
     about: Value,
+    #[serde(flatten)]
+    extras: Value,
     rows: Vec<R>,
 }
 
-fn write_page(out: &mut impl Write, results: &Results) -> io::Result<()> {
+fn write_page(out: &mut impl Write, results: &Results, extras: Value) -> io::Result<()> {
     let columns = results.value_columns();
     let metrics = columns
         .iter()
@@ -83,7 +92,7 @@ fn write_page(out: &mut impl Write, results: &Results) -> io::Result<()> {
         "params": results.params,
         "metrics": metrics.collect::<Value>(),
     });
-    let data = Data { about, rows: results.json_rows(&columns, false).collect() };
+    let data = Data { about, extras, rows: results.json_rows(&columns, false).collect() };
     let page = PAGE.replacen("/*STYLE*/", STYLE, 1).replacen("/*SCRIPT*/", SCRIPT, 1);
     let (before, after) = page.split_once("/*DATA*/").expect("the page has a place for the data");
     out.write_all(before.as_bytes())?;

@@ -85,13 +85,20 @@ function showHeader({ jobs, rows, constants }) {
 
 function hideSection(id) {
   byId(id).hidden = true;
-  document.querySelector(`nav a[href="#${id}"]`).hidden = true;
+  document.querySelector(`nav a[href="#${id}"]`)?.toggleAttribute("hidden", true);
 }
 
 function main() {
   const data = JSON.parse(byId("report-data").textContent);
   const report = analyse(data);
   showHeader(report);
+  if (report.searches.length > 0) showAnswers(report);
+  else hideSection("answer");
+  const tradeoff = chooseTradeoff(report);
+  if (tradeoff) showLatency(report, tradeoff);
+  else hideSection("latency");
+  if (data.power?.curves.length > 0) showPower(report, data.power, data.power.curves[0]);
+  else hideSection("power");
   if (report.plottedMetrics.length > 0) showPlots(report, chooseView(report));
   else byId("plot-notes").textContent = leftOutNote(report) || "There are no measurements to plot.";
   if (report.plottedMetrics.length > 1 && report.settings.length > 1) showPareto(report, chooseObjectives(report));

@@ -1,7 +1,7 @@
 // Draws a figure as SVG. Styles are attributes and the legend is inside, so that a saved figure stands alone.
 //
-// figure: {title, subtitle, x, y, legendTitle, series: [{label, colour, marker}], panels: [{title, lines}]}
-// axis:   {label, scale: "linear" | "log" | "category", fromZero, labelOf(position)}; only a parameter has labelOf
+// figure: {title, subtitle, x, y, legendTitle, series: [{label, colour, marker}], panels: [{title, lines}], band}
+// axis:   {label, scale: "linear" | "log" | "category", fromZero, includes, labelOf(position)}; only a parameter has labelOf
 // line:   {series, join: "line" | "steps" | null, points: [{x, y, xError, yError}]}
 
 const FONT = '-apple-system, "Segoe UI", Roboto, Helvetica, Arial, sans-serif';
@@ -23,6 +23,7 @@ const MARKERS = [
   "m0-4.8l4.8 4.8l-4.8 4.8l-4.8-4.8z",
   "m0 5l-4.6-8h9.2z",
 ];
+const ANSWER_MARKER = "m0-8l8 8l-8 8l-8-8z";
 const SMALL_MARKER = "m-1.3-1.3h2.6v2.6h-2.6z";
 const FIGURE_WIDTH = 600;
 const FIGURE_MARGIN = 18;
@@ -225,7 +226,7 @@ function drawPanel(svg, figure, { title, lines }, yScale, box) {
   const round = (pixels) => Math.round(pixels * 10) / 10;
   const xScale = fitScale(
     figure.x,
-    lines.flatMap((line) => line.points),
+    [...lines.flatMap((line) => line.points), ...(figure.x.includes ?? []).map((x) => ({ x }))],
     "x",
   );
   const toX = (value) => round(box.left + 12 + xScale.fraction(value) * (box.width - 24));
@@ -233,6 +234,11 @@ function drawPanel(svg, figure, { title, lines }, yScale, box) {
   if (title) {
     const style = { class: "panel-title", fill: INK, "font-weight": 600, "text-anchor": "middle" };
     addText(panel, shorten(title, box.width, "600 12px"), box.left + box.width / 2, box.bottom - box.height - 8, style);
+  }
+  if (figure.band) {
+    const [from, to] = figure.band.map(toX);
+    const place = { x: from, y: box.bottom - box.height, width: to - from, height: box.height };
+    addShape(panel, "rect", { class: "band", ...place, fill: PALETTE[0], opacity: 0.1 });
   }
   drawYAxis(panel, yScale.ticks, toY, box);
   drawXAxis(panel, figure.x, xScale.ticks, toX, box);

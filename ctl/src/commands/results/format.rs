@@ -1,8 +1,9 @@
 //! The four formats. In each, users' text stays text and numbers stay numbers.
 
 use crate::output::{self, json_array, plain, plain_lines, readable};
+use berth_proto::v1;
 use berth_results::{Cell, Column, Fact, Results};
-use berth_spec::BUILT_IN_METRICS;
+use berth_spec::{BUILT_IN_METRICS, MEASURED_S, Plan, load};
 use clap::ValueEnum;
 use std::io::{self, Write};
 
@@ -51,12 +52,38 @@ fn for_markdown(text: &str) -> String {
     characters.iter().enumerate().map(escape).collect()
 }
 
+/// These of a load's metrics are null unless it has an `slo`, or the GPUs have sensors.
+const OPTIONAL: [&str; 2] = ["goodput_per_s", load::J_PER_TOKEN];
+
+/// Gives those of a load's many metrics that a table leaves out, unless the job is judged by them.
+fn minor_load_metrics(results: &Results) -> Vec<&'static str> {
+    const MAJOR: [&str; 7] = [
+        "requests_per_s",
+        "output_tokens_per_s",
+        "goodput_per_s",
+        "p50_ttft_ms",
+        "p99_ttft_ms",
+        "p50_tpot_ms",
+        "p99_tpot_ms",
+    ];
+    let has_load = |job: &v1::Job| load::METRICS.iter().all(|name| job.metric_names.iter().any(|own| own == name));
+    if !results.jobs.iter().all(has_load) {
+        return Vec::new();
+    }
+    let mut minor = Vec::from_iter(load::METRICS.into_iter().chain([MEASURED_S]).filter(|name| !MAJOR.contains(name)));
+    for plan in results.jobs.iter().filter_map(|job| Plan::from_json(&job.job_json).ok()) {
+        minor.retain(|name| plan.spec.conditions().all(|condition| !condition.names().contains(name)));
+    }
+    minor
+}
+
 pub fn default_columns(results: &Results, format: Format) -> Vec<Column> {
     let mut values = results.value_columns();
     if format == Format::Table {
         // A terminal is narrow: leave out what these GPUs don't measure, and counts that say nothing new.
         let count = results.metrics.len().saturating_sub(2);
         let failed = results.metrics.len().saturating_sub(1);
+        let minor = minor_load_metrics(results);
         values.retain(|column| {
             let Column::Metric(column) = *column else { return true };
             if results.is_summary && column == failed {
@@ -70,9 +97,11 @@ pub fn default_columns(results: &Results, format: Format) -> Vec<Column> {
                     .is_some_and(|at| results.rows.iter().all(|row| row.metric(at).is_none()))
             };
             let (stem, statistic) = name.rsplit_once('_').filter(|_| results.is_summary).unwrap_or((name, ""));
-            let is_unmeasured =
-                BUILT_IN_METRICS[1..].contains(&stem) && (is_empty(stem) || is_empty(&format!("{stem}_mean")));
+            let may_lack_sensors =
+                BUILT_IN_METRICS[1..].contains(&stem) || (!minor.is_empty() && OPTIONAL.contains(&stem));
+            let is_unmeasured = may_lack_sensors && (is_empty(stem) || is_empty(&format!("{stem}_mean")));
             !is_unmeasured
+                && !minor.contains(&stem)
                 && (statistic != "count" || results.rows.iter().any(|row| row.metric(column) != row.metric(count)))
         });
     }
@@ -88,13 +117,35 @@ pub fn default_columns(results: &Results, format: Format) -> Vec<Column> {
 }
 
 pub fn write(results: &Results, out: &mut impl Write, format: Format, columns: &[Column]) -> io::Result<()> {
-    let header: Vec<String> = columns.iter().map(|column| results.name(*column)).collect();
-    let rows = |show: fn(Cell) -> String| {
-        results.rows.iter().map(move |row| columns.iter().map(|column| show(row.cell(*column))).collect::<Vec<_>>())
-    };
+    if format == Format::Json {
+        return json_array(out, results.json_rows(columns, true));
+    }
+    let names = columns.iter().map(|column| results.name(*column)).collect();
+    let header = Header { names, is_a_number: &|at| matches!(columns[at], Column::Metric(_)) };
+    write_cells(
+        out,
+        format,
+        header,
+        results.rows.iter().map(|row| columns.iter().map(|column| row.cell(*column)).collect()),
+    )
+}
+
+pub struct Header<'a> {
+    pub names: Vec<String>,
+    /// It is given the position of a column.
+    pub is_a_number: &'a dyn Fn(usize) -> bool,
+}
+
+/// JSON has a form of its own for each command, so here it gets a table.
+pub fn write_cells(
+    out: &mut impl Write,
+    format: Format,
+    Header { names: header, is_a_number }: Header<'_>,
+    cells: impl Iterator<Item = Vec<Cell>> + Clone,
+) -> io::Result<()> {
+    let rows = |show: fn(Cell) -> String| cells.clone().map(move |row| Vec::from_iter(row.into_iter().map(show)));
     match format {
-        Format::Table => output::table(out, &header, rows(for_reading)),
-        Format::Json => json_array(out, results.json_rows(columns, true)),
+        Format::Table | Format::Json => output::table(out, &header, rows(for_reading)),
         Format::Csv => {
             let mut csv = csv::Writer::from_writer(out);
             let header = header.into_iter().map(|name| for_spreadsheets(Cell::Text(name))).collect();
@@ -110,10 +161,7 @@ pub fn write(results: &Results, out: &mut impl Write, format: Format, columns: &
             let line = |cells: Vec<String>| {
                 format!("| {} |", output::joined(cells.iter().map(|cell| for_markdown(cell)), " | "))
             };
-            let rule = columns
-                .iter()
-                .map(|column| if let Column::Metric(_) = column { "---:" } else { "---" }.to_owned())
-                .collect();
+            let rule = (0..header.len()).map(|at| if is_a_number(at) { "---:" } else { "---" }.to_owned()).collect();
             [header, rule]
                 .into_iter()
                 .chain(rows(for_reading))

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use berth_metric_files::{Links, Walker};
 use berth_proto::v1::{Environment, environment::Limit, environment::Variable};
+use berth_spec::load::KEY_VARIABLE;
 use berth_spec::{Diagnostic, Spec, Submitter};
 use std::ffi::OsString;
 use std::io::{self, Read};
@@ -106,6 +107,8 @@ pub fn capture(spec: &Spec, secrets: Vec<Variable>) -> Result<Environment> {
             soft: rustix::process::getrlimit(resource).current,
         };
         environment.limits = berth_host::sys::RESOURCES.map(limit).to_vec();
+    } else if spec.load.is_some() {
+        environment.variables.extend(std::env::var_os(KEY_VARIABLE).map(|key| variable(KEY_VARIABLE.into(), key)));
     }
     Ok(environment)
 }

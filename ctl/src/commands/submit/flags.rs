@@ -85,6 +85,9 @@ pub struct Fields {
     /// The command, for bash. Put it in single quotes
     #[arg(long, value_name = "SCRIPT", conflicts_with = "command")]
     pub run: Option<String>,
+    /// A field of `load`, which stands in place of the command: 'rate=$rate'
+    #[arg(long, value_name = "FIELD=VALUE")]
+    load: Vec<String>,
     /// Whole GPUs on one node [default: 1]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     gpus: Option<String>,
@@ -175,6 +178,9 @@ pub struct Fields {
     /// Keep the points for which this holds
     #[arg(long = "where", value_name = "EXPR")]
     filter: Option<String>,
+    /// A field of `search`: axis=rate, 'within=p99_ttft_ms <= 500', best=min:j_per_token or budget=40
+    #[arg(long, value_name = "FIELD=VALUE")]
+    search: Vec<String>,
     /// Run the whole sweep N times
     #[arg(long, value_name = "N")]
     repeat: Option<String>,
@@ -271,6 +277,8 @@ impl Fields {
             ("derive", "derive", &self.derive),
             ("metrics", "metric", &self.metric),
             ("measure", "measure", &self.measure),
+            ("load", "load", &self.load),
+            ("search", "search", &self.search),
         ];
         for (field, flag, entries) in mappings {
             entries.iter().try_for_each(|entry| draft.set_entry(field, flag, entry))?;

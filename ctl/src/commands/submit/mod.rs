@@ -189,7 +189,9 @@ pub async fn submit(flags: Flags) -> Result<u8> {
             if plan.spec.is_sweep { format!(", with {}", plural(plan.total(), "point")) } else { String::new() }
         ));
         if flags.follow {
-            return Ok(wait::conclude(target, &logs::follow_job(&client, target).await?));
+            let end = logs::follow_job(&client, target).await?;
+            wait::state_answer(&client, target, &end).await;
+            return Ok(wait::conclude(target, &end));
         }
         let end = wait::with_progress(&client, target).await?;
         results::print_default(&client, target, flags.json).await?;
@@ -216,6 +218,11 @@ fn list_points(plan: &Plan, as_json: bool) -> Result<()> {
         });
         output::table(&mut stdout(), &[&["point"], &names[..], &["gpus"]].concat(), rows)?;
     }
-    note(format!("{}{}", plural(plan.total(), "point"), if plan.spec.has_warmup() { ", after a warm-up" } else { "" }));
+    let chosen = if plan.search().is_some() { ", of which the search runs only some" } else { "" };
+    note(format!(
+        "{}{chosen}{}",
+        plural(plan.total(), "point"),
+        if plan.spec.has_warmup() { ", after a warm-up" } else { "" }
+    ));
     Ok(())
 }

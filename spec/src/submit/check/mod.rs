@@ -1,9 +1,12 @@
 //! What a new submit may not do, and what it is warned about. Stored jobs aren't held to this.
 
+mod load;
+mod search;
 pub(crate) mod size;
 
 use crate::job::command::Command;
 use crate::job::plan::Plan;
+use crate::job::search::WITHIN;
 use crate::job::server::Ready;
 use crate::job::spec::{Spec, check_keys};
 use crate::job::variables::{is_set_by_berth, is_unfit_for_a_parameter};
@@ -73,6 +76,7 @@ impl Spec {
             }
         };
         self.cutoff.iter().try_for_each(|cutoff| among(&params[..self.swept.len()], &cutoff.axis, cutoff.axis_span))?;
+        self.search.iter().try_for_each(|search| among(&params[..self.swept.len()], &search.axis, search.axis_span))?;
         self.warmup
             .iter()
             .flat_map(|warmup| &warmup.with)
@@ -104,13 +108,13 @@ impl Spec {
             .focus("&")
             .hint("remove the `&`: Berth keeps the server running beside `run`"));
         }
-        match ["warmup", "check", "cutoff", "measure", "slurm"]
+        match ["warmup", "check", "cutoff", "search", "measure", "slurm"]
             .iter()
             .find(|field| self.spans.iter().any(|(name, _)| name == *field))
         {
-            Some(field) if self.run.is_none() => {
+            Some(field) if self.is_service() => {
                 Err(Diagnostic::new(self.span_of(field), format!("a service has no `{field}`"))
-                    .hint("add a top-level `run`"))
+                    .hint("add a top-level `run` or `load`"))
             }
             _ => Ok(()),
         }
@@ -135,6 +139,8 @@ impl Spec {
                     .hint("a parameter or one of Berth's own metrics has it: rename this one"));
             }
         }
+        // It is worked out last.
+        known.retain(|name| self.search.is_none() || *name != WITHIN);
         let measured = self.metrics.iter().filter(|metric| !matches!(metric.source, MetricSource::Expr(_)));
         known.extend(measured.map(|metric| metric.name.as_str()));
         // What a job puts in its `metrics.json` can't be known yet.
@@ -158,6 +164,8 @@ impl Spec {
             }
         }
         self.check.iter().try_for_each(|expr| check(expr, &known))?;
+
+        self.search.iter().flat_map(|search| search.expressions()).try_for_each(|expr| check(expr, &known))?;
         known.push("failed");
         self.cutoff.iter().try_for_each(|cutoff| check(&cutoff.when, &known))
     }
@@ -179,6 +187,7 @@ impl Plan {
         let spec = Spec::parse(root)?;
         spec.check_counts()?;
         // A wrong name is the better explanation of whatever planning would trip over.
+        spec.check_load()?;
         spec.check_names()?;
         spec.check_expansion()?;
         spec.check_regexes()?;
@@ -189,6 +198,7 @@ impl Plan {
 
     fn check(&self) -> Result<Vec<Diagnostic>> {
         let mut warnings = self.spec.unused_parameters();
+        warnings.extend(self.check_load()?.into_iter().chain(self.check_search()?));
         warnings.extend(self.check_per()?.into_iter().chain(self.spec.variable_without_a_shell()));
         warnings.extend(self.check_readiness()?.into_iter().chain(self.cutoff_without_series()));
         warnings.extend(self.spec.axes_written_as_one_value());
@@ -213,7 +223,7 @@ impl Plan {
             {
                 Err(Diagnostic::new(span, "`ready` asks the job's port, but `ports` is 0").hint("remove `ports`"))
             }
-            None if self.spec.server.is_some() && self.spec.run.is_some() => Ok(Some(
+            None if self.spec.server.is_some() && !self.spec.is_service() => Ok(Some(
                 Diagnostic::new(span, "nothing shows when the server is ready, so `run` starts at once")
                     .hint("start it on `$BERTH_PORT`, or give it a `ready`"),
             )),
@@ -223,8 +233,8 @@ impl Plan {
 
     fn cutoff_without_series(&self) -> Option<Diagnostic> {
         let cutoff = self.spec.cutoff.as_ref()?;
-        let is_alone = |point| self.series_neighbours(point) == (None, None);
-        (self.total() > self.spec.repeat && (1..=self.total() / self.spec.repeat).all(is_alone)).then(|| {
+
+        (self.total() > self.spec.repeat && self.cutoff()?.is_empty()).then(|| {
             let message = format!("`cutoff` has no effect, since no two points differ only in `{}`", cutoff.axis);
             Diagnostic::new(cutoff.axis_span, message).hint("compute what goes with it under `derive`")
         })

@@ -185,6 +185,11 @@ impl Spec {
             }
         }
         let of_the_server = self.server.iter().flat_map(|server| server.image.iter().chain(&server.ready_timeout));
+        let load_bytes = self.load_fields().map(|field| field.name.len() + longest.expanded(&field.template) + 8);
+        if self.load.is_some() {
+            // As JSON, it is one argument of a command, and any byte may need an escape.
+            total.add("`load`", self.span_of("load"), 6 * load_bytes.sum::<usize>())?;
+        }
         let of_the_warmup = self.warmup.iter().flat_map(|warmup| warmup.timeout.iter().chain(&warmup.stop_signal));
         of_the_server.chain(of_the_warmup).try_for_each(|field| {
             total.add_path(&format!("`{}`", field.name), field.span, longest.expanded(&field.template))
@@ -213,7 +218,8 @@ impl Spec {
     /// Every controller that takes the lead plans each waiting job again. `bytes` are a point's parameters and fields.
     fn check_planning(&self, longest: &Longest<'_>, mut bytes: usize) -> Result<()> {
         let of_the_server = self.server.iter().flat_map(|server| server.image.iter().chain(&server.ready_timeout));
-        let fields = Vec::from_iter(self.fields.iter().map(|(_, field)| field).chain(of_the_server));
+        let fields =
+            Vec::from_iter(self.fields.iter().map(|(_, field)| field).chain(of_the_server).chain(self.load_fields()));
         let named: usize = fields.iter().map(|field| field.template.names().len()).sum();
         let mut terms = 0;
         for expr in self.derive.iter().map(|(.., expr)| expr).chain(self.filter.as_deref()) {
@@ -223,7 +229,7 @@ impl Spec {
             }
         }
         let shares_servers = self.server.as_ref().is_some_and(|server| server.is_shared());
-        if terms + named == 0 && self.cutoff.is_none() && !shares_servers {
+        if terms + named == 0 && self.cutoff.is_none() && self.search.is_none() && !shares_servers {
             return Ok(());
         }
         let params = self.swept.len() + self.derive.len();

@@ -65,19 +65,8 @@ impl Expr {
         Ok(())
     }
 
-    /// From left to right.
     fn terms(&self) -> impl Iterator<Item = &Term> {
-        let mut pending = vec![&self.root];
-        std::iter::from_fn(move || {
-            let term = pending.pop()?;
-            match term {
-                Term::Constant(_) | Term::Name(_) => {}
-                Term::Not(inner) => pending.push(inner),
-                Term::Binary(_, left, right) => pending.extend([&**right, &**left]),
-                Term::Call(_, arguments) => pending.extend(arguments.iter().rev()),
-            }
-            Some(term)
-        })
+        self.root.terms()
     }
 
     pub fn names(&self) -> Vec<&str> {
@@ -120,9 +109,53 @@ impl Expr {
     pub fn eval(&self, lookup: &impl Fn(&str) -> Value) -> Evaluated {
         self.root.eval(lookup)
     }
+
+    /// For a condition, gives the logarithm of the factor by which it is missed. That is negative if it holds.
+    pub(crate) fn excess(&self, lookup: &impl Fn(&str) -> Value) -> Option<f64> {
+        self.root.excess(lookup)
+    }
+
+    /// Whether a name under a `!` has no value.
+    pub(crate) fn negates_a_null(&self, lookup: &impl Fn(&str) -> Value) -> bool {
+        let is_null = |term: &Term| matches!(term, Term::Name(name) if lookup(name).spelled().is_none());
+        self.terms().any(|term| matches!(term, Term::Not(inner) if inner.terms().any(is_null)))
+    }
 }
 
 impl Term {
+    /// Gives itself and all within it, from left to right.
+    fn terms(&self) -> impl Iterator<Item = &Term> {
+        let mut pending = vec![self];
+        std::iter::from_fn(move || {
+            let term = pending.pop()?;
+            match term {
+                Term::Constant(_) | Term::Name(_) => {}
+                Term::Not(inner) => pending.push(inner),
+                Term::Binary(_, left, right) => pending.extend([&**right, &**left]),
+                Term::Call(_, arguments) => pending.extend(arguments.iter().rev()),
+            }
+            Some(term)
+        })
+    }
+
+    fn excess(&self, lookup: &impl Fn(&str) -> Value) -> Option<f64> {
+        let Term::Binary(operator, left, right) = self else { return None };
+        match operator {
+            Operator::And => {
+                // A part such as `errors == 0` has no measure, which matters only if it is the one that fails.
+                let of = |part: &Term| part.excess(lookup).or(part.eval(lookup).ok()?.holds().then_some(f64::MIN));
+                Some(of(left)?.max(of(right)?)).filter(|excess| *excess > f64::MIN)
+            }
+            Operator::Or => Some(left.excess(lookup)?.min(right.excess(lookup)?)),
+            Operator::Order(accepts) => {
+                let amount = |side: &Term| side.eval(lookup).ok()?.number().filter(|number| *number > 0.0);
+                let ratio = (amount(left)? / amount(right)?).ln();
+                Some(if accepts(Ordering::Less) { ratio } else { -ratio }).filter(|excess| excess.is_finite())
+            }
+            Operator::Equal(_) | Operator::Arithmetic(_) => None,
+        }
+    }
+
     fn longest(&self, of_name: &impl Fn(&str) -> usize) -> usize {
         /// A decimal with its sign and its point.
         const NUMBER_BYTES: usize = 31;
