@@ -64,9 +64,15 @@ impl Phases {
         let (earlier, begun) = point.attempts.split_at(point.attempts.len() - changes.begun.0.len());
         let has_ended_one = !changes.ended.0.is_empty();
         let is_last = |attempts: &[Attempt], id| attempts.last().is_some_and(|last| last.id == id);
+        let declined = changes.changed.iter().copied().filter(|id| point.attempt(*id).is_none());
+        let in_the_stored_head = declined.chain(earlier.last().map(|last| last.id)).max();
         for attempt in changes.changed.iter().copied() {
             match point.attempt(attempt) {
-                None => self.points.push(vec![(attempt_key(id, attempt), deletion.clone())].into()),
+                // Its event goes with the write that takes it out of the store.
+                None => {
+                    let event = if Some(attempt) == in_the_stored_head { None } else { changes.ended.remove(attempt) };
+                    self.points.push(Change::new((attempt_key(id, attempt), deletion.clone()), Vec::from_iter(event)));
+                }
                 Some(_) if is_last(&point.attempts, attempt) || changes.begun.position(attempt).is_some() => {}
                 // Until the head is written, its copy of the attempt is the one that counts.
                 Some((_, displaced)) if is_last(earlier, attempt) => {
@@ -194,6 +200,8 @@ mod tests {
         end(&mut jobs, point, 1, State::Succeeded);
         assert_eq!(commit(&mut jobs), "live/1 points/1/0/1! points/1/0");
         end(&mut jobs, point, 2, State::Pending);
-        assert_eq!(commit(&mut jobs), "live/1 -points/1/0/2 points/1/0!");
+        assert_eq!(commit(&mut jobs), "live/1 -points/1/0/2! points/1/0");
+        end(&mut jobs, point, 3, State::Pending);
+        assert_eq!(commit(&mut jobs), "live/1 -points/1/0/3 points/1/0!");
     }
 }
