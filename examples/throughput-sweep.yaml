@@ -1,6 +1,7 @@
 # 45 points of vLLM's offline throughput on two AMD or Hygon GPUs. Submit it from vLLM's directory. For the table:
 #   ctl results ID --format md --columns num_prompts,input_len,output_len,all_tokens_per_s,gen_tokens_per_s,latency_s
-# The regexes are for the lines that the benchmark prints in Hygon's fork of vLLM.
+# The regexes are for the lines that the benchmark prints in Hygon's fork of vLLM. In vLLM itself, that script
+# now only exits with 1, and `vllm bench throughput` has its place.
 name: llama2-13b-throughput
 gpus: 2
 env:

@@ -6,6 +6,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+/// Whose jobs can open only their own GPUs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Isolation {
+    All,
+    Users,
+    None,
+}
+
 pub struct Config {
     pub name: String,
     pub data_dir: PathBuf,
@@ -17,6 +25,8 @@ pub struct Config {
     pub busy_threshold_mib: u64,
     pub ignored_processes: Vec<String>,
     pub settle: Duration,
+    pub shares_busy_gpus: bool,
+    pub isolation: Isolation,
     pub power_control: PowerControl,
     pub max_jobs: u64,
     pub log_cap_bytes: u64,
@@ -41,6 +51,7 @@ impl Config {
             busy_threshold_mib: self.busy_threshold_mib,
             ignored_processes: self.ignored_processes.clone(),
             settle: self.settle,
+            shares_busy_gpus: self.shares_busy_gpus,
             power_control: self.power_control,
             standing: self.standing,
             labels: self.labels.clone(),

@@ -15,12 +15,12 @@ mod supervisor;
 pub mod survey;
 
 pub use attempt::machine;
-pub use config::Config;
+pub use config::{Config, Isolation};
 pub use control::ledger;
 pub use failure::Failure;
 pub use files::file_op::{FILE_OP_COMMAND, run_file_op};
 pub use files::git::commit_of;
-pub use gpu::{Backend, Mask, PowerControl, Standing, occupancy, restore_settings};
+pub use gpu::{Backend, DRIVER_COMMAND, Mask, PowerControl, Standing, occupancy, restore_settings, serve_driver};
 pub use link::pause_before_dialling;
 pub use runtime::docker::run_container_command;
 pub use runtime::pod::{PodConfig, connect_to_kubernetes};
@@ -65,6 +65,9 @@ impl Agent {
         }
         let runtimes =
             runtime::Runtimes::open(config.pods.clone(), &config.name, &directory, &gpus, state.news.clone()).await?;
+        if config.isolation == Isolation::All && config.pods.is_none() && !runtimes.enforcer.has_device_filter() {
+            bail!("--isolate-gpus all needs a device filter: run the agent as root, with /sys/fs/cgroup writable");
+        }
         let node = Arc::new(Node {
             config,
             directory,

@@ -79,9 +79,15 @@ pub async fn stay_connected(
 fn status(node: &Node) -> v1::NodeStatus {
     let mut status = v1::NodeStatus { obstacle: node.directory.obstacle().unwrap_or_default(), ..node.gpus.status() };
     let runtime = &node.runtimes.default;
+    // A Pod is given only its own.
+    let is_isolated = node.isolates(true) || (node.config.pods.is_some() && node.gpus.can_be_filtered());
+    let gpus = is_isolated.then_some(Enforced::Gpus);
     let accounts = crate::host::account::is_root().then_some(Enforced::Accounts);
-    let enforced =
-        accounts.into_iter().chain(node.runtimes.enforcer.enforced()).chain(runtime.enforced().iter().copied());
+    let enforced = accounts
+        .into_iter()
+        .chain(node.runtimes.enforcer.enforced())
+        .chain(runtime.enforced().iter().copied())
+        .chain(gpus);
     status.inventory.get_or_insert_default().enforced = enforced.map(|what| what.word().to_owned()).collect();
     runtime.add_to(&mut status);
     status
@@ -154,6 +160,7 @@ async fn attend(
                         let period = retain_ms.map(Duration::from_millis);
                         node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
                     }
+                    Some(order::Kind::Drained(drained)) => node.gpus.set_drained(drained.gpus.into_iter().collect()),
                     Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
                     Some(order::Kind::OpenTunnel(order)) => allocations.open_tunnel(dialer.same_controller(), order),
                     Some(order::Kind::Purge(purge)) => drop(tokio::spawn(outputs::purge(node.clone(), purge))),

@@ -1,6 +1,6 @@
 //! The parts of the agent that its allocations share.
 
-use crate::config::Config;
+use crate::config::{Config, Isolation};
 use crate::control::shipping::Shipping;
 use crate::control::snapshots::Snapshots;
 use crate::control::state::AgentState;
@@ -25,4 +25,13 @@ pub struct Node {
     pub purging: Mutex<BTreeSet<String>>,
     /// The controller's `--retain`.
     pub retain: watch::Sender<Option<Duration>>,
+}
+
+impl Node {
+    /// Whether a device filter keeps a user's job to its GPUs, or else the admin's.
+    pub fn isolates(&self, is_a_users: bool) -> bool {
+        let is_wanted =
+            self.config.isolation == Isolation::All || (self.config.isolation == Isolation::Users && is_a_users);
+        is_wanted && self.runtimes.enforcer.has_device_filter() && self.gpus.can_be_filtered()
+    }
 }

@@ -44,7 +44,7 @@ fn status() -> v1::NodeStatus {
     let gpus = (0..GPUS).map(gpu).collect();
     v1::NodeStatus {
         inventory: Some(v1::Inventory { gpus, max_jobs: 256, simulated: true, ..Default::default() }),
-        conditions: vec![Condition { kind: Kind::Free.into(), reason: String::new() }; GPUS as usize],
+        conditions: vec![Condition { kind: Kind::Free.into(), ..Default::default() }; GPUS as usize],
         readings: (0..GPUS).map(reading).collect(),
         obstacle: String::new(),
     }

@@ -25,7 +25,12 @@ fn main() -> ExitCode {
     let mut arguments = std::env::args_os().skip(1);
     // These skip argument parsing and the async runtime: there is a supervisor for every task.
     let result = match arguments.next().as_ref().and_then(|first| first.to_str()) {
-        Some(berth_agent::SUPERVISE_COMMAND) => berth_agent::supervise().map(|()| 0).map_err(Into::into),
+        Some(berth_agent::SUPERVISE_COMMAND) => {
+            berth_agent::supervise(arguments.next().map(Into::into)).map(|()| 0).map_err(Into::into)
+        }
+        Some(berth_agent::DRIVER_COMMAND) => {
+            berth_agent::serve_driver(arguments.next().unwrap_or_default().as_ref()).map(|()| 0).map_err(Into::into)
+        }
         Some(berth_agent::POD_COMMAND) => berth_agent::supervise_in_pod().map(|()| 0).map_err(Into::into),
         Some(berth_agent::RESTORE_COMMAND) => {
             berth_agent::restore_settings(arguments.next().unwrap_or_default().as_ref()).map(|()| 0)

@@ -2,7 +2,7 @@
 
 use crate::output::failure::misuse;
 use anyhow::Result;
-use berth_agent::{Agent, Backend, Mask, PodConfig, PowerControl, Standing};
+use berth_agent::{Agent, Backend, Isolation, Mask, PodConfig, PowerControl, Standing};
 use berth_host::host_name;
 use berth_spec::units;
 use clap::{Args, ValueEnum};
@@ -43,6 +43,14 @@ pub struct NodeFlags {
     /// How long a GPU stays busy after a stranger has left it
     #[arg(long, env = "BERTH_SETTLE", default_value = "3s", value_name = "DURATION", value_parser = duration)]
     settle: Duration,
+    /// Place jobs with `gpu_share` beside strangers too, by the memory that is free
+    #[arg(long, env = "BERTH_SHARE_BUSY_GPUS")]
+    #[serde(default)]
+    share_busy_gpus: bool,
+    /// Whose jobs can open only their own GPUs. It takes an agent that is root
+    #[arg(long, env = "BERTH_ISOLATE_GPUS", default_value = "users", value_name = "WHOSE")]
+    #[serde(default)]
+    isolate_gpus: Whose,
     /// Whether the agent may set power limits and clocks. `auto` goes by its privileges
     #[arg(long, env = "BERTH_POWER_CONTROL", default_value = "auto")]
     power_control: Permission,
@@ -69,6 +77,14 @@ enum Permission {
     Auto,
     On,
     Off,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+enum Whose {
+    All,
+    #[default]
+    Users,
+    None,
 }
 
 fn default_output_cap() -> u64 {
@@ -137,6 +153,12 @@ impl NodeFlags {
             busy_threshold_mib: flags.busy_threshold,
             ignored_processes: flags.ignore_process,
             settle: flags.settle,
+            shares_busy_gpus: flags.share_busy_gpus,
+            isolation: match flags.isolate_gpus {
+                Whose::All => Isolation::All,
+                Whose::Users => Isolation::Users,
+                Whose::None => Isolation::None,
+            },
             power_control,
             max_jobs: flags.max_jobs,
             log_cap_bytes: flags.log_cap << 20,

@@ -1,7 +1,7 @@
 //! One try at running a point.
 
 use crate::text::{shorten, shorten_lines};
-use crate::{AllocationId, AttemptId, Explanation, LogId, NodeName, Site, State, Target, Warning};
+use crate::{AllocationId, AttemptId, Charge, Explanation, LogId, NodeName, Site, State, Target, Warning};
 
 const PATH_BYTES: usize = 4 << 10;
 const NAME_BYTES: usize = 512;
@@ -59,6 +59,7 @@ pub struct Grant {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Share {
     Whole,
+    Part { mib: u64, card_mib: u64 },
 }
 
 /// Each task is one command under its own supervisor.
@@ -138,6 +139,17 @@ impl Grant {
     pub fn whole(gpu: u32) -> Grant {
         Grant { gpu, share: Share::Whole }
     }
+
+    pub fn share_mib(self) -> Option<u64> {
+        if let Share::Part { mib, .. } = self.share { Some(mib) } else { None }
+    }
+
+    fn charge(self) -> Charge {
+        match self.share {
+            Share::Whole => Charge::whole(1),
+            Share::Part { mib, card_mib } => Charge::share(mib, card_mib),
+        }
+    }
 }
 
 impl TaskName {
@@ -154,6 +166,14 @@ impl TaskName {
 impl Member {
     pub fn gpus(&self) -> Vec<u32> {
         self.grants.iter().map(|grant| grant.gpu).collect()
+    }
+
+    pub fn share_mib(&self) -> Option<u64> {
+        self.grants.first()?.share_mib()
+    }
+
+    fn charge(&self) -> Charge {
+        Charge::whole(self.node_gpus.unwrap_or(0)).max(self.grants.iter().map(|grant| grant.charge()).sum())
     }
 
     pub fn site(&self) -> Site {
@@ -214,14 +234,14 @@ impl Attempt {
     }
 
     /// What it counts as in caps, fair share and usage.
-    pub fn charged_gpus(&self) -> u32 {
-        self.members.iter().map(|member| member.node_gpus.unwrap_or(0).max(member.grants.len() as u32)).sum()
+    pub fn charge(&self) -> Charge {
+        self.members.iter().map(Member::charge).sum()
     }
 
     /// One that still runs is charged until `now_ms`.
     pub fn gpu_seconds(&self, now_ms: u64) -> f64 {
         let ms = self.finished_at_ms.unwrap_or(now_ms).saturating_sub(self.started_at_ms);
-        ms as f64 / 1e3 * f64::from(self.charged_gpus())
+        ms as f64 / 1e3 * self.charge().gpus()
     }
 
     /// Gives its run's log, and the one that its server has if there is a server.

@@ -1,6 +1,7 @@
 //! What all parts of Berth speak of, and the words in which users are told of it. No I/O, and no protobuf.
 
 mod attempt;
+mod charge;
 mod event;
 mod ids;
 mod job;
@@ -12,6 +13,7 @@ mod waiting;
 mod warning;
 
 pub use attempt::{Attempt, Grant, Member, Members, Metric, Outputs, Share, Task, TaskName, Telemetry};
+pub use charge::Charge;
 pub use event::{Action, Actor, Event, Usage};
 pub use ids::{AllocationId, AttemptId, JobId, LogId, NodeName, Owner, PointId, Target, WARMUP_POINT};
 pub use job::{Answer, Halt, JobRecord, Limit, Overrides, PointRecord, Progress, Rival, Stopping};

@@ -21,6 +21,8 @@ pub struct GpuInfo {
     pub uuid: Option<String>,
     pub model: String,
     pub memory_mib: Option<u64>,
+    /// What shares may have together. A GPU that can't be shared has none.
+    pub shareable_mib: Option<u64>,
     pub power_range_mw: Option<RangeInclusive<u32>>,
     pub clock_range_mhz: Option<RangeInclusive<u32>>,
     /// Whether the agent has the right to change its settings.
@@ -35,6 +37,7 @@ pub enum Enforced {
     Accounts,
     Cpus,
     Memory,
+    Gpus,
 }
 
 impl Enforced {
@@ -43,11 +46,14 @@ impl Enforced {
             Enforced::Accounts => "accounts",
             Enforced::Cpus => "cpus",
             Enforced::Memory => "memory",
+            Enforced::Gpus => "gpus",
         }
     }
 
     pub fn from_word(word: &str) -> Option<Enforced> {
-        [Enforced::Accounts, Enforced::Cpus, Enforced::Memory].into_iter().find(|known| known.word() == word)
+        [Enforced::Accounts, Enforced::Cpus, Enforced::Memory, Enforced::Gpus]
+            .into_iter()
+            .find(|known| known.word() == word)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Why a live job or point isn't getting on. It is worked out only when someone asks, and never stored.
 
-use crate::text::{plural, short_list, show_duration};
-use crate::{JobId, NodeName, Owner, PointId};
+use crate::text::{short_list, show_duration};
+use crate::{Charge, JobId, NodeName, Owner, PointId};
 use std::fmt;
 use std::time::Duration;
 
@@ -21,9 +21,9 @@ pub enum Waiting {
     MaxParallel(usize),
     Cap {
         owner: Owner,
-        needed: u32,
+        needed: Charge,
         is_exclusive: bool,
-        held: u32,
+        held: Charge,
         most: u32,
     },
     Preempting {
@@ -71,7 +71,7 @@ impl fmt::Display for Waiting {
             Waiting::MaxParallel(running) => write!(f, "`max_parallel` is {running}, and that many are running"),
             Waiting::Cap { owner, needed, is_exclusive, held, most } => {
                 let note = if *is_exclusive { Waiting::ALL_OF_A_NODE } else { "" };
-                write!(f, "needs {}{note}, but {owner} has {held} of the {most} allowed", plural(*needed, "GPU"))
+                write!(f, "needs {}{note}, but {owner} has {held} of the {most} allowed", needed.with_noun())
             }
             Waiting::Preempting { victim } => write!(f, "waits for job {victim}, which it has preempted, to stop"),
             Waiting::OtherGpus => write!(f, "its retry waits for other GPUs than those it failed on"),

@@ -106,6 +106,8 @@ pub enum Input {
     Inventory(NodeName, Arc<Inventory>),
     /// There is one for each GPU of the inventory.
     Conditions(NodeName, Vec<Condition>),
+    /// For each GPU, the memory that others have there. A busy one takes shares only if it has a value.
+    Taken(NodeName, Vec<Option<u64>>),
     Unreachable(NodeName),
     /// It is `None` once the node takes work again.
     Closed(NodeName, Option<Closure>),
@@ -146,4 +148,5 @@ pub struct AllocationInfo {
     pub fills_in: bool,
     /// If it is exclusive, this is how many GPUs its node has.
     pub node_gpus: Option<u32>,
+    pub share_mib: Option<u64>,
 }

@@ -10,7 +10,8 @@ use proptest::test_runner::RngSeed;
 use sim::{Sim, node};
 use std::time::Duration;
 
-const FIELDS: [&str; 18] = [
+const FIELDS: [&str; 19] = [
+    "gpu_share: 7GiB",
     "preemptible: true",
     "timeout: 5s",
     "stop_grace: 0",
@@ -78,8 +79,11 @@ fn play(steps: &[Step]) -> Sim {
         let job = |index: &Index, sim: &Sim| JobId(index.index(sim.plans.len()) as u64 + 1);
         match step {
             Step::Submit(gpus, fields) => {
-                let yaml = format!("gpus: $n\nsweep: {{n: {gpus:?}, r: [1, 2]}}\n{}", fields.join("\n"));
-                let is_valid = !(gpus.contains(&0) && yaml.contains("power_limit"));
+                let is_share = fields.contains(&"gpu_share: 7GiB");
+                let size = if is_share { "gpus: 1" } else { "gpus: $n" };
+                let yaml = format!("{size}\nsweep: {{n: {gpus:?}, r: [1, 2]}}\n{}", fields.join("\n"));
+                let needs_the_card = yaml.contains("power_limit") || (is_share && yaml.contains("exclusive"));
+                let is_valid = !((gpus.contains(&0) || is_share) && needs_the_card);
                 if is_valid && sim.refusal(&yaml).is_none() {
                     sim.submit_as(["", "ann"][gpus.len() % 2], &yaml);
                 }

@@ -78,6 +78,9 @@ fn job(name: &str, common: &mut Common) -> serde_json::Value {
     let second = common.second;
     let seconds = |count: u32| json!((second * count).as_secs().to_string());
     let mut job = json!({"name": name, "run": "x", "gpus": (["1", "1", "2", "0"][common.random.usize(..4)])});
+    if job["gpus"] == "1" && common.one_in(2) {
+        job["gpu_share"] = json!(format!("{}GiB", common.random.u32(2..=8)));
+    }
     let mut server = json!({"run": "s", "ready": "/health", "ready_timeout": seconds(5)});
     let fields = [
         (2, "requeue_after", seconds(common.random.u32(2..=6))),

@@ -68,6 +68,7 @@ fn the_promises_hold_through_every_kind_of_fault() {
         "servers that died",
         "servers that didn't start",
         "resets",
+        "shares placed beside others",
         "timeouts",
         "timeouts changed",
         "runs adopted",

@@ -16,12 +16,14 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 pub const GPUS: usize = 2;
+pub const CARD_MIB: u64 = 12 << 10;
 
 #[derive(Clone)]
 pub struct Record {
     pub boot: u32,
     pub attempt: AttemptId,
     pub gpus: Vec<u32>,
+    pub share_mib: Option<u64>,
 }
 
 /// All that outlives an agent.
@@ -39,12 +41,13 @@ pub struct Hardware {
 #[derive(Clone, Copy)]
 pub struct Holder {
     pub allocation: AllocationId,
+    pub share_mib: Option<u64>,
     pub is_disowned: bool,
 }
 
 /// The agent's view of the GPUs.
 pub struct Gpus {
-    pub holders: [Option<Holder>; GPUS],
+    pub holders: [Vec<Holder>; GPUS],
     occupancy: [Occupancy; GPUS],
     origin: Instant,
 }
@@ -78,13 +81,13 @@ pub struct Node {
 
 impl Gpus {
     pub fn release(&mut self, allocation: AllocationId) {
-        for holder in &mut self.holders {
-            holder.take_if(|holder| holder.allocation == allocation);
+        for holders in &mut self.holders {
+            holders.retain(|holder| holder.allocation != allocation);
         }
     }
 
     pub fn look(&mut self, index: usize, hardware: &Hardware, common: &Common) -> GpuVerdict {
-        let processes = (hardware.strangers[index] > common.now).then_some(GpuProcess { pid: 1, memory_mib: None });
+        let processes = (hardware.strangers[index] > common.now).then_some(GpuProcess { pid: 1, ..Default::default() });
         let sample = GpuSample { processes: processes.into_iter().collect(), ..Default::default() };
         let rules = Rules { threshold_mib: 1024, settle: common.second };
         self.occupancy[index].judge(Ok(sample), &rules, self.origin + hardware.clock.read(common))
@@ -92,16 +95,24 @@ impl Gpus {
 
     fn conditions(&mut self, hardware: &Hardware, common: &Common) -> Vec<Condition> {
         let condition = |index: usize| {
-            let is_free = self.holders[index]
-                .map_or_else(|| self.look(index, hardware, common) == GpuVerdict::Free, |holder| !holder.is_disowned);
-            Condition { kind: if is_free { Kind::Free } else { Kind::Busy }.into(), reason: String::new() }
+            let holders = &self.holders[index];
+            let is_free = holders.iter().all(|holder| !holder.is_disowned)
+                && (holders.iter().any(|holder| holder.share_mib.is_none())
+                    || self.look(index, hardware, common) == GpuVerdict::Free);
+            Condition { kind: if is_free { Kind::Free } else { Kind::Busy }.into(), ..Default::default() }
         };
         (0..GPUS).map(condition).collect()
     }
 }
 
 fn status(name: &str, conditions: Vec<Condition>) -> v1::NodeStatus {
-    let gpu = |index: u32| v1::GpuInfo { index, uuid: format!("{name}-{index}"), ..Default::default() };
+    let gpu = |index: u32| v1::GpuInfo {
+        index,
+        uuid: format!("{name}-{index}"),
+        memory_total_mib: Some(CARD_MIB),
+        shareable_mib: Some(CARD_MIB),
+        ..Default::default()
+    };
     let gpus = (0..GPUS as u32).map(gpu).collect();
     let inventory = v1::Inventory { gpus, max_jobs: 8, ..Default::default() };
     v1::NodeStatus { inventory: Some(inventory), conditions, ..Default::default() }
@@ -110,12 +121,16 @@ fn status(name: &str, conditions: Vec<Condition>) -> v1::NodeStatus {
 impl Agent {
     fn start(hardware: &mut Hardware, common: &mut Common) -> Agent {
         let mut ledger = Ledger::new(hardware.reports.values().cloned().collect(), hardware.clock.read(common));
-        let mut gpus = Gpus { holders: [None; GPUS], occupancy: Default::default(), origin: Instant::now() };
+        let mut gpus = Gpus { holders: Default::default(), occupancy: Default::default(), origin: Instant::now() };
         hardware.records.retain(|id, record| ledger.recover(*id, record.attempt) != Leftover::Nothing);
         let mut workers = BTreeMap::new();
         for (id, record) in &hardware.records {
             for gpu in &record.gpus {
-                gpus.holders[*gpu as usize].get_or_insert(Holder { allocation: *id, is_disowned: false });
+                gpus.holders[*gpu as usize].push(Holder {
+                    allocation: *id,
+                    share_mib: record.share_mib,
+                    is_disowned: false,
+                });
             }
             workers.insert(*id, Worker::new(*id, Some(record.clone())));
         }

@@ -1,7 +1,7 @@
 //! The promises, judged from what really happens on the nodes and in the store, not from what Berth believes.
 
 use crate::clients::USER_CAP;
-use crate::node::{Hardware, Node};
+use crate::node::{CARD_MIB, Hardware, Node};
 use crate::store::at_once;
 use crate::task::TaskId;
 use berth_controller::kv::Write;
@@ -80,25 +80,28 @@ impl Witness {
 
     pub fn check_tasks(&self, nodes: &[Node]) {
         let mut points = BTreeSet::new();
-        let mut users_gpus = 0;
+        let mut users_mib = 0;
         for Hardware { name, tasks, .. } in nodes.iter().map(|node| &node.hardware) {
             let mut holders = BTreeMap::new();
             for (id, task) in tasks.iter().filter(|(_, task)| task.exit.is_none()) {
+                let mib = task.share_mib.unwrap_or(CARD_MIB);
                 for gpu in &task.gpus {
-                    let holder = *holders.entry(gpu).or_insert(task.allocation);
-                    assert_eq!(holder, task.allocation, "promise 2: GPU {gpu} of {name} has two jobs");
+                    let holders: &mut BTreeMap<_, _> = holders.entry(gpu).or_default();
+                    holders.insert(task.allocation, mib);
+                    assert!(holders.values().sum::<u64>() <= CARD_MIB, "promise 2: GPU {gpu} of {name} is given twice");
                 }
                 if let TaskId::Run(_) = id {
                     // Each node has its own warm-up.
                     let is_alone = task.point.is_warmup() || points.insert(task.point);
                     assert!(is_alone, "promise 3: point {} runs twice at once", task.point);
                     if self.of_the_user.contains(&task.point.job) {
-                        users_gpus += task.gpus.len() as u32;
+                        users_mib += task.gpus.len() as u64 * mib;
                     }
                 }
             }
         }
-        assert!(users_gpus <= USER_CAP, "the user runs on {users_gpus} GPUs, which is more than the cap");
+        let users_gpus = users_mib.div_ceil(CARD_MIB);
+        assert!(users_gpus <= USER_CAP.into(), "the user runs on {users_gpus} GPUs, which is more than the cap");
     }
 
     pub fn check_the_end(&self, db: &Database) {

@@ -1,12 +1,12 @@
 //! Drives the agent's real machine on made-up tasks, one step at a time, so that a crash can fall between any two.
 
-use crate::node::{Gpus, Hardware, Holder, Record};
+use crate::node::{CARD_MIB, Gpus, Hardware, Holder, Record};
 use crate::task::{Task, TaskId};
 use crate::world::Common;
 use berth_agent::fence::{Fence, Phase};
 use berth_agent::ledger::{Ledger, Stop};
 use berth_agent::machine::{AttemptStep, Machine, Seen, Step, TaskEnd};
-use berth_agent::occupancy::GpuVerdict;
+use berth_agent::occupancy::{GpuVerdict, has_room};
 use berth_agent::{Failure, StopCause};
 use berth_model::{AllocationId, AttemptId, Outcome};
 use berth_proto::v1::{self, report};
@@ -220,16 +220,25 @@ impl Worker {
 
     fn acquire(&mut self, node: &mut Surroundings) -> Result<(), Failure> {
         let gpus = &self.start.gpu_ids;
+        let share_mib = self.start.gpu_share_mib;
         for gpu in gpus.iter().map(|gpu| *gpu as usize) {
-            if node.gpus.holders[gpu].is_some() || node.gpus.look(gpu, node.hardware, node.common) != GpuVerdict::Free {
+            let held = node.gpus.holders[gpu].iter().map(|holder| holder.share_mib);
+            if !has_room(held, share_mib, CARD_MIB)
+                || node.gpus.look(gpu, node.hardware, node.common) != GpuVerdict::Free
+            {
                 return Err(Failure::declined());
             }
         }
         node.common.witness.check_no_stranger(node.hardware, gpus, node.common.now);
         for gpu in gpus {
-            node.gpus.holders[*gpu as usize] = Some(Holder { allocation: self.id, is_disowned: false });
+            let holders = &mut node.gpus.holders[*gpu as usize];
+            holders.push(Holder { allocation: self.id, share_mib, is_disowned: false });
+            if holders.len() > 1 {
+                node.common.count("shares placed beside others");
+            }
         }
-        self.record = Some(Record { boot: node.hardware.boot, attempt: self.start.attempt_id(), gpus: gpus.clone() });
+        self.record =
+            Some(Record { boot: node.hardware.boot, attempt: self.start.attempt_id(), gpus: gpus.clone(), share_mib });
         Ok(())
     }
 

@@ -48,3 +48,18 @@ fn hygon_gpus_are_capped_measured_and_seen_to_be_busy() {
                 mkdir kfd/kfd/proc/4121; echo 4096 > kfd/kfd/proc/4121/vram_1001; echo 0 > kfd/kfd/proc/4121/vram_1004");
     cluster.await_gpus("free busy unknown busy");
 }
+
+#[test]
+fn a_partitioned_card_is_out_of_service_and_its_partitions_count_in_the_others_numbers() {
+    let mut cluster = cluster("0x1002");
+    // The second partition of the card at node 1 has no PCI device, and so no `vendor`. Node 4 is a processor's own GPU.
+    cluster.ok("cd sys/class/kfd/kfd/topology/nodes; mv 4 6; mv 3 4; mv 2 3; mkdir 2; echo 1009 > 2/gpu_id
+        printf 'drm_render_minor 140\nlocation_id 8745\n' > 2/properties
+        echo gfx_target_version 100306 >> 4/properties");
+    cluster.await_gpus("unhealthy unhealthy unhealthy unhealthy");
+    cluster.agents[0].restart();
+    cluster.await_gpus("free free unhealthy");
+    assert_has(cluster.gpu_reason(2), "it is partitioned");
+    let run = "echo $BERTH_GPU_IDS / $HIP_VISIBLE_DEVICES";
+    assert_eq!(cluster.ok(&format!("ctl submit --follow --gpus 2 --run '{run}'")), "0 2 / 4,2");
+}

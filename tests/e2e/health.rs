@@ -1,8 +1,7 @@
 //! GPUs that are sick, and jobs that won't let go of theirs.
 
 use crate::{AWAIT_GO, assert_has, column};
-use berth_tests::{Cluster, FakeNvml, has, wait_until};
-use std::path::PathBuf;
+use berth_tests::{Cluster, FakeNvml, has, has_program, wait_until};
 
 #[test]
 fn a_hardware_xid_or_ecc_error_takes_one_gpu_out_until_an_admin_clears_it() {
@@ -61,31 +60,27 @@ fn a_gpu_on_which_points_fail_at_once_does_not_eat_the_sweep() {
     cluster.ok("ctl retry 1; ctl wait 1");
 }
 
-/// A process in a frozen cgroup of this kind outlasts SIGKILL, as one does that is stuck in a driver.
-struct Freezer(PathBuf);
-
-impl Drop for Freezer {
-    fn drop(&mut self) {
-        let _ = std::fs::write(self.0.join("freezer.state"), "THAWED");
-        wait_until("the freezer is empty", || std::fs::remove_dir(&self.0).is_ok());
-    }
-}
+/// A process whose tracer never lets it finish outlasts SIGKILL, as one does that is stuck in a driver.
+const TRACER: &str = "import ctypes, sys, time
+SEIZE, STOP_AT_EXIT = 0x4206, 0x40
+assert ctypes.CDLL(None).ptrace(SEIZE, int(sys.argv[1]), None, ctypes.c_void_p(STOP_AT_EXIT)) == 0
+print(flush=True)
+time.sleep(600)";
 
 #[test]
 fn a_job_whose_processes_cannot_be_killed_keeps_its_gpu_and_says_so() {
-    let path = PathBuf::from(format!("/sys/fs/cgroup/freezer/berth-test-{}", std::process::id()));
-    if !has("the right to use a cgroup v1 freezer", std::fs::create_dir(&path).is_ok()) {
+    if !has("root", rustix::process::geteuid().is_root()) || !has_program("python3") {
         return;
     }
-    let (cluster, freezer) = (Cluster::simulated(1), Freezer(path));
+    let cluster = Cluster::simulated(1);
     cluster.submit("stop_grace: 0\nrun: echo $$ > pid; exec sleep 600");
-    let (pid, path) = (cluster.await_line("pid"), freezer.0.display().to_string());
-    cluster.ok(&format!("echo {pid} > {path}/cgroup.procs; echo FROZEN > {path}/freezer.state"));
-    wait_until("it is frozen", || cluster.ok(&format!("cat {path}/freezer.state")) == "FROZEN");
+    cluster.write("tracer.py", TRACER);
+    let tracer = cluster.spawn("traced", &format!("python3 tracer.py {}", cluster.await_line("pid")));
+    assert_eq!(cluster.await_line("traced"), "");
     cluster.ok("ctl cancel 1; ctl submit -- true");
     cluster.await_reason("1", "processes of job 1 can't be killed");
     assert_eq!((cluster.gpu_states(), cluster.show("2")["state"].clone()), ("unhealthy".into(), "pending".into()));
-    drop(freezer);
+    drop(tracer);
     cluster.ok("ctl wait 2");
     assert_eq!(column(&cluster.results("1"), "/state"), "cancelled");
 }

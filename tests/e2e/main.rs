@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod amd;
 mod backups;
+mod cards;
 mod chaos;
 mod chart;
 mod command_line;
@@ -13,6 +14,7 @@ mod dashboards;
 mod deployment;
 mod disks;
 mod doctor;
+mod drivers;
 mod edges;
 mod energy;
 mod engine_restarts;
@@ -23,9 +25,11 @@ mod fake_nodes;
 mod fencing;
 mod footprints;
 mod gpus;
+mod hardware_check;
 mod health;
 mod inputs;
 mod interactive;
+mod isolation;
 mod jobs;
 mod layers;
 mod limits;
@@ -46,6 +50,7 @@ mod restarts;
 mod results;
 mod search;
 mod servers;
+mod shares;
 mod sharing;
 mod slurm;
 mod spellings;
@@ -63,6 +68,18 @@ use serde_json::Value;
 
 /// Lets a job wait for the test: it goes on once the file `go` exists.
 const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
+
+/// Makes the shell that runs it a process with that many MiB on the GPU.
+fn allocate(gpu: &str, mib: impl std::fmt::Display) -> String {
+    format!("echo {mib} > $NVML/{gpu}/held/$$")
+}
+
+fn may_unshare() -> bool {
+    berth_tests::may(
+        "make namespaces",
+        std::process::Command::new("unshare").args(["--mount", "--pid", "--fork", "true"]),
+    )
+}
 
 /// One field of each row, by a JSON pointer, separated by spaces.
 fn column(rows: &[Value], pointer: &str) -> String {

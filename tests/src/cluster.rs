@@ -86,7 +86,22 @@ impl Cluster {
     }
 
     pub fn add_agent(&mut self, name: &str, flags: &[&str]) {
-        let mut command = self.command(binary());
+        self.add_agent_through(self.command(binary()), name, flags);
+    }
+
+    /// The agent gets mounts of its own, which `script` makes. `namespaces` are further flags of `unshare`.
+    pub fn add_unshared_agent(&mut self, namespaces: &[&str], script: &str, flags: &[&str]) {
+        let mut command = self.command("unshare");
+        command
+            .arg("--mount")
+            .args(namespaces)
+            .args(["sh", "-ec", &format!("{script}\nexec \"$@\""), "sh"])
+            .arg(binary());
+        self.add_agent_through(command, "a", flags);
+    }
+
+    /// `command` runs `ctl` with the arguments that are added to it.
+    pub fn add_agent_through(&mut self, mut command: std::process::Command, name: &str, flags: &[&str]) {
         command.args(["agent", "--name", name, "--controller", &self.variables["BERTH_ADDR"]]).args(flags);
         command.arg("--token-file").arg(self.state("controller/join.token")).arg("--data-dir").arg(self.state(name));
         let agent = Daemon::start(command, self.state(&format!("{name}.log")));

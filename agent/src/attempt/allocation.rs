@@ -1,6 +1,7 @@
 //! Drives an allocation's machine, and carries out the steps that lie between its attempts.
 
 use super::machine::{Machine, Seen, Step};
+use super::oversight;
 use super::resources::NodeResources;
 use super::sessions::Sessions;
 use super::steps::Attempt;
@@ -8,7 +9,7 @@ use crate::control::ledger::Stop;
 use crate::control::shipping::TaskDirGuard;
 use crate::control::state::{Handle, Retimed};
 use crate::failure::Failure;
-use crate::gpu::ProcessOwner;
+
 use crate::host::directory::replace;
 use crate::host::masking::Masker;
 use crate::node::Node;
@@ -33,7 +34,7 @@ pub struct Allocation {
     pub resources: Option<NodeResources>,
     pub server: Option<Task>,
     pub run: Option<Task>,
-    pub owner: ProcessOwner,
+
     pub stop: watch::Receiver<Stop>,
     pub lease: watch::Receiver<Duration>,
     pub retimed: watch::Receiver<Option<Retimed>>,
@@ -50,7 +51,6 @@ impl Allocation {
         resources: Option<NodeResources>,
         handle: &Handle,
     ) -> Allocation {
-        let marker = format!("{}-{id}", &node.directory.instance[..8]);
         Allocation {
             node,
             sessions,
@@ -58,7 +58,7 @@ impl Allocation {
             resources,
             server: None,
             run: None,
-            owner: ProcessOwner { marker, supervisors: Default::default() },
+
             stop: handle.stop.subscribe(),
             lease: handle.lease.subscribe(),
             retimed: handle.retimed.subscribe(),
@@ -124,19 +124,10 @@ impl Allocation {
         }
     }
 
-    /// Keeps the task's lease fresh, and says so on its GPUs while its processes can't be killed.
+    /// Keeps the task's lease fresh, and it within its share.
     pub fn attach(&self, directory: &Path) -> Option<Task> {
         let task = Task::attach(directory, Some(self.lease.clone()))?;
-        let gpus = self.node.gpus.clone();
-        let id = self.id;
-        let watched = task.clone();
-        tokio::spawn(async move {
-            if watched.gets_stuck().await {
-                gpus.set_stuck(id, true);
-                watched.exit().await;
-                gpus.set_stuck(id, false);
-            }
-        });
+        oversight::oversee(&self.node, self.id, &task, self.resources.as_ref().map(|it| it.notices.subscribe()));
         Some(task)
     }
 
@@ -145,7 +136,6 @@ impl Allocation {
         if self.server.is_none()
             && let Some(task) = self.attach(&self.node.directory.task(log))
         {
-            *self.owner.supervisors.lock() = vec![task.supervisor];
             self.server_kept = Some(self.node.shipping.ship(log, task.clone()));
             self.server = Some(task);
         }
@@ -155,7 +145,6 @@ impl Allocation {
         let log = LogId::Run(attempt);
         self.run = self.attach(&self.node.directory.task(log));
         if let Some(task) = &self.run {
-            *self.owner.supervisors.lock() = self.server.iter().chain([task]).map(|task| task.supervisor).collect();
             self.run_kept = Some(self.node.shipping.ship(log, task.clone()));
         }
     }

@@ -6,6 +6,7 @@
 mod allocation;
 mod environment;
 pub mod machine;
+mod oversight;
 mod readiness;
 mod resources;
 mod sessions;

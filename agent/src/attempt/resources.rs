@@ -2,7 +2,7 @@
 
 use crate::failure::Failure;
 use crate::files::file_op::{self, FileOp};
-use crate::gpu::{Gpu, GpuVerdict, Holder};
+use crate::gpu::{Gpu, GpuVerdict, Holder, Notices};
 use crate::host::account::Account;
 use crate::host::directory::{write_json, write_json_durably};
 use crate::host::locks::{Locks, gpu_offset};
@@ -18,6 +18,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::watch;
 
 /// It doubles, since each look disturbs the jobs on the other GPUs.
 const DRAIN_POLL: std::ops::Range<Duration> = Duration::from_millis(25)..Duration::from_secs(1);
@@ -30,6 +31,9 @@ pub struct Record {
     /// The latest.
     pub attempt: AttemptId,
     pub gpu_uuids: Vec<String>,
+    pub gpu_share_mib: Option<u64>,
+    /// Whether a device filter keeps its processes to those GPUs.
+    pub is_filtered: bool,
     /// `MASTER_PORT`, then the job's own.
     pub ports: Vec<u16>,
     /// One that its server has chosen for itself.
@@ -46,19 +50,23 @@ pub struct NodeResources {
     pub record: Record,
     /// The holder's processes that were seen on a GPU.
     pub pids: BTreeSet<u32>,
+    pub notices: watch::Sender<Notices>,
     locks: Locks,
 }
 
 impl NodeResources {
     /// Looks at the GPUs again, and waits if the last job's memory is still draining.
-    pub async fn await_free(node: &Node, indexes: &[u32]) -> Result<Vec<Arc<Gpu>>, Failure> {
+    pub async fn await_free(node: &Node, start: &v1::Start) -> Result<Vec<Arc<Gpu>>, Failure> {
         let mut gpus = Vec::new();
-        for index in indexes {
+        for index in &start.gpu_ids {
             let gpu = node.gpus.by_index(*index).ok_or_else(Failure::declined)?;
             let mut pause = DRAIN_POLL.start;
             loop {
                 match node.gpus.look(&gpu).await {
                     GpuVerdict::Free => break gpus.push(gpu),
+                    GpuVerdict::Busy(_) if start.gpu_share_mib.is_some() && node.gpus.takes_shares_while_busy(&gpu) => {
+                        break gpus.push(gpu);
+                    }
                     GpuVerdict::Draining => tokio::time::sleep(pause).await,
                     GpuVerdict::Busy(_) | GpuVerdict::Unknown(_) | GpuVerdict::Unhealthy(_) => {
                         return Err(Failure::declined());
@@ -73,10 +81,16 @@ impl NodeResources {
     pub async fn acquire(node: &Node, start: &v1::Start, gpus: &[Arc<Gpu>]) -> Result<NodeResources, Failure> {
         let locks = Locks::open(&node.config.lock_dir).map_err(|error| Failure::io("lock its GPUs", error))?;
         let gpu_uuids = gpus.iter().map(|gpu| gpu.info.uuid.clone()).collect();
-        let record =
-            Record { boot_id: node.directory.boot_id.clone(), job: JobId(start.job), gpu_uuids, ..Default::default() };
-        let mut resources = NodeResources { record, pids: BTreeSet::new(), locks };
-        match resources.claim(node, start) {
+        let record = Record {
+            boot_id: node.directory.boot_id.clone(),
+            job: JobId(start.job),
+            gpu_uuids,
+            gpu_share_mib: start.gpu_share_mib,
+            is_filtered: node.isolates(start.owner.is_some()),
+            ..Default::default()
+        };
+        let mut resources = NodeResources::new(node, start.allocation_id(), record, locks);
+        match resources.claim(node, start, gpus) {
             Ok(()) => Ok(resources),
             Err(failure) => {
                 resources.release(node, start.allocation_id(), false).await;
@@ -85,12 +99,17 @@ impl NodeResources {
         }
     }
 
-    fn claim(&mut self, node: &Node, start: &v1::Start) -> Result<(), Failure> {
-        let holder = Holder { allocation: start.allocation_id(), job: JobId(start.job), ..Default::default() };
-        let claim = |uuid: &String| {
-            node.gpus.hold(uuid, holder) && (node.gpus.is_simulated() || self.locks.claim(gpu_offset(uuid)))
-        };
-        if !self.record.gpu_uuids.iter().all(claim) {
+    fn new(node: &Node, allocation: AllocationId, record: Record, locks: Locks) -> NodeResources {
+        let notices = node.gpus.tenants.add(allocation, record.job, node.directory.marker(allocation));
+        NodeResources { record, pids: BTreeSet::new(), notices, locks }
+    }
+
+    fn holder(&self, allocation: AllocationId) -> Holder {
+        Holder { allocation, job: self.record.job, share_mib: self.record.gpu_share_mib, ..Holder::default() }
+    }
+
+    fn claim(&mut self, node: &Node, start: &v1::Start, gpus: &[Arc<Gpu>]) -> Result<(), Failure> {
+        if !gpus.iter().all(|gpu| node.gpus.hold(gpu, self.holder(start.allocation_id()), &self.locks)) {
             return Err(Failure::declined());
         }
         let ports = start.work.as_ref().map_or(0, |work| work.ports as usize) + 1;
@@ -108,9 +127,9 @@ impl NodeResources {
     }
 
     pub fn adopt(node: &Node, allocation: AllocationId, record: Record) -> io::Result<NodeResources> {
-        let resources = NodeResources { record, pids: BTreeSet::new(), locks: Locks::open(&node.config.lock_dir)? };
+        let resources = NodeResources::new(node, allocation, record, Locks::open(&node.config.lock_dir)?);
         for uuid in &resources.record.gpu_uuids {
-            node.gpus.hold(uuid, Holder { allocation, job: resources.record.job, ..Default::default() });
+            node.gpus.adopt(uuid, resources.holder(allocation));
         }
         resources.locks.share(&resources.lock_offsets(node))?;
         Ok(resources)
@@ -169,16 +188,13 @@ impl NodeResources {
 
     /// All its processes must be gone. The record stays, for the caller to remove once its report is safe.
     pub async fn release(self, node: &Node, allocation: AllocationId, keeps_scratch: bool) {
-        let NodeResources { record: Record { gpu_uuids, scratch, cgroups, account, .. }, pids, locks } = self;
+        let NodeResources { record: Record { gpu_uuids, scratch, cgroups, account, .. }, pids, locks, .. } = self;
         for cgroup in cgroups {
             crate::host::limits::remove(&cgroup).await;
         }
         if !keeps_scratch && fs::remove_dir(&scratch).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
             let _ = tokio::task::spawn_blocking(move || file_op::remove(&scratch, account.as_ref())).await;
         }
-        drop(locks);
-        for uuid in gpu_uuids {
-            node.gpus.release(&uuid, allocation, &pids).await;
-        }
+        node.gpus.release(&gpu_uuids, allocation, &pids, locks).await;
     }
 }

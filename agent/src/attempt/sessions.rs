@@ -145,6 +145,7 @@ impl ExecSessions {
         let commands = commands.as_mut().ok_or_else(ended)?;
         prepared.start().await.map_err(failed)?;
         let task = Task::attach(&directory, Some(self.lease.clone())).ok_or_else(ended)?;
+        super::oversight::oversee(node, start.allocation_id(), &task, None);
         commands.insert(directory, task.clone());
         Ok((console, task))
     }

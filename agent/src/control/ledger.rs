@@ -132,6 +132,7 @@ impl Ledger {
             }
             order::Kind::HeartbeatAck(_)
             | order::Kind::ClearFaults(_)
+            | order::Kind::Drained(_)
             | order::Kind::OpenTunnel(_)
             | order::Kind::Purge(_) => Vec::new(),
         }

@@ -15,6 +15,8 @@ pub struct GpuConfig {
     pub busy_threshold_mib: u64,
     pub ignored_processes: Vec<String>,
     pub settle: Duration,
+    /// Whether shares are placed beside strangers too.
+    pub shares_busy_gpus: bool,
     pub power_control: PowerControl,
     pub standing: Standing,
     pub labels: BTreeMap<String, String>,

@@ -1,21 +1,21 @@
 //! What the agent needs of a GPU driver. Every call may block or hang.
 
-use super::{nvml, simulated, sysfs};
 use berth_proto::v1::GpuInfo;
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// An error is a short phrase for a person.
 pub type DriverResult<T> = Result<T, String>;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Backend {
-    /// NVIDIA's if its library is there, or else AMD's or Hygon's, or else no GPUs. Never simulated ones.
-    Detect,
-    Nvml(PathBuf),
-    Sysfs(PathBuf),
-    Simulated(u32),
+/// A character device's major and minor.
+pub type DeviceNumber = (u32, u32);
+
+/// It is for a device's directory in sysfs.
+pub fn device_number(directory: &Path) -> Option<DeviceNumber> {
+    let text = std::fs::read_to_string(directory.join("dev")).ok()?;
+    let (major, minor) = text.trim().split_once(':')?;
+    major.parse().ok().zip(minor.parse().ok())
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -33,6 +33,10 @@ pub struct Discovery {
     pub gpus: Vec<Found>,
     /// Why it must be tried again.
     pub problem: Option<String>,
+    /// Those of all the machine's GPUs, as far as a device filter can keep a job from them.
+    pub device_numbers: Vec<DeviceNumber>,
+    /// Under WSL2 one device stands for all GPUs, so a container sees them all, as the host numbers them.
+    pub has_one_device: bool,
 }
 
 pub struct Found {
@@ -42,18 +46,33 @@ pub struct Found {
     pub near_cpus: Vec<usize>,
     /// What a container needs in order to use it, where no runtime sees to that.
     pub device_files: Vec<PathBuf>,
+    pub device_numbers: Vec<DeviceNumber>,
     pub sensor: Sensor,
+    /// A processor's own, on which most programs crash.
+    pub is_built_in: bool,
+    /// Why it couldn't be described just now.
+    pub failure: Option<String>,
+    pub is_in_mig_mode: bool,
     pub device: Arc<dyn Device>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuProcess {
     pub pid: u32,
     pub memory_mib: Option<u64>,
+    /// Whether it has a graphics context, as a desktop's programs do.
+    pub draws: bool,
+}
+
+pub const MPS_SERVER: &str = "nvidia-cuda-mps-server";
+
+/// It is `None` if any one's is unknown.
+pub fn memory_of(processes: &[GpuProcess]) -> Option<u64> {
+    processes.iter().map(|process| process.memory_mib).sum()
 }
 
 /// What a GPU's reading of power covers.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Sensor {
     /// It is the mean over this many seconds.
     pub averages_over_s: f64,
@@ -62,14 +81,14 @@ pub struct Sensor {
 }
 
 /// What is cheap enough to read several times a second.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
     pub watts: Option<f64>,
     pub memory_used_mib: Option<u64>,
 }
 
 /// Whatever the device doesn't support is `None`, never 0.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Reading {
     pub memory_used_mib: Option<u64>,
     pub processes: Vec<GpuProcess>,
@@ -79,9 +98,11 @@ pub struct Reading {
     pub temperature_c: Option<u32>,
     pub clock_mhz: Option<u32>,
     pub too_hot: bool,
+    /// Whether the power supply has asserted the brake, which at least halves the clock.
+    pub is_braked: bool,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Health {
     /// Why it can't be used, for as long as that lasts.
     pub out_of_service: Option<String>,
@@ -95,13 +116,8 @@ pub trait Device: Send + Sync {
     fn health(&self) -> Health;
     /// All but the processes.
     fn gauges(&self) -> DriverResult<Reading>;
-    /// NVIDIA's driver answers this under a lock on all GPUs, which holds up their jobs.
-    fn processes(&self) -> DriverResult<Vec<GpuProcess>>;
-    /// Fails if it can't tell whether the GPU is in use.
-    fn read(&self) -> DriverResult<Reading> {
-        let processes = self.processes()?;
-        Ok(Reading { processes, ..self.gauges()? })
-    }
+    /// With the processes. NVIDIA's driver lists those under a lock on all GPUs, which holds up their jobs.
+    fn read(&self) -> DriverResult<Reading>;
     fn sample(&self) -> DriverResult<Sample>;
     /// A counter that starts anywhere. On some GPUs each read costs it about 10 ms of energy, for all who read it.
     fn energy_j(&self) -> Option<f64> {
@@ -113,20 +129,12 @@ pub trait Device: Send + Sync {
     fn default_power_limit_mw(&self) -> DriverResult<Option<u32>>;
     fn set_power_limit_mw(&self, limit: u32) -> DriverResult<()>;
     fn lock_clock_mhz(&self, clock: Option<u32>) -> DriverResult<()>;
-}
 
-impl Backend {
-    /// An error means a wrong flag. What may pass is a `problem`.
-    pub(crate) fn discover(&self) -> DriverResult<Discovery> {
-        match self {
-            Backend::Nvml(library) => nvml::discover(library),
-            Backend::Sysfs(root) if !root.is_dir() => Err(format!("--sysfs-root {} isn't a directory", root.display())),
-            Backend::Sysfs(root) => Ok(sysfs::discover(root)),
-            Backend::Simulated(count) => Ok(simulated::discover(*count)),
-            Backend::Detect => match (nvml::discover("libnvidia-ml.so.1".as_ref()), sysfs::discover("/sys".as_ref())) {
-                (Ok(nvidia), amd) if !nvidia.gpus.is_empty() || amd.gpus.is_empty() => Ok(nvidia),
-                (_, amd) => Ok(amd),
-            },
-        }
+    /// Closes the GPU until the next call. It doesn't wait for the driver.
+    fn let_go(&self) {}
+
+    /// Whether an upgrade has replaced the library through which it is open.
+    fn is_outdated(&self) -> bool {
+        false
     }
 }

@@ -1,6 +1,6 @@
 //! One GPU, with its driver calls kept off the async threads and under a deadline.
 
-use super::device::{Device, DriverResult, Found, Reading, Sensor, Vendor};
+use super::device::{Device, DeviceNumber, DriverResult, Found, Reading, Sensor, Vendor};
 use super::settings::Earlier;
 use berth_proto::v1::GpuInfo;
 use std::sync::Arc;
@@ -20,6 +20,7 @@ pub struct Gpu {
     pub ordinal: u32,
     pub near_cpus: Vec<usize>,
     pub device_files: Vec<std::path::PathBuf>,
+    pub(super) device_numbers: Vec<DeviceNumber>,
     pub(super) sensor: Sensor,
     /// The last reading with its processes, and when that was. Whoever takes one shares it here.
     pub(super) latest: watch::Sender<Option<(Instant, Reading)>>,
@@ -32,13 +33,14 @@ pub struct Gpu {
 impl Gpu {
     pub(super) fn new(found: Found, vendor: Vendor) -> Gpu {
         let key = if found.info.uuid.is_empty() { found.info.index.to_string() } else { found.info.uuid.clone() };
-        let Found { info, ordinal, near_cpus, device_files, sensor, device } = found;
+        let Found { info, ordinal, near_cpus, device_files, device_numbers, sensor, device, .. } = found;
         Gpu {
             key,
             info,
             ordinal,
             near_cpus,
             device_files,
+            device_numbers,
             sensor,
             latest: Default::default(),
             vendor,
@@ -72,6 +74,10 @@ impl Gpu {
             tokio::task::spawn_blocking(in_driver).await.ok()
         };
         tokio::time::timeout(DEADLINE, in_turn).await.ok()?
+    }
+
+    pub(super) fn let_go(&self) {
+        self.device.let_go();
     }
 
     pub(super) async fn restore(&self, earlier: Earlier) -> DriverResult<()> {

@@ -7,13 +7,6 @@ use berth_model::AllocationId;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// Xids that an application causes, or that need no action.
-const HARMLESS_XIDS: [u64; 9] = [8, 13, 31, 43, 45, 63, 68, 92, 94];
-
-pub(super) fn is_hardware_xid(xid: u64) -> bool {
-    !HARMLESS_XIDS.contains(&xid)
-}
-
 /// What a GPU is remembered for, until an admin clears it or the machine restarts.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Faults {
@@ -41,7 +34,7 @@ impl Faults {
         // The count starts again when the GPU is reset.
         self.uncorrected_errors = health.uncorrected_errors.unwrap_or(self.uncorrected_errors);
         self.cleared_errors = self.cleared_errors.min(self.uncorrected_errors);
-        let way_out = format!("once it has been reset or checked, `ctl undrain {node} --gpu {index}`");
+        let way_out = format!("drain it, reset or check it, and then `ctl undrain {node} --gpu {index}`");
         let xid = self.xid.map(|xid| format!("Xid {xid}, a hardware error; {way_out}"));
         let errors = Some(self.uncorrected_errors - self.cleared_errors).filter(|count| *count > 0);
         let errors =
@@ -92,7 +85,7 @@ impl Gpus {
     /// It shows at the next look.
     pub fn clear_faults(&self, index: u32) {
         if let Some(gpu) = self.by_index(index) {
-            self.change(&gpu.key, |super::State { faults, .. }| {
+            self.change(&gpu.key, |super::state::State { faults, .. }| {
                 (faults.xid, faults.cleared_errors) = (None, faults.uncorrected_errors)
             });
             self.save_faults();

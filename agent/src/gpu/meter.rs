@@ -3,11 +3,13 @@
 //! Power and memory are sampled eight times a second. The energy counter is read at the window's ends. Processes come
 //! from the look that the agent takes at each GPU once a second anyway.
 
-use super::device::{GpuProcess, Reading};
+use super::device::Reading;
 use super::energy::{Energy, Mark};
-use super::tally::{ProcessOwner, Tally};
+use super::tally::Tally;
+use super::tenants::Whose;
 use super::{Gpu, Gpus};
 use berth_host::time_since_boot;
+use berth_model::AllocationId;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -24,7 +26,9 @@ const COUNTER_INTERVAL: Duration = Duration::from_secs(1);
 struct Probe {
     all: Arc<Gpus>,
     gpu: Arc<Gpu>,
-    owner: ProcessOwner,
+    allocation: AllocationId,
+    /// A share has no part of the card's sensors, so it is measured by its processes alone.
+    is_share: bool,
     tally: Arc<Mutex<Tally>>,
     /// When the last look in the tally was taken. One that counted twice would make a stranger of a passing process.
     counted: Arc<Mutex<Option<Instant>>>,
@@ -55,6 +59,9 @@ pub struct Measured {
     pub peak_memory_mib: Option<u64>,
     pub peak_temperature_c: Option<u32>,
     pub mean_clock_mhz: Option<f64>,
+    /// Each GPU with its least and its most clock while it was at work.
+    #[serde(default)]
+    pub busy_clocks_mhz: Vec<(u32, u32, u32)>,
     pub warnings: Vec<String>,
 }
 
@@ -72,10 +79,10 @@ impl Probe {
             return;
         }
         let at = time_since_boot().saturating_sub(taken.elapsed());
-        let listed: Vec<GpuProcess> = reading.processes.iter().filter(|it| !self.all.is_ignored(it)).copied().collect();
+        let listed = Vec::from_iter(reading.processes.iter().map(|process| (*process, self.all.whose(process))));
         let mut tally = self.tally.lock();
         tally.add_gauges(at, reading);
-        tally.add_processes(&listed, &self.owner);
+        tally.add_processes(&listed, self.allocation);
     }
 
     async fn sample_forever(self) {
@@ -89,6 +96,10 @@ impl Probe {
                 }
                 continue;
             }
+            if self.is_share {
+                due += Duration::from_secs(3600);
+                continue;
+            }
             match self.gpu.call(|device| Ok((device.sample()?, time_since_boot()))).await {
                 Ok((sample, at)) => self.tally.lock().add_sample(at, sample),
                 Err(cause) => self.tally.lock().failure = Some(cause),
@@ -98,7 +109,10 @@ impl Probe {
     }
 
     async fn read_mark(&self) -> (Mark, Option<Reading>) {
-        let read = self.gpu.call(|device| Ok((time_since_boot(), device.energy_j(), device.gauges()?)));
+        let is_share = self.is_share;
+        let read = self.gpu.call(move |device| {
+            Ok((time_since_boot(), if is_share { None } else { device.energy_j() }, device.gauges()?))
+        });
         match read.await {
             Ok((at, counter, reading)) => (Mark { at, counter, watts: None }, Some(reading)),
             Err(cause) => {
@@ -136,11 +150,12 @@ impl Probe {
 
 impl Meter {
     /// It samples from now on, but has no window yet.
-    pub fn start(all: &Arc<Gpus>, gpus: &[Arc<Gpu>], owner: &ProcessOwner) -> Meter {
+    pub fn start(all: &Arc<Gpus>, gpus: &[Arc<Gpu>], allocation: AllocationId, is_share: bool) -> Meter {
         let probe = |gpu: &Arc<Gpu>| Probe {
             all: all.clone(),
             gpu: gpu.clone(),
-            owner: owner.clone(),
+            allocation,
+            is_share,
             tally: Arc::default(),
             counted: Arc::default(),
         };
@@ -155,6 +170,13 @@ impl Meter {
 
     pub async fn begin(&mut self) -> EnergyCheckpoint {
         let at = time_since_boot();
+        // The last look says which memory is a desktop's.
+        for probe in &self.probes {
+            if let Some((_, reading)) = probe.gpu.latest.borrow().clone() {
+                let residents = reading.processes.iter().filter(|it| probe.all.whose(it) == Whose::Resident);
+                probe.tally.lock().residents_mib = residents.filter_map(|process| process.memory_mib).sum();
+            }
+        }
         self.latest = join_all(self.probes.iter().map(Probe::begin)).await;
         self.begin.insert(EnergyCheckpoint { at, marks: self.latest.clone() }).clone()
     }
@@ -204,8 +226,10 @@ impl Meter {
     }
 
     /// One GPU's part of a sum of energy, given what its own sensor says.
-    fn share_of(&self, gpu: &Gpu, joules: Option<f64>) -> Option<f64> {
+    fn part_of(&self, probe: &Probe, joules: Option<f64>) -> Option<f64> {
+        let gpu = &probe.gpu;
         match gpu.sensor.shared_with {
+            _ if probe.is_share => None,
             Some(other) if self.probes.iter().all(|probe| probe.gpu.info.index != other) => None,
             Some(other) if other < gpu.info.index => Some(0.0),
             _ => joules,
@@ -224,8 +248,9 @@ impl Meter {
             // The driver answers a moment after each end, and not always the same moment.
             let stretch = measured.length.div_duration_f64(last.at.saturating_sub(first.at));
             let joules = energy.joules().map(|joules| joules * stretch).filter(|joules| joules.is_finite());
-            let joules = self.share_of(&probe.gpu, joules);
+            let joules = self.part_of(probe, joules);
             let warning = match (energy, probe.gpu.sensor.shared_with) {
+                _ if probe.is_share => Some("energy is the whole card's, so a `gpu_share` has none".to_owned()),
                 (Energy::TooShort, _) => Some("energy can't be measured over less than a second".to_owned()),
                 (Energy::Disputed { counted, integrated }, _) => Some(format!(
                     "the energy counter of GPU {index} gave {counted:.0} J, and its power {integrated:.0} J; the higher \
@@ -236,12 +261,16 @@ impl Meter {
                 }
                 _ => None,
             };
-            measured.warnings.extend(warning.filter(|warning| !measured.warnings.contains(warning)));
+            measured.warnings.extend(warning.filter(|it| !measured.warnings.contains(it) && !probe.all.is_simulated()));
             if tally.window.too_hot {
                 measured.warnings.push(format!("GPU {index} was thermally throttled"));
             }
+            if tally.window.is_braked {
+                measured.warnings.push(format!("GPU {index} was slowed by the power brake"));
+            }
+            measured.busy_clocks_mhz.extend(tally.window.busy_clocks_mhz.map(|(least, most)| (index, least, most)));
             energies.push(if tally.window.had_a_stranger { None } else { joules });
-            peaks.push(tally.peak_memory_mib());
+            peaks.push(if probe.is_share { tally.window.own_peak_mib } else { tally.peak_memory_mib() });
             clocks.push(tally.window.mean_clock_mhz());
             measured.peak_temperature_c = measured.peak_temperature_c.max(tally.window.peak_temperature_c);
         }
@@ -271,14 +300,14 @@ impl Meter {
         for probe in &self.probes {
             let tally = probe.tally.lock();
             let index = probe.gpu.info.index;
-            if let Some(pid) = tally.first_stranger() {
+            if let Some(pid) = tally.first_stranger().filter(|_| !probe.is_share) {
                 conditions.warnings.push(format!("a stranger (pid {pid}) used GPU {index} during the run"));
             }
             if let Some(cause) = &tally.failure {
                 conditions.warnings.push(format!("GPU {index} couldn't be read for part of the run: {cause}"));
             }
             conditions.own_pids.extend(tally.own_pids());
-            energies.push(self.share_of(&probe.gpu, tally.whole_run.joules(now)));
+            energies.push(self.part_of(probe, tally.whole_run.joules(now)));
             limits.push(tally.limit_mw.map(|limit| f64::from(limit) / 1e3));
         }
         conditions.energy_j = if energies.is_empty() { None } else { energies.into_iter().sum() };

@@ -4,7 +4,7 @@ use super::device::DriverResult;
 pub use super::device::GpuProcess;
 use berth_model::JobId;
 use berth_model::text::show_mebibytes;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 /// How long a job's memory may take to drain before its GPU counts as busy.
@@ -25,6 +25,8 @@ pub enum GpuVerdict {
 pub struct GpuSample {
     pub memory_mib: Option<u64>,
     pub processes: Vec<GpuProcess>,
+    /// For those of them that can be seen from here.
+    pub names: BTreeMap<u32, String>,
     pub claimed_elsewhere: bool,
 }
 
@@ -44,6 +46,14 @@ pub struct Departed {
 pub struct Occupancy {
     pub departed: Option<Departed>,
     stranger_seen: Option<Instant>,
+}
+
+/// Whether one more holder fits beside those that a GPU has. Each has a share, or with `None` the whole.
+pub fn has_room(mut held: impl Iterator<Item = Option<u64>>, wanted: Option<u64>, shareable_mib: u64) -> bool {
+    match wanted {
+        None => held.next().is_none(),
+        Some(mib) => held.sum::<Option<u64>>().is_some_and(|shared| shared + mib <= shareable_mib),
+    }
 }
 
 impl Occupancy {
@@ -69,11 +79,20 @@ impl Occupancy {
             return GpuVerdict::Draining;
         }
         self.stranger_seen = Some(now);
-        let pids = sample.processes.iter().take(3).map(|process| format!("pid {}", process.pid));
+        let pids = sample.processes.iter().take(3).map(|GpuProcess { pid, .. }| match sample.names.get(pid) {
+            Some(name) => format!("pid {pid} ({name})"),
+            None => format!("pid {pid}"),
+        });
         // Whole GiB, so that a stranger's every allocation isn't news for the controller.
         let rounded = |mib: u64| show_mebibytes(if mib < 1024 { mib } else { (mib + 512) / 1024 * 1024 });
         let since = self.departed.as_ref().map(|departed| format!("in use since job {} ran here", departed.job));
-        GpuVerdict::Busy(pids.chain(sample.memory_mib.map(rounded)).chain(since).collect::<Vec<_>>().join(", "))
+        let mut why = pids.chain(sample.memory_mib.map(rounded)).chain(since).collect::<Vec<_>>().join(", ");
+        if let Some(name) = sample.names.values().next()
+            && sample.memory_mib.is_none_or(|used| used < rules.threshold_mib)
+        {
+            why += &format!("; if it only sits there, give the agent `--ignore-process {name}`");
+        }
+        GpuVerdict::Busy(why)
     }
 }
 
@@ -82,9 +101,9 @@ mod tests {
     use super::*;
 
     fn judge(occupancy: &mut Occupancy, at: Instant, memory_mib: Option<u64>, pids: &[u32]) -> GpuVerdict {
-        let processes = pids.iter().map(|pid| GpuProcess { pid: *pid, memory_mib: None }).collect();
+        let processes = pids.iter().map(|pid| GpuProcess { pid: *pid, ..GpuProcess::default() }).collect();
         let rules = Rules { threshold_mib: 1024, settle: Duration::from_secs(3) };
-        occupancy.judge(Ok(GpuSample { memory_mib, processes, claimed_elsewhere: false }), &rules, at)
+        occupancy.judge(Ok(GpuSample { memory_mib, processes, ..GpuSample::default() }), &rules, at)
     }
 
     #[test]

@@ -3,7 +3,8 @@
 //! The earlier values are written down before anything is changed. Whoever finds that file after the attempt puts
 //! them back: the agent, its successor, or the supervisor if there is no agent.
 
-use super::device::{Backend, Device, DriverResult};
+use super::device::{Device, DriverResult};
+use super::driver::{Backend, Driver};
 use super::{Gpu, Gpus};
 use crate::host::directory::{read_json, write_json, write_json_durably};
 use anyhow::{Context, anyhow};
@@ -178,7 +179,7 @@ impl Gpus {
 /// What a supervisor runs, as a process of its own, when its task ends and no agent is there.
 pub fn restore_settings(file: &Path) -> anyhow::Result<()> {
     let saved: Saved = read_json(file).with_context(|| format!("can't read {}", file.display()))?;
-    let found = saved.backend.discover().map_err(|cause| anyhow!(cause))?.gpus;
+    let found = Driver::new(saved.backend).discover().map_err(|cause| anyhow!(cause))?.gpus;
     let restore = |earlier: &Earlier| {
         earlier.restore(&*found.iter().find(|gpu| gpu.info.uuid == earlier.uuid).ok_or("a GPU is missing")?.device)
     };

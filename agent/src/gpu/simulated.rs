@@ -18,6 +18,7 @@ pub(super) fn discover(count: u32) -> Discovery {
             uuid: format!("simulated-{index}"),
             model: "Simulated GPU".to_owned(),
             memory_total_mib: Some(80 << 10),
+            shareable_mib: Some(80 << 10),
             power_range_mw: Some(Range { least: 100_000, most: 700_000 }),
             clock_range_mhz: Some(Range { least: 200, most: 2000 }),
             controllable: true,
@@ -26,6 +27,10 @@ pub(super) fn discover(count: u32) -> Discovery {
         ordinal: index,
         near_cpus: Vec::new(),
         device_files: Vec::new(),
+        device_numbers: Vec::new(),
+        is_built_in: false,
+        failure: None,
+        is_in_mig_mode: false,
         sensor: Sensor::default(),
         device: Arc::new(SimulatedDevice { limit_mw: AtomicU32::new(DEFAULT_LIMIT_MW) }),
     };
@@ -33,7 +38,7 @@ pub(super) fn discover(count: u32) -> Discovery {
         vendor: Vendor::Simulated,
         driver: "simulated".to_owned(),
         gpus: (0..count).map(gpu).collect(),
-        problem: None,
+        ..Discovery::default()
     }
 }
 
@@ -46,8 +51,8 @@ impl Device for SimulatedDevice {
         Ok(Reading { enforced_limit_mw: self.power_limit_mw()?, ..Default::default() })
     }
 
-    fn processes(&self) -> DriverResult<Vec<GpuProcess>> {
-        Ok(Vec::new())
+    fn read(&self) -> DriverResult<Reading> {
+        self.gauges()
     }
 
     fn sample(&self) -> DriverResult<Sample> {

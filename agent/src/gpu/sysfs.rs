@@ -9,15 +9,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 const VENDORS: [(&str, &str); 2] = [("0x1002", "AMD"), ("0x1d94", "Hygon")];
+const TOPOLOGY: &str = "class/kfd/kfd/topology/nodes";
 const XGMI_LINK: u64 = 11;
 /// The MI250X and the MI250, whose two dies are two GPUs with one power sensor.
 const CARDS_OF_TWO_DIES: [u64; 2] = [0x7408, 0x740c];
+
+/// The `gfx_target_version` of the GPUs that are built into desktops' and laptops' processors.
+const BUILT_IN: [u64; 12] =
+    [90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503];
+const DRM_MAJOR: u32 = 226;
 
 struct SysfsDevice {
     device: PathBuf,
     hwmon: PathBuf,
     processes: PathBuf,
     gpu_id: u64,
+    topology: PathBuf,
+    /// How many nodes that had when the GPUs were counted.
+    topology_size: usize,
+    is_partitioned: bool,
 }
 
 /// A GPU in the kernel's compute topology.
@@ -25,7 +35,8 @@ struct KfdNode {
     number: u64,
     path: PathBuf,
     properties: HashMap<String, u64>,
-    vendor: &'static str,
+    /// A further partition of a card has none.
+    vendor: Option<&'static str>,
     device: SysfsDevice,
 }
 
@@ -68,10 +79,18 @@ fn kfd_node(root: &Path, node: u64, path: PathBuf) -> Option<KfdNode> {
         return None;
     }
     let device = root.join("class/drm").join(render).join("device");
-    let vendor = VENDORS.iter().find(|(id, _)| text(device.join("vendor")).as_deref() == Some(id))?.1;
+    let vendor = VENDORS.iter().find(|(id, _)| text(device.join("vendor")).as_deref() == Some(id)).map(|it| it.1);
     let hwmon = fs::read_dir(device.join("hwmon")).into_iter().flatten().flatten().map(|entry| entry.path()).min();
     let hwmon = hwmon.unwrap_or_else(|| device.join("hwmon/none"));
-    let device = SysfsDevice { device, hwmon, processes: root.join("class/kfd/kfd/proc"), gpu_id };
+    let device = SysfsDevice {
+        device,
+        hwmon,
+        processes: root.join("class/kfd/kfd/proc"),
+        gpu_id,
+        topology: root.join(TOPOLOGY),
+        topology_size: 0,
+        is_partitioned: false,
+    };
     Some(KfdNode { number: node, path, properties, vendor, device })
 }
 
@@ -96,11 +115,23 @@ impl KfdNode {
     }
 
     fn device_files(&self) -> Vec<PathBuf> {
-        let of_hygon = (self.vendor == "Hygon").then(|| "/dev/mkfd".into());
+        let of_hygon = (self.vendor == Some("Hygon")).then(|| "/dev/mkfd".into());
         ["/dev/kfd".into(), format!("/dev/dri/renderD{}", self.property("drm_render_minor")).into()]
             .into_iter()
             .chain(of_hygon)
             .collect()
+    }
+
+    /// Its render node and its card's.
+    fn device_numbers(&self) -> Vec<DeviceNumber> {
+        let of_the_card = fs::read_dir(self.device.device.join("drm")).into_iter().flatten().flatten();
+        let of_the_card = of_the_card.filter_map(|node| device_number(&node.path()));
+        of_the_card.chain([(DRM_MAJOR, self.property("drm_render_minor") as u32)]).collect()
+    }
+
+    /// Partitions have their card's PCI address, with their own number as the function.
+    fn card(&self) -> (u64, u64) {
+        (self.property("domain"), self.property("location_id") >> 3)
     }
 
     fn link_to(&self, other: &KfdNode) -> Link {
@@ -124,12 +155,15 @@ impl KfdNode {
             |file: &str| number(hwmon.join(file)).ok().flatten().map(|microwatts| (microwatts / 1000) as u32);
         let unique_id = text(device.join("unique_id")).filter(|id| id.chars().any(|digit| digit != '0'));
         let by_address = || format!("pci-{:04x}-{:04x}", self.property("domain"), self.property("location_id"));
+        let memory_total_mib = number(device.join("mem_info_vram_total"))?.map(|bytes| bytes >> 20);
         Ok(GpuInfo {
             index,
             uuid: format!("GPU-{}", unique_id.unwrap_or_else(by_address)),
-            model: text(device.join("product_name"))
-                .unwrap_or_else(|| format!("{} GPU {:04x}", self.vendor, self.property("device_id"))),
-            memory_total_mib: number(device.join("mem_info_vram_total"))?.map(|bytes| bytes >> 20),
+            model: text(device.join("product_name")).unwrap_or_else(|| {
+                format!("{} GPU {:04x}", self.vendor.unwrap_or_default(), self.property("device_id"))
+            }),
+            memory_total_mib,
+            shareable_mib: memory_total_mib,
             power_range_mw: milliwatts("power1_cap_max")
                 .map(|most| Range { least: milliwatts("power1_cap_min").unwrap_or(0), most }),
             clock_range_mhz: None,
@@ -140,45 +174,58 @@ impl KfdNode {
 }
 
 pub(super) fn discover(root: &Path) -> Discovery {
-    let nodes = numbered(&root.join("class/kfd/kfd/topology/nodes"))
-        .into_iter()
-        .filter_map(|(number, path)| kfd_node(root, number, path));
-    // HIP counts in the topology's order, and rocm-smi, whose indexes people know, by PCI address.
-    let mut nodes: Vec<(u32, KfdNode)> = (0..).zip(nodes).collect();
+    let topology = numbered(&root.join(TOPOLOGY));
+    let topology_size = topology.len();
+    let all = Vec::from_iter(topology.into_iter().filter_map(|(number, path)| kfd_node(root, number, path)));
+    let device_numbers = all.iter().flat_map(KfdNode::device_numbers).collect();
+    let cards = Vec::from_iter(all.iter().map(KfdNode::card));
+    // HIP counts in the topology's order, partitions included. rocm-smi, whose indexes people know, goes by PCI address.
+    let mut nodes: Vec<(u32, KfdNode)> = (0..).zip(all).filter(|(_, node)| node.vendor.is_some()).collect();
     nodes.sort_by_key(|(_, node)| (node.property("domain"), node.property("location_id")));
-    let mut problem = None;
-    let mut describe = |(index, (_, node)): (u32, &(u32, KfdNode))| {
-        node.describe(index, &nodes).unwrap_or_else(|cause| {
-            problem = Some(format!("GPU {index}: {cause}"));
-            GpuInfo { index, model: "unknown".to_owned(), ..Default::default() }
-        })
-    };
-    let infos: Vec<GpuInfo> = (0..).zip(&nodes).map(&mut describe).collect();
-    let gpus = infos
-        .into_iter()
-        .zip(nodes)
-        .map(|(info, (ordinal, node))| Found {
+    let described = Vec::from_iter((0..).zip(&nodes).map(|(index, (_, node))| node.describe(index, &nodes)));
+    let found = |((described, (ordinal, node)), index): ((DriverResult<GpuInfo>, (u32, KfdNode)), u32)| {
+        let is_partitioned = cards.iter().filter(|card| **card == node.card()).count() > 1;
+        Found {
             sensor: Sensor {
                 averages_over_s: 0.0,
-                shared_with: CARDS_OF_TWO_DIES.contains(&node.property("device_id")).then_some(info.index ^ 1),
+                shared_with: CARDS_OF_TWO_DIES.contains(&node.property("device_id")).then_some(index ^ 1),
             },
-            info,
+            is_in_mig_mode: false,
+            failure: described.as_ref().err().cloned(),
+            info: described.unwrap_or(GpuInfo { index, model: "unknown".to_owned(), ..Default::default() }),
             ordinal,
             near_cpus: node.near_cpus(),
             device_files: node.device_files(),
-            device: Arc::new(node.device),
-        })
-        .collect();
+            device_numbers: node.device_numbers(),
+            is_built_in: BUILT_IN.contains(&node.property("gfx_target_version")),
+            device: Arc::new(SysfsDevice { topology_size, is_partitioned, ..node.device }),
+        }
+    };
+    let gpus = described.into_iter().zip(nodes).zip(0..).map(found).collect();
     let version = |module: &str| Some(format!("{module} {}", text(root.join("module").join(module).join("version"))?));
     Discovery {
         vendor: Vendor::Amd,
         driver: ["amdgpu", "hydcu", "hycu"].into_iter().find_map(version).unwrap_or_default(),
         gpus,
-        problem,
+        device_numbers,
+        ..Discovery::default()
     }
 }
 
 impl SysfsDevice {
+    fn why_out_of_service(&self) -> Option<&'static str> {
+        let mode = text(self.device.join("current_compute_partition"));
+        if !self.device.exists() {
+            Some("the GPU is gone from sysfs")
+        } else if self.is_partitioned || mode.is_some_and(|mode| matches!(&*mode, "DPX" | "TPX" | "QPX" | "CPX")) {
+            Some("it is partitioned, and Berth uses only whole GPUs; its compute partition mode must be SPX")
+        } else if numbered(&self.topology).len() != self.topology_size {
+            Some("the machine's GPUs are numbered anew: drain and undrain the node, or restart its agent")
+        } else {
+            None
+        }
+    }
+
     fn sensor(&self, file: &str) -> Option<u64> {
         number(self.hwmon.join(file)).ok().flatten()
     }
@@ -191,8 +238,11 @@ impl SysfsDevice {
                 .into_iter()
                 .any(|(_, queue)| number(queue.join("gpuid")) == Ok(Some(self.gpu_id)))
         };
-        (bytes > Some(0) || has_queue())
-            .then(|| GpuProcess { pid: pid as u32, memory_mib: bytes.map(|bytes| bytes >> 20) })
+        (bytes > Some(0) || has_queue()).then(|| GpuProcess {
+            pid: pid as u32,
+            memory_mib: bytes.map(|bytes| bytes >> 20),
+            draws: false,
+        })
     }
 }
 
@@ -200,7 +250,7 @@ impl Device for SysfsDevice {
     fn health(&self) -> Health {
         let memory_errors = text(self.device.join("ras/umc_err_count")).unwrap_or_default();
         Health {
-            out_of_service: (!self.device.exists()).then(|| "the GPU is gone from sysfs".to_owned()),
+            out_of_service: self.why_out_of_service().map(str::to_owned),
             last_xid: None,
             uncorrected_errors: memory_errors.lines().find_map(|line| line.strip_prefix("ue:")?.trim().parse().ok()),
         }
@@ -223,11 +273,13 @@ impl Device for SysfsDevice {
                 .map(|millidegrees| (millidegrees / 1000) as u32),
             clock_mhz: self.sensor("freq1_input").map(|hertz| (hertz / 1_000_000) as u32),
             too_hot: false,
+            is_braked: false,
         })
     }
 
-    fn processes(&self) -> DriverResult<Vec<GpuProcess>> {
-        Ok(numbered(&self.processes).into_iter().filter_map(|process| self.process(process)).collect())
+    fn read(&self) -> DriverResult<Reading> {
+        let processes = numbered(&self.processes).into_iter().filter_map(|process| self.process(process)).collect();
+        Ok(Reading { processes, ..self.gauges()? })
     }
 
     /// The energy counter is in a versioned binary file, and wrong on some cards, so power is integrated instead.

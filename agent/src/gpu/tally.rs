@@ -1,19 +1,12 @@
 //! What the readings of one GPU come to during a run: power, peaks, and who else has used it.
 
-use super::device::{GpuProcess, Reading, Sample};
+use super::device::{GpuProcess, Reading, Sample, memory_of};
 use super::energy::PowerLog;
-use crate::host::processes::{self, MARKER};
-use parking_lot::Mutex;
+use super::tenants::Whose;
+use crate::host::processes;
+use berth_model::AllocationId;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
-
-/// How to tell the allocation's processes from a stranger's.
-#[derive(Clone)]
-pub struct ProcessOwner {
-    pub marker: String,
-    pub supervisors: Arc<Mutex<Vec<u32>>>,
-}
 
 #[derive(Default)]
 pub struct Tally {
@@ -28,6 +21,8 @@ pub struct Tally {
     others: BTreeMap<u32, bool>,
     /// The strangers in the last list of processes.
     present: Vec<GpuProcess>,
+    /// What a desktop and its like held in that list.
+    pub residents_mib: u64,
 }
 
 /// What counts only between the two ends of the window.
@@ -36,6 +31,9 @@ pub struct Window {
     pub power: PowerLog,
     pub peak_temperature_c: Option<u32>,
     pub too_hot: bool,
+    pub is_braked: bool,
+    /// The most that the allocation's own processes have held together.
+    pub own_peak_mib: Option<u64>,
     pub had_a_stranger: bool,
     peak_memory_mib: Option<u64>,
     /// Since the last list of processes. The next may show that some of it was a stranger's.
@@ -43,16 +41,14 @@ pub struct Window {
     is_memory_in_doubt: bool,
     clocks_mhz: f64,
     clock_readings: u32,
+    /// The least and the most while it was at work. An idle GPU may leave a locked clock.
+    pub busy_clocks_mhz: Option<(u32, u32)>,
 }
 
 impl Window {
     pub fn mean_clock_mhz(&self) -> Option<f64> {
         (self.clock_readings > 0).then(|| self.clocks_mhz / f64::from(self.clock_readings))
     }
-}
-
-fn memory_of(processes: &[GpuProcess]) -> Option<u64> {
-    processes.iter().map(|process| process.memory_mib).sum()
 }
 
 impl Tally {
@@ -78,37 +74,47 @@ impl Tally {
         let window = &mut self.window;
         window.peak_temperature_c = window.peak_temperature_c.max(reading.temperature_c);
         window.too_hot |= reading.too_hot;
+        window.is_braked |= reading.is_braked;
         if let Some(clock) = reading.clock_mhz {
             window.clocks_mhz += f64::from(clock);
             window.clock_readings += 1;
+            if reading.utilization_pct > Some(0) {
+                let (least, most) = window.busy_clocks_mhz.unwrap_or((clock, clock));
+                window.busy_clocks_mhz = Some((least.min(clock), most.max(clock)));
+            }
         }
     }
 
-    pub fn add_processes(&mut self, listed: &[GpuProcess], owner: &ProcessOwner) {
-        for process in listed {
-            self.note_process(process.pid, owner);
+    pub fn add_processes(&mut self, listed: &[(GpuProcess, Whose)], allocation: AllocationId) {
+        for (process, whose) in listed {
+            self.note_process(process.pid, *whose, allocation);
         }
-        let strangers: Vec<GpuProcess> =
-            listed.iter().filter(|process| self.others.get(&process.pid) == Some(&true)).copied().collect();
+        let those = |is_chosen: &dyn Fn(u32, Whose) -> bool| {
+            Vec::from_iter(listed.iter().filter(|(process, whose)| is_chosen(process.pid, *whose)).map(|it| it.0))
+        };
+        let strangers = those(&|pid, _| self.others.get(&pid) == Some(&true));
+        let own = those(&|pid, _| self.own.contains(&pid));
+        self.residents_mib = memory_of(&those(&|_, whose| whose == Whose::Resident)).unwrap_or(0);
+        self.window.own_peak_mib = self.window.own_peak_mib.max(memory_of(&own).filter(|_| !own.is_empty()));
         let theirs = memory_of(&self.present).zip(memory_of(&strangers)).map(|(before, now)| before.max(now));
         let window = &mut self.window;
-        let recent = window.recent_peak_mib.take().map(|mib| mib.saturating_sub(theirs.unwrap_or(0)));
+        let recent =
+            window.recent_peak_mib.take().map(|mib| mib.saturating_sub(theirs.unwrap_or(0) + self.residents_mib));
         window.peak_memory_mib = window.peak_memory_mib.max(recent);
         window.is_memory_in_doubt |= theirs.is_none();
         window.had_a_stranger |= !strangers.is_empty();
         self.present = strangers;
     }
 
-    fn note_process(&mut self, pid: u32, owner: &ProcessOwner) {
+    fn note_process(&mut self, pid: u32, whose: Whose, allocation: AllocationId) {
         if self.own.contains(&pid) || self.in_containers.contains(&pid) || self.others.get(&pid) == Some(&true) {
             return;
         }
-        let supervisors = owner.supervisors.lock().clone();
-        if processes::lineage(pid)
-            .any(|process| supervisors.contains(&process.pid) || process.has_variable(MARKER, &owner.marker))
-        {
+        if whose == Whose::Tenant(allocation) {
             self.others.remove(&pid);
             self.own.insert(pid);
+        } else if whose != Whose::Unknown {
+            self.others.extend((whose != Whose::Resident).then_some((pid, true)));
         } else if processes::is_in_a_container(pid) {
             self.in_containers.insert(pid);
         } else {
@@ -123,7 +129,7 @@ impl Tally {
         if self.window.is_memory_in_doubt {
             return None;
         }
-        let theirs = memory_of(&self.present)?;
+        let theirs = memory_of(&self.present)? + self.residents_mib;
         self.window.peak_memory_mib.max(self.window.recent_peak_mib.map(|mib| mib.saturating_sub(theirs)))
     }
 

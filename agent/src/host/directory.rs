@@ -103,6 +103,16 @@ impl Directory {
         Ok(Directory { root, instance: identity.instance, boot_id, found_full: Mutex::default(), _lock: lock })
     }
 
+    /// It stands for this directory in names on the machine.
+    pub fn short_name(&self) -> &str {
+        &self.instance[..8]
+    }
+
+    /// The value of `BERTH_ALLOCATION`.
+    pub fn marker(&self, allocation: AllocationId) -> String {
+        format!("{}-{allocation}", self.short_name())
+    }
+
     /// For the disks and quotas that [`Directory::obstacle`] can't see.
     pub fn note_full(&self, what_failed: &str) {
         *self.found_full.lock() = Some((Instant::now(), format!("has a full disk ({what_failed})")));

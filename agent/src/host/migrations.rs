@@ -31,6 +31,7 @@ pub(super) fn from_format_1(root: &Path) -> io::Result<()> {
     }
     for file in entries(root.join("allocations"))?.iter().filter(|file| file.extension() == Some("json".as_ref())) {
         add_field(file, "cgroups", json!([]))?;
+        add_field(file, "is_filtered", json!(false))?;
     }
     for task in entries(root.join("tasks"))? {
         convert_report(&task.join("report.pb"))?;

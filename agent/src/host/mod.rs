@@ -4,6 +4,7 @@ pub(crate) mod account;
 
 pub(crate) mod cgroup;
 pub(crate) mod console;
+mod delegation;
 pub(crate) mod directory;
 pub(crate) mod limits;
 pub(crate) mod locks;

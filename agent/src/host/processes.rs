@@ -4,7 +4,7 @@ use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};
 use rustix::process::{Pid, Signal};
 use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
@@ -12,6 +12,7 @@ use std::os::unix::fs::MetadataExt;
 pub const MARKER: &str = "BERTH_ALLOCATION";
 /// The kernel's fixed number for the first PID namespace, in which GPU drivers count.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+const HOST_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
 
 pub struct Process {
     pub pid: u32,
@@ -57,9 +58,12 @@ impl Process {
         ids.is_some_and(|ids| ids.last() == Some(&1))
     }
 
+    pub fn variable(&self, name: &str) -> Option<OsString> {
+        self.open().and_then(|process| process.environ()).ok()?.remove(OsStr::new(name))
+    }
+
     pub fn has_variable(&self, name: &str, value: &str) -> bool {
-        let variables = self.open().and_then(|process| process.environ()).unwrap_or_default();
-        variables.get(OsStr::new(name)).is_some_and(|found| found == value)
+        self.variable(name).is_some_and(|found| found == value)
     }
 }
 
@@ -115,6 +119,11 @@ pub fn signal_groups(pids: &[u32], signal: Signal) {
 
 pub fn sees_host_pids() -> bool {
     fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == HOST_PID_NAMESPACE)
+}
+
+pub fn is_in_the_hosts_user_namespace() -> bool {
+    // A kernel without user namespaces has no such file.
+    !fs::metadata("/proc/self/ns/user").is_ok_and(|namespace| namespace.ino() != HOST_USER_NAMESPACE)
 }
 
 /// Whether a container engine started the process, in another container than this one.

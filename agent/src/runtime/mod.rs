@@ -164,13 +164,10 @@ impl Runtimes {
         news: Arc<Notify>,
     ) -> anyhow::Result<Runtimes> {
         let Some(config) = pods else {
-            let launcher = Launcher::default();
+            let enforcer = Enforcer::open(directory.short_name());
+            let launcher = Launcher::new(enforcer.subtree());
             let default = Arc::new(process::Processes(launcher.clone()));
-            return Ok(Runtimes {
-                default,
-                for_images: Arc::new(docker::Containers(launcher)),
-                enforcer: Enforcer::find(),
-            });
+            return Ok(Runtimes { default, for_images: Arc::new(docker::Containers(launcher)), enforcer });
         };
         if gpus.vendor() == Vendor::Amd && gpus.count() > 0 {
             anyhow::bail!("a Pod can't be given chosen AMD or Hygon GPUs: run this node's agent under systemd")

@@ -5,6 +5,7 @@ use berth_host::OWN_BINARY;
 use parking_lot::Mutex;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -28,14 +29,17 @@ struct Pool {
     is_tended: bool,
 }
 
-#[derive(Clone, Default)]
-pub struct Launcher(Arc<Mutex<Pool>>);
+#[derive(Clone)]
+pub struct Launcher {
+    pool: Arc<Mutex<Pool>>,
+    parent_cgroup: Option<PathBuf>,
+}
 
 /// The supervisor exits by itself if the socket is closed before it has a task.
-fn spawn() -> io::Result<Supervisor> {
+fn spawn(parent_cgroup: Option<PathBuf>) -> io::Result<Supervisor> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     let mut command = tokio::process::Command::new(OWN_BINARY);
-    command.arg0("ctl").arg(SUPERVISE_COMMAND);
+    command.arg0("ctl").arg(SUPERVISE_COMMAND).args(parent_cgroup);
     for name in super::TOKENS {
         command.env_remove(name);
     }
@@ -47,17 +51,22 @@ fn spawn() -> io::Result<Supervisor> {
 }
 
 impl Launcher {
+    pub fn new(parent_cgroup: Option<PathBuf>) -> Launcher {
+        Launcher { pool: Arc::default(), parent_cgroup }
+    }
+
     /// Brings the free ones back to exactly one, in a while.
     pub fn tend(&self) {
-        if std::mem::replace(&mut self.0.lock().is_tended, true) {
+        if std::mem::replace(&mut self.pool.lock().is_tended, true) {
             return;
         }
-        let pool = self.0.clone();
+        let Launcher { pool, parent_cgroup } = self.clone();
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(HEAD_START).await;
+                let parent_cgroup = parent_cgroup.clone();
                 if pool.lock().free.is_empty()
-                    && let Ok(Ok(spare)) = tokio::task::spawn_blocking(spawn).await
+                    && let Ok(Ok(spare)) = tokio::task::spawn_blocking(|| spawn(parent_cgroup)).await
                 {
                     pool.lock().free.push((spare, Instant::now()));
                 }
@@ -75,7 +84,7 @@ impl Launcher {
 
     async fn take_back(self, mut supervisor: Supervisor) {
         if supervisor.socket.read_u8().await.is_ok() {
-            self.0.lock().free.push((supervisor, Instant::now()));
+            self.pool.lock().free.push((supervisor, Instant::now()));
             self.tend();
         }
     }
@@ -85,9 +94,9 @@ impl Launcher {
         let mut message = serde_json::to_vec(launch)?;
         message.push(b'\n');
         loop {
-            let spare = self.0.lock().free.pop().map(|(supervisor, _)| supervisor);
+            let spare = self.pool.lock().free.pop().map(|(supervisor, _)| supervisor);
             let was_spare = spare.is_some();
-            let mut supervisor = spare.map_or_else(spawn, Ok)?;
+            let mut supervisor = spare.map_or_else(|| spawn(self.parent_cgroup.clone()), Ok)?;
             let mut answer = String::new();
             let Supervisor { socket, pid } = &mut supervisor;
             let ask = async {

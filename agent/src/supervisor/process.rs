@@ -18,10 +18,10 @@ use std::time::Instant;
 const EXIT_RECORD_BYTES: usize = 2048;
 
 /// Sees through each launch that comes on standard input, one after another, until the agent hangs up.
-pub fn supervise() -> io::Result<()> {
+pub fn supervise(parent_cgroup: Option<PathBuf>) -> io::Result<()> {
     let signals = claim_task()?;
     // Entering a cgroup takes milliseconds, which is why supervisors are started ahead of need, and used again.
-    let cgroup = cgroup::enter();
+    let cgroup = cgroup::enter(parent_cgroup);
     let result = serve(&signals, cgroup.as_deref());
     cgroup.inspect(|path| cgroup::leave(path));
     result

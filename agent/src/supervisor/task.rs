@@ -234,6 +234,11 @@ impl Task {
         self.progress.borrow().command_exited
     }
 
+    /// Whether all its processes are gone.
+    pub fn has_ended(&self) -> bool {
+        self.progress.borrow().exit.is_some()
+    }
+
     /// That is later than the task's start only in a container. It also resolves if the command never starts.
     pub async fn command_started(&self) {
         let _ = self.progress.clone().wait_for(|progress| progress.command_started || progress.command_exited).await;

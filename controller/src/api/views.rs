@@ -115,13 +115,24 @@ pub fn redact(job: &mut v1::Job) {
         job.reason.clear();
     }
     for attempt in &mut job.attempts {
-        let v1::Attempt { id, node, gpu_ids, gpu_model, state, exit_code, started_at_ms, finished_at_ms, .. } =
-            std::mem::take(attempt);
+        let v1::Attempt {
+            id,
+            node,
+            gpu_ids,
+            gpu_model,
+            gpu_share_mib,
+            state,
+            exit_code,
+            started_at_ms,
+            finished_at_ms,
+            ..
+        } = std::mem::take(attempt);
         *attempt = v1::Attempt {
             id,
             node,
             gpu_ids,
             gpu_model,
+            gpu_share_mib,
             state,
             exit_code,
             started_at_ms,

@@ -1,10 +1,13 @@
 //! The questions whose answers take more than one of the leader's parts.
 
+use super::nodes::Holder;
 use super::{JobName, Leader};
 use berth_model::{AttemptId, JobId, NodeName, Owner, State, Target, Waiting};
 use berth_proto::v1::{self, get_usage_response::Usage};
-use berth_scheduler::Reasons;
+use berth_scheduler::{AllocationInfo, Reasons};
 use std::collections::BTreeMap;
+
+const MAX_WARNINGS: usize = 16;
 
 #[derive(Default)]
 pub struct Backlog {
@@ -63,18 +66,29 @@ impl Leader {
         if let Some(job) = self.jobs.get(JobId(view.id)) {
             view.queue_position = self.scheduler.queue_position(job.record.id);
             view.estimated_finish_at_ms = job.estimated_finish_ms(self.now.unix_ms).unwrap_or(0);
+            for (_, attempt) in job.running_attempts() {
+                for heartbeat in attempt.members.iter().map(|member| self.live.heartbeat(&member.node)) {
+                    let own = heartbeat.attempts.iter().filter(|progress| progress.attempt == attempt.id.0);
+                    view.warnings.extend(own.flat_map(|progress| &progress.warnings).cloned());
+                }
+            }
+            view.warnings.dedup();
+            view.warnings.truncate(MAX_WARNINGS);
         }
     }
 
     pub(super) fn describe_node(&self, name: &NodeName) -> v1::Node {
         let allocations = self.scheduler.allocations_on(name);
-        let holder = |gpu| {
-            let point =
-                allocations.iter().find(|held| held.node_gpus.is_some() || held.site.gpus.contains(&gpu))?.point;
-            let is_sweep = self.jobs.get(point.job)?.record.is_sweep;
-            Some(if is_sweep || point.is_warmup() { point.into() } else { point.job.into() })
+        let holder = |held: &AllocationInfo| {
+            let is_sweep = self.jobs.get(held.point.job)?.record.is_sweep;
+            let target = if is_sweep || held.point.is_warmup() { held.point.into() } else { held.point.job.into() };
+            Some(Holder { target, share_mib: held.share_mib })
         };
-        self.nodes.describe(name, &self.live.heartbeat(name).readings, holder)
+        let holders = |gpu| {
+            let there = allocations.iter().filter(|held| held.node_gpus.is_some() || held.site.gpus.contains(&gpu));
+            there.filter_map(holder).collect()
+        };
+        self.nodes.describe(name, &self.live.heartbeat(name).readings, holders)
     }
 
     pub(crate) fn list_nodes(&self) -> Vec<v1::Node> {

@@ -5,7 +5,7 @@ use crate::auth::Role;
 use crate::error::{Answer, Error};
 use crate::storage::cold::Database;
 use crate::storage::records::{self, USAGE, USERS, put};
-use berth_model::{Attempt, Event, JobId, JobRecord, Owner, Usage};
+use berth_model::{Attempt, Charge, Event, JobId, JobRecord, Owner, Usage};
 use berth_proto::store::v1::{UsageRecord, UserRecord};
 use berth_proto::v1::{self, get_usage_response};
 use berth_scheduler::{Input, decayed};
@@ -144,7 +144,7 @@ impl Users {
     /// Counts an attempt that has ended, and gives what it has cost.
     pub fn charge(&mut self, job: &JobRecord, attempt: &Attempt, energy_j: Option<f64>, now_ms: u64) -> Usage {
         let usage = Usage { owner: self.payer(job), gpu_seconds: attempt.gpu_seconds(now_ms), energy_j };
-        if attempt.charged_gpus() > 0 {
+        if attempt.charge() > Charge::NONE {
             add(self.usage.entry(usage.owner.clone()).or_default(), fresh(usage.gpu_seconds, energy_j), now_ms);
             self.charged.insert(usage.owner.clone());
         }
@@ -178,20 +178,22 @@ impl Users {
         now_ms: u64,
     ) -> Vec<get_usage_response::Usage> {
         let mut all = self.usage.clone();
-        let mut gpus_now = BTreeMap::<Owner, u32>::new();
+        let mut gpus_now = BTreeMap::<Owner, Charge>::new();
         for name in self.by_name.keys() {
             all.entry(Owner::User(name.clone())).or_default();
         }
         for (job, attempt) in running {
             add(all.entry(self.payer(job)).or_default(), fresh(attempt.gpu_seconds(now_ms), None), now_ms);
-            *gpus_now.entry(self.payer(job)).or_default() += attempt.charged_gpus();
+            *gpus_now.entry(self.payer(job)).or_default() += attempt.charge();
         }
+        let held = |owner: &Owner| gpus_now.get(owner).map_or(0.0, |charge| charge.gpus());
         let describe = |(owner, usage): (Owner, UsageRecord)| get_usage_response::Usage {
             user: owner.to_string(),
             gpu_hours: usage.gpu_seconds / 3600.0,
             decayed_gpu_hours: aged(usage, now_ms).decayed_gpu_seconds / 3600.0,
             energy_j: usage.energy_j,
-            gpus_now: gpus_now.get(&owner).copied().unwrap_or(0),
+            gpus_now: held(&owner).ceil() as u32,
+            exact_gpus_now: held(&owner),
             max_gpus: owner.user().and_then(|name| self.get(name)?.max_gpus),
         };
         all.into_iter().map(describe).collect()

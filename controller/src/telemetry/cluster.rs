@@ -170,7 +170,7 @@ impl Source {
             ((Gauge, "berth.queue.jobs", "", "Jobs with a point that waits"), |_, live| live.jobs as f64),
             ((Gauge, "berth.queue.points", "", "Points that wait"), |_, live| live.pending_points as f64),
             ((Gauge, "berth.running.points", "", "Points that run"), |_, live| live.running_points as f64),
-            ((Gauge, "berth.user.gpus", "", "GPUs that the user's points run on"), |used, _| used.gpus_now.into()),
+            ((Gauge, "berth.user.gpus", "", "GPUs that the user's points run on"), |used, _| used.exact_gpus_now),
             ((Gauge, "berth.user.gpu.time", "s", "GPU time ever, as in `ctl usage`"), |used, _| {
                 used.gpu_hours * 3600.0
             }),

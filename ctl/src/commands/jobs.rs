@@ -5,7 +5,7 @@ use crate::commands::answer;
 use crate::output::{self, joined, json_metrics, json_text, note, plain, readable, stdout, timestamp};
 use anyhow::Result;
 use berth_client::Id;
-use berth_model::text::show_duration;
+use berth_model::text::{show_duration, show_mebibytes};
 use berth_proto::v1::{self, State, Target};
 use serde_json::{Map, Value, json};
 use std::io::Write;
@@ -109,6 +109,7 @@ impl Subject {
             "node": attempt.map(|attempt| &attempt.node),
             "gpu_ids": attempt.map_or(&[][..], |attempt| &attempt.gpu_ids),
             "gpu_model": attempt.map(|attempt| json_text(&attempt.gpu_model)),
+            "gpu_share_mib": attempt.and_then(|attempt| attempt.gpu_share_mib),
             "address": json_text(self.address()),
             "submitted_at": timestamp(job.submitted_at_ms),
             "started_at": timestamp(job.started_at_ms),
@@ -185,7 +186,8 @@ fn place(attempt: &v1::Attempt) -> String {
     if attempt.gpu_ids.is_empty() {
         attempt.node.clone()
     } else {
-        format!("{}, GPU {} ({})", attempt.node, joined(&attempt.gpu_ids, ","), attempt.gpu_model)
+        let share = attempt.gpu_share_mib.map(|mib| format!("{} of ", show_mebibytes(mib))).unwrap_or_default();
+        format!("{}, {share}GPU {} ({})", attempt.node, joined(&attempt.gpu_ids, ","), attempt.gpu_model)
     }
 }
 

@@ -42,6 +42,8 @@ fn to_json(node: &v1::Node) -> Value {
             "reason": json_text(&gpu.reason),
             "memory_used_mib": reading.memory_used_mib,
             "memory_total_mib": info.memory_total_mib,
+            "shareable_mib": info.shareable_mib,
+            "shared_mib": gpu.shared_mib,
             "utilization_pct": reading.utilization_pct,
             "power_w": json_number(reading.power_w),
             "power_limit_w": json_number(reading.power_limit_w),

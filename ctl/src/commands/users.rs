@@ -151,7 +151,7 @@ pub async fn usage(as_json: bool) -> Result<()> {
                 "gpu_hours": usage.gpu_hours,
                 "decayed_gpu_hours": usage.decayed_gpu_hours,
                 "energy_j": json_number(usage.energy_j),
-                "gpus_now": usage.gpus_now,
+                "gpus_now": json_number(Some(usage.exact_gpus_now)),
                 "max_gpus": usage.max_gpus,
             })
         };
@@ -161,7 +161,7 @@ pub async fn usage(as_json: bool) -> Result<()> {
         let [hours, decayed, energy] =
             [Some(usage.gpu_hours), Some(usage.decayed_gpu_hours), usage.energy_j.map(|joules| joules / 3.6e6)]
                 .map(readable);
-        vec![usage.user, hours, decayed, energy, usage.gpus_now.to_string(), or_dash(usage.max_gpus)]
+        vec![usage.user, hours, decayed, energy, readable(Some(usage.exact_gpus_now)), or_dash(usage.max_gpus)]
     };
     Ok(output::table(
         &mut stdout(),

@@ -4,7 +4,7 @@ use super::{Damaged, Record, read_state, store_state};
 use crate::store::v1::{self as store, attempt_record as part};
 use berth_model::{
     AllocationId, Attempt, AttemptId, Explanation, Grant, JobId, Member, Members, Metric, Outputs, PointRecord, Rival,
-    Stopping, Target, Task, TaskName, Telemetry, Warning,
+    Share, Stopping, Target, Task, TaskName, Telemetry, Warning,
 };
 use bytes::Bytes;
 use prost::Message;
@@ -108,7 +108,7 @@ fn store_member(member: &Member) -> part::Member {
     };
     part::Member {
         node: member.node.to_string(),
-        grants: member.grants.iter().map(|grant| part::Grant { gpu: grant.gpu }).collect(),
+        grants: member.grants.iter().map(store_grant).collect(),
         gpu_model: member.gpu_model.clone(),
         node_gpus: member.node_gpus,
         tasks: member.tasks.iter().map(task).collect(),
@@ -119,6 +119,18 @@ fn store_member(member: &Member) -> part::Member {
     }
 }
 
+fn store_grant(grant: &Grant) -> part::Grant {
+    match grant.share {
+        Share::Whole => part::Grant { gpu: grant.gpu, share_mib: None, card_mib: None },
+        Share::Part { mib, card_mib } => part::Grant { gpu: grant.gpu, share_mib: Some(mib), card_mib: Some(card_mib) },
+    }
+}
+
+fn read_grant(grant: part::Grant) -> Grant {
+    let part = grant.share_mib.zip(grant.card_mib).map(|(mib, card_mib)| Share::Part { mib, card_mib });
+    Grant { gpu: grant.gpu, share: part.unwrap_or(Share::Whole) }
+}
+
 fn read_member(member: part::Member) -> Member {
     let task = |task: part::Task| {
         let name = TASKS.into_iter().find(|name| name.word() == task.name)?;
@@ -126,7 +138,7 @@ fn read_member(member: part::Member) -> Member {
     };
     Member {
         node: member.node.into(),
-        grants: member.grants.into_iter().map(|grant| Grant::whole(grant.gpu)).collect(),
+        grants: member.grants.into_iter().map(read_grant).collect(),
         gpu_model: member.gpu_model,
         node_gpus: member.node_gpus,
         tasks: member.tasks.into_iter().filter_map(task).collect(),

@@ -126,6 +126,7 @@ impl From<Attempt> for v1::Attempt {
             allocation: attempt.allocation.0,
             node: member.node.to_string(),
             gpu_ids: member.gpus(),
+            gpu_share_mib: member.share_mib(),
             gpu_model: member.gpu_model.clone(),
             node_gpus: member.node_gpus.unwrap_or(0),
             address: member.server_address().unwrap_or_default().to_owned(),

@@ -51,6 +51,7 @@ impl From<v1::Inventory> for Inventory {
             power_range_mw: gpu.power_range_mw.map(|range| range.least..=range.most),
             clock_range_mhz: gpu.clock_range_mhz.map(|range| range.least..=range.most),
             controllable: gpu.controllable,
+            shareable_mib: gpu.shareable_mib,
         };
         Inventory {
             labels: inventory.labels,
@@ -83,6 +84,7 @@ impl From<Inventory> for v1::Inventory {
             power_range_mw: gpu.power_range_mw.map(range),
             clock_range_mhz: gpu.clock_range_mhz.map(range),
             controllable: gpu.controllable,
+            shareable_mib: gpu.shareable_mib,
             links: gpu.links.into_iter().map(|to| link(to).into()).collect(),
         };
         v1::Inventory {

@@ -1,8 +1,9 @@
 //! GPUs that are held for one attempt, or for a server and its attempts in turn.
 
-use super::node::{Node, Usage};
+use super::node::Node;
+use super::usage::Usage;
 use crate::types::AllocationInfo;
-use berth_model::{AllocationId, AttemptId, JobId, PointId, Site, Stopping};
+use berth_model::{AllocationId, AttemptId, Charge, JobId, PointId, Site, Stopping};
 use berth_spec::Request;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ pub struct Allocation {
     pub site: Site,
     pub request: Arc<Request>,
     /// What it counts as in caps and fair share.
-    pub charged_gpus: u32,
+    pub charge: Charge,
     /// The point that it runs, or ran last.
     pub point: PointId,
     pub attempt: Option<AttemptId>,
@@ -39,7 +40,7 @@ impl Allocation {
     pub fn new(id: AllocationId, point: PointId, site: Site, request: Arc<Request>, now: Duration) -> Allocation {
         Allocation {
             id,
-            charged_gpus: site.gpus.len() as u32,
+            charge: Charge::whole(site.gpus.len() as u32),
             site,
             request,
             point,
@@ -85,7 +86,8 @@ impl Allocation {
             point: self.point,
             stopping: self.stopping,
             fills_in: self.fills_in,
-            node_gpus: self.request.exclusive.then_some(self.charged_gpus),
+            node_gpus: self.request.exclusive.then(|| self.charge.gpus() as u32),
+            share_mib: self.request.gpu_share_mib,
         }
     }
 }

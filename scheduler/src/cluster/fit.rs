@@ -1,7 +1,8 @@
 //! Whether a request fits a node, and where. Placement, reservations, refusals and reasons all ask here.
 
 use super::gpu_set::{GpuSet, Quality, members};
-use super::node::{Node, Usage};
+use super::node::Node;
+use super::usage::Usage;
 use berth_model::{GpuInfo, JobId, Link, Place, Site};
 use berth_spec::Request;
 use std::ops::RangeInclusive;
@@ -28,13 +29,13 @@ impl From<Arc<Request>> for Need {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum When {
+pub enum When<'a> {
     /// For this job, with what is in use and reserved.
     Now(JobId),
     /// Once the jobs that will end have ended.
     Eventually,
     /// If only this were in use.
-    Given(Usage),
+    Given(&'a Usage),
     /// If the node were empty.
     Ever,
 }
@@ -50,6 +51,7 @@ pub enum Misfit {
     GpuIds,
     GpuModel,
     GpuMemory,
+    GpuShare,
     NoControl,
     PowerRange,
     ClockRange,
@@ -78,6 +80,8 @@ pub struct Fit {
     pub avoided: u32,
     still_held: u32,
     pub worst_link: Link,
+    /// For a share, what it leaves of its GPU. One that is still whole comes last.
+    gap_mib: u64,
     left_over: u32,
     quality: Quality,
     pub gpus: GpuSet,
@@ -110,12 +114,13 @@ impl Node {
         }
         let changes_settings = request.power_limit_mw.is_some() || request.gpu_clock_mhz.is_some();
         let is_model = |gpu: &GpuInfo, part: &String| gpu.model.to_lowercase().contains(part);
-        let filters: [(Misfit, GpuFilter<'_>); 8] = [
+        let filters: [(Misfit, GpuFilter<'_>); 9] = [
             (Misfit::GpuCount, &|_| true),
             (Misfit::GpuIds, &|gpu| request.gpu_ids.is_empty() || request.gpu_ids.contains(&gpu.index)),
             (Misfit::GpuIds, &|gpu| need.pin.as_ref().is_none_or(|pin| pin.gpus.contains(&gpu.index))),
             (Misfit::GpuModel, &|gpu| request.gpu_model.as_ref().is_none_or(|part| is_model(gpu, part))),
             (Misfit::GpuMemory, &|gpu| has_memory(gpu, request.gpu_memory_mib)),
+            (Misfit::GpuShare, &|gpu| request.gpu_share_mib <= gpu.shareable_mib),
             (Misfit::NoControl, &|gpu| gpu.controllable || !changes_settings),
             (Misfit::PowerRange, &|gpu| in_range(request.power_limit_mw, &gpu.power_range_mw)),
             (Misfit::ClockRange, &|gpu| in_range(request.gpu_clock_mhz, &gpu.clock_range_mhz)),
@@ -152,7 +157,7 @@ impl Node {
         match when {
             When::Now(job) => self.used.plus(self.reserved_against(job, need).unwrap_or_default().usage),
             When::Eventually => self.used_by_services,
-            When::Given(usage) => usage,
+            When::Given(usage) => *usage,
             When::Ever => Usage::default(),
         }
     }
@@ -160,6 +165,11 @@ impl Node {
     pub fn shunned_gpus(&self, need: &Need) -> GpuSet {
         let here = need.shunned.iter().filter(|place| place.node == self.name);
         here.fold(0, |set, place| set | self.with_indexes(place.gpu.as_slice()))
+    }
+
+    fn gap_mib(&self, gpu: GpuSet, claimed: &Usage) -> u64 {
+        let in_use = members(gpu & (claimed.gpus | !self.usable)).next();
+        in_use.map_or(u64::MAX, |position| self.room_left(position, claimed))
     }
 
     pub fn fit(&self, need: &Need, when: When) -> Result<Fit, Misfit> {
@@ -178,13 +188,18 @@ impl Node {
         let mut pools = self.pools(need)?;
         pools.retain(|pool| accepts(*pool));
         let claimed = self.claimed(need, when);
+        let held_now = match request.gpu_share_mib {
+            None => self.used.gpus,
+            Some(_) => !self.open_to(request, &self.used),
+        };
         let choose = |open: GpuSet| {
             let score = |gpus: GpuSet| {
                 let quality = self.topology.quality(gpus, open);
                 (!request.fast_links || quality.worst_link == Link::Fast).then_some(Fit {
                     avoided: (gpus & avoid).count_ones(),
-                    still_held: (gpus & self.used.gpus).count_ones(),
+                    still_held: (gpus & held_now).count_ones(),
                     worst_link: quality.worst_link,
+                    gap_mib: request.gpu_share_mib.map_or(0, |_| self.gap_mib(gpus, &claimed)),
                     // Jobs without GPUs have nothing to pack, and spread out instead.
                     left_over: if request.gpus == 0 { claimed.slots as u32 } else { (open & !gpus).count_ones() },
                     quality,
@@ -218,7 +233,7 @@ impl Node {
         ];
         match obstacles.into_iter().find(|(applies, _)| *applies) {
             Some((_, misfit)) => Err(misfit),
-            None => choose(self.usable & !claimed.gpus & !self.shunned_gpus(need)).ok_or(Misfit::GpusInUse),
+            None => choose(self.open_to(request, &claimed) & !self.shunned_gpus(need)).ok_or(Misfit::GpusInUse),
         }
     }
 }

@@ -4,12 +4,14 @@ mod allocation;
 mod fit;
 mod gpu_set;
 mod node;
+mod usage;
 mod vacancies;
 
 pub use allocation::Allocation;
 pub use fit::{Fit, Misfit, Need, When};
 pub use gpu_set::{GpuSet, members};
-pub use node::{Node, Reservation, Usage};
+pub use node::{Node, Reservation};
+pub use usage::Usage;
 pub use vacancies::Vacancies;
 
 use crate::types::Closure;
@@ -55,6 +57,11 @@ impl Cluster {
         self.vacancies.with_at_least(gpus).map(|name| &self.nodes[name])
     }
 
+    /// Gives the nodes on which a share could go to a GPU that is in use already.
+    pub fn with_gaps(&self) -> impl Iterator<Item = &Node> {
+        self.vacancies.with_gaps().map(|name| &self.nodes[name])
+    }
+
     pub fn allocation(&self, id: AllocationId) -> Option<&Allocation> {
         self.allocations.get(&id)
     }
@@ -94,6 +101,10 @@ impl Cluster {
         self.change_node(name, |node| node.set_conditions(conditions));
     }
 
+    pub fn set_taken(&mut self, name: &NodeName, taken_mib: Vec<Option<u64>>) {
+        self.change_node(name, |node| node.taken_mib = taken_mib);
+    }
+
     pub fn set_unreachable(&mut self, name: &NodeName) {
         self.change_node(name, |node| node.is_reachable = false);
     }
@@ -127,7 +138,7 @@ impl Cluster {
         let id = allocation.id;
         let node = allocation.site.node.clone();
         if let Some(earlier) = self.allocations.get(&id) {
-            allocation.charged_gpus = earlier.charged_gpus;
+            allocation.charge = earlier.charge;
             allocation.follows_warmup = earlier.warms_for.is_some();
         }
         allocation.is_server_ready = self.idle.remove(&id);
@@ -135,9 +146,15 @@ impl Cluster {
         self.add_node(&node).allocations.insert(id);
         let earlier = self.allocations.insert(id, allocation);
         let is_new = earlier.is_none();
-        if is_new && !self.allocations[&id].is_service {
-            let usage = self.allocations[&id].usage(&self.nodes[&node]);
-            self.change_node(&node, |node| node.used = node.used.plus(usage));
+        if is_new {
+            let held = &self.allocations[&id];
+            let (usage, is_service) = (held.usage(&self.nodes[&node]), held.is_service);
+            self.change_node(&node, |node| {
+                node.used = node.used.plus(usage);
+                if is_service {
+                    node.used_by_services = node.used_by_services.plus(usage);
+                }
+            });
         } else {
             self.recount(&node);
         }
@@ -185,11 +202,13 @@ impl Cluster {
         let allocation = self.allocations.remove(&id)?;
         self.idle.remove(&id);
         self.add_node(&allocation.site.node).allocations.remove(&id);
-        if allocation.is_service {
-            self.recount(&allocation.site.node);
-        } else {
-            self.change_node(&allocation.site.node, |node| node.used = node.used.minus(allocation.usage(node)));
-        }
+        self.change_node(&allocation.site.node, |node| {
+            let usage = allocation.usage(node);
+            node.used = node.used.minus(usage);
+            if allocation.is_service {
+                node.used_by_services = node.used_by_services.minus(usage);
+            }
+        });
         Some(allocation)
     }
 
@@ -213,7 +232,11 @@ impl Cluster {
             for allocation in self.allocations(&node.allocations) {
                 let usage = allocation.usage(node);
                 assert_eq!(allocation.site.node, node.name);
-                assert_eq!(used.gpus & usage.gpus, 0, "a GPU of {} has two owners", node.name);
+                for position in members(used.gpus & usage.gpus) {
+                    let shareable = node.info.gpus[position].shareable_mib.unwrap_or(0);
+                    let shared = used.mib_on(position) + usage.mib_on(position);
+                    assert!(shared <= shareable, "a GPU of {} is given out twice", node.name);
+                }
                 used = used.plus(usage);
             }
             assert_eq!(used, node.used);

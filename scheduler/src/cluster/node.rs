@@ -2,56 +2,13 @@
 
 use super::fit::{Misfit, Need};
 use super::gpu_set::{GpuSet, MAX_GPUS_PER_NODE, Topology, members, set_of};
+use super::usage::Usage;
 use crate::types::Closure;
-use berth_model::{AllocationId, Condition, GpuInfo, Inventory, JobId, NodeName};
+use berth_model::{AllocationId, Charge, Condition, GpuInfo, Inventory, JobId, NodeName};
 use berth_spec::Request;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
-
-/// A sum of claims on a node.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
-    pub gpus: GpuSet,
-    pub millicpus: u64,
-    pub memory_mib: u64,
-    pub slots: u64,
-    pub exclusive: bool,
-}
-
-impl Usage {
-    pub fn of(request: &Request, gpus: GpuSet) -> Usage {
-        let Request { millicpus, memory_mib, exclusive, .. } = *request;
-        Usage { gpus, millicpus: millicpus.into(), memory_mib, slots: 1, exclusive }
-    }
-
-    pub fn competes_with(self, other: Usage) -> bool {
-        let both_want_more =
-            (self.millicpus > 0 && other.millicpus > 0) || (self.memory_mib > 0 && other.memory_mib > 0);
-        self.gpus & other.gpus != 0 || self.exclusive || other.exclusive || both_want_more
-    }
-
-    /// `part` must be one of those that were added up.
-    pub fn minus(self, part: Usage) -> Usage {
-        Usage {
-            gpus: self.gpus & !part.gpus,
-            millicpus: self.millicpus - part.millicpus,
-            memory_mib: self.memory_mib.saturating_sub(part.memory_mib),
-            slots: self.slots - part.slots,
-            exclusive: self.exclusive && !part.exclusive,
-        }
-    }
-
-    pub fn plus(self, other: Usage) -> Usage {
-        Usage {
-            gpus: self.gpus | other.gpus,
-            millicpus: self.millicpus + other.millicpus,
-            memory_mib: self.memory_mib.saturating_add(other.memory_mib),
-            slots: self.slots + other.slots,
-            exclusive: self.exclusive || other.exclusive,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reservation {
@@ -73,6 +30,8 @@ pub struct Node {
     pub conditions: Vec<Condition>,
     /// The GPUs whose condition is free.
     pub usable: GpuSet,
+    /// For each GPU, the memory that others have there. A busy one takes shares only if it has a value.
+    pub taken_mib: Vec<Option<u64>>,
     pub allocations: BTreeSet<AllocationId>,
     pub used: Usage,
     /// The part of `used` that has no end in sight.
@@ -113,9 +72,45 @@ impl Node {
         (self.usable & !self.used.gpus).count_ones()
     }
 
+    /// Gives what the cluster's shares may have together on the GPU at that position.
+    pub fn room_for_shares(&self, position: usize) -> u64 {
+        let shareable = self.info.gpus[position].shareable_mib.unwrap_or(0);
+        match (&self.conditions[position], self.taken_mib.get(position).copied().flatten()) {
+            (Condition::Free, None) => shareable,
+            (Condition::Free | Condition::Busy(_), Some(taken)) => shareable.saturating_sub(taken),
+            _ => 0,
+        }
+    }
+
+    pub fn room_left(&self, position: usize, claimed: &Usage) -> u64 {
+        self.room_for_shares(position).saturating_sub(claimed.mib_on(position))
+    }
+
+    /// Gives the GPUs that have room for the request beside what is `claimed`.
+    pub fn open_to(&self, request: &Request, claimed: &Usage) -> GpuSet {
+        match request.gpu_share_mib {
+            None => self.usable & !claimed.gpus,
+            Some(mib) => set_of((0..self.gpus().len()).filter(|position| self.room_left(*position, claimed) >= mib)),
+        }
+    }
+
+    /// Whether it takes work, and a GPU that isn't free has room for a share.
+    pub fn has_gaps(&self) -> bool {
+        let in_use = self.select(|_| true) & (self.used.gpus | !self.usable);
+        self.takes_work() && members(in_use).any(|position| self.room_left(position, &self.used) > 0)
+    }
+
     /// An exclusive job keeps others from all of the node's GPUs, so it counts as that many.
-    pub fn charge_for(&self, request: &Request) -> u32 {
-        if request.exclusive { request.gpus.max(self.gpus().len() as u32) } else { request.gpus }
+    /// A share counts as its part of the largest of `gpus`.
+    pub fn charge_for(&self, request: &Request, gpus: GpuSet) -> Charge {
+        match request.gpu_share_mib {
+            Some(mib) => {
+                let cards = members(gpus).filter_map(|position| self.info.gpus[position].memory_mib);
+                Charge::share(mib, cards.max().unwrap_or(mib))
+            }
+            None if request.exclusive => Charge::whole(request.gpus.max(self.gpus().len() as u32)),
+            None => Charge::whole(request.gpus),
+        }
     }
 
     /// Whether the misfit may be only for GPUs that its agent can't read.

@@ -1,34 +1,38 @@
 //! The most GPUs that a user may hold.
 
 use super::Policy;
-use crate::cluster::{Need, Node, When};
+use crate::cluster::{GpuSet, Need, Node};
 use crate::job::Job;
+use berth_model::Charge;
 use berth_spec::Request;
 use std::sync::Arc;
 
 impl Policy<'_> {
     /// Gives the fewest GPUs that the request could count as, on any node that could run it.
-    pub(super) fn least_charge(&self, request: &Arc<Request>) -> u32 {
-        if !request.exclusive {
-            return request.gpus;
+    pub(super) fn least_charge(&self, request: &Arc<Request>) -> Charge {
+        if !request.exclusive && request.gpu_share_mib.is_none() {
+            return Charge::whole(request.gpus);
         }
         let need = Need::from(request.clone());
-        let able = self.cluster.nodes().filter(|node| node.fit(&need, When::Ever).is_ok());
-        able.map(|node| node.charge_for(request)).min().unwrap_or(request.gpus)
+        let charge = |node: &Node| Some(node.charge_for(request, node.eligible(&need).ok()?));
+        self.cluster.nodes().filter_map(charge).min().unwrap_or(Charge::whole(request.gpus))
     }
 
     /// Gives the owner's cap, if it keeps the lane from starting. Work that counts as no GPU is never capped.
     pub(super) fn cap_in_the_way(&self, job: &Job, lane: usize) -> Option<u32> {
         self.accounts.cap(job.owner())?;
         match self.least_charge(job.lane_request(lane)) {
-            0 => None,
-            gpus => self.accounts.exceeded_cap(job.owner(), gpus),
+            Charge::NONE => None,
+            charge => self.accounts.exceeded_cap(job.owner(), charge),
         }
     }
 
-    /// An exclusive job may be within its cap on a small node, and not on a large one.
-    pub(super) fn is_within_cap(&self, job: &Job, request: &Request, node: &Node) -> bool {
-        let gpus = node.charge_for(request);
-        !request.exclusive || gpus == 0 || self.accounts.exceeded_cap(job.owner(), gpus).is_none()
+    /// An exclusive job may be within its cap on a small node and not on a large one, and a share on a large card.
+    pub(super) fn is_within_cap(&self, job: &Job, request: &Request, node: &Node, gpus: GpuSet) -> bool {
+        if !request.exclusive && request.gpu_share_mib.is_none() {
+            return true;
+        }
+        let charge = node.charge_for(request, gpus);
+        charge == Charge::NONE || self.accounts.exceeded_cap(job.owner(), charge).is_none()
     }
 }

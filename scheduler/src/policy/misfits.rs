@@ -28,7 +28,10 @@ pub(super) fn wants(need: &Need) -> String {
     let labels = request.labels.iter().map(|(key, value)| format!("label {key}={value}"));
     let details: Vec<String> = details.into_iter().flatten().chain(labels).collect();
     let details = if details.is_empty() { String::new() } else { format!(" ({})", details.join(", ")) };
-    format!("needs {}{details}", plural(request.gpus, "GPU"))
+    match request.gpu_share_mib {
+        Some(mib) => format!("needs {} of a GPU{details}", show_mebibytes(mib)),
+        None => format!("needs {}{details}", plural(request.gpus, "GPU")),
+    }
 }
 
 fn watts(milliwatts: u32) -> f64 {
@@ -67,6 +70,10 @@ pub(super) fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> 
             format!("has {}", distinct(&|gpu| Some(format!("{} × {}", count(&gpu.model), gpu.model))))
         }
         Misfit::GpuMemory => format!("has GPUs with {}", distinct(&|gpu| gpu.memory_mib.map(show_mebibytes))),
+        Misfit::GpuShare => match node.gpus().iter().filter_map(|gpu| gpu.shareable_mib).max() {
+            Some(most) => format!("can share out at most {most} MiB of one"),
+            None => "has no GPU that can be shared, as `ctl doctor` there explains".to_owned(),
+        },
         Misfit::NoControl => "has no right to set power limits or clocks".to_owned(),
         Misfit::PowerRange => {
             let range = |gpu: &GpuInfo| {
@@ -133,6 +140,11 @@ fn tally_gpus(node: &Node, need: &Need, job: JobId) -> String {
     for (whys, what) in [(busy, "in use outside Berth"), (unknown, "unreadable"), (unhealthy, "unhealthy")] {
         let distinct: Vec<&str> = BTreeSet::from_iter(whys.iter().copied()).into_iter().take(4).collect();
         add(whys.len() as u32, &format!("{what} ({})", distinct.join("; ")));
+    }
+    if need.request.gpu_share_mib.is_some() {
+        let claimed = node.claimed(need, When::Now(job));
+        let most = members(gpus).map(|position| node.room_left(position, &claimed)).max().unwrap_or(0);
+        parts.push(format!("and at most {} to share on any", show_mebibytes(most)));
     }
     parts.join(", ")
 }

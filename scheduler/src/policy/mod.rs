@@ -40,7 +40,7 @@ pub enum Move {
     /// The point waits for these GPUs, once the `victims` have been told to stop.
     Reserve {
         node: NodeName,
-        reservation: Reservation,
+        reservation: Box<Reservation>,
         victims: Vec<AllocationId>,
     },
     /// Time alone will change the answer then.
@@ -74,7 +74,7 @@ impl Policy<'_> {
         let warming = self.warming_nodes(job).count() as u32;
         let warmup = job.warmup_need(ticket.lane).filter(|warmup| {
             warming < job.counts()[State::Pending]
-                && self.accounts.exceeded_cap(job.owner(), warmup.request.gpus).is_none()
+                && self.accounts.exceeded_cap(job.owner(), self.least_charge(&warmup.request)).is_none()
         });
         let search = |aim| self.search_warm_or_cold(job, point, &need, warmup.as_ref(), aim);
         if let Some(found) = search(Aim::Start) {
@@ -89,7 +89,7 @@ impl Policy<'_> {
         {
             let reservation = Reservation { job: job.id(), usage: Usage::of(&request, gpus), ..Reservation::default() };
             let victims = self.victims(job, &Need { request, ..need.clone() }, node, gpus);
-            return Move::Reserve { node: node.name.clone(), reservation, victims };
+            return Move::Reserve { node: node.name.clone(), reservation: reservation.into(), victims };
         }
         let could_run_it = |node: &Node| node.fit(&need, When::Eventually).is_ok();
         if copies == 0
@@ -99,7 +99,7 @@ impl Policy<'_> {
             let usage = Usage::of(&request, gpus);
             let slack = self.time_until_free(job, node, usage);
             let reservation = Reservation { job: job.id(), usage, slack, lent_below: Some(job.settings().rank) };
-            return Move::Reserve { node: node.name.clone(), reservation, victims: Vec::new() };
+            return Move::Reserve { node: node.name.clone(), reservation: reservation.into(), victims: Vec::new() };
         }
         Move::Wait
     }
@@ -141,5 +141,6 @@ impl Policy<'_> {
             || self.queue.has_work_without_gpus()
             || self.cluster.reserved_nodes().next().is_none()
             || self.cluster.vacancies().with_at_least(1).next().is_some()
+            || self.cluster.with_gaps().next().is_some()
     }
 }

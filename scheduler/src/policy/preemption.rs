@@ -8,7 +8,7 @@ use std::time::Duration;
 
 /// A node as it would be if all that gives way had gone.
 pub(super) struct Preempted {
-    pub when: When,
+    pub stays: Usage,
     /// The GPUs that would have to be taken from others.
     pub taken: GpuSet,
 }
@@ -23,13 +23,13 @@ impl Policy<'_> {
         victim.plan().spec.preemptible && is_outranked
     }
 
-    /// Gives the time when the jobs that will end have ended, and the services that would give way have too.
-    pub(super) fn eventually(&self, job: &Job, node: &Node) -> When {
+    /// Gives what is in use once the jobs that will end have ended, and the services that would give way have too.
+    pub(super) fn lasting_usage(&self, job: &Job, node: &Node) -> Usage {
         if !self.jobs.has_preemptible() || node.used_by_services.slots == 0 {
-            return When::Eventually;
+            return node.used_by_services;
         }
         let all = self.cluster.allocations(&node.allocations);
-        When::Given(node.usage_of(all.filter(|held| held.is_service && !self.gives_way(held, job))))
+        node.usage_of(all.filter(|held| held.is_service && !self.gives_way(held, job)))
     }
 
     /// Gives `None` if nothing there would give way.
@@ -41,19 +41,19 @@ impl Policy<'_> {
         let running = all.filter(|held| held.stopping.is_none());
         let stays = node.usage_of(running.clone().filter(|held| !self.gives_way(held, job)));
         let taken = node.usage_of(running.filter(|held| self.gives_way(held, job))).gpus;
-        Some(Preempted { when: When::Given(stays), taken })
+        Some(Preempted { stays, taken })
     }
 
-    /// Chooses what is on `gpus`, and then the youngest of the rest until there is room.
+    /// Chooses from what is on `gpus` and then from the rest, the youngest first, until there is room.
     pub(super) fn victims(&self, job: &Job, need: &Need, node: &Node, gpus: GpuSet) -> Vec<AllocationId> {
         let all = self.cluster.allocations(&node.allocations);
         let mut running: Vec<&Allocation> = all.filter(|held| held.stopping.is_none()).collect();
         let mut victims = Vec::new();
         loop {
             let stays = node.usage_of(running.iter().copied());
-            let victim = if stays.gpus & gpus != 0 {
-                running.iter().position(|held| self.gives_way(held, job) && held.usage(node).gpus & gpus != 0)
-            } else if node.fit(need, When::Given(stays)).is_err() {
+            let victim = if gpus & !node.open_to(&need.request, &stays) != 0 {
+                running.iter().rposition(|held| self.gives_way(held, job) && held.usage(node).gpus & gpus != 0)
+            } else if node.fit(need, When::Given(&stays)).is_err() {
                 running.iter().rposition(|held| self.gives_way(held, job))
             } else {
                 None

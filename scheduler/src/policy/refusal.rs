@@ -4,8 +4,8 @@ use super::Policy;
 use super::misfits::{describe, wants};
 use crate::cluster::{Misfit, Need, Node, When};
 use crate::job::Job;
-use berth_model::Waiting;
-use berth_model::text::{plural, short_list};
+use berth_model::text::short_list;
+use berth_model::{Charge, Waiting};
 
 #[derive(Debug)]
 pub struct Refusal {
@@ -72,8 +72,8 @@ impl Policy<'_> {
         let owner = job.owner();
         let most = self.accounts.cap(owner)?;
         let mut requests = (0..job.lane_count()).map(|lane| job.lane_request(lane));
-        let request = requests.find(|request| self.least_charge(request) > most)?;
-        let gpus = plural(self.least_charge(request), "GPU");
+        let request = requests.find(|request| self.least_charge(request) > Charge::whole(most))?;
+        let gpus = self.least_charge(request).with_noun();
         let note = if request.exclusive { Waiting::ALL_OF_A_NODE } else { "" };
         let (field, way_out) =
             if request.gpus > most { ("gpus", "ask for fewer") } else { ("exclusive", "remove `exclusive`") };
@@ -127,6 +127,7 @@ fn advice(misfit: Misfit, need: &Need) -> (&'static str, &'static str) {
         Misfit::GpuIds => ("gpu_ids", "see the indexes with `ctl nodes`"),
         Misfit::GpuModel => ("gpu_model", "see the models with `ctl nodes`"),
         Misfit::GpuMemory => ("gpu_memory", "ask for less"),
+        Misfit::GpuShare => ("gpu_share", "ask for less, or for a whole GPU"),
         Misfit::NoControl => {
             let field = if need.request.power_limit_mw.is_some() { "power_limit" } else { "gpu_clock" };
             (field, "run the agent as root (with SYS_ADMIN in a container), remove the setting")

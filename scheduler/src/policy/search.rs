@@ -1,6 +1,7 @@
 //! Finds the best node for a point, without asking each of a large cluster's.
 
 use super::Policy;
+use super::preemption::Preempted;
 use crate::cluster::{Fit, GpuSet, Need, Node, When};
 use crate::job::Job;
 use berth_model::{Link, NodeName};
@@ -50,6 +51,10 @@ impl Policy<'_> {
             return Candidates { nodes: Box::new(self.cluster.node(name).into_iter()), may_stop_early: false };
         }
         match aim {
+            Aim::Start if need.request.gpu_share_mib.is_some() => {
+                let others = self.cluster.with_free_gpus(gpus).filter(|node| !node.has_gaps());
+                Candidates { nodes: Box::new(self.cluster.with_gaps().chain(others)), may_stop_early: true }
+            }
             // Work without GPUs goes by how many jobs a node has.
             Aim::Start => Candidates { nodes: Box::new(self.cluster.with_free_gpus(gpus)), may_stop_early: gpus > 0 },
             Aim::Reserve => Candidates { nodes: Box::new(self.cluster.with_free_gpus(0).rev()), may_stop_early: true },
@@ -84,13 +89,16 @@ impl Policy<'_> {
         let fit = |node: &Node| {
             let failed_here = job.failed_on(point).iter().chain(failed_starts).filter(|site| site.node == node.name);
             let mut avoid = failed_here.fold(0, |set, site| set | node.with_indexes(&site.gpus));
+            let stays;
             let when = match aim {
                 Aim::Start => When::Now(job.id()),
-                Aim::Reserve => self.eventually(job, node),
+                Aim::Reserve => {
+                    stays = self.lasting_usage(job, node);
+                    When::Given(&stays)
+                }
                 Aim::Preempt => {
-                    let preempted = self.after_preemption(job, node)?;
-                    avoid = preempted.taken;
-                    preempted.when
+                    Preempted { stays, taken: avoid } = self.after_preemption(job, node)?;
+                    When::Given(&stays)
                 }
             };
             node.fit_among(&need, when, avoid, |pool| accepts(node, pool)).ok()
@@ -112,8 +120,8 @@ impl Policy<'_> {
                 }
             }
             if is_allowed(node)
-                && self.is_within_cap(job, &need.request, node)
                 && let Some(fit) = fit(node)
+                && self.is_within_cap(job, &need.request, node, fit.gpus)
             {
                 let has_failed_a_server = failed_starts.iter().any(|site| site.node == node.name);
                 let rank = Rank { avoided_gpus: fit.avoided, has_failed_a_server, fit, node: &node.name };

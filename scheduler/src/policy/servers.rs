@@ -1,9 +1,9 @@
 //! Shared servers: which one gets the next point, when another copy pays, and when one is given up.
 
 use super::Policy;
-use crate::cluster::{Allocation, Need, When};
+use crate::cluster::{Allocation, Need, Usage, When};
 use crate::job::{Job, hardware};
-use berth_model::{AllocationId, Place};
+use berth_model::{AllocationId, Charge, Place};
 use std::time::Duration;
 
 /// A copy must save more than this, so that quick sweeps keep to one server.
@@ -20,7 +20,7 @@ impl Policy<'_> {
     /// Finds an idle server of the point's group, unless work that is ahead has reserved what that one holds.
     pub(super) fn idle_server_for(&self, job: &Job, point: u32, shunned: &[Place]) -> Option<AllocationId> {
         let group = job.plan().server_group(point)?;
-        if job.has_too_many() || self.accounts.exceeded_cap(job.owner(), 0).is_some() {
+        if job.has_too_many() || self.accounts.exceeded_cap(job.owner(), Charge::NONE).is_some() {
             return None;
         }
         let mut idle = self.cluster.allocations(self.cluster.idle());
@@ -39,7 +39,8 @@ impl Policy<'_> {
         let held = server.usage(node);
         let reserved = node.reserved_against(job.id(), &job.timed_need_of(point, true));
         let must_yield = reserved.is_some_and(|reserved| reserved.usage.competes_with(held));
-        let is_open = node.takes_work() && held.gpus & !node.usable == 0 && !job.was_refused_by(point, &node.name);
+        let usable = node.open_to(&server.request, &Usage::default());
+        let is_open = node.takes_work() && held.gpus & !usable == 0 && !job.was_refused_by(point, &node.name);
         let eligible = node.eligible(&Need::from(job.request_of(point)));
         is_open && !must_yield && eligible.is_ok_and(|eligible| held.gpus & !eligible == 0)
     }

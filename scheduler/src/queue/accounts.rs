@@ -1,6 +1,6 @@
 //! Fair share: what each user has had lately, holds now, and may hold.
 
-use berth_model::Owner;
+use berth_model::{Charge, Owner};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ pub struct Accounts(BTreeMap<Owner, Account>);
 #[derive(Default)]
 struct Account {
     max_gpus: Option<u32>,
-    held: u32,
+    held: Charge,
     /// These are GPU-seconds, decayed until `as_of`.
     used: f64,
     as_of: Duration,
@@ -28,7 +28,7 @@ impl Account {
     fn used_at(&self, now: Duration) -> f64 {
         let age = now.saturating_sub(self.as_of);
         let mean_life = HALF_LIFE.as_secs_f64() / std::f64::consts::LN_2;
-        decayed(self.used, age) + f64::from(self.held) * mean_life * (1.0 - decayed(1.0, age))
+        decayed(self.used, age) + self.held.gpus() * mean_life * (1.0 - decayed(1.0, age))
     }
 }
 
@@ -50,11 +50,11 @@ impl Accounts {
         account.used = (account.used + gpu_seconds).max(0.0);
     }
 
-    pub fn hold(&mut self, owner: &Owner, gpus: u32, now: Duration) {
+    pub fn hold(&mut self, owner: &Owner, gpus: Charge, now: Duration) {
         self.up_to_date(owner, now).held += gpus;
     }
 
-    pub fn give_back(&mut self, owner: &Owner, gpus: u32, now: Duration) {
+    pub fn give_back(&mut self, owner: &Owner, gpus: Charge, now: Duration) {
         self.up_to_date(owner, now).held -= gpus;
     }
 
@@ -62,8 +62,8 @@ impl Accounts {
         self.0.keys()
     }
 
-    pub fn held(&self, owner: &Owner) -> u32 {
-        self.0.get(owner).map_or(0, |account| account.held)
+    pub fn held(&self, owner: &Owner) -> Charge {
+        self.0.get(owner).map_or(Charge::NONE, |account| account.held)
     }
 
     pub fn cap(&self, owner: &Owner) -> Option<u32> {
@@ -71,8 +71,8 @@ impl Accounts {
     }
 
     /// Gives the owner's cap, if `more` GPUs would exceed it.
-    pub fn exceeded_cap(&self, owner: &Owner, more: u32) -> Option<u32> {
-        self.cap(owner).filter(|most| self.held(owner) + more > *most)
+    pub fn exceeded_cap(&self, owner: &Owner, more: Charge) -> Option<u32> {
+        self.cap(owner).filter(|most| self.held(owner) + more > Charge::whole(*most))
     }
 
     /// It is in GPU-milliseconds, and the lower goes first.
@@ -85,8 +85,8 @@ impl Accounts {
 fn use_counts_while_it_goes_on_and_halves_in_a_week() {
     let mut accounts = Accounts::default();
     let second = Duration::from_secs(1);
-    accounts.hold(&Owner::Admin, 2, Duration::ZERO);
+    accounts.hold(&Owner::Admin, Charge::whole(2), Duration::ZERO);
     assert_eq!(accounts.share(&Owner::Admin, second), 1999);
-    accounts.give_back(&Owner::Admin, 2, second);
+    accounts.give_back(&Owner::Admin, Charge::whole(2), second);
     assert_eq!(accounts.share(&Owner::Admin, second + HALF_LIFE), 999);
 }

@@ -35,6 +35,7 @@ impl Scheduler {
             Input::Used(owner, gpu_seconds) => self.accounts.charge(&owner, gpu_seconds, now),
             Input::Inventory(name, inventory) => self.cluster.set_inventory(&name, inventory),
             Input::Conditions(name, conditions) => self.cluster.set_conditions(&name, conditions),
+            Input::Taken(name, taken_mib) => self.cluster.set_taken(&name, taken_mib),
             Input::Unreachable(name) => self.cluster.set_unreachable(&name),
             Input::Closed(name, closure) => self.cluster.set_closed(&name, closure),
             Input::RemoveNode(name) => {

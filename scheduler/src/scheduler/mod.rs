@@ -9,7 +9,7 @@ use crate::job::{Job, Jobs, Warmth};
 use crate::policy::{Policy, Reasons, Refusal};
 use crate::queue::{Accounts, Queue};
 use crate::types::{AllocationInfo, Effect, JobSettings, RunningAttempt};
-use berth_model::{AllocationId, JobId, PointId, Progress, Reason, State, Stopping, WARMUP_POINT, Waiting};
+use berth_model::{AllocationId, Charge, JobId, PointId, Progress, Reason, State, Stopping, WARMUP_POINT, Waiting};
 use berth_spec::Plan;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -112,7 +112,7 @@ impl Scheduler {
         for owner in self.accounts.owners() {
             let jobs = self.jobs.iter().filter(|job| job.owner() == owner);
             let held = jobs.flat_map(|job| self.cluster.allocations(job.allocations()));
-            assert_eq!(held.map(|held| held.charged_gpus).sum::<u32>(), self.accounts.held(owner));
+            assert_eq!(held.map(|held| held.charge).sum::<Charge>(), self.accounts.held(owner));
         }
         for job in self.jobs.iter() {
             job.check_invariants();
@@ -183,13 +183,13 @@ impl Scheduler {
             )
         };
         if let Some(node) = self.cluster.node(&allocation.site.node) {
-            allocation.charged_gpus = allocation.charged_gpus.max(node.charge_for(&allocation.request));
+            allocation.charge = node.charge_for(&allocation.request, node.with_indexes(&allocation.site.gpus));
             allocation.fills_in = allocation.awaited_by(node).is_some();
         }
-        let gpus = allocation.charged_gpus;
+        let charge = allocation.charge;
         if self.cluster.occupy(allocation) {
-            self.accounts.hold(job.owner(), gpus, self.now);
-            self.accounts.charge(job.owner(), age.as_secs_f64() * f64::from(gpus), self.now);
+            self.accounts.hold(job.owner(), charge, self.now);
+            self.accounts.charge(job.owner(), age.as_secs_f64() * charge.gpus(), self.now);
         }
     }
 
@@ -219,7 +219,7 @@ impl Scheduler {
         if let Some(allocation) = self.cluster.release(id) {
             let job = &mut self.jobs[allocation.point.job];
             job.remove_allocation(id);
-            self.accounts.give_back(job.owner(), allocation.charged_gpus, self.now);
+            self.accounts.give_back(job.owner(), allocation.charge, self.now);
             self.touch(allocation.point.job);
         }
     }

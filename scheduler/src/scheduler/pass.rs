@@ -94,7 +94,7 @@ impl Scheduler {
                 for victim in victims {
                     self.stop(victim, Stopping::PreemptedBy(id));
                 }
-                self.cluster.reserve(node, reservation);
+                self.cluster.reserve(node, *reservation);
             }
             Move::WaitUntil(time) => self.deadline = Some(self.deadline.map_or(time, |earlier| earlier.min(time))),
             Move::Wait => {}

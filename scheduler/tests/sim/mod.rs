@@ -39,6 +39,7 @@ pub fn node(models: &[&str], link: impl Fn(usize, usize) -> Link) -> Inventory {
         index,
         model: model.to_string(),
         memory_mib: Some(23028),
+        shareable_mib: Some(22528),
         power_range_mw: Some(100_000..=300_000),
         clock_range_mhz: Some(200..=1400),
         controllable: true,

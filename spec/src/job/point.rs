@@ -19,6 +19,8 @@ pub struct Request {
     /// In lower case.
     pub gpu_model: Option<String>,
     pub gpu_memory_mib: u64,
+    /// With it, the one GPU isn't the point's alone.
+    pub gpu_share_mib: Option<u64>,
     pub labels: BTreeMap<String, String>,
     pub node: Option<String>,
     /// Empty for any.
@@ -91,6 +93,7 @@ impl Point {
         point.server_image =
             own_image.map_or(Ok(point.image.clone()), |field| field.value(&point.params, image_name))?;
         point.check_request(spec)?;
+        point.check_share(spec)?;
         point.check_places(spec)?;
         Ok(point)
     }
@@ -103,6 +106,7 @@ impl Point {
             "gpus" => request.gpus = whole(MAX_GPUS)?,
             "gpu_model" => request.gpu_model = text()?.map(|model| model.to_lowercase()),
             "gpu_memory" => request.gpu_memory_mib = field.value(params, units::mebibytes)?,
+            "gpu_share" => request.gpu_share_mib = field.value(params, |text| unless_empty(text, share))?,
             "labels" => drop(request.labels.insert(field.name.clone(), field.expand(params)?)),
             "node" => request.node = text()?,
             "gpu_ids" => request.gpu_ids.extend(field.value(params, gpu_ids)?),
@@ -141,6 +145,24 @@ impl Point {
         } else {
             Ok(())
         }
+    }
+
+    fn check_share(&self, spec: &Spec) -> Result<()> {
+        let Point { params, request, .. } = self;
+        let (field, cause) = match request {
+            Request { gpu_share_mib: None, .. } => return Ok(()),
+            Request { gpus: 0 | 2.., .. } => ("gpus", format!("is a part of one GPU, but `gpus` is {}", request.gpus)),
+            Request { power_limit_mw: Some(_), .. } => {
+                ("power_limit", "leaves the GPU to others too, whom `power_limit` would slow".to_owned())
+            }
+            Request { gpu_clock_mhz: Some(_), .. } => {
+                ("gpu_clock", "leaves the GPU to others too, whom `gpu_clock` would slow".to_owned())
+            }
+            Request { exclusive: true, .. } => ("exclusive", "leaves room for others, and `exclusive` none".to_owned()),
+            _ => return Ok(()),
+        };
+        Err(Diagnostic::new(spec.span_of(field), format!("`gpu_share` {cause}{}", params.clause()))
+            .hint(format!("remove `{field}` or `gpu_share`")))
     }
 
     fn check_request(&self, spec: &Spec) -> Result<()> {
@@ -200,6 +222,10 @@ fn gpu_ids(text: &str) -> Parsed<Vec<u32>> {
 
 fn is_fast(text: &str) -> Parsed<bool> {
     if matches!(text, "any" | "fast") { Ok(text == "fast") } else { Err("`any` or `fast`".into()) }
+}
+
+fn share(text: &str) -> Parsed<u64> {
+    units::mebibytes(text).ok().filter(|mib| *mib > 0).ok_or_else(|| "an amount of GPU memory, such as `10GiB`".into())
 }
 
 fn milliwatts(text: &str) -> Parsed<u32> {

@@ -42,7 +42,7 @@ const SYSTEM_VARIABLES: [&str; 26] = [
 
 /// Whether Berth gives every job this variable.
 pub fn is_set_by_berth(name: &str) -> bool {
-    const NAMES: [&str; 13] = [
+    const NAMES: &[&str] = &[
         "ALLOCATION",
         "TASK",
         "JOB_ID",
@@ -52,6 +52,9 @@ pub fn is_set_by_berth(name: &str) -> bool {
         "NODE",
         "GPU_IDS",
         "GPU_COUNT",
+        "GPU_UUIDS",
+        "GPU_SHARE",
+        "GPU_SHARE_MIB",
         "GPU_SIMULATED",
         "PORT",
         "OUTPUT_DIR",

@@ -63,6 +63,7 @@ pub(crate) const JOB: &[FieldDef] = &[
 /// What a point asks of a node.
 pub(crate) const REQUEST: &[FieldDef] = &[
     word("gpus", Value, "Whole GPUs on one node"),
+    word("gpu_share", Value, "This much of one GPU's memory, beside other such jobs, such as 10GiB"),
     word("gpu_model", Value, "Part of the GPU model's name"),
     word("gpu_memory", Value, "The least memory of each GPU, such as 40GiB"),
     word("labels", Mapping, "Labels that the node must have"),

@@ -6,7 +6,7 @@ pub use tasks::Runnable;
 
 use super::resources::NodeResources;
 use crate::failure::Failure;
-use crate::gpu::{Gpu, Vendor};
+use crate::gpu::{Gpu, Vendor, View};
 use crate::host::account::Account;
 use crate::host::masking::Masker;
 use crate::host::processes::MARKER;
@@ -27,6 +27,7 @@ use std::time::Duration;
 
 /// All that a job with `inherit_env: false` gets of the agent's environment.
 const BASIC_VARIABLES: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ"];
+const MPS_PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 type Variables = BTreeMap<OsString, OsString>;
 
@@ -43,7 +44,8 @@ pub struct TaskEnv {
     gpus: Vec<Arc<Gpu>>,
     gpu_uuids: Vec<String>,
     ports: Vec<u16>,
-    marker: String,
+    pub marker: String,
+    pub is_filtered: bool,
     locks: Vec<i64>,
     cgroups: Vec<PathBuf>,
     /// The submitter's, or its synced copy.
@@ -69,13 +71,19 @@ impl TaskEnv {
         node: &Arc<Node>,
         start: &v1::Start,
         resources: &NodeResources,
-        marker: &str,
         account: Option<Account>,
     ) -> Result<TaskEnv, Failure> {
         let work = start.work.clone().unwrap_or_default();
         let inherited = start.environment.clone().unwrap_or_default();
         let limits = start.limits.unwrap_or_default();
         let scratch = resources.record.scratch.clone();
+        let marker = node.directory.marker(start.allocation_id());
+        let is_filtered = resources.record.is_filtered;
+        // A restarted agent may have another place for them, and the filter is in the old one.
+        let mut cgroups = node.runtimes.enforcer.cgroups(&marker, &limits, is_filtered);
+        if resources.record.cgroups.iter().any(|cgroup| cgroup.exists()) {
+            cgroups = resources.record.cgroups.iter().cloned().collect();
+        }
         let directory = if start.snapshot.is_none() {
             Path::new("/").join(os(&inherited.directory))
         } else {
@@ -89,9 +97,10 @@ impl TaskEnv {
             gpus: resources.gpus(node),
             gpu_uuids: resources.record.gpu_uuids.clone(),
             ports: resources.record.ports.clone(),
-            marker: marker.to_owned(),
+            marker,
+            is_filtered,
             locks: resources.lock_offsets(node),
-            cgroups: node.runtimes.enforcer.cgroups(marker, &limits),
+            cgroups: cgroups.into_iter().collect(),
             workdir: directory.join(&work.workdir).components().collect(),
             output_dir: node.directory.output(JobId(start.job), start.point, start.attempt_id()),
             directory,
@@ -121,12 +130,16 @@ impl TaskEnv {
         self.inherited.variables.iter().map(|variable| (os(&variable.name), os(&variable.value)))
     }
 
-    /// Integers, since UUIDs crash many versions of vLLM. `ROCR_VISIBLE_DEVICES` stays unset: HIP would count within it.
-    fn visibility(&self, in_container: bool) -> Vec<(&'static str, String)> {
-        let ordinals =
-            joined(self.gpus.iter().zip(0..).map(|(gpu, inside)| if in_container { inside } else { gpu.ordinal }), ",");
-        // A simulated GPU's index would be that of somebody's real one.
-        let ordinals = if self.node.gpus.is_simulated() { String::new() } else { ordinals };
+    /// `ROCR_VISIBLE_DEVICES` stays unset, since HIP would count within it.
+    fn visibility(&self, in_container: bool, uses_mps: bool) -> Vec<(&'static str, String)> {
+        let view = if in_container {
+            View::Container
+        } else if self.is_filtered {
+            View::Filtered
+        } else {
+            View::All
+        };
+        let ordinals = self.node.gpus.visible_devices(&self.gpus, view, uses_mps);
         let mut variables =
             vec![("CUDA_VISIBLE_DEVICES", ordinals.clone()), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned())];
         // Images say `all` here, which NVIDIA's runtime would obey.
@@ -137,6 +150,12 @@ impl TaskEnv {
         });
         if self.node.gpus.is_simulated() && !self.gpus.is_empty() {
             variables.push(("BERTH_GPU_SIMULATED", "1".to_owned()));
+        }
+        if let Some(mib) = self.start.gpu_share_mib {
+            let card_mib = self.gpus.iter().find_map(|gpu| gpu.info.memory_total_mib).unwrap_or(mib);
+            // Rounded down, so that a program which takes just this much stays within.
+            let fraction = (mib * 10_000 / card_mib.max(1)) as f64 / 1e4;
+            variables.extend([("BERTH_GPU_SHARE_MIB", mib.to_string()), ("BERTH_GPU_SHARE", fraction.to_string())]);
         }
         variables
     }
@@ -158,10 +177,16 @@ impl TaskEnv {
             ("BERTH_NODE", self.node.config.name.clone()),
             ("BERTH_GPU_IDS", joined(&start.gpu_ids, " ")),
             ("BERTH_GPU_COUNT", start.gpu_ids.len().to_string()),
+            ("BERTH_GPU_UUIDS", self.gpu_uuids.join(",")),
             (MARKER, self.marker.clone()),
         ];
+        let uses_mps =
+            variables.contains_key(OsStr::new(MPS_PIPES)) || self.work.env.iter().any(|it| it.name == MPS_PIPES);
         variables.extend(
-            facts.into_iter().chain(self.visibility(in_container)).map(|(name, value)| (name.into(), value.into())),
+            facts
+                .into_iter()
+                .chain(self.visibility(in_container, uses_mps))
+                .map(|(name, value)| (name.into(), value.into())),
         );
         let scratch = self.own_scratch();
         let paths = [("BERTH_OUTPUT_DIR", &self.output_dir), ("BERTH_SCRATCH", &scratch), ("PWD", &self.workdir)];
@@ -184,7 +209,12 @@ impl TaskEnv {
         // NVIDIA's runtime obeys its variables as root, and some of them hand out devices.
         if in_container && self.account.is_some() {
             let is_harmless = |name: &OsString| {
-                matches!(name.to_str(), Some("NVIDIA_VISIBLE_DEVICES" | "NVIDIA_DRIVER_CAPABILITIES"))
+                let name = name.to_str().unwrap_or_default();
+                name.starts_with("NVIDIA_REQUIRE_")
+                    || matches!(
+                        name,
+                        "NVIDIA_VISIBLE_DEVICES" | "NVIDIA_DRIVER_CAPABILITIES" | "NVIDIA_DISABLE_REQUIRE"
+                    )
             };
             for (name, value) in &mut variables {
                 if name.as_bytes().starts_with(b"NVIDIA_") && !is_harmless(name) {

@@ -1,7 +1,8 @@
 //! Finds the causes that an exit status doesn't show: the memory limit, the runtime, and a missing interpreter.
 
-use super::Attempt;
+use super::{Attempt, Tried};
 use crate::attempt::environment::TaskEnv;
+use crate::attempt::oversight::overrun_mib;
 use crate::failure::Failure;
 use crate::files::file_op::FileOp;
 use crate::files::interpreter;
@@ -59,6 +60,20 @@ impl Attempt<'_> {
             None => return,
         };
         failure.reason = Some(env.mask(reason).into());
+    }
+
+    /// A job that ends well on its stop signal hasn't succeeded either, and the machine has judged it cancelled.
+    pub(super) fn blame_share(&self, result: &mut Tried) {
+        let overrun = [self.server_directory(), self.run_directory()].iter().find_map(|task| overrun_mib(task));
+        if let Some((held, share)) = overrun.zip(self.start.gpu_share_mib)
+            && let Err(failure) = result
+            && failure.outcome != Outcome::Declined
+        {
+            let summary = format!("out of memory on the GPU: it held {held} MiB, and its `gpu_share` is {share} MiB");
+            let detail = Some("ask for more, or pass $BERTH_GPU_SHARE on to the program".to_owned());
+            failure.outcome = Outcome::Failed;
+            failure.reason = Some(Explanation { summary, detail, is_out_of_memory: true });
+        }
     }
 
     fn ran_out_of_memory(&self) -> bool {

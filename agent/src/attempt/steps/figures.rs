@@ -11,6 +11,9 @@ use berth_proto::v1::{self, metric_source};
 use berth_spec::load::J_PER_TOKEN;
 use berth_spec::{BUILT_IN_METRICS, MAX_PATH_BYTES, MEASURED_S, MetricRegex, MetricScanner};
 
+/// The driver takes the nearest clock that the card has, and they lie this far apart.
+const CLOCK_STEP_MHZ: u32 = 15;
+
 impl Attempt<'_> {
     /// Follows the log for the metrics that are regexes, and keeps the heartbeat's copy of them fresh.
     pub(super) async fn scan(&self, run: &Task) -> MetricScanner {
@@ -163,6 +166,13 @@ impl Attempt<'_> {
             && (asked - enforced).abs() >= 1.0
         {
             report.warnings.push(format!("the power limit in force was {enforced} W, not {asked} W").into());
+        }
+        if let Some(asked) = self.work.gpu_clock_mhz {
+            let is_off = |clock: u32| clock.abs_diff(asked) > CLOCK_STEP_MHZ;
+            for (gpu, least, most) in measured.busy_clocks_mhz.into_iter().filter(|it| is_off(it.1) || is_off(it.2)) {
+                let found = if least == most { least.to_string() } else { format!("{least} to {most}") };
+                report.warnings.push(format!("GPU {gpu} worked at {found} MHz, not {asked} MHz").into());
+            }
         }
         report.telemetry = Some(v1::Telemetry {
             driver: self.node.gpus.driver(),

@@ -24,6 +24,7 @@ use berth_model::Outcome;
 use berth_proto::v1;
 use berth_spec::load;
 use run::FinishedRun;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 use tracing::{Instrument, Span, info_span};
@@ -118,10 +119,33 @@ impl<'a> Attempt<'a> {
                 stage = Stage::of(&step);
                 span = stage.span();
             }
-            let seen = self.carry_out(step).instrument(span.clone()).await.unwrap_or_else(Seen::Failed);
+            let warnings = self.pass_on_warnings();
+            let seen = tokio::select! {
+                biased;
+                seen = self.carry_out(step).instrument(span.clone()) => seen.unwrap_or_else(Seen::Failed),
+                never = warnings => match never {},
+            };
             machine.advance(seen, *self.allocation.stop.borrow());
         }
         self.report
+    }
+
+    /// Puts what is seen on the GPUs in the heartbeats.
+    fn pass_on_warnings(&self) -> impl Future<Output = Infallible> + use<> {
+        let notices = self.allocation.resources.as_ref().map(|resources| resources.notices.subscribe());
+        let (node, attempt) = (self.node.clone(), self.start.attempt_id());
+        async move {
+            if let Some(mut notices) = notices {
+                notices.mark_changed();
+                while notices.changed().await.is_ok() {
+                    let warnings = notices.borrow().warnings.clone();
+                    if !warnings.is_empty() {
+                        node.state.note(attempt, |progress| progress.warnings = warnings);
+                    }
+                }
+            }
+            std::future::pending().await
+        }
     }
 
     async fn carry_out(&mut self, step: AttemptStep) -> Tried<Seen> {
@@ -165,6 +189,11 @@ impl<'a> Attempt<'a> {
         }
         if let Err(failure) = &mut result {
             self.blame_runtime(failure).await;
+        }
+        self.blame_share(&mut result);
+        if let Some(resources) = &self.allocation.resources {
+            let warnings = &mut self.report.warnings;
+            resources.notices.send_modify(|notices| warnings.extend(notices.warnings.drain(..).map(Into::into)));
         }
         self.users = None;
         self.allocation.sessions.close(&self.node, self.start.attempt_id()).await;

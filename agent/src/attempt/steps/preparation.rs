@@ -22,7 +22,7 @@ async fn account(start: &v1::Start) -> Tried<Option<Account>> {
 
 impl Attempt<'_> {
     pub(super) async fn acquire(&mut self) -> Tried {
-        let gpus = self.unless_cancelled(NodeResources::await_free(&self.node, &self.start.gpu_ids)).await?;
+        let gpus = self.unless_cancelled(NodeResources::await_free(&self.node, self.start)).await?;
         self.allocation.resources = Some(NodeResources::acquire(&self.node, self.start, &gpus).await?);
         Ok(())
     }
@@ -36,7 +36,7 @@ impl Attempt<'_> {
             account => resources.record.account = account?,
         }
         let account = resources.record.account.clone();
-        let env = TaskEnv::new(&self.node, self.start, resources, &self.allocation.owner.marker, account)?;
+        let env = TaskEnv::new(&self.node, self.start, resources, account)?;
         self.report.output_dir = env.output_dir.to_string_lossy().into_owned();
         if self.start.snapshot.is_some() && resources.record.scratch.is_absolute() {
             resources.record.output_dir = Some(env.output_dir.clone());
@@ -58,6 +58,10 @@ impl Attempt<'_> {
             return Err(Failure::declined());
         }
         let env = self.env()?;
+        // Putting back what a share has found could undo a neighbour's or a stranger's doing.
+        if self.start.gpu_share_mib.is_some() {
+            return Ok(());
+        }
         let file = self.node.directory.settings(self.allocation.id);
         let applied =
             self.node.gpus.apply_settings(env.gpus(), &file, self.work.power_limit_mw, self.work.gpu_clock_mhz).await;
@@ -100,9 +104,10 @@ impl Attempt<'_> {
                 return Err(Failure::new(Outcome::Refused, reason));
             }
         }
-        let applied = node.runtimes.enforcer.apply(&self.allocation.owner.marker, &self.limits);
+        let denied = (is_new && env.is_filtered).then(|| node.gpus.devices_other_than(env.gpus()));
+        let applied = node.runtimes.enforcer.apply(&env.marker, &self.limits, denied.as_deref());
         applied.map_err(|error| {
-            Failure::new(Outcome::Refused, format!("the agent can't set its `cpus` or `memory`: {error}"))
+            Failure::new(Outcome::Refused, format!("the agent can't keep it to its CPUs, memory or GPUs: {error}"))
         })?;
         self.earlier_oom_kills = limits::out_of_memory_kills(env.cgroups());
         if is_new && let Some(snapshot) = &self.start.snapshot {

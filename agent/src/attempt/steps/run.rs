@@ -29,7 +29,7 @@ impl Attempt<'_> {
     }
 
     fn new_window(&self, env: &TaskEnv) -> Window {
-        let meter = Meter::start(&self.node.gpus, env.gpus(), &self.allocation.owner);
+        let meter = Meter::start(&self.node.gpus, env.gpus(), self.allocation.id, self.start.gpu_share_mib.is_some());
         Window::new(meter, self.work.measure.clone(), self.run_directory())
     }
 

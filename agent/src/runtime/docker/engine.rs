@@ -1,12 +1,13 @@
 //! What is asked of the Docker engine.
 
 use super::Container;
+use super::flavour::Flavour;
 use super::mounts::Prepared;
 use crate::host::account::Account;
 use berth_model::text::joined;
 use bollard::Docker;
 use bollard::errors::Error;
-use bollard::models::{ContainerCreateBody, DeviceMapping, DeviceRequest, HostConfig, HostConfigLogConfig};
+use bollard::models::{ContainerCreateBody, DeviceMapping, HostConfig, HostConfigLogConfig};
 use bollard::query_parameters::{CreateImageOptions, RemoveContainerOptions};
 use futures_util::TryStreamExt;
 use std::time::Duration;
@@ -34,6 +35,13 @@ pub(super) fn has_status(error: &Error, status: u16) -> bool {
 }
 
 pub(super) async fn connect() -> Result<Docker, String> {
+    // The library would take the default socket in its place, and so another engine than was meant.
+    if let Ok(host) = std::env::var("DOCKER_HOST")
+        && !host.is_empty()
+        && !host.starts_with("unix://")
+    {
+        return Err(format!("DOCKER_HOST is {host}, but jobs run on this node: unset it, or name a unix:// socket"));
+    }
     let docker = Docker::connect_with_local_defaults().map_err(explain)?.with_timeout(TIMEOUT);
     docker.negotiate_version().await.map_err(explain)
 }
@@ -89,17 +97,14 @@ pub(super) fn describe(
     prepared: &Prepared,
     mut env: Vec<String>,
     is_terminal: bool,
+    flavour: Flavour,
 ) -> ContainerCreateBody {
-    let account = container.account.clone().unwrap_or_else(Account::own);
+    let own = || if flavour.is_rootless { Account::default() } else { Account::own() };
+    let account = container.account.clone().unwrap_or_else(own);
     let workdir = prepared.workdir.as_ref().map_or("/".to_owned(), |path| path.display().to_string());
     env.push(format!("BERTH_WORKDIR={workdir}"));
     let system = rustix::system::sysinfo();
     let memory = Some(container.memory_mib as i64).filter(|mib| *mib > 0).map(|mib| mib.max(LEAST_MIB) << 20);
-    let nvidia = DeviceRequest {
-        device_ids: Some(container.nvidia_gpus.clone()),
-        capabilities: Some(vec![vec!["gpu".to_owned()]]),
-        ..Default::default()
-    };
     let device = |path: &std::path::PathBuf| DeviceMapping {
         path_on_host: Some(path.display().to_string()),
         path_in_container: Some(path.display().to_string()),
@@ -120,7 +125,7 @@ pub(super) fn describe(
         cap_drop: container.account.is_some().then(|| vec!["ALL".to_owned()]),
         security_opt: Some(vec!["no-new-privileges".to_owned()]),
         group_add: Some(account.groups.iter().map(u32::to_string).collect()),
-        device_requests: (!container.nvidia_gpus.is_empty()).then(|| vec![nvidia]),
+        device_requests: (!container.nvidia_gpus.is_empty()).then(|| vec![flavour.request_for(&container.nvidia_gpus)]),
         devices: Some(container.device_files.iter().map(device).collect()),
         mounts: Some(prepared.mounts.clone()),
         // The engine's own log would have the secrets unmasked.
@@ -150,7 +155,9 @@ mod tests {
 
     #[test]
     fn nvidias_gpus_are_asked_for_by_uuid_and_amds_as_device_files() {
-        let describe = |container| describe(&container, &Prepared::default(), Vec::new(), false).host_config.unwrap();
+        let describe = |container| {
+            describe(&container, &Prepared::default(), Vec::new(), false, Flavour::default()).host_config.unwrap()
+        };
         let nvidia = describe(Container { nvidia_gpus: vec!["GPU-b".into(), "GPU-d".into()], ..Default::default() });
         let expected = serde_json::json!([{"DeviceIDs": ["GPU-b", "GPU-d"], "Capabilities": [["gpu"]]}]);
         assert_eq!(serde_json::to_value(nvidia.device_requests).unwrap(), expected);

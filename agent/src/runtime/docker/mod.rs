@@ -4,6 +4,7 @@
 //! its streams, passes on the stop signal, and ends with it. Whoever finds that process gone removes the container.
 
 mod engine;
+mod flavour;
 mod mounts;
 mod outage;
 mod output;

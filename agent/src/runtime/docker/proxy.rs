@@ -1,6 +1,7 @@
 //! The process that stands for a container, or for one more command in it.
 
 use super::engine::{self, explain, has_status};
+use super::flavour::Flavour;
 use super::outage::Outages;
 use super::output::{self, OutputPipe};
 use super::{Container, ENDING_FILE, Ending, PASSED_ON, REQUEST, mounts};
@@ -114,7 +115,8 @@ impl Proxy {
             prepared.workdir =
                 image.config.and_then(|config| config.working_dir).filter(|path| !path.is_empty()).map(Into::into);
         }
-        let body = engine::describe(&self.container, &prepared, env, self.is_terminal);
+        let flavour = Flavour::of(docker, &self.container.nvidia_gpus).await?;
+        let body = engine::describe(&self.container, &prepared, env, self.is_terminal, flavour);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
         if !self.container.has_user {
             let pipe = OutputPipe::make(&self.container.task_directory)
@@ -186,7 +188,8 @@ impl Proxy {
         let mut inside = Task::processes(&self.container.task_directory);
         // The init process would hand the command a second copy.
         inside.retain(|pid| {
-            *pid != std::process::id() && Process::find(*pid).is_some_and(|process| !process.is_named("docker-init"))
+            *pid != std::process::id()
+                && Process::find(*pid).is_some_and(|it| !it.is_named("docker-init") && !it.is_named("podman-init"))
         });
         processes::signal(&inside, Signal::from_named_raw(number).unwrap_or(Signal::TERM));
         if inside.is_empty() && self.exec.is_none() {

@@ -73,8 +73,11 @@ impl Runtime for Pods {
         match self.blocker.lock().clone() {
             Some(Blocker::Node(why)) => status.obstacle = why,
             Some(Blocker::Gpus(reason)) => {
+                for condition in &mut status.conditions {
+                    condition.taken_mib = None;
+                }
                 for condition in status.conditions.iter_mut().filter(|condition| condition.kind() == Kind::Free) {
-                    *condition = Condition { kind: Kind::Busy.into(), reason: reason.clone() };
+                    *condition = Condition { kind: Kind::Busy.into(), reason: reason.clone(), taken_mib: None };
                 }
             }
             None => {}

@@ -97,6 +97,7 @@ impl Leader {
         let place = Place { node: name.clone(), gpu };
         let event = self.admins_event(if undo { Action::Undrained(place) } else { Action::Drained(place) });
         self.nodes.set_drained(&name, gpu, !undo, event)?;
+        self.nodes.tell_drained(&name);
         self.apply_all(self.nodes.availability(&name));
         Ok(self.describe_node(&name))
     }

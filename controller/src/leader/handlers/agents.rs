@@ -118,6 +118,7 @@ impl Leader {
             self.apply(Input::Inventory(name.clone(), inventory));
         }
         self.nodes.set_status(name, status.conditions, present(status.obstacle));
+        self.nodes.tell_drained(name);
         self.apply_all(self.nodes.availability(name));
     }
 

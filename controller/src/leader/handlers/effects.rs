@@ -6,7 +6,7 @@ use crate::leader::live::JobChange;
 use crate::storage::records::{CLUSTER, put};
 use anyhow::{Context, Result};
 use berth_model::text::joined;
-use berth_model::{Attempt, AttemptId, Grant, Member, Members, PointId};
+use berth_model::{Attempt, AttemptId, Grant, Member, Members, PointId, Share};
 use berth_proto::v1::order;
 use berth_scheduler::{Effect, Input, Placement};
 use std::collections::BTreeSet;
@@ -81,10 +81,13 @@ impl Leader {
         let Placement { attempt: id, allocation, site, warms_for } = placement;
         let held = self.scheduler.allocation(allocation).context("an attempt has begun without an allocation")?;
         let gpus = self.nodes.inventory(&site.node).into_iter().flat_map(|inventory| &inventory.gpus);
-        let models = BTreeSet::from_iter(gpus.filter(|gpu| site.gpus.contains(&gpu.index)).map(|gpu| &gpu.model));
+        let gpus = gpus.filter(|gpu| site.gpus.contains(&gpu.index));
+        let models = BTreeSet::from_iter(gpus.clone().map(|gpu| &gpu.model));
+        let card_mib = gpus.filter_map(|gpu| gpu.memory_mib).max();
+        let share = held.share_mib.map_or(Share::Whole, |mib| Share::Part { mib, card_mib: card_mib.unwrap_or(mib) });
         let member = Member {
             node: site.node.clone(),
-            grants: site.gpus.iter().copied().map(Grant::whole).collect(),
+            grants: site.gpus.iter().map(|gpu| Grant { gpu: *gpu, share }).collect(),
             gpu_model: joined(models, " + "),
             node_gpus: held.node_gpus,
             ..Member::default()

@@ -149,6 +149,7 @@ impl LiveJob {
             attempt_number,
             round: self.plan.round(number),
             gpu_ids: member.gpus(),
+            gpu_share_mib: member.share_mib(),
             work: Some(work),
             limits: Some(self.limits(number, &point)),
             metrics: metric_sources(spec, &self.claims(number, attempt_number, attempt)),

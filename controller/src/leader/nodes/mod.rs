@@ -3,6 +3,8 @@
 mod admission;
 mod listing;
 
+pub use listing::Holder;
+
 use super::commit::Change;
 use crate::error::{Answer, Error};
 use crate::storage::cold::Database;
@@ -41,6 +43,8 @@ struct Node {
     process: String,
     conditions: Vec<node_status::Condition>,
     obstacle: Option<String>,
+    /// In the present session.
+    told_drained: Option<Vec<u32>>,
 }
 
 pub struct Fault {
@@ -128,7 +132,22 @@ impl Nodes {
         } else {
             node.obstacle.clone().map(Closure::Obstacle)
         };
-        vec![Input::Conditions(name.clone(), conditions), Input::Closed(name.clone(), closure)]
+        let taken = node.conditions.iter().map(|condition| condition.taken_mib).collect();
+        vec![
+            Input::Conditions(name.clone(), conditions),
+            Input::Taken(name.clone(), taken),
+            Input::Closed(name.clone(), closure),
+        ]
+    }
+
+    /// Tells the node's agent which GPUs to let go of, unless it knows.
+    pub fn tell_drained(&mut self, name: &NodeName) {
+        let Some(node) = self.by_name.get_mut(name) else { return };
+        let drained = node.gpus().iter().filter(|gpu| node.record.is_draining || node.is_drained(gpu));
+        let gpus = Vec::from_iter(drained.map(|gpu| gpu.index));
+        if node.told_drained.replace(gpus.clone()).as_ref() != Some(&gpus) {
+            self.order(name, order::Kind::Drained(v1::Drained { gpus }));
+        }
     }
 
     /// Gives the record as it was before. Orders for an earlier session are dropped, since reconciling repeats them.
@@ -149,6 +168,7 @@ impl Nodes {
         }
         node.last_session = session.id;
         node.session = Some(session);
+        node.told_drained = None;
         node.process = hello.process.clone();
         self.have_sessions_changed = true;
         self.orders.retain(|(node, _)| node != name);

@@ -24,9 +24,9 @@ pub async fn gpus(backend: Backend, control: PowerControl) -> Vec<Finding> {
     let is_detected = matches!(backend, Backend::Detect);
     let is_simulated = matches!(backend, Backend::Simulated(_));
     let reload = "see that `nvidia-smi` or `rocm-smi` works; after an update of the driver, reboot";
-    let (version, gpus) = match survey::drivers(backend).await {
+    let survey::Drivers { version, gpus, out_of_service, .. } = match survey::drivers(backend).await {
         Err(cause) | Ok(survey::Drivers { problem: Some(cause), .. }) => return vec![problem("driver", cause, reload)],
-        Ok(found) => (found.version, found.gpus),
+        Ok(found) => found,
     };
     if gpus.is_empty() && is_detected && has_an_nvidia_card() {
         let fix = "install NVIDIA's driver; in a container, pass it the GPUs; or name the library with --nvml-lib";
@@ -48,14 +48,24 @@ pub async fn gpus(backend: Backend, control: PowerControl) -> Vec<Finding> {
             "for `power_limit` and `gpu_clock`, run the agent as root; in a container it also needs CAP_SYS_ADMIN";
         warning("power limits", "this account may not set them", fix)
     };
-    vec![ok("driver", format!("{}: {models}{version}", plural(gpus.len(), "GPU"))), power]
+    let mut findings = vec![ok("driver", format!("{}: {models}{version}", plural(gpus.len(), "GPU"))), power];
+    for (index, cause) in out_of_service {
+        findings.push(warning("GPUs", format!("GPU {index} is out of service"), cause));
+    }
+    let whole_only = Vec::from_iter(gpus.iter().filter(|gpu| gpu.shareable_mib.is_none()).map(|gpu| gpu.index));
+    if !whole_only.is_empty() {
+        let fix = "in compute mode EXCLUSIVE_PROCESS it takes one process at a time, until `nvidia-smi -c DEFAULT`; \
+                   under WSL2, or with no reading of its memory, ask for whole GPUs";
+        findings.push(warning("shares", format!("GPU {} can't be shared", joined(whole_only, ", ")), fix));
+    }
+    findings
 }
 
 pub fn cgroups() -> Finding {
     let enforceable = survey::enforceable();
-    let missing = Vec::from_iter(["cpus", "memory"].into_iter().filter(|limit| !enforceable.contains(limit)));
+    let missing = Vec::from_iter(["cpus", "memory", "gpus"].into_iter().filter(|limit| !enforceable.contains(limit)));
     if missing.is_empty() {
-        return ok("cgroups", "`cpus` and `memory` are enforced");
+        return ok("cgroups", "`cpus`, `memory` and `gpus` are enforced");
     }
     let found = format!("`{}` would be reserved, but not enforced", missing.join("` and `"));
     warning("cgroups", found, "run the agent as root, with /sys/fs/cgroup writable")

@@ -91,6 +91,9 @@ pub struct Fields {
     /// Whole GPUs on one node [default: 1]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     gpus: Option<String>,
+    /// This much of one GPU's memory, beside other such jobs
+    #[arg(long, value_name = "SIZE")]
+    gpu_share: Option<String>,
     /// Part of the GPU model's name
     #[arg(long, value_name = "TEXT")]
     gpu_model: Option<String>,
@@ -226,6 +229,7 @@ impl Fields {
             ("name", &self.name),
             ("run", &self.run),
             ("gpus", &self.gpus),
+            ("gpu_share", &self.gpu_share),
             ("gpu_model", &self.gpu_model),
             ("gpu_memory", &self.gpu_memory),
             ("gpu_ids", &self.gpu_ids),

@@ -4,7 +4,7 @@ use super::model::{GpuRow, Log, Model, Pane};
 use crate::commands::jobs::{elapsed, progress, time_left};
 use crate::commands::nodes::reason;
 use crate::output::{has_colour, joined, plain, readable, state_colour};
-use berth_model::text::{plural, show_duration};
+use berth_model::text::{plural, show_duration, show_mebibytes};
 use berth_proto::v1::{self, node::gpu::State as GpuState};
 use ratatui::Frame;
 use ratatui::layout::Constraint::{self, Fill, Length};
@@ -109,7 +109,7 @@ fn draw_table<const N: usize>(
 }
 
 fn holder(model: &Model, gpu: &v1::node::Gpu) -> String {
-    match gpu.holder.and_then(|holder| model.job(holder.job)) {
+    match gpu.holder.and_then(|holder| model.job(holder.job)).filter(|_| gpu.shared_mib == 0) {
         Some(job) => format!("{}: {}, {}", gpu.reason, job.name, job.user),
         None => gpu.reason.clone(),
     }
@@ -138,6 +138,7 @@ fn job_cells(job: &v1::Job) -> [String; 6] {
     let done = counts.ended() as usize;
     let total = counts.total().max(1) as usize;
     let last = match job.attempts.last() {
+        _ if let Some(warning) = job.warnings.last() => warning.clone(),
         _ if job.is_sweep && (done > 0 || counts.running > 0) => {
             let rest = time_left(job).map(|left| format!(", about {left} left"));
             let rest = rest.or_else(|| (counts.running == 0).then(|| format!(", {}", job.reason)));
@@ -145,7 +146,7 @@ fn job_cells(job: &v1::Job) -> [String; 6] {
         }
         Some(attempt) if job.reason.is_empty() => joined(
             [attempt.node.clone()].into_iter().chain(attempt.gpu_ids.first().map(|_| joined(&attempt.gpu_ids, ","))),
-            ", GPU ",
+            &attempt.gpu_share_mib.map_or(", GPU ".to_owned(), |mib| format!(", {} of GPU ", show_mebibytes(mib))),
         ),
         _ => job.reason.replace('\n', "; "),
     };

@@ -1,5 +1,8 @@
-//! The system calls that have no safe wrapper. This is the only `unsafe` code in Berth.
+//! The calls to the kernel and to NVML that have no safe wrapper. This is the only `unsafe` code in Berth.
 #![allow(unsafe_code)]
+
+pub mod bpf;
+pub mod nvml;
 
 use nix::unistd::{self, Gid, Uid};
 use rustix::process::{Resource, Rlimit, Signal};
