@@ -14,6 +14,7 @@ fn main() {
         ("node", node::run),
         ("scale", scale::on_the_embedded_store),
         ("scale-etcd", scale::on_etcd),
+        ("wide", scale::wide::run),
         ("sweep", sweep::run),
         ("failover", failover::run),
     ] {

@@ -16,6 +16,8 @@ pub enum Isolation {
 
 pub struct Config {
     pub name: String,
+    /// Where the other members of a group find this node.
+    pub advertise: Option<String>,
     pub data_dir: PathBuf,
     pub labels: BTreeMap<String, String>,
     pub backend: Backend,

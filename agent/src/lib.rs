@@ -78,6 +78,7 @@ impl Agent {
             snapshots: Default::default(),
             purging: Default::default(),
             retain: Default::default(),
+            controller: Default::default(),
         });
         let allocations = Allocations::resume(node.clone())?;
         outputs::resume(&node)?;

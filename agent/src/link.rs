@@ -107,7 +107,8 @@ async fn attend(
     let silent = || Status::unavailable(format!("the controller at {} has gone silent", dialer.address()));
     let (outbox, reports) = mpsc::channel(256);
     let send = async |report| {
-        let sent = timeout(SILENCE_LIMIT, outbox.send(v1::Report { kind: Some(report) })).await;
+        let sent_at_ms = time_since_boot().as_millis() as u64;
+        let sent = timeout(SILENCE_LIMIT, outbox.send(v1::Report { kind: Some(report), sent_at_ms })).await;
         sent.ok().and_then(Result::ok).ok_or_else(silent)
     };
     let held = node.state.lock().ledger.begin_connection(time_since_boot());
@@ -145,40 +146,41 @@ async fn attend(
         }
         let renew_in = node.state.lock().ledger.next_deadline().map(|at| at.saturating_sub(time_since_boot()));
         tokio::select! {
-            biased;
-            order = orders.message() => {
-                heard = Instant::now();
-                let lost = || Status::unavailable(format!("lost the controller at {}", dialer.address()));
-                let order = order.ok().flatten().ok_or_else(lost)?;
-                if !*connected.borrow() {
-                    tracing::info!("connected to {} as {}", dialer.address(), node.config.name);
-                    node.shipping.connect(dialer.same_controller());
-                    connected.send_replace(true);
-                }
-                match order.kind {
-                    Some(order::Kind::HeartbeatAck(v1::HeartbeatAck { retain_ms })) => {
-                        let period = retain_ms.map(Duration::from_millis);
-                        node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
+                    biased;
+                    order = orders.message() => {
+                        heard = Instant::now();
+                        let lost = || Status::unavailable(format!("lost the controller at {}", dialer.address()));
+                        let order = order.ok().flatten().ok_or_else(lost)?;
+                        if !*connected.borrow() {
+                            tracing::info!("connected to {} as {}", dialer.address(), node.config.name);
+                            node.shipping.connect(dialer.same_controller());
+        *node.controller.lock() = dialer.address().to_owned();
+                            connected.send_replace(true);
+                        }
+                        match order.kind {
+                            Some(order::Kind::HeartbeatAck(v1::HeartbeatAck { retain_ms })) => {
+                                let period = retain_ms.map(Duration::from_millis);
+                                node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
+                            }
+                            Some(order::Kind::Drained(drained)) => node.gpus.set_drained(drained.gpus.into_iter().collect()),
+                            Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
+                            Some(order::Kind::OpenTunnel(order)) => allocations.open_tunnel(dialer.same_controller(), order),
+                            Some(order::Kind::Purge(purge)) => drop(tokio::spawn(outputs::purge(node.clone(), purge))),
+                            Some(order) => allocations.obey(order),
+                            None => {}
+                        }
                     }
-                    Some(order::Kind::Drained(drained)) => node.gpus.set_drained(drained.gpus.into_iter().collect()),
-                    Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
-                    Some(order::Kind::OpenTunnel(order)) => allocations.open_tunnel(dialer.same_controller(), order),
-                    Some(order::Kind::Purge(purge)) => drop(tokio::spawn(outputs::purge(node.clone(), purge))),
-                    Some(order) => allocations.obey(order),
-                    None => {}
+                    _ = heartbeat.tick() => {
+                        if heard.elapsed() > SILENCE_LIMIT {
+                            return Err(silent());
+                        }
+                        let attempts = node.state.lock().progress.values().cloned().collect();
+                        let readings = node.gpus.status().readings;
+                        let retain_ms = node.config.retain.map(|period| period.as_millis() as u64);
+                        send(report::Kind::Heartbeat(v1::Heartbeat { readings, attempts, retain_ms })).await?;
+                    }
+                    () = node.state.news.notified() => {}
+                    () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}
                 }
-            }
-            _ = heartbeat.tick() => {
-                if heard.elapsed() > SILENCE_LIMIT {
-                    return Err(silent());
-                }
-                let attempts = node.state.lock().progress.values().cloned().collect();
-                let readings = node.gpus.status().readings;
-                let retain_ms = node.config.retain.map(|period| period.as_millis() as u64);
-                send(report::Kind::Heartbeat(v1::Heartbeat { readings, attempts, retain_ms })).await?;
-            }
-            () = node.state.news.notified() => {}
-            () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}
-        }
     }
 }

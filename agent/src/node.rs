@@ -25,6 +25,8 @@ pub struct Node {
     pub purging: Mutex<BTreeSet<String>>,
     /// The controller's `--retain`.
     pub retain: watch::Sender<Option<Duration>>,
+    /// The `HOST:PORT` of the controller that it was last connected to.
+    pub controller: Mutex<String>,
 }
 
 impl Node {

@@ -2,10 +2,10 @@
 
 use berth_client::Dialer;
 use berth_proto::v1::node_status::{Condition, condition::Kind};
-use berth_proto::v1::{self, agents_client::AgentsClient, attempt_ended::Outcome, order, report};
+use berth_proto::v1::{self, agents_client::AgentsClient, attempt_ended::Outcome, cue::Stage, order, report};
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -16,7 +16,9 @@ pub const GPUS: u32 = 8;
 #[derive(Default)]
 pub struct Fleet {
     pub connected: AtomicU64,
+    /// A member of a group counts once it is told to run.
     pub started: AtomicU64,
+    pub last_start: Mutex<Option<Instant>>,
     /// How many more attempts may end. The rest go on running.
     endings: AtomicI64,
     more_endings: watch::Sender<()>,
@@ -63,6 +65,10 @@ fn ended(attempt: u64) -> report::Kind {
     })
 }
 
+fn prepared(attempt: u64) -> report::Kind {
+    report::Kind::Prepared(v1::Prepared { attempt, host: "192.0.2.1".to_owned(), master_port: 20_000, port: 0 })
+}
+
 impl Fleet {
     pub fn start(dialer: &Dialer) -> Arc<Fleet> {
         let fleet = Arc::new(Fleet::default());
@@ -73,6 +79,12 @@ impl Fleet {
     pub fn let_end(&self, attempts: u64) {
         self.endings.store(attempts as i64, Relaxed);
         self.more_endings.send_replace(());
+    }
+
+    fn begin(&self, attempt: u64, held: &mut BTreeMap<u64, bool>) {
+        held.insert(attempt, false);
+        *self.last_start.lock().unwrap() = Some(Instant::now());
+        self.started.fetch_add(1, Relaxed);
     }
 
     /// It dials again at the real agent's pace.
@@ -99,7 +111,7 @@ impl Fleet {
     ) -> Option<()> {
         let (connection, (outbox, reports)) = (dialer.dial().await.ok()?, mpsc::unbounded_channel());
         let (send, name, attempts) = (
-            |kind| outbox.send(v1::Report { kind: Some(kind) }).ok(),
+            |kind| outbox.send(v1::Report { kind: Some(kind), sent_at_ms: 0 }).ok(),
             format!("n{node:04}"),
             Vec::from_iter(held.keys().copied()),
         );
@@ -133,10 +145,13 @@ impl Fleet {
                         self.connected.fetch_add(1, Relaxed);
                     }
                     match order.ok()??.kind? {
-                        order::Kind::Start(start) if !held.contains_key(&start.attempt) => {
-                            held.insert(start.attempt, false);
-                            self.started.fetch_add(1, Relaxed);
-                        }
+                        order::Kind::Start(start) if !held.contains_key(&start.attempt) => match start.membership {
+                            None => self.begin(start.attempt, held),
+                            Some(membership) if membership.position == 0 => send(prepared(start.attempt))?,
+                            Some(_) => {}
+                        },
+                        order::Kind::Cue(cue) if cue.stage() == Stage::Reach => send(prepared(cue.attempt))?,
+                        order::Kind::Cue(cue) if cue.stage() == Stage::Run => self.begin(cue.attempt, held),
                         order::Kind::Acknowledged(attempt) => _ = held.remove(&attempt),
                         _ => {}
                     }

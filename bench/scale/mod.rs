@@ -1,6 +1,7 @@
 //! One real controller with a thousand nodes of eight GPUs and a hundred thousand jobs, on each store.
 
 mod fleet;
+pub mod wide;
 
 use crate::samples::{cpu_seconds, memory_mib, percentile};
 use berth_client::{Connection, Dialer};
@@ -9,6 +10,7 @@ use berth_proto::v1::{self, cluster_client::ClusterClient};
 use berth_tests::{Cluster, Etcd};
 use fleet::{Fleet, GPUS, NODES};
 use futures_util::StreamExt;
+use rustix::process::{Resource, Rlimit};
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -119,7 +121,6 @@ impl Bench {
     }
 
     async fn run(&mut self) {
-        until(|| self.fleet.connected.load(Relaxed) == NODES).await;
         self.note("one fsync of 4 KiB, ms", format!("{:.2}", self.fsync_ms()));
         tokio::time::sleep(Duration::from_secs(3)).await;
         self.note("idle with no jobs, % of a core", format!("{:.1}", self.idle_pct().await));
@@ -185,7 +186,10 @@ impl Bench {
     }
 }
 
-fn measure(etcd: Option<Etcd>) -> Vec<(String, String)> {
+/// Runs `work` on a new controller with its fleet, and prints its figures.
+fn run(store: &str, etcd: Option<Etcd>, work: impl AsyncFnOnce(&mut Bench)) {
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     let mut shell = berth_tests::Shell::default();
     if etcd.is_some() {
         shell.export("BERTH_OBJECT_STORE", shell.state("objects").display());
@@ -195,29 +199,21 @@ fn measure(etcd: Option<Etcd>) -> Vec<(String, String)> {
     let dialer = Dialer::new(&cluster.variables["BERTH_ADDR"], &token).unwrap();
     // One thread for the nodes, and this one for the clients.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    runtime.block_on(async {
+    let figures = runtime.block_on(async {
         let mut bench =
             Bench { cluster, fleet: Fleet::start(&dialer), submitted: AtomicU64::new(0), figures: Vec::new() };
-        bench.run().await;
+        until(|| bench.fleet.connected.load(Relaxed) == NODES).await;
+        work(&mut bench).await;
         bench.figures
-    })
-}
-
-fn run(store: &str, etcd: Option<Etcd>) {
-    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: files.maximum, ..files },
-    )
-    .unwrap();
-    let rows: String = measure(etcd).iter().map(|(what, figure)| format!("| {what} | {figure} |\n")).collect();
+    });
+    let rows: String = figures.iter().map(|(what, figure)| format!("| {what} | {figure} |\n")).collect();
     println!("| | {store} |\n| --- | ---: |\n{rows}");
 }
 
 pub fn on_the_embedded_store() {
-    run("embedded", None)
+    run("embedded", None, Bench::run)
 }
 
 pub fn on_etcd() {
-    Etcd::start().into_iter().for_each(|etcd| run("etcd", Some(etcd)))
+    Etcd::start().into_iter().for_each(|etcd| run("etcd", Some(etcd), Bench::run))
 }

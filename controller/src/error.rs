@@ -65,6 +65,8 @@ pub enum Error {
     NoSnapshot,
     #[error("a shell is one command, with no `sweep`, `repeat` or `warmup`")]
     NotAShell,
+    #[error("a shell has one node: submit the job with `--nodes` and `-- sleep infinity`, and use `ctl exec --rank N`")]
+    ShellOfSeveralNodes,
 
     #[error("`{name}` can't be {what}: use up to 64 letters, digits, `.`, `_`, `-` and `@`")]
     BadName { what: &'static str, name: String },
@@ -118,7 +120,7 @@ impl Error {
             }
             OrphanRetried(_) | OrphanReleased(_) | NoSnapshot | UserExists(_) => Code::FailedPrecondition,
             NodeIsConnected(_) => Code::FailedPrecondition,
-            BadKey | BadJob(_) | EnvironmentTooLarge | NotAShell => Code::InvalidArgument,
+            BadKey | BadJob(_) | EnvironmentTooLarge | NotAShell | ShellOfSeveralNodes => Code::InvalidArgument,
             BadName { .. } | AdminsName | NoChange => Code::InvalidArgument,
             NameTaken(_) | GpuTaken { .. } | GpuHasWork { .. } => Code::AlreadyExists,
             // The obstacle may be only a connection whose end hasn't been noticed yet.

@@ -29,7 +29,7 @@ use housekeeping::Housekeeping;
 use leader::LeaderHandle;
 use leadership::Candidate;
 use std::fs::File;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -86,10 +86,8 @@ pub struct Controller {
 /// For one that listens everywhere: the address from which it reaches etcd, or else its host name.
 fn own_address(listening: SocketAddr, config: &StorageConfig) -> String {
     let towards = |endpoint: &String| {
-        // Connecting a UDP socket only looks up the route.
-        let socket = UdpSocket::bind((listening.ip(), 0)).ok()?;
-        socket.connect(endpoint.rsplit("://").next()?.trim_end_matches('/')).ok()?;
-        Some(socket.local_addr().ok()?.ip().to_canonical()).filter(|ip| !ip.is_loopback())
+        let own = berth_host::address_towards(endpoint.rsplit("://").next()?.trim_end_matches('/'))?;
+        (own.is_ipv4() || listening.is_ipv6()).then_some(own)
     };
     if !listening.ip().is_unspecified() {
         listening.to_string()

@@ -43,6 +43,7 @@ fn main() -> ExitCode {
             telemetry::export(arguments.next().unwrap_or_default().as_encoded_bytes()).map(|()| 0)
         }
         Some(berth_spec::load::COMMAND) => load::in_a_job(arguments.next().unwrap_or_default().as_encoded_bytes()),
+        Some(berth_spec::STEPS_COMMAND) => commands::steps::run(arguments.collect()),
         Some(local::SERVE_COMMAND) => daemon::run(daemon::local_cluster()),
         _ => run(Cli::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit()).command),
     };

@@ -7,6 +7,7 @@ use berth_host::host_name;
 use berth_spec::units;
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -16,6 +17,10 @@ pub struct NodeFlags {
     /// The node's name [default: the host name]
     #[arg(long, env = "BERTH_NAME")]
     name: Option<String>,
+    /// Where the other nodes of a job reach this one [default: the address from which it reaches the controller]
+    #[arg(long, env = "BERTH_ADVERTISE_HOST", value_name = "HOST", value_parser = host)]
+    #[serde(default)]
+    advertise: Option<String>,
     /// Offer only these GPUs [default: those in CUDA_VISIBLE_DEVICES, or in HIP's or ROCR's]
     #[arg(long, env = "BERTH_GPUS", value_name = "0,1,…", value_delimiter = ',')]
     gpus: Vec<u32>,
@@ -91,6 +96,16 @@ fn default_output_cap() -> u64 {
     1024
 }
 
+fn host(text: &str) -> Result<String, &'static str> {
+    let is_a_name =
+        !text.is_empty() && text.len() <= 253 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    match text.parse::<IpAddr>() {
+        Ok(address) if address.is_unspecified() => Err("give one address of this node, not one that stands for all"),
+        Err(_) if !is_a_name => Err("write an IP address or a host name, with no port"),
+        _ => Ok(text.to_owned()),
+    }
+}
+
 fn label(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write KEY=VALUE")
 }
@@ -145,6 +160,7 @@ impl NodeFlags {
         let flags = self.absolute()?;
         Agent::open(berth_agent::Config {
             name: flags.name.unwrap_or_else(host_name),
+            advertise: flags.advertise,
             data_dir,
             labels: flags.label.into_iter().collect(),
             backend,

@@ -32,6 +32,7 @@ spec:
           securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0}
           env:
             - {name: BERTH_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: BERTH_ADVERTISE_HOST, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
             - {name: BERTH_CONTROLLER, value: {{ include "berth.address" . }}}
             - {name: BERTH_TOKEN_FILE, value: /keys/join.token}
             - {name: BERTH_DATA_DIR, value: {{ quote $dataDir }}}

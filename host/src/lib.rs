@@ -4,6 +4,7 @@ pub mod sys;
 
 use std::fs;
 use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::path::Path;
 use std::time::Duration;
 use tempfile::NamedTempFile;
@@ -33,6 +34,18 @@ pub fn user_name() -> String {
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Gives the address from which this machine would reach `HOST:PORT`, unless that is loopback. It may look up a name.
+pub fn address_towards(peer: &str) -> Option<IpAddr> {
+    let towards = |peer: SocketAddr| {
+        let any: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        // Connecting a UDP socket only looks up the route.
+        let socket = UdpSocket::bind((any, 0)).ok()?;
+        socket.connect(peer).ok()?;
+        Some(socket.local_addr().ok()?.ip().to_canonical())
+    };
+    peer.to_socket_addrs().ok()?.find_map(towards).filter(|own| !own.is_loopback())
 }
 
 /// Gives 128 random bits as text.

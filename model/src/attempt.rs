@@ -1,9 +1,8 @@
 //! One try at running a point.
 
-use crate::text::{shorten, shorten_lines};
-use crate::{AllocationId, AttemptId, Charge, Explanation, LogId, NodeName, Site, State, Target, Warning};
+use crate::text::shorten;
+use crate::{AllocationId, AttemptId, Charge, Explanation, LogId, Member, Members, State, Target, TaskName, Warning};
 
-const PATH_BYTES: usize = 4 << 10;
 const NAME_BYTES: usize = 512;
 /// This is more than a job's declared, built-in and `metrics.json` metrics together.
 const METRICS: usize = 600;
@@ -28,67 +27,8 @@ pub struct Attempt {
     pub reused_from: Option<Target>,
     /// In the warm-up of a shared server, this is the point that the server was started for.
     pub warms_for: Option<u32>,
-}
-
-/// An attempt's members in the order of their ranks. There is always a first, whose metrics are the attempt's.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Members(Vec<Member>);
-
-/// The part of an attempt that is on one node.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Member {
-    pub node: NodeName,
-    pub grants: Vec<Grant>,
-    pub gpu_model: String,
-    /// An exclusive job keeps others from all of the node's GPUs, and is charged for this many.
-    pub node_gpus: Option<u32>,
-    /// Those of which something is known.
-    pub tasks: Vec<Task>,
-    pub outputs: Outputs,
-    /// Whether its readings over time go to the object store.
-    pub has_history: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Grant {
-    /// The index on its node.
-    pub gpu: u32,
-    pub share: Share,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Share {
-    Whole,
-    Part { mib: u64, card_mib: u64 },
-}
-
-/// Each task is one command under its own supervisor.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum TaskName {
-    #[default]
-    Run,
-    Server,
-    Reset,
-    Exec,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Task {
-    pub name: TaskName,
-    /// A server has its `host:port` here once it is ready.
-    pub address: Option<String>,
-    /// The length of its log, once it has ended.
-    pub log_bytes: Option<u64>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Outputs {
-    /// The path on the node.
-    pub directory: Option<String>,
-    /// Whether the directory goes to the object store.
-    pub is_shipped: bool,
-    /// What of it is only on the node, and why.
-    pub left_out: Vec<String>,
+    /// The position of the member that has failed first.
+    pub blamed: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -108,108 +48,6 @@ pub struct Telemetry {
     pub git_commit: Option<String>,
 }
 
-impl Members {
-    pub fn one(member: Member) -> Members {
-        Members(vec![member])
-    }
-
-    /// Gives `None` if there is no member.
-    pub fn new(members: Vec<Member>) -> Option<Members> {
-        (!members.is_empty()).then_some(Members(members))
-    }
-
-    pub fn first(&self) -> &Member {
-        &self.0[0]
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Member> {
-        self.0.iter()
-    }
-
-    pub fn on(&self, node: &str) -> Option<&Member> {
-        self.0.iter().find(|member| *member.node == *node)
-    }
-
-    pub fn on_mut(&mut self, node: &str) -> Option<&mut Member> {
-        self.0.iter_mut().find(|member| *member.node == *node)
-    }
-}
-
-impl Grant {
-    pub fn whole(gpu: u32) -> Grant {
-        Grant { gpu, share: Share::Whole }
-    }
-
-    pub fn share_mib(self) -> Option<u64> {
-        if let Share::Part { mib, .. } = self.share { Some(mib) } else { None }
-    }
-
-    fn charge(self) -> Charge {
-        match self.share {
-            Share::Whole => Charge::whole(1),
-            Share::Part { mib, card_mib } => Charge::share(mib, card_mib),
-        }
-    }
-}
-
-impl TaskName {
-    pub fn word(self) -> &'static str {
-        match self {
-            TaskName::Run => "run",
-            TaskName::Server => "server",
-            TaskName::Reset => "reset",
-            TaskName::Exec => "exec",
-        }
-    }
-}
-
-impl Member {
-    pub fn gpus(&self) -> Vec<u32> {
-        self.grants.iter().map(|grant| grant.gpu).collect()
-    }
-
-    pub fn share_mib(&self) -> Option<u64> {
-        self.grants.first()?.share_mib()
-    }
-
-    fn charge(&self) -> Charge {
-        Charge::whole(self.node_gpus.unwrap_or(0)).max(self.grants.iter().map(|grant| grant.charge()).sum())
-    }
-
-    pub fn site(&self) -> Site {
-        Site { node: self.node.clone(), gpus: self.gpus() }
-    }
-
-    fn task(&self, name: TaskName) -> Option<&Task> {
-        self.tasks.iter().find(|task| task.name == name)
-    }
-
-    /// The task is added if nothing was known of it.
-    pub fn task_mut(&mut self, name: TaskName) -> &mut Task {
-        let position = self.tasks.iter().position(|task| task.name == name).unwrap_or(self.tasks.len());
-        if position == self.tasks.len() {
-            self.tasks.reserve_exact(1);
-            self.tasks.push(Task { name, address: None, log_bytes: None });
-        }
-        &mut self.tasks[position]
-    }
-
-    pub fn server_address(&self) -> Option<&str> {
-        self.task(TaskName::Server)?.address.as_deref()
-    }
-
-    pub fn run_log_bytes(&self) -> u64 {
-        self.task(TaskName::Run).and_then(|task| task.log_bytes).unwrap_or(0)
-    }
-}
-
-impl Outputs {
-    /// Whether the controller is sent all of the directory.
-    pub fn is_shipped_whole(&self) -> bool {
-        self.is_shipped && self.left_out.is_empty()
-    }
-}
-
 impl Attempt {
     pub fn begin(id: AttemptId, allocation: AllocationId, members: Members, started_at_ms: u64) -> Attempt {
         Attempt {
@@ -226,6 +64,7 @@ impl Attempt {
             telemetry: None,
             reused_from: None,
             warms_for: None,
+            blamed: 0,
         }
     }
 
@@ -235,7 +74,7 @@ impl Attempt {
 
     /// What it counts as in caps, fair share and usage.
     pub fn charge(&self) -> Charge {
-        self.members.iter().map(Member::charge).sum()
+        self.members.charge()
     }
 
     /// One that still runs is charged until `now_ms`.
@@ -244,9 +83,21 @@ impl Attempt {
         ms as f64 / 1e3 * self.charge().gpus()
     }
 
-    /// Gives its run's log, and the one that its server has if there is a server.
-    pub fn logs(&self) -> [LogId; 2] {
-        [LogId::Run(self.id), LogId::Server(self.allocation)]
+    /// To its agent each member is an attempt of its own, numbered on from this one. Gives the position of that member.
+    pub fn position_of(&self, member: AttemptId) -> Option<usize> {
+        Some(member.0.checked_sub(self.id.0)? as usize).filter(|position| *position < self.members.len())
+    }
+
+    /// Gives each log that a member may have, with that member.
+    pub fn logs_by_member(&self) -> impl Iterator<Item = (LogId, &Member)> {
+        self.members.iter().enumerate().flat_map(|(position, member)| {
+            [LogId::Run(self.id.of_member(position)), LogId::Server(self.allocation.of_member(position))]
+                .map(|log| (log, member))
+        })
+    }
+
+    pub fn logs(&self) -> impl Iterator<Item = LogId> {
+        self.logs_by_member().map(|(log, _)| log)
     }
 
     /// A job's text reaches reasons and warnings in many ways, so they are cut here and not where each is made.
@@ -261,15 +112,7 @@ impl Attempt {
                 shorten(text, NAME_BYTES);
             }
         }
-        for member in &mut self.members.0 {
-            shorten_lines(&mut member.outputs.left_out, |line| line, |more| more);
-            if let Some(directory) = &mut member.outputs.directory {
-                shorten(directory, PATH_BYTES);
-            }
-            for text in member.tasks.iter_mut().flat_map(|task| &mut task.address).chain([&mut member.gpu_model]) {
-                shorten(text, NAME_BYTES);
-            }
-        }
+        self.members.bound();
     }
 
     /// This is no less than it takes in a message.
@@ -277,7 +120,7 @@ impl Attempt {
         let line = |text: &str| text.len() + 16;
         let of_member = |member: &Member| {
             let texts = member.outputs.left_out.iter().chain(&member.outputs.directory).chain([&member.gpu_model]);
-            let addresses = member.tasks.iter().flat_map(|task| &task.address);
+            let addresses = member.tasks.iter().flat_map(|task| &task.address).chain(&member.server);
             texts.chain(addresses).map(|text| line(text)).sum::<usize>() + line(&member.node) + member.grants.len() * 4
         };
         let of_telemetry = |it: &Telemetry| 32 + line(&it.driver) + it.git_commit.as_deref().map_or(0, line);
@@ -297,7 +140,7 @@ impl Attempt {
             reason.detail = None;
             shorten(&mut reason.summary, BRIEF_BYTES);
         }
-        for member in &mut self.members.0 {
+        for member in self.members.iter_mut() {
             member.tasks.retain(|task| task.name == TaskName::Run);
             member.outputs.left_out.truncate(1);
             for line in &mut member.outputs.left_out {
@@ -317,7 +160,8 @@ impl Metric {
 #[test]
 fn an_attempt_of_any_size_fits_a_record_and_keeps_the_ends_of_its_text() {
     let long = format!("start {} end", "é".repeat(20_000));
-    let outputs = Outputs { directory: Some(long.clone()), is_shipped: true, left_out: vec![String::new(); 100_000] };
+    let outputs =
+        crate::Outputs { directory: Some(long.clone()), is_shipped: true, left_out: vec![String::new(); 100_000] };
     let members = Members::one(Member { outputs, ..Member::default() });
     let mut attempt = Attempt {
         reason: Some(Explanation::new(&long).with_detail(&long)),

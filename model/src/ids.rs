@@ -36,7 +36,19 @@ numeric_id! {
     AllocationId
 }
 
+impl AttemptId {
+    /// Gives the number by which an agent knows the member at that position.
+    pub fn of_member(self, position: usize) -> AttemptId {
+        AttemptId(self.0 + position as u64)
+    }
+}
+
 impl AllocationId {
+    /// Gives the number by which an agent knows the member at that position.
+    pub fn of_member(self, position: usize) -> AllocationId {
+        AllocationId(self.0 + position as u64)
+    }
+
     pub fn opened_by(attempt: AttemptId) -> AllocationId {
         AllocationId(attempt.0)
     }

@@ -118,6 +118,8 @@ pub enum Reason {
         requeue_after: Duration,
     },
     NotInBackup,
+    /// A member was declined after others had been told to start.
+    DeclinedLate,
     Unreadable {
         cause: String,
     },
@@ -163,6 +165,7 @@ impl From<Reason> for Explanation {
             Reason::NodeSilent { node, requeue_after } => {
                 format!("node {node} was out of contact for its `requeue_after` of {}", show_duration(requeue_after))
             }
+            Reason::DeclinedLate => "it couldn't start after all, so the attempt is made anew".to_owned(),
             Reason::NotInBackup => "its result isn't in the backup that was restored".to_owned(),
             Reason::Unreadable { cause } => format!("the controller can't read this job any more: {cause}"),
         })

@@ -46,6 +46,8 @@ pub enum Waiting {
     /// Its node says why its command hasn't begun.
     Delayed(String),
     ServerLoading(JobId),
+    /// The members on these nodes have yet to say that they can start.
+    Gathering(Vec<NodeName>),
 }
 
 impl Waiting {
@@ -88,6 +90,9 @@ impl fmt::Display for Waiting {
                 write!(f, "node {node} is unreachable; what runs there goes on, and reports when it is back")
             }
             Waiting::UnhealthyGpu { node, gpu, why } => write!(f, "on node {node}, GPU {gpu} is unhealthy: {why}"),
+            Waiting::Gathering(nodes) => {
+                write!(f, "all its members start together, once node {} is prepared", short_list(nodes))
+            }
             Waiting::ServerLoading(job) => {
                 write!(f, "its server isn't ready yet; `ctl logs {job} --server` shows its output")
             }

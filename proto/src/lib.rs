@@ -6,7 +6,7 @@ pub mod trace;
 pub mod wire;
 
 /// Raised with every change to what agents and controllers say to each other. Each refuses any other.
-pub const PROTOCOL_VERSION: u32 = 4;
+pub const PROTOCOL_VERSION: u32 = 5;
 /// For a synced directory: the sum of its files, and the archive of them.
 pub const MAX_SNAPSHOT_BYTES: u64 = 256 << 20;
 pub const MAX_SNAPSHOT_ARCHIVE_BYTES: u64 = 2 * MAX_SNAPSHOT_BYTES;

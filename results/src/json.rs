@@ -3,9 +3,10 @@
 use crate::fact::Fact;
 use crate::numbers::json_number;
 use crate::table::{Cell, Column, Results, Row};
+use berth_proto::v1;
 use indexmap::IndexSet;
 use serde::ser::{Serialize, SerializeMap, Serializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -26,6 +27,12 @@ struct JsonRow<'a> {
 }
 
 struct Object<'a>(Vec<(&'a str, Value)>);
+
+/// Gives each node of the attempt, if there is one, with its rank and its GPUs.
+pub fn json_members(attempt: Option<&v1::Attempt>) -> Value {
+    let nodes = attempt.map(v1::Attempt::gpus_by_node).unwrap_or_default().into_iter().enumerate();
+    nodes.map(|(rank, (node, gpu_ids))| json!({"rank": rank, "node": node, "gpu_ids": gpu_ids})).collect()
+}
 
 impl Results {
     /// The parameters and metrics among `columns` are included, and all facts.
@@ -91,6 +98,7 @@ impl Serialize for JsonRow<'_> {
             map.serialize_entry(fact.name(), &value_of(fact))?;
         }
         map.serialize_entry("gpu_ids", row.attempt.as_ref().map_or(&[][..], |attempt| &attempt.gpu_ids))?;
+        map.serialize_entry("members", &json_members(row.attempt.as_deref()))?;
         map.serialize_entry("warnings", &Vec::from_iter(row.warnings.iter().map(|warning| warning.text())))?;
         map.serialize_entry("params", &self.params())?;
         map.serialize_entry("metrics", &self.metrics())?;

@@ -16,6 +16,7 @@ mod table;
 pub use compare::{Comparison, Observation, Pair, Side};
 pub use error::BadQuery;
 pub use fact::Fact;
+pub use json::json_members;
 pub use numbers::json_number;
 pub use plot::{Figure, Format as PlotFormat, PlotRequest};
 pub use statistics::Change;

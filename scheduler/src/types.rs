@@ -13,7 +13,8 @@ use std::time::Duration;
 pub struct Placement {
     pub attempt: AttemptId,
     pub allocation: AllocationId,
-    pub site: Site,
+    /// There is one for each member. The members take the numbers that follow those of the attempt and the allocation.
+    pub sites: Vec<Site>,
     /// In the warm-up of a shared server, this is the point that the server is started for.
     pub warms_for: Option<u32>,
 }
@@ -82,7 +83,9 @@ pub struct AttemptEnd {
     pub reason: Option<Explanation>,
     /// Why `cutoff` holds, if it does.
     pub cutoff: Option<String>,
-    /// Whether the allocation lives on, with its server.
+    /// The position of the member that has failed first.
+    pub blamed: usize,
+    /// Whether the allocation lives on, with any of its servers.
     pub keeps_server: bool,
 }
 
@@ -115,6 +118,7 @@ pub enum Input {
     RemoveNode(NodeName),
     ServerReady(AllocationId),
     AttemptEnded(AttemptEnd),
+    /// It is for one member. In a group, that may come while the attempt of the others goes on.
     Released(AllocationId),
 }
 
@@ -137,6 +141,7 @@ pub enum Effect {
     JobEnded(JobId, State, Progress),
 }
 
+/// One member of an allocation, under the numbers by which its agent knows it.
 #[derive(Clone, Debug)]
 pub struct AllocationInfo {
     pub allocation: AllocationId,

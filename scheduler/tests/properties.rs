@@ -10,7 +10,8 @@ use proptest::test_runner::RngSeed;
 use sim::{Sim, node};
 use std::time::Duration;
 
-const FIELDS: [&str; 19] = [
+const SERVERS: &str = "spread: true\nservers: {x: {run: s, gpus: $n, per: [n]}, y: {run: s, gpus: 1, copies: 2, per: [n]}, z: {run: s, per: [n]}}";
+const FIELDS: [&str; 21] = [
     "gpu_share: 7GiB",
     "preemptible: true",
     "timeout: 5s",
@@ -30,6 +31,8 @@ const FIELDS: [&str; 19] = [
     "server: {run: s, per: [n]}",
     "cutoff: {axis: r, when: failed}",
     "after: 1",
+    "nodes: 2",
+    SERVERS,
 ];
 
 #[derive(Clone, Debug)]
@@ -80,7 +83,20 @@ fn play(steps: &[Step]) -> Sim {
         match step {
             Step::Submit(gpus, fields) => {
                 let is_share = fields.contains(&"gpu_share: 7GiB");
-                let size = if is_share { "gpus: 1" } else { "gpus: $n" };
+                let has = |part: &str| fields.iter().any(|field| field.starts_with(part));
+                if (has("nodes") && has("spread"))
+                    || ((has("nodes") || has("spread")) && (is_share || has("pin")))
+                    || (has("spread") && has("server:"))
+                {
+                    continue;
+                }
+                let size = if is_share {
+                    "gpus: 1"
+                } else if has("spread") {
+                    ""
+                } else {
+                    "gpus: $n"
+                };
                 let yaml = format!("{size}\nsweep: {{n: {gpus:?}, r: [1, 2]}}\n{}", fields.join("\n"));
                 let needs_the_card = yaml.contains("power_limit") || (is_share && yaml.contains("exclusive"));
                 let is_valid = !((gpus.contains(&0) || is_share) && needs_the_card);

@@ -23,7 +23,7 @@ fn a_bad_gpu_eats_a_few_points_and_no_more() {
     for extra in ["", "max_parallel: 1", "max_parallel: 2"] {
         let mut sim = Sim::with_nodes(&[("a", 4)]);
         sim.submit(&format!("repeat: 60\n{extra}"));
-        assert_eq!(run_to_the_end(&mut sim, Outcome::Failed, |_, at| at.site.gpus == [0]), 4, "{extra}");
+        assert_eq!(run_to_the_end(&mut sim, Outcome::Failed, |_, at| at.sites[0].gpus == [0]), 4, "{extra}");
     }
 }
 
@@ -31,7 +31,7 @@ fn a_bad_gpu_eats_a_few_points_and_no_more() {
 fn a_bad_node_is_passed_over_as_a_whole_and_the_reason_says_so() {
     let mut sim = Sim::with_nodes(&[("bad", 8), ("good", 1)]);
     let job = sim.submit("repeat: 100");
-    while let Some(position) = sim.running.iter().position(|(_, at)| &*at.site.node == "bad") {
+    while let Some(position) = sim.running.iter().position(|(_, at)| &*at.sites[0].node == "bad") {
         sim.end_at(position, Outcome::Failed, false);
     }
     assert_eq!(sim.started.len(), 1 + 8 + 4);
@@ -59,7 +59,7 @@ fn a_server_that_fails_on_one_node_is_tried_on_another_before_its_points_are_giv
     let sweep = "repeat: 20\nserver: {run: s, per: []}";
     let mut sim = Sim::with_nodes(&[("a", 2), ("b", 4)]);
     sim.submit(sweep);
-    assert_eq!(run_to_the_end(&mut sim, failure, |_, at| &*at.site.node == "a"), 1);
+    assert_eq!(run_to_the_end(&mut sim, failure, |_, at| &*at.sites[0].node == "a"), 1);
     let mut sim = Sim::with_nodes(&[("a", 2), ("b", 4)]);
     sim.submit(sweep);
     assert_eq!((run_to_the_end(&mut sim, failure, |_, _| true), sim.started.len()), (20, 2));

@@ -132,6 +132,30 @@ fn job(name: &str, common: &mut Common) -> serde_json::Value {
     job
 }
 
+/// Makes it a job of two nodes, or of several servers, within the user's cap. Gives the number of members.
+fn make_a_group(job: &mut serde_json::Value, common: &mut Common) -> u64 {
+    let fields = job.as_object_mut().unwrap();
+    for field in ["gpus", "gpu_share", "pin"] {
+        fields.remove(field);
+    }
+    let Some(server) = fields.get("server").cloned().filter(|_| common.one_in(2)) else {
+        job["nodes"] = json!("2");
+        job["gpus"] = json!(common.random.u32(0..=1).to_string());
+        return 2;
+    };
+    fields.remove("server");
+    job["servers"] = json!({"back": server, "front": server});
+    job["servers"]["back"]["gpus"] = json!("1");
+    job["servers"]["back"]["copies"] = json!("2");
+    if common.one_in(2) {
+        job["servers"]["front"]["after"] = json!(["back"]);
+    }
+    if common.one_in(2) {
+        job["spread"] = json!("true");
+    }
+    3
+}
+
 impl Clients {
     pub fn are_done(&self) -> bool {
         self.submits.iter().all(|submit| !submit.wants_answer)
@@ -182,7 +206,11 @@ impl Clients {
     fn submit(&mut self, common: &mut Common, controller: &mut Controller) {
         if self.submits.len() < JOBS && common.fault(50) {
             let key = format!("request {}", self.submits.len());
-            let job = job(&key, common);
+            let mut job = job(&key, common);
+            if common.one_in(3) {
+                let size = make_a_group(&mut job, common);
+                common.witness.group_sizes.insert(key.clone(), size);
+            }
             let has_dependency = job.get("after").is_some();
             let role = match &self.user {
                 Some(user) if !has_dependency && common.one_in(2) => user.clone(),

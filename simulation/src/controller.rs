@@ -5,7 +5,7 @@ use crate::store::{at_once, poll};
 use crate::world::{Clock, Common};
 use anyhow::Result;
 use berth_controller::kv::Store;
-use berth_controller::leader::{Command, Leader, Now, Session};
+use berth_controller::leader::{Command, Leader, Live, Now, Session};
 use berth_controller::{Error, Move, Storage};
 use berth_model::JobId;
 use berth_proto::v1::{self, report};
@@ -202,7 +202,12 @@ impl Controller {
             sessions: 0,
             chore: None,
         };
-        let load = Leader::load(storage, Arc::default(), right_to_write, term.now(common));
+        // A leader must also do without knowing a node's clock.
+        let live = Arc::<Live>::default();
+        for node in ["n0", "n1", "n2"] {
+            live.note_clock(node, Duration::ZERO, Duration::ZERO, !common.one_in(3));
+        }
+        let load = Leader::load(storage, live, right_to_write, term.now(common));
         term.activity = Some(Activity::Busy(Box::pin(async { load.await.map(Box::new) })));
         common.tell(|| format!("controller {} is elected for term {}", self.number, term.number));
         common.count("elections");

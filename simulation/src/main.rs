@@ -76,6 +76,8 @@ fn the_promises_hold_through_every_kind_of_fault() {
         "jobs of the user",
         "jobs removed",
         "searches",
+        "tasks of groups",
+        "supports adopted",
         "failures of the object store",
     ] {
         assert!(tally.get(what) >= Some(&20), "too few {what}: {tally:?}");

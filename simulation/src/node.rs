@@ -24,6 +24,8 @@ pub struct Record {
     pub attempt: AttemptId,
     pub gpus: Vec<u32>,
     pub share_mib: Option<u64>,
+    /// The attempt whose run it has begun to support.
+    pub supports: Option<AttemptId>,
 }
 
 /// All that outlives an agent.
@@ -184,6 +186,7 @@ impl Agent {
                     self.workers.entry(id).or_insert_with(|| Worker::new(id, None)).orders.push_back(*start);
                 }
                 Action::Stop(id, how) => self.workers.get_mut(&id).unwrap().stop = how,
+                Action::Cue(id, cue) => self.workers.get_mut(&id).unwrap().cue = cue,
                 Action::Disown(id) => {
                     for holder in self.gpus.holders.iter_mut().flatten() {
                         holder.is_disowned |= holder.allocation == id;
@@ -300,10 +303,17 @@ impl Node {
             let Some(exit) = task.supervise(clock, common) else { continue };
             common.tell(|| format!("on {}, {id:?} ends: {:?}, {:?}", self.hardware.name, exit.end, exit.stopped));
             match (id, exit.stopped) {
-                (TaskId::Run(attempt), None) if exit.end == End::Exited(0) => common.witness.note_success(*attempt),
+                (TaskId::Run(attempt), None) if exit.end == End::Exited(0) => {
+                    common.witness.note_success(*attempt, common.now)
+                }
                 // A timeout is the usual end of a warm-up.
-                (TaskId::Run(attempt), Some(StopCause::Timeout)) if is_warmup => common.witness.note_success(*attempt),
-                (TaskId::Server(_), None) => common.count("servers that died"),
+                (TaskId::Run(attempt), Some(StopCause::Timeout)) if is_warmup => {
+                    common.witness.note_success(*attempt, common.now)
+                }
+                (TaskId::Server(allocation), None) => {
+                    common.count("servers that died");
+                    common.witness.note_death(*allocation, common.now);
+                }
                 (_, Some(StopCause::Fenced)) => common.count("tasks stopped by their lease"),
                 _ => {}
             }

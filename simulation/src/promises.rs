@@ -3,11 +3,11 @@
 use crate::clients::USER_CAP;
 use crate::node::{CARD_MIB, Hardware, Node};
 use crate::store::at_once;
-use crate::task::TaskId;
+use crate::task::{Task, TaskId};
 use berth_controller::kv::Write;
 use berth_controller::records::{self, ENDED, EVENTS, LIVE, Pages, REMOVALS};
 use berth_controller::{Database, points};
-use berth_model::{Action, AttemptId, Event, JobId, JobRecord, Owner, State, WARMUP_POINT};
+use berth_model::{Action, AllocationId, Attempt, AttemptId, Event, JobId, JobRecord, Owner, State, WARMUP_POINT};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -20,7 +20,12 @@ pub struct Witness {
     removed: BTreeSet<JobId>,
     acknowledged: BTreeSet<JobId>,
     launched: BTreeSet<TaskId>,
-    succeeded: BTreeSet<AttemptId>,
+    /// These two have the true times.
+    succeeded: BTreeMap<AttemptId, Duration>,
+    deaths: BTreeMap<AllocationId, Duration>,
+    /// How many members the points have, by the job's name.
+    pub group_sizes: BTreeMap<String, u64>,
+    prepared: BTreeSet<u64>,
 }
 
 impl Witness {
@@ -74,12 +79,43 @@ impl Witness {
         assert!(self.launched.insert(task), "promise 3: {task:?} is launched a second time");
     }
 
-    pub fn note_success(&mut self, attempt: AttemptId) {
-        self.succeeded.insert(attempt);
+    pub fn note_success(&mut self, attempt: AttemptId, now: Duration) {
+        self.succeeded.insert(attempt, now);
+    }
+
+    pub fn note_death(&mut self, server: AllocationId, now: Duration) {
+        self.deaths.insert(server, now);
+    }
+
+    pub fn note_prepared(&mut self, member: u64) {
+        self.prepared.insert(member);
+    }
+
+    pub fn check_all_are_prepared(&self, task: &Task) {
+        let (name, _) = self.stored.iter().find(|(_, id)| **id == task.point.job).unwrap();
+        let mut members = task.group..task.group + self.group_sizes[name];
+        assert!(
+            members.all(|it| self.prepared.contains(&it)),
+            "a member of {} starts, though another can't",
+            task.point
+        );
+    }
+
+    /// Every run must have succeeded, and no server that supported the first may have died before its end.
+    fn is_true_success(&self, attempt: &Attempt) -> bool {
+        let Some(ended_at) = self.succeeded.get(&attempt.id) else { return false };
+        attempt.members.iter().enumerate().all(|(position, member)| {
+            let death = self.deaths.get(&attempt.allocation.of_member(position));
+            if member.is_support {
+                death.is_none_or(|at| *at + Duration::from_millis(101) >= *ended_at)
+            } else {
+                self.succeeded.contains_key(&attempt.id.of_member(position))
+            }
+        })
     }
 
     pub fn check_tasks(&self, nodes: &[Node]) {
-        let mut points = BTreeSet::new();
+        let mut points = BTreeMap::new();
         let mut users_mib = 0;
         for Hardware { name, tasks, .. } in nodes.iter().map(|node| &node.hardware) {
             let mut holders = BTreeMap::new();
@@ -92,7 +128,8 @@ impl Witness {
                 }
                 if let TaskId::Run(_) = id {
                     // Each node has its own warm-up.
-                    let is_alone = task.point.is_warmup() || points.insert(task.point);
+                    let is_alone =
+                        task.point.is_warmup() || *points.entry(task.point).or_insert(task.group) == task.group;
                     assert!(is_alone, "promise 3: point {} runs twice at once", task.point);
                     if self.of_the_user.contains(&task.point.job) {
                         users_mib += task.gpus.len() as u64 * mib;
@@ -116,7 +153,7 @@ impl Witness {
             let attempts = || points.iter().flat_map(|(_, point)| &point.attempts);
             assert!(job.has_ended() && attempts().all(|attempt| attempt.state.has_ended()), "job {id} hasn't ended");
             let mut successes = attempts().filter(|attempt| attempt.state == State::Succeeded);
-            assert!(successes.all(|attempt| self.succeeded.contains(&attempt.id)), "job {id} has a made-up success");
+            assert!(successes.all(|attempt| self.is_true_success(attempt)), "job {id} has a made-up success");
             let recorded =
                 points.iter().filter(|(number, point)| *number != WARMUP_POINT && point.state == State::Succeeded);
             assert_eq!(recorded.count() as u32, job.progress.counts[State::Succeeded], "job {id} has lost results");
@@ -150,7 +187,11 @@ impl Witness {
         assert_eq!(removed, self.removed, "the log lacks a removal");
         assert_eq!(begun, ended, "the log lacks the end of an attempt");
         for task in &self.launched {
-            assert!(!matches!(task, TaskId::Run(attempt) if !begun.contains(attempt)), "the log lacks {task:?}");
+            if let TaskId::Run(attempt) = task {
+                // The log names a group by its first member, and only groups of two have a second run.
+                let is_second = self.prepared.contains(&attempt.0) && begun.contains(&AttemptId(attempt.0 - 1));
+                assert!(begun.contains(attempt) || is_second, "the log lacks {task:?}");
+            }
         }
     }
 }

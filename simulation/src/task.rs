@@ -19,6 +19,8 @@ pub enum TaskId {
 pub struct Task {
     pub allocation: AllocationId,
     pub point: PointId,
+    /// The attempt of its group's first member.
+    pub group: u64,
     pub gpus: Vec<u32>,
     pub share_mib: Option<u64>,
     pub fence: Option<Fence>,
@@ -28,6 +30,7 @@ pub struct Task {
     pub ready_at: Duration,
     pub draft: Option<v1::AttemptEnded>,
     pub exit: Option<Exit>,
+    pub ended_at: Option<Duration>,
     ends_at: Duration,
     status: i32,
     stopped: Option<StopCause>,
@@ -53,6 +56,7 @@ impl Task {
         Task {
             allocation: start.allocation_id(),
             point: berth_model::JobId(start.job).point(start.point),
+            group: start.attempt - start.membership.as_ref().map_or(0, |it| u64::from(it.position)),
             gpus: start.gpu_ids.clone(),
             share_mib: start.gpu_share_mib,
             fence,
@@ -61,6 +65,7 @@ impl Task {
             ready_at: if common.one_in(12) { Duration::MAX } else { common.now + common.up_to(2) },
             draft: None,
             exit: None,
+            ended_at: None,
             ends_at: common.now.saturating_add(life),
             status: i32::from(matches!(id, TaskId::Server(_)) || common.one_in(8)),
             stopped: None,
@@ -90,6 +95,7 @@ impl Task {
         if phase == Phase::Kill || common.now >= self.ends_at {
             let end = if self.stopped.is_some() { End::Killed(15) } else { End::Exited(self.status) };
             self.exit = Some(Exit { stopped: self.stopped, ..Exit::unseen(end, clock) });
+            self.ended_at = Some(common.now);
         }
         self.exit.as_ref()
     }

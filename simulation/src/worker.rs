@@ -9,7 +9,7 @@ use berth_agent::machine::{AttemptStep, Machine, Seen, Step, TaskEnd};
 use berth_agent::occupancy::{GpuVerdict, has_room};
 use berth_agent::{Failure, StopCause};
 use berth_model::{AllocationId, AttemptId, Outcome};
-use berth_proto::v1::{self, report};
+use berth_proto::v1::{self, cue::Stage, report};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ pub struct Worker {
     pub orders: VecDeque<v1::Start>,
     pub stop: Stop,
     pub lease: Duration,
+    pub cue: v1::Cue,
     id: AllocationId,
     machine: Machine,
     record: Option<Record>,
@@ -24,6 +25,7 @@ pub struct Worker {
     report: v1::AttemptEnded,
     retimed: Option<(AttemptId, Option<Duration>)>,
     was_unwatched: bool,
+    has_said_prepared: bool,
     /// This is when the present step was first tried.
     step_began: Option<Duration>,
 }
@@ -61,6 +63,7 @@ impl Worker {
             orders: VecDeque::new(),
             stop: Stop::No,
             lease: Duration::ZERO,
+            cue: v1::Cue::default(),
             id,
             machine: Machine::new(record.as_ref().map(|record| record.attempt)),
             record,
@@ -68,6 +71,7 @@ impl Worker {
             report: v1::AttemptEnded::default(),
             retimed: None,
             was_unwatched: false,
+            has_said_prepared: false,
             step_began: None,
         }
     }
@@ -113,6 +117,7 @@ impl Worker {
             Step::AwaitOrder => match self.orders.pop_front() {
                 Some(start) => {
                     self.start = start;
+                    self.has_said_prepared = false;
                     return Some(Seen::Ordered((&self.start).into()));
                 }
                 None if self.stop == Stop::No => return None,
@@ -132,7 +137,11 @@ impl Worker {
                     return Some(Seen::Draft);
                 }
                 let has_server = node.hardware.tasks.contains_key(&self.server());
-                return Some(Seen::Found { has_server, has_run: run.is_some() });
+                let supports = self.record.as_ref().and_then(|record| record.supports);
+                return Some(Seen::Found {
+                    has_server,
+                    has_run: run.is_some() || supports == Some(self.start.attempt_id()),
+                });
             }
             Step::Attempt(step) => return self.try_attempt_step(step, node),
             Step::RestoreSettings | Step::KeepChanges if node.common.fault(30) => {
@@ -185,12 +194,21 @@ impl Worker {
             }
             Admit | Prepare { .. } | ApplySettings | AwaitUser => {}
             LaunchServer => {
-                let is_service = self.start.work.as_ref().unwrap().run.is_none();
+                let is_service = self.start.work.as_ref().unwrap().run.is_none() && !self.start.is_support();
                 return self.launch(self.server(), if is_service { self.timeout() } else { None }, node);
             }
             AwaitReady | RecheckServer => return self.await_ready(node),
             Reset => return self.reset(node),
+            Gather { is_new } => return self.gather(is_new, node),
+            Support => return self.await_cue(Stage::Finish, Failure::cancelled, node),
+            AwaitServers => return self.await_cue(Stage::Run, Failure::declined, node),
+            AdoptRun if self.start.is_support() => node.common.count("supports adopted"),
             AnnounceServer => {
+                if self.start.is_support() {
+                    let record = self.record.as_mut().unwrap();
+                    record.supports = Some(self.start.attempt_id());
+                    node.hardware.records.insert(self.id, record.clone());
+                }
                 let address = node.hardware.name.clone();
                 node.send(report::Kind::ServerReady(v1::ServerReady { attempt: self.start.attempt, address }));
             }
@@ -213,7 +231,7 @@ impl Worker {
                 });
             }
             LookAtServer { .. } => return Some(node.end_of(self.server()).map_or(Seen::Done, Seen::Ended)),
-            Conclude(result) => self.conclude(result, node.common),
+            Conclude(result) => self.conclude(result, node),
         }
         Some(Seen::Done)
     }
@@ -237,9 +255,46 @@ impl Worker {
                 node.common.count("shares placed beside others");
             }
         }
-        self.record =
-            Some(Record { boot: node.hardware.boot, attempt: self.start.attempt_id(), gpus: gpus.clone(), share_mib });
+        self.record = Some(Record {
+            boot: node.hardware.boot,
+            attempt: self.start.attempt_id(),
+            gpus: gpus.clone(),
+            share_mib,
+            supports: None,
+        });
         Ok(())
+    }
+
+    fn is_cued(&self, stage: Stage) -> bool {
+        self.cue.attempt == self.start.attempt && self.cue.stage() >= stage
+    }
+
+    fn gather(&mut self, is_new: bool, node: &mut Surroundings) -> Option<Seen> {
+        let membership = self.start.membership.as_ref().unwrap();
+        let must_reach = is_new && membership.is_across_nodes && membership.position > 0;
+        if self.stop != Stop::No {
+            return Some(Seen::Failed(Failure::declined()));
+        }
+        if !self.has_said_prepared && !self.is_cued(Stage::Met) && (!must_reach || self.is_cued(Stage::Reach)) {
+            if must_reach && node.common.fault(30) {
+                return Some(Seen::Failed(Failure::new(Outcome::Refused, "no route")));
+            }
+            self.has_said_prepared = true;
+            node.common.witness.note_prepared(self.start.attempt);
+            let host = node.hardware.name.clone();
+            node.send(report::Kind::Prepared(v1::Prepared { attempt: self.start.attempt, host, ..Default::default() }));
+        }
+        self.is_cued(Stage::Start).then_some(Seen::Done)
+    }
+
+    fn await_cue(&self, stage: Stage, if_stopped: fn() -> Failure, node: &Surroundings) -> Option<Seen> {
+        if let Some(end) = node.hardware.tasks.get(&self.server()).and_then(Task::end) {
+            Some(Seen::Ended(end))
+        } else if self.stop != Stop::No {
+            Some(Seen::Failed(if_stopped()))
+        } else {
+            self.is_cued(stage).then_some(Seen::Done)
+        }
     }
 
     fn timeout(&self) -> Option<Duration> {
@@ -270,7 +325,12 @@ impl Worker {
         if matches!(id, TaskId::Run(_)) {
             node.common.count("attempts run");
         }
-        node.hardware.tasks.insert(id, Task::launch(id, &self.start, fence, timeout, node.common));
+        let task = Task::launch(id, &self.start, fence, timeout, node.common);
+        if self.start.membership.is_some() {
+            node.common.count("tasks of groups");
+            node.common.witness.check_all_are_prepared(&task);
+        }
+        node.hardware.tasks.insert(id, task);
         Some(Seen::Done)
     }
 
@@ -310,7 +370,19 @@ impl Worker {
         Some(Seen::ResetEnded { reset, has_server_ended: node.is_over(self.server(), false) })
     }
 
-    fn conclude(&mut self, result: Result<(), Failure>, common: &mut Common) {
+    /// Its times are true times, which is what a leader makes of the nodes' own.
+    fn timing(&self, node: &Surroundings) -> v1::Timing {
+        let ends = [self.server(), self.run()].map(|id| node.hardware.tasks.get(&id)?.ended_at);
+        v1::Timing {
+            boot_id: format!("{}-{}", node.hardware.name, self.record.as_ref().map_or(u32::MAX, |record| record.boot)),
+            ended_at_ms: ends.into_iter().flatten().min().unwrap_or(node.common.now).as_millis() as u64,
+            ..Default::default()
+        }
+    }
+
+    fn conclude(&mut self, result: Result<(), Failure>, node: &mut Surroundings) {
+        let timing = self.start.membership.is_some().then(|| self.timing(node));
+        let common = &mut *node.common;
         let failure = result.err().unwrap_or(Failure { outcome: Outcome::Succeeded, reason: None, exit_code: Some(0) });
         match failure.outcome {
             Outcome::Declined => common.count("declines"),
@@ -323,6 +395,7 @@ impl Worker {
             allocation: self.start.allocation,
             reason: failure.reason.map(Into::into),
             exit_code: failure.exit_code,
+            timing,
             ..Default::default()
         };
         self.report.set_outcome(failure.outcome.into());

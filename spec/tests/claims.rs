@@ -56,15 +56,13 @@ fn patterns_overlap_unless_their_ends_differ() {
 
 #[test]
 fn a_server_is_asked_on_the_port_that_the_job_shows() {
-    let probe = |server: &str, rest: &str| match common::submit(&format!("server: {{{server}}}\n{rest}"), &[])
-        .unwrap()
-        .plan
-        .spec
-        .readiness()
-    {
-        Some(Ready::Url(address) | Ready::Port(address)) => address.to_string(),
-        Some(Ready::Regex(regex)) => format!("regex {regex}"),
-        None => "none".to_owned(),
+    let probe = |server: &str, rest: &str| {
+        let spec = common::submit(&format!("server: {{{server}}}\n{rest}"), &[]).unwrap().plan.spec;
+        match spec.readiness(spec.last_server().unwrap()) {
+            Some(Ready::Url(address) | Ready::Port(address)) => address.to_string(),
+            Some(Ready::Regex(regex)) => format!("regex {regex}"),
+            None => "none".to_owned(),
+        }
     };
     assert_eq!(probe("run: s, ready: /health", ""), "http://localhost:${BERTH_PORT}/health");
     assert_eq!(probe("run: s, ready: '/v1/models .* 200'", ""), "regex /v1/models .* 200");

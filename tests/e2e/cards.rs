@@ -67,7 +67,7 @@ fn the_page_cache_of_a_gh200_is_neither_a_stranger_nor_a_peak() {
 }
 
 #[test]
-fn under_wsl2_processes_alone_make_a_gpu_busy_and_a_container_gets_the_hosts_number() {
+fn under_wsl2_processes_alone_make_a_gpu_busy() {
     let (nvml, mut cluster) = (FakeNvml::wsl2(2), Cluster::new(None));
     let Some(_image) = may_unshare().then(|| Image::build(&mut cluster)).flatten() else { return };
     nvml.set(0, "processes", "4121 -1");

@@ -56,7 +56,7 @@ fn status(node: &str, gpus: u32) -> v1::NodeStatus {
 
 async fn attend(dialer: &mut Dialer, name: &str, gpus: u32, metrics: Metrics) -> Option<()> {
     let (outbox, reports) = tokio::sync::mpsc::unbounded_channel();
-    let send = |kind| outbox.send(v1::Report { kind: Some(kind) }).ok();
+    let send = |kind| outbox.send(v1::Report { kind: Some(kind), sent_at_ms: 0 }).ok();
     let status = status(name, gpus);
     let heartbeat = v1::Heartbeat { readings: status.readings.clone(), ..Default::default() };
     send(report::Kind::Hello(v1::Hello {

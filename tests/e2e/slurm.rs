@@ -96,7 +96,7 @@ fn what_would_change_the_run_is_refused_with_the_berth_way() {
     let cluster = Cluster::simulated(1);
     for (line, way) in [
         ("--ntasks=4", "torchrun"),
-        ("-N 2", "a job has one node"),
+        ("-N 2 --ntasks-per-node=8", "torchrun"),
         ("--constraint=a100", "--gpu-model"),
         ("--time=soon", "HH:MM:SS"),
         ("--dependency=singleton", "afterok:ID"),
@@ -111,7 +111,7 @@ fn what_would_change_the_run_is_refused_with_the_berth_way() {
     cluster.write("a.sbatch", "#!/bin/bash\nsrun -n 4 true\necho done");
     let outcome = cluster.run("ctl submit --follow a.sbatch");
     assert_eq!(outcome.status, 2);
-    assert_has(outcome.stdout, "one task on one node, not 4");
+    assert_has(outcome.stdout, "one task on each node, not 4 on 1");
 }
 
 #[test]

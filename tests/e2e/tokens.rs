@@ -75,7 +75,7 @@ async fn call(name: &str, connection: Connection) -> Result<(), Status> {
         "Attach" => {
             let opening =
                 Some(v1::Opening { kind: Some(v1::opening::Kind::Ports(Default::default())), ..Default::default() });
-            first(api.attach(once(v1::AttachRequest { target, opening, frame: None })).await).await
+            first(api.attach(once(v1::AttachRequest { target, opening, ..Default::default() })).await).await
         }
         "ListUsers" => api.list_users(v1::ListUsersRequest {}).await.map(drop),
         "Backup" => first(api.backup(v1::BackupRequest {}).await).await,

@@ -26,6 +26,11 @@ impl Host {
         command
     }
 
+    /// Whether it has a network namespace of its own.
+    pub fn is_apart(&self) -> bool {
+        self.namespace.is_some()
+    }
+
     pub fn address(&self, port: u16) -> String {
         self.namespace.as_ref().map_or_else(free_address, |(_, ip)| format!("{ip}:{port}"))
     }

@@ -37,6 +37,8 @@ impl Default for Shell {
         );
         shell.export("PATH", path);
         shell.export("HOME", shell.path("").display());
+        // Otherwise the members of a group would meet at this machine's own address.
+        shell.export("BERTH_ADVERTISE_HOST", "127.0.0.1");
         shell.export("BERTH_HOME", shell.state("home").display());
         shell
     }
@@ -81,6 +83,9 @@ impl Shell {
     pub fn command_on(&self, host: &Host, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = host.command(program);
         command.env_clear().envs(&self.variables).current_dir(self.path("")).stdin(Stdio::null());
+        if host.is_apart() {
+            command.env_remove("BERTH_ADVERTISE_HOST");
+        }
         command
     }
 

@@ -38,6 +38,7 @@ pub struct Allocation {
     pub stop: watch::Receiver<Stop>,
     pub lease: watch::Receiver<Duration>,
     pub retimed: watch::Receiver<Option<Retimed>>,
+    pub cue: watch::Receiver<v1::Cue>,
     /// These keep the tasks on disk for now, since a restarted agent would otherwise run them again.
     run_kept: Option<TaskDirGuard>,
     server_kept: Option<TaskDirGuard>,
@@ -62,6 +63,7 @@ impl Allocation {
             stop: handle.stop.subscribe(),
             lease: handle.lease.subscribe(),
             retimed: handle.retimed.subscribe(),
+            cue: handle.cue.subscribe(),
             run_kept: None,
             server_kept: None,
         }
@@ -88,6 +90,7 @@ impl Allocation {
                         "attempt",
                         job = start.job,
                         point = start.point,
+                        rank = start.membership.as_ref().map(|it| it.rank),
                         trace_id = tracing::field::Empty
                     );
                     let span = berth_proto::trace::under(&start.traceparent, span);
@@ -161,7 +164,14 @@ impl Allocation {
                 *report = draft;
                 Seen::Draft
             }
-            _ => Seen::Found { has_server: self.server.is_some(), has_run: self.run.is_some() },
+            _ => {
+                let supports =
+                    self.resources.as_ref().is_some_and(|resources| resources.record.supports == Some(attempt));
+                Seen::Found {
+                    has_server: self.server.is_some(),
+                    has_run: self.run.is_some() || (supports && self.server.is_some()),
+                }
+            }
         }
     }
 

@@ -66,8 +66,13 @@ impl Allocations {
 
     fn spawn(&self, id: AllocationId, resources: Option<NodeResources>) -> Handle {
         let (orders, inbox) = mpsc::unbounded_channel();
-        let handle =
-            Handle { orders, stop: Default::default(), lease: Default::default(), retimed: Default::default() };
+        let handle = Handle {
+            orders,
+            stop: Default::default(),
+            lease: Default::default(),
+            retimed: Default::default(),
+            cue: Default::default(),
+        };
         tokio::spawn(Allocation::new(self.node.clone(), self.sessions.clone(), id, resources, &handle).serve(inbox));
         handle
     }
@@ -91,7 +96,10 @@ impl Allocations {
                 Action::Extend(id, until) if let Some(handle) = handles.get(&id) => {
                     handle.lease.send_replace(until);
                 }
-                Action::Stop(..) | Action::Retime { .. } | Action::Extend(..) => {}
+                Action::Cue(id, cue) if let Some(handle) = handles.get(&id) => {
+                    handle.cue.send_replace(cue);
+                }
+                Action::Cue(..) | Action::Stop(..) | Action::Retime { .. } | Action::Extend(..) => {}
                 Action::Disown(id) => node.gpus.disown(id),
                 Action::Forget(attempt) => {
                     let _ = std::fs::remove_file(node.directory.report(attempt));

@@ -44,6 +44,8 @@ pub struct Record {
     pub account: Option<Account>,
     /// Of the latest attempt, if the job has `sync`.
     pub output_dir: Option<PathBuf>,
+    /// The attempt of a group for which its server has been announced, if it has no run of its own.
+    pub supports: Option<AttemptId>,
 }
 
 pub struct NodeResources {
@@ -113,10 +115,14 @@ impl NodeResources {
             return Err(Failure::declined());
         }
         let ports = start.work.as_ref().map_or(0, |work| work.ports as usize) + 1;
-        self.record.ports = self.locks.claim_ports(ports);
-        if self.record.ports.len() < ports {
-            return Err(Failure::new(Outcome::Failed, "the node has no free port left between 20000 and 29000"));
-        }
+        let none_left = || {
+            Failure::new(
+                Outcome::Failed,
+                format!("the node has no {ports} free ports in a row between 20000 and 29000"),
+            )
+        };
+        self.record.ports = self.locks.claim_ports(ports).ok_or_else(none_left)?;
+
         // A socket's path may have only 107 bytes, and jobs put sockets there.
         let parent =
             Some(std::env::temp_dir()).filter(|parent| parent.as_os_str().len() <= 24).unwrap_or("/tmp".into());

@@ -29,6 +29,8 @@ pub enum Action {
         timeout: Option<Duration>,
     },
     Stop(AllocationId, Stop),
+    /// The member may go that far.
+    Cue(AllocationId, v1::Cue),
     /// The controller doesn't know this allocation, so its GPUs must show as busy.
     Disown(AllocationId),
     /// The allocation's tasks may run until then.
@@ -52,6 +54,8 @@ struct Held {
     attempt: AttemptId,
     /// Whether this process has had that attempt's order.
     has_order: bool,
+    /// The attempt and the stage of the furthest cue.
+    cued: (u64, i32),
     stop: Stop,
     requeue_after: Option<Duration>,
 }
@@ -61,8 +65,8 @@ pub struct Ledger {
     allocations: BTreeMap<AllocationId, Held>,
     /// Until acknowledged, each with the time that it was made.
     reports: BTreeMap<AttemptId, (AttemptEnded, Duration)>,
-    /// By attempt, while it runs.
-    addresses: BTreeMap<AttemptId, String>,
+    /// What each attempt that runs has said of itself.
+    announcements: BTreeMap<AttemptId, Vec<report::Kind>>,
     /// Not yet sent on the present connection.
     unsent: Vec<report::Kind>,
     renew_at: Duration,
@@ -88,14 +92,11 @@ impl Ledger {
 
     /// Queues again all that a controller may have missed, and gives a Hello with the allocations and attempts that are known.
     pub fn begin_connection(&mut self, now: Duration) -> v1::Hello {
-        let ready = |(attempt, address): (&AttemptId, &String)| {
-            report::Kind::ServerReady(v1::ServerReady { attempt: attempt.0, address: address.clone() })
-        };
         let ended = |(report, made): &(AttemptEnded, Duration)| {
             let age_ms = report.age_ms + now.saturating_sub(*made).as_millis() as u64;
             report::Kind::AttemptEnded(AttemptEnded { age_ms, ..report.clone() })
         };
-        self.unsent = self.addresses.iter().map(ready).chain(self.reports.values().map(ended)).collect();
+        self.unsent = self.announcements.values().flatten().cloned().chain(self.reports.values().map(ended)).collect();
         self.renew_at = now;
         v1::Hello {
             protocol: berth_proto::PROTOCOL_VERSION,
@@ -117,7 +118,11 @@ impl Ledger {
     /// Any order may come twice.
     pub fn obey(&mut self, order: order::Kind, now: Duration) -> Vec<Action> {
         match order {
-            order::Kind::Start(start) => self.start(start, now).into_iter().collect(),
+            order::Kind::Start(start) => {
+                let cue = start.membership.as_ref().and_then(|membership| membership.cue.clone());
+                self.start(start, now).into_iter().chain(cue.and_then(|cue| self.cue(cue))).collect()
+            }
+            order::Kind::Cue(cue) => self.cue(cue).into_iter().collect(),
             order::Kind::Stop(stop) => self.stop(stop),
             order::Kind::Acknowledged(attempt) => {
                 self.reports.remove(&AttemptId(attempt));
@@ -160,6 +165,13 @@ impl Ledger {
         Some(Action::Run(Box::new(start)))
     }
 
+    fn cue(&mut self, cue: v1::Cue) -> Option<Action> {
+        let allocation = AllocationId(cue.allocation);
+        let held = self.allocations.get_mut(&allocation).filter(|held| held.cued < (cue.attempt, cue.stage))?;
+        held.cued = (cue.attempt, cue.stage);
+        Some(Action::Cue(allocation, cue))
+    }
+
     fn stop(&mut self, v1::Stop { allocation, when_idle }: v1::Stop) -> Vec<Action> {
         let allocation = AllocationId(allocation);
         let Some(held) = self.allocations.get_mut(&allocation) else {
@@ -181,11 +193,12 @@ impl Ledger {
 
     pub fn report(&mut self, report: report::Kind, now: Duration) {
         match &report {
-            report::Kind::ServerReady(ready) => {
-                _ = self.addresses.insert(AttemptId(ready.attempt), ready.address.clone())
+            report::Kind::ServerReady(v1::ServerReady { attempt, .. })
+            | report::Kind::Prepared(v1::Prepared { attempt, .. }) => {
+                self.announcements.entry(AttemptId(*attempt)).or_default().push(report.clone());
             }
             report::Kind::AttemptEnded(end) => {
-                self.addresses.remove(&AttemptId(end.attempt));
+                self.announcements.remove(&AttemptId(end.attempt));
                 self.reports.insert(AttemptId(end.attempt), (end.clone(), now));
             }
             _ => {}

@@ -16,6 +16,7 @@ pub struct Handle {
     /// With `requeue_after`, until when its tasks may run.
     pub lease: watch::Sender<Duration>,
     pub retimed: watch::Sender<Option<Retimed>>,
+    pub cue: watch::Sender<v1::Cue>,
 }
 
 /// The timeout of an attempt whose order has come again.

@@ -73,6 +73,25 @@ pub struct Conditions {
     pub own_pids: BTreeSet<u32>,
 }
 
+/// Reads what a meter has sampled, and asks no driver.
+pub struct Gauge(Vec<Probe>);
+
+impl Gauge {
+    /// Gives the joules that all its GPUs have used by their power, and the MiB that they have in use.
+    pub fn read(&self, now: Duration) -> Option<(f64, u64)> {
+        let of_one = |probe: &Probe| {
+            let tally = probe.tally.lock();
+            Some((tally.whole_run.joules(now)?, tally.memory_used_mib.unwrap_or(0).saturating_sub(tally.residents_mib)))
+        };
+        self.0.iter().map(of_one).reduce(|sum, more| Some((sum?.0 + more?.0, sum?.1 + more?.1)))?
+    }
+
+    /// Power that is a mean over some time lags by half of that.
+    pub fn lag(&self) -> Duration {
+        Duration::from_secs_f64(self.0.first().map_or(0.0, |probe| probe.gpu.sensor.averages_over_s) / 2.0)
+    }
+}
+
 impl Probe {
     fn add_look(&self, taken: Instant, reading: &Reading) {
         if self.counted.lock().replace(taken) == Some(taken) {
@@ -166,6 +185,10 @@ impl Meter {
             probes.iter().cloned().map(Probe::sample_forever).collect()
         };
         Meter { probes, begin: None, latest: Vec::new(), next_read_at: Duration::ZERO, is_resumed: false, _samplers }
+    }
+
+    pub fn gauge(&self) -> Gauge {
+        Gauge(self.probes.clone())
     }
 
     pub async fn begin(&mut self) -> EnergyCheckpoint {

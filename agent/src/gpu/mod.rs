@@ -26,7 +26,7 @@ pub use device::Vendor;
 pub use driver::{Backend, Driver};
 pub use handle::Gpu;
 pub use mask::Mask;
-pub use meter::{Conditions, EnergyCheckpoint, Measured, Meter};
+pub use meter::{Conditions, EnergyCheckpoint, Gauge, Measured, Meter};
 pub use nvml::{DRIVER_COMMAND, serve_driver};
 pub use occupancy::GpuVerdict;
 pub use settings::restore_settings;

@@ -13,6 +13,7 @@ pub struct Tally {
     pub whole_run: PowerLog,
     pub window: Window,
     pub limit_mw: Option<u32>,
+    pub memory_used_mib: Option<u64>,
     pub failure: Option<String>,
     own: BTreeSet<u32>,
     /// Remembered, since one that is exiting no longer shows where it ran.
@@ -65,6 +66,7 @@ impl Tally {
     pub fn add_sample(&mut self, at: Duration, sample: Sample) {
         self.whole_run.add(at, sample.watts);
         self.window.power.add(at, sample.watts);
+        self.memory_used_mib = sample.memory_used_mib.or(self.memory_used_mib);
         self.window.recent_peak_mib = self.window.recent_peak_mib.max(sample.memory_used_mib);
     }
 

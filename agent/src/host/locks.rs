@@ -52,14 +52,24 @@ impl Locks {
         claimed
     }
 
-    /// Fewer than `count` if the range is used up. Ports go round, so that a closing socket has time to go.
-    pub fn claim_ports(&self, count: usize) -> Vec<u16> {
+    /// They are consecutive, since some servers take the next few too. Ports go round, so that a closing socket has
+    /// time to go.
+    pub fn claim_ports(&self, count: usize) -> Option<Vec<u16>> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
-        let start = std::process::id().wrapping_mul(997);
-        let next =
-            |_| (PORTS.start + start.wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed)) % PORTS.len() as u32) as u16;
-        let is_free = |port: &u16| self.claim((*port).into()) && is_unbound(*port);
-        PORTS.map(next).filter(is_free).take(count).collect()
+        let offset = std::process::id().wrapping_mul(997);
+        for _ in PORTS {
+            let first =
+                PORTS.start + offset.wrapping_add(NEXT.fetch_add(count as u32, Ordering::Relaxed)) % PORTS.len() as u32;
+            let wanted = (first..PORTS.end).take(count).map(|port| port as u16);
+            let claimed = Vec::from_iter(wanted.take_while(|port| self.claim((*port).into())));
+            if claimed.len() == count && claimed.iter().copied().all(is_unbound) {
+                return Some(claimed);
+            }
+            for port in claimed {
+                let _ = sys::set_shared_lock(&self.0, port.into(), false);
+            }
+        }
+        None
     }
 }
 

@@ -10,5 +10,6 @@ pub(crate) mod limits;
 pub(crate) mod locks;
 pub(crate) mod masking;
 mod migrations;
+pub(crate) mod network;
 pub(crate) mod processes;
 pub(crate) mod remove_tree;

@@ -114,10 +114,10 @@ pub struct Workdir<'a> {
 }
 
 impl TaskSpec<'_> {
-    /// A script goes after the words of `shell`, and a load after those that start the agent's own binary.
+    /// A script goes after the words of `shell`, and Berth's own commands after those that start the agent's own binary.
     fn arguments(&self, shell: &[&str], own_binary: &[String]) -> Vec<String> {
         let shell = if self.command.shell { shell } else { &[] };
-        let own_binary = if self.command.is_load { own_binary } else { &[] };
+        let own_binary = if self.command.is_load || self.command.is_steps { own_binary } else { &[] };
         shell
             .iter()
             .map(|word| (*word).to_owned())
@@ -128,6 +128,8 @@ impl TaskSpec<'_> {
 
 pub struct Prepared {
     pub launch: Launch,
+    /// The variables that its Pod has, if one has been started for it.
+    pub of_pod: Option<Variables>,
     supervisor: Supervisor,
 }
 

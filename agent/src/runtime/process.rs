@@ -33,7 +33,7 @@ impl Runtime for Processes {
             cpus: task.cpus,
             ..task.launch
         };
-        Ok(Prepared { launch, supervisor: Supervisor::OnNode(self.0.clone()) })
+        Ok(Prepared { launch, of_pod: None, supervisor: Supervisor::OnNode(self.0.clone()) })
     }
 
     async fn keep_up(&self, _: &Directory, _: &Gpus) {

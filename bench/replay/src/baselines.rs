@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 pub enum Rule {
     /// Nothing passes the oldest job, which takes the first node with room.
     FirstFit,
-    /// Each takes the fullest node with room. The oldest that finds none reserves a node, which others may use only
+    /// Each takes the fullest nodes with room. The oldest that finds too few reserves nodes, which others may use only
     /// if they can't delay it.
     EasyBackfill,
 }
@@ -33,21 +33,27 @@ impl<'a> Baseline<'a> {
         Baseline { rule, jobs, queue: VecDeque::new(), running: vec![Vec::new(); nodes], free: vec![GPUS; nodes] }
     }
 
-    /// On the node that is sure to have room first or, with no timeouts, on the one that lacks the fewest GPUs.
-    fn reserve(&self, gpus: u32) -> Option<Reservation> {
+    /// On the nodes that are sure to have room first or, with no timeouts, on those that lack the fewest GPUs.
+    fn reserve(&self, gpus: u32, nodes: usize, now: u64) -> Vec<Reservation> {
         let on = |node: usize| {
             let deadline =
                 |start: &Start| Some((start.at_s + self.jobs[start.job].timeout_s?, start.gpus.count_ones()));
             let (mut ends, mut free) =
                 (Vec::from_iter(self.running[node].iter().filter_map(deadline)), self.free[node]);
             ends.sort_unstable();
+            ends.insert(0, (now, 0));
             let enough = ends.into_iter().find(|(_, freed)| {
                 free += freed;
                 free >= gpus
             });
             Reservation { node, at_s: enough.map(|(at_s, _)| at_s), spare: free.saturating_sub(gpus) }
         };
-        (0..self.free.len()).map(on).min_by_key(|it| (it.at_s.unwrap_or(u64::MAX), GPUS - self.free[it.node]))
+        let mut chosen = Vec::from_iter((0..self.free.len()).map(on));
+        chosen.sort_by_key(|it| (it.at_s.unwrap_or(u64::MAX), GPUS - self.free[it.node]));
+        chosen.truncate(nodes);
+        // The job can't start before its last node has room.
+        let at_s = chosen.last().and_then(|last| last.at_s);
+        chosen.into_iter().map(|it| Reservation { at_s, ..it }).collect()
     }
 
     fn start(&mut self, job: usize, node: usize, at_s: u64) -> Start {
@@ -65,37 +71,41 @@ impl Policy for Baseline<'_> {
         self.queue.push_back(job);
     }
 
-    fn end(&mut self, ended: Start, _: u64) {
-        self.running[ended.node].retain(|start| start.job != ended.job);
-        self.free[ended.node] += ended.gpus.count_ones();
+    fn end(&mut self, members: &[Start], _: u64) {
+        for ended in members {
+            self.running[ended.node].retain(|start| start.job != ended.job);
+            self.free[ended.node] += ended.gpus.count_ones();
+        }
     }
 
     fn decide(&mut self, now: u64) -> Vec<Start> {
-        let (mut starts, mut reservation, mut position) = (Vec::new(), None::<Reservation>, 0);
+        let (mut starts, mut reserved, mut position) = (Vec::new(), Vec::<Reservation>::new(), 0);
         while let Some(&job) = self.queue.get(position).filter(|_| self.free.iter().any(|free| *free > 0)) {
-            let Job { gpus, timeout_s, .. } = self.jobs[job];
+            let Job { gpus, timeout_s, nodes, .. } = self.jobs[job];
             let ends_before =
                 |it: &Reservation| timeout_s.zip(it.at_s).is_some_and(|(timeout_s, at_s)| now + timeout_s <= at_s);
-            let is_open = |node: usize| {
-                reservation.as_ref().is_none_or(|it| it.node != node || ends_before(it) || gpus <= it.spare)
-            };
-            let mut with_room = (0..self.free.len()).filter(|node| self.free[*node] >= gpus && is_open(*node));
-            let node = if self.rule == Rule::FirstFit {
-                with_room.next()
-            } else {
-                with_room.min_by_key(|node| self.free[*node])
-            };
-            match node {
-                Some(node) => {
-                    reservation
-                        .iter_mut()
-                        .filter(|it| it.node == node && !ends_before(it))
-                        .for_each(|it| it.spare -= gpus);
-                    starts.push(self.start(job, node, now));
+            let is_open =
+                |node: usize| reserved.iter().all(|it| it.node != node || ends_before(it) || gpus <= it.spare);
+            let mut with_room =
+                Vec::from_iter((0..self.free.len()).filter(|node| self.free[*node] >= gpus && is_open(*node)));
+            if self.rule == Rule::EasyBackfill {
+                with_room.sort_by_key(|node| self.free[*node]);
+            }
+            match with_room.get(..nodes) {
+                Some(taken) => {
+                    for it in reserved.iter_mut().filter(|it| taken.contains(&it.node) && !ends_before(it)) {
+                        it.spare -= gpus;
+                    }
+                    starts.extend(taken.iter().map(|node| self.start(job, *node, now)));
                     self.queue.remove(position);
                 }
                 None if self.rule == Rule::FirstFit => break,
-                None => (reservation, position) = (reservation.or_else(|| self.reserve(gpus)), position + 1),
+                None => {
+                    if reserved.is_empty() {
+                        reserved = self.reserve(gpus, nodes, now);
+                    }
+                    position += 1;
+                }
             }
         }
         starts

@@ -29,9 +29,9 @@ impl<'a> Berth<'a> {
 
 impl Policy for Berth<'_> {
     fn submit(&mut self, job: usize, now: u64) {
-        let Job { gpus, timeout_s, user, .. } = &self.jobs[job];
+        let Job { gpus, timeout_s, user, nodes, .. } = &self.jobs[job];
         let timeout = timeout_s.map(|seconds| format!(r#", "timeout": "{seconds}""#)).unwrap_or_default();
-        let plan = Plan::from_json(&format!(r#"{{"run": "x", "gpus": "{gpus}"{timeout}}}"#));
+        let plan = Plan::from_json(&format!(r#"{{"run": "x", "gpus": "{gpus}", "nodes": "{nodes}"{timeout}}}"#));
         let plan = Arc::new(plan.expect("the trace's numbers were checked"));
         let entry = JobEntry {
             id: JobId(job as u64),
@@ -46,21 +46,25 @@ impl Policy for Berth<'_> {
         self.scheduler.apply(Input::Add(Box::new(entry)), Duration::from_secs(now));
     }
 
-    fn end(&mut self, start: Start, now: u64) {
-        let (attempt, outcome) = (self.attempts[start.job], Outcome::Succeeded);
-        let end = AttemptEnd { attempt, outcome, reason: None, cutoff: None, keeps_server: false };
+    fn end(&mut self, members: &[Start], now: u64) {
+        let (attempt, outcome) = (self.attempts[members[0].job], Outcome::Succeeded);
+        let end = AttemptEnd { attempt, outcome, reason: None, cutoff: None, blamed: 0, keeps_server: false };
         self.scheduler.apply(Input::AttemptEnded(end), Duration::from_secs(now));
     }
 
     fn decide(&mut self, now: u64) -> Vec<Start> {
-        let start = |effect| {
-            let Effect::Start(point, Placement { attempt, site: Site { node, gpus }, .. }) = effect else {
-                return None;
-            };
-            self.attempts[point.job.0 as usize] = attempt;
-            let gpus = gpus.iter().map(|gpu| 1 << gpu).sum();
-            Some(Start { job: point.job.0 as usize, at_s: now, node: node.parse().ok()?, gpus })
-        };
-        self.scheduler.decide(Duration::from_secs(now)).into_iter().filter_map(start).collect()
+        let mut starts = Vec::new();
+        for effect in self.scheduler.decide(Duration::from_secs(now)) {
+            let Effect::Start(point, Placement { attempt, sites, .. }) = effect else { continue };
+            let job = point.job.0 as usize;
+            self.attempts[job] = attempt;
+            starts.extend(sites.iter().map(|Site { node, gpus }| Start {
+                job,
+                at_s: now,
+                node: node.parse().expect("nodes are named by their numbers"),
+                gpus: gpus.iter().map(|gpu| 1 << gpu).sum(),
+            }));
+        }
+        starts
     }
 }

@@ -16,8 +16,16 @@ pub struct Job {
     pub user: String,
     #[serde(skip)]
     pub timeout_s: Option<u64>,
+    /// `gpus` is for each of them.
+    #[serde(default = "one")]
+    pub nodes: usize,
 }
 
+fn one() -> usize {
+    1
+}
+
+/// A job has one on each of its nodes.
 #[derive(Clone, Copy, Default)]
 pub struct Start {
     pub job: usize,
@@ -29,7 +37,7 @@ pub struct Start {
 
 pub trait Policy {
     fn submit(&mut self, job: usize, now: u64);
-    fn end(&mut self, start: Start, now: u64);
+    fn end(&mut self, members: &[Start], now: u64);
     fn decide(&mut self, now: u64) -> Vec<Start>;
 }
 
@@ -47,27 +55,33 @@ pub fn is_on_best_links(gpus: u8) -> bool {
     gpus.trailing_zeros() / count == gpus.ilog2() / count
 }
 
-/// Gives each job's start. `jobs` are in the order of their submits.
+/// Gives each job's start on its first node. `jobs` are in the order of their submits.
 pub fn replay(jobs: &[Job], nodes: usize, mut policy: impl Policy) -> Vec<Start> {
-    let (mut starts, mut used) = (vec![None::<Start>; jobs.len()], vec![0u8; nodes]);
+    let (mut starts, mut used) = (vec![Vec::<Start>::new(); jobs.len()], vec![0u8; nodes]);
     let (mut ends, mut arrivals) = (BinaryHeap::<Reverse<(u64, usize)>>::new(), jobs.iter().enumerate().peekable());
     while let Some(now) =
         arrivals.peek().map(|(_, job)| job.submit_s).into_iter().chain(ends.peek().map(|end| end.0.0)).min()
     {
-        while let Some(start) = ends.peek().filter(|end| end.0.0 == now).and_then(|end| starts[end.0.1]) {
+        while let Some(&Reverse((_, job))) = ends.peek().filter(|end| end.0.0 == now) {
             ends.pop();
-            used[start.node] &= !start.gpus;
-            policy.end(start, now);
+            for start in &starts[job] {
+                used[start.node] &= !start.gpus;
+            }
+            policy.end(&starts[job], now);
         }
         while let Some((job, _)) = arrivals.next_if(|(_, job)| job.submit_s == now) {
             policy.submit(job, now);
         }
-        for start in policy.decide(now) {
-            assert!(used[start.node] & start.gpus == 0 && start.gpus.count_ones() == jobs[start.job].gpus);
-            assert!(starts[start.job].replace(start).is_none());
-            used[start.node] |= start.gpus;
-            ends.push(Reverse((now + jobs[start.job].duration_s, start.job)));
+        for members in policy.decide(now).chunk_by(|one, other| one.job == other.job) {
+            let job = members[0].job;
+            assert!(starts[job].is_empty() && members.len() == jobs[job].nodes);
+            for start in members {
+                assert!(used[start.node] & start.gpus == 0 && start.gpus.count_ones() == jobs[job].gpus);
+                used[start.node] |= start.gpus;
+            }
+            starts[job] = members.to_vec();
+            ends.push(Reverse((now + jobs[job].duration_s, job)));
         }
     }
-    starts.into_iter().map(|start| start.expect("every job fits an empty node")).collect()
+    starts.iter().map(|members| *members.first().expect("every job fits an empty cluster")).collect()
 }

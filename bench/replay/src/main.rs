@@ -1,6 +1,7 @@
 //! `berth-replay TRACE.csv [NODES]`: placement quality, in virtual time, on nodes of eight GPUs.
 //!
-//! The trace has the columns `submit_s`, `duration_s`, `gpus` and `user`.
+//! The trace has the columns `submit_s`, `duration_s`, `gpus` and `user`. It is replayed as it is, and then with some
+//! of its jobs widened to several nodes.
 
 mod baselines;
 mod berth;
@@ -10,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use baselines::{Baseline, Rule};
 use berth::Berth;
 use cluster::{GPUS, Job, Start, is_on_best_links, replay};
+use std::collections::BTreeSet;
 
 const YEAR_S: u64 = 365 * 24 * 3600;
 
@@ -21,16 +23,20 @@ struct Figures {
     waits: Vec<(f64, f64)>,
 }
 
-fn sizes(jobs: &[Job]) -> Vec<u32> {
-    (1..=GPUS).filter(|size| jobs.iter().any(|job| job.gpus == *size)).collect()
+fn size_of(job: &Job) -> u32 {
+    job.gpus * job.nodes as u32
+}
+
+fn sizes(jobs: &[Job]) -> BTreeSet<u32> {
+    jobs.iter().map(size_of).collect()
 }
 
 fn figures(jobs: &[Job], nodes: usize, starts: &[Start]) -> Figures {
     let (first, last, all) = (jobs[0].submit_s, jobs[jobs.len() - 1].submit_s, || jobs.iter().zip(starts));
-    let busy = all().map(|(job, start)| job.duration_s.min(last.saturating_sub(start.at_s)) * u64::from(job.gpus));
+    let busy = all().map(|(job, start)| job.duration_s.min(last.saturating_sub(start.at_s)) * u64::from(size_of(job)));
     let wide = || starts.iter().filter(|start| start.gpus.count_ones() > 1);
     let waits = |size: Option<u32>| {
-        let chosen = all().filter(|(job, _)| size.is_none_or(|size| job.gpus == size));
+        let chosen = all().filter(|(job, _)| size.is_none_or(|size| size_of(job) == size));
         let mut waits: Vec<u64> = chosen.map(|(job, start)| start.at_s - job.submit_s).collect();
         waits.sort_unstable();
         (
@@ -61,6 +67,17 @@ fn with_timeouts(jobs: &[Job]) -> Vec<Job> {
     jobs.iter().map(|job| Job { timeout_s: Some(2 * job.duration_s), ..job.clone() }).collect()
 }
 
+/// Every fifth job that fills a node gets 2, 4 or 8 nodes in turn, for as much less time, so that the load stays the same.
+fn widened(jobs: &[Job], most: usize) -> Vec<Job> {
+    let mut jobs = jobs.to_vec();
+    let chosen = jobs.iter_mut().filter(|job| job.gpus == GPUS).step_by(5);
+    for (job, nodes) in chosen.zip([2, 4, 8].into_iter().cycle()) {
+        job.nodes = nodes.min(most);
+        job.duration_s = job.duration_s.div_ceil(job.nodes as u64);
+    }
+    jobs
+}
+
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let path = arguments.next().context("usage: berth-replay TRACE.csv [NODES]")?;
@@ -74,18 +91,23 @@ fn main() -> Result<()> {
         "each job of {path} must have 1 to {GPUS} GPUs, and last from a second to a year"
     );
     jobs.sort_by_key(|job| job.submit_s);
+    print_table(&jobs, nodes);
+    println!();
+    print_table(&widened(&jobs, nodes), nodes);
+    Ok(())
+}
 
+fn print_table(jobs: &[Job], nodes: usize) {
     let by_size: String =
-        sizes(&jobs).iter().map(|size| format!(" {size} GPU{} |", if *size > 1 { "s" } else { "" })).collect();
+        sizes(jobs).iter().map(|size| format!(" {size} GPU{} |", if *size > 1 { "s" } else { "" })).collect();
     println!("| timeouts | policy | use % | best links % | all jobs |{by_size}");
-    println!("| --- | --- |{}", " ---: |".repeat(sizes(&jobs).len() + 3));
-    for (timeouts, jobs) in [("twice the duration", with_timeouts(&jobs)), ("none", jobs)].into_iter().rev() {
+    println!("| --- | --- |{}", " ---: |".repeat(sizes(jobs).len() + 3));
+    for (timeouts, jobs) in [("none", jobs.to_vec()), ("twice the duration", with_timeouts(jobs))] {
         for (policy, Figures { use_pct, best_links_pct, waits }) in compare(&jobs, nodes) {
             let waits: String = waits.iter().map(|(mean, p99)| format!(" {mean:.0} / {p99:.0} |")).collect();
             println!("| {timeouts} | {policy} | {use_pct:.2} | {best_links_pct:.1} |{waits}");
         }
     }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -93,7 +115,7 @@ mod tests {
     use super::*;
 
     fn job(submit_s: u64, duration_s: u64, gpus: u32) -> Job {
-        Job { submit_s, duration_s, gpus, user: String::new(), timeout_s: None }
+        Job { submit_s, duration_s, gpus, user: String::new(), timeout_s: None, nodes: 1 }
     }
 
     #[test]
@@ -106,6 +128,15 @@ mod tests {
         assert_eq!(times(Rule::EasyBackfill, &plain), [0, 100, 200, 200]);
         assert_eq!(times(Rule::EasyBackfill, &with_timeouts(&plain)), [0, 100, 2, 200]);
         assert_eq!([0b1100, 0b0110, 0xf0, 0b1_0111].map(is_on_best_links), [true, false, true, false]);
+    }
+
+    #[test]
+    fn a_wide_job_holds_its_nodes_against_all_that_could_delay_it() {
+        let jobs = with_timeouts(&[job(0, 100, 8), Job { nodes: 2, ..job(1, 100, 8) }, job(2, 500, 1), job(3, 50, 1)]);
+        let easy = replay(&jobs, 2, Baseline::new(Rule::EasyBackfill, &jobs, 2));
+        for starts in [easy, replay(&jobs, 2, Berth::new(&jobs, 2))] {
+            assert_eq!(Vec::from_iter(starts.iter().map(|start| start.at_s)), [0, 100, 200, 3]);
+        }
     }
 
     #[test]

@@ -24,9 +24,9 @@ pub(super) async fn find_prunable(db: &Database, request: v1::FindPrunableReques
             continue;
         }
         let point = get_point(db, id.point(directory.point)).await?.unwrap_or_default();
-        let attempt = point.attempt(AttemptId(directory.attempt));
-        if directory.is_empty || attempt.is_some_and(|(_, attempt)| attempt.members.first().outputs.is_shipped_whole())
-        {
+        let member =
+            point.attempts.iter().find_map(|it| Some(&it.members[it.position_of(AttemptId(directory.attempt))?]));
+        if directory.is_empty || member.is_some_and(|member| member.outputs.is_shipped_whole()) {
             prunable.push(directory.attempt);
         }
     }

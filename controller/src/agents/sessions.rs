@@ -4,6 +4,7 @@ use crate::auth::Caller;
 use crate::grpc::Rpc;
 use crate::housekeeping::Housekeeping;
 use crate::leader::{Command, Inbox, LeaderHandle, Session};
+use berth_host::time_since_boot;
 use berth_model::NodeName;
 use berth_proto::PROTOCOL_VERSION;
 use berth_proto::v1::{self, order, report};
@@ -18,6 +19,8 @@ use tonic::{Request, Status, Streaming};
 
 /// Agents send a heartbeat every second.
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// After a slower first exchange, it takes several heartbeats to know the node's clock.
+const QUICK_ROUND_TRIP: Duration = Duration::from_millis(200);
 const ORDER_BACKLOG: usize = 4096;
 
 static NEXT_SESSION: AtomicU64 = AtomicU64::new(1);
@@ -32,7 +35,7 @@ impl Sessions {
     pub async fn open(&self, request: Request<Streaming<v1::Report>>) -> Rpc<ReceiverStream<Box<v1::Order>>> {
         let caller = Caller::of(&request)?;
         let mut reports = request.into_inner();
-        let Ok(Ok(Some(v1::Report { kind: Some(report::Kind::Hello(hello)) }))) =
+        let Ok(Ok(Some(v1::Report { kind: Some(report::Kind::Hello(hello)), .. }))) =
             timeout(SILENCE_LIMIT, reports.message()).await
         else {
             return Err(Status::invalid_argument("an agent must start with Hello"));
@@ -75,7 +78,16 @@ impl Sessions {
         // Weak, so that the stream ends when the leader drops the session.
         let acks = session.orders.downgrade();
         let (reply, admitted) = oneshot::channel();
+        let answered_at = time_since_boot();
         let mut report = next().await?;
+        let was_quick = time_since_boot() - answered_at < QUICK_ROUND_TRIP;
+        let note_clock = |report: &v1::Report| {
+            let now = time_since_boot();
+            let is_sure = was_quick || now - answered_at > SILENCE_LIMIT;
+            live.note_clock(&name, Duration::from_millis(report.sent_at_ms), now, is_sure);
+        };
+        live.forget_clock(&name);
+        note_clock(&report);
         let readings = hello.status.as_ref().map(|status| status.readings.clone()).unwrap_or_default();
         live.set_heartbeat(&name, v1::Heartbeat { readings, ..Default::default() });
         leader.send(Command::Connect(Box::new(hello), session, reply)).await.ok()?;
@@ -105,6 +117,7 @@ impl Sessions {
             }
             drop(orders);
             report = next().await?;
+            note_clock(&report);
         }
     }
 }

@@ -26,12 +26,22 @@ pub(crate) struct Tunnels {
 }
 
 impl Tunnels {
-    pub async fn dial_back(&self, leader: &LeaderHandle, attempt: &Attempt, opening: v1::Opening) -> Rpc<NodeEnd> {
+    pub async fn dial_back(
+        &self,
+        leader: &LeaderHandle,
+        attempt: &Attempt,
+        position: usize,
+        opening: v1::Opening,
+    ) -> Rpc<NodeEnd> {
         let tunnel = berth_host::random_id()?;
         let (expect, arrived) = oneshot::channel();
         let _expected = self.expected.share(tunnel.clone(), || Mutex::new(Some(expect)).into());
-        let order = order::Kind::OpenTunnel(v1::OpenTunnel { tunnel, attempt: attempt.id.0, opening: Some(opening) });
-        let node = &attempt.members.first().node;
+        let order = order::Kind::OpenTunnel(v1::OpenTunnel {
+            tunnel,
+            attempt: attempt.id.of_member(position).0,
+            opening: Some(opening),
+        });
+        let node = &attempt.members[position].node;
         let asked = node.clone();
         if !leader.inspect(move |leader| leader.nodes().send_now(&asked, order)).await? {
             return Err(Status::failed_precondition(format!("node {node} is unreachable")));

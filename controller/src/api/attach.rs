@@ -5,8 +5,10 @@ use crate::agents::{NodeEnd, Tunnels};
 use crate::auth::Role;
 use crate::grpc::{Rpc, Sink};
 use crate::housekeeping::Housekeeping;
-use berth_model::{Attempt, Target};
+use berth_model::text::joined;
+use berth_model::{Attempt, Member, Target};
 use berth_proto::v1::{self, frame, opening};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 use tonic::{Status, Streaming};
@@ -18,6 +20,25 @@ pub(super) struct Attachments {
     pub jobs: JobReader,
     pub tunnels: Arc<Tunnels>,
     pub housekeeping: Arc<Housekeeping>,
+}
+
+/// Gives the position of the first member with that rank and that server. The error completes "job 1 …".
+fn choose_member(attempt: &Attempt, rank: Option<u32>, server: &str) -> Result<usize, String> {
+    let ranks = attempt.members.ranks();
+    let is_its = |member: &Member| server.is_empty() || member.server.as_deref() == Some(server);
+    let mut members = attempt.members.iter().zip(&ranks);
+    members.position(|(member, own)| is_its(member) && rank.is_none_or(|rank| rank == *own)).ok_or_else(|| {
+        let last = ranks.iter().max().unwrap_or(&0);
+        let names = BTreeSet::from_iter(attempt.members.iter().flat_map(|member| &member.server));
+        match rank {
+            Some(rank) if rank > *last => format!("has no rank {rank}: its last is {last}"),
+            _ if names.is_empty() => "has no `servers`: leave out --server".to_owned(),
+            Some(rank) if names.iter().any(|name| *name == server) => {
+                format!("has no copy of `{server}` on rank {rank}")
+            }
+            _ => format!("has no server `{server}`: it has {}", joined(names, ", ")),
+        }
+    })
 }
 
 impl Attachments {
@@ -46,7 +67,7 @@ impl Attachments {
     async fn open_shell(&self, target: Target, opening: v1::Opening) -> Rpc<(NodeEnd, v1::Frame)> {
         loop {
             let attempt = self.find_running(target, true).await?;
-            if let Ok(mut node_end) = self.tunnels.dial_back(&self.jobs.leader, &attempt, opening.clone()).await
+            if let Ok(mut node_end) = self.tunnels.dial_back(&self.jobs.leader, &attempt, 0, opening.clone()).await
                 && let Ok(Some(first)) = node_end.from_node.message().await
                 && matches!(first.kind, Some(frame::Kind::Opened(_)))
             {
@@ -75,10 +96,10 @@ impl Attachments {
         let (mut node_end, opened) = match main {
             Some(_) => self.open_shell(target, opening).await?,
             None => {
-                let mut node_end = self
-                    .tunnels
-                    .dial_back(&self.jobs.leader, &self.find_running(target, false).await?, opening)
-                    .await?;
+                let attempt = self.find_running(target, false).await?;
+                let position = choose_member(&attempt, first.rank, &first.server)
+                    .map_err(|lack| Status::failed_precondition(format!("job {target} {lack}")))?;
+                let mut node_end = self.tunnels.dial_back(&self.jobs.leader, &attempt, position, opening).await?;
                 let opened = node_end.from_node.message().await?.unwrap_or_default();
                 (node_end, opened)
             }

@@ -76,8 +76,11 @@ impl JobReader {
 
     /// Nodes delete output directories by the same rule.
     fn hide_pruned_outputs(&self, job: &JobRecord, attempts: &mut [v1::Attempt]) {
-        for attempt in attempts.iter_mut().filter(|attempt| attempt.has_outputs && attempt.outputs_left_out.is_empty())
-        {
+        for attempt in attempts {
+            self.hide_pruned_outputs(job, &mut attempt.members);
+            if !attempt.has_outputs || !attempt.outputs_left_out.is_empty() {
+                continue;
+            }
             let of_node = self.leader.live.heartbeat(&attempt.node).retain_ms.map(Duration::from_millis);
             if of_node.or(self.retain).is_some_and(|period| job.has_expired(period, berth_host::unix_time_ms())) {
                 attempt.output_dir.clear();

@@ -6,7 +6,7 @@ use crate::grpc::{Rpc, Sink, store_failed};
 use crate::storage::logs::{Logs, View, history_name, outputs_name};
 use berth_host::unix_time_ms;
 use berth_model::text::show_duration;
-use berth_model::{Attempt, AttemptId, JobRecord, LogId, State, Target};
+use berth_model::{Attempt, AttemptId, JobRecord, LogId, Member, State, Target};
 use berth_proto::v1;
 use std::sync::Arc;
 use std::time::Duration;
@@ -77,7 +77,7 @@ impl LogReader {
         &self,
         what: &str,
         job: &JobRecord,
-        attempt: &Attempt,
+        (attempt, member): (&Attempt, &Member),
         since: Instant,
         is_patient: bool,
     ) -> Rpc<Option<String>> {
@@ -89,7 +89,7 @@ impl LogReader {
         if let Some(period) = self.jobs.retain.filter(is_pruned) {
             return Ok(Some(format!("{what} isn't kept, since `--retain` is {}", show_duration(period))));
         }
-        let node = &attempt.members.first().node;
+        let node = &member.node;
         let asked = node.clone();
         let problem = self.logs.problem.borrow().clone();
         let late = match (self.jobs.leader.inspect(move |leader| leader.nodes().is_reachable(&asked)).await?, problem) {
@@ -115,18 +115,21 @@ impl LogReader {
         problems.mark_changed();
         let mut offset = request.tail_lines.is_none().then_some(request.offset);
         let mut last_news = Instant::now();
-        let owns = |attempt: &Attempt| attempt.logs().contains(&log);
+        let owns = |attempt: &Attempt| attempt.logs().any(|own| own == log);
         let mut found = self.find_attempt(&role, target, owns).await?;
         loop {
             // An attempt that was declined leaves no record, and no log.
             let (Some(attempt), job) = &found else { return Ok(()) };
+            let Some((_, member)) = attempt.logs_by_member().find(|(own, _)| *own == log) else { return Ok(()) };
             let is_running = attempt.is_running();
             let view = if is_running { logs.view_growing(log).await } else { logs.view(log).await };
             let view = view.map_err(store_failed)?;
             let length = match log {
                 _ if view.is_complete => Length::Known(view.length),
-                LogId::Run(_) if !is_running => Length::Known(attempt.members.first().run_log_bytes()),
+                LogId::Run(_) if !is_running => Length::Known(member.run_log_bytes()),
                 LogId::Server(_) if attempt.state == State::Lost => Length::Known(0),
+                // A member that was stopped while it waited for the others has launched no server.
+                LogId::Server(_) if !is_running && member.has_no_server_log() => Length::Known(0),
                 LogId::Server(_) if job.has_ended() => Length::Unknown,
                 _ => Length::Growing,
             };
@@ -151,7 +154,8 @@ impl LogReader {
             if is_whole || (is_growing && !request.follow) {
                 return Ok(());
             } else if !is_growing
-                && let Some(note) = self.give_up_on("the log", job, attempt, last_news, request.follow).await?
+                && let Some(note) =
+                    self.give_up_on("the log", job, (attempt, member), last_news, request.follow).await?
             {
                 return sink.note(offset.unwrap_or_default(), note).await;
             }
@@ -176,9 +180,9 @@ impl LogReader {
         let v1::ReadOutputsRequest { target, attempt: id, mut offset, history } = request;
         let id = AttemptId(id);
         let (attempt, job) =
-            self.find_attempt(&role, target.unwrap_or_default().into(), |attempt| attempt.id == id).await?;
+            self.find_attempt(&role, target.unwrap_or_default().into(), |it| it.position_of(id).is_some()).await?;
         let Some(attempt) = attempt else { return Ok(()) };
-        let member = attempt.members.first();
+        let member = &attempt.members[attempt.position_of(id).unwrap_or_default()];
         let what = if history { "the record of its readings" } else { "the output directory" };
         let name = if history { history_name(id) } else { outputs_name(id) };
         let is_expected = if history { member.has_history } else { member.outputs.is_shipped };
@@ -190,7 +194,7 @@ impl LogReader {
             } else if !is_expected {
                 // Its node may have sent some after the attempt was given up, or as its server stopped.
                 return Ok(());
-            } else if let Some(note) = self.give_up_on(what, &job, &attempt, began, false).await? {
+            } else if let Some(note) = self.give_up_on(what, &job, (&attempt, member), began, false).await? {
                 return sink.note(offset, note).await;
             }
             sleep(LOOK_AGAIN).await;

@@ -125,8 +125,10 @@ pub fn redact(job: &mut v1::Job) {
             exit_code,
             started_at_ms,
             finished_at_ms,
+            mut members,
             ..
         } = std::mem::take(attempt);
+        members.iter_mut().for_each(keep_only_the_place);
         *attempt = v1::Attempt {
             id,
             node,
@@ -137,7 +139,13 @@ pub fn redact(job: &mut v1::Job) {
             exit_code,
             started_at_ms,
             finished_at_ms,
+            members,
             ..Default::default()
         };
     }
+}
+
+pub fn keep_only_the_place(member: &mut v1::Attempt) {
+    let v1::Attempt { rank, node, gpu_ids, .. } = std::mem::take(member);
+    *member = v1::Attempt { rank, node, gpu_ids, ..Default::default() };
 }

@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::grpc::{Rpc, Sink, store_failed};
 use crate::leader::{Command, Leader};
 use crate::storage::points::PointReader;
-use berth_model::{JobId, JobRecord, Target, WARMUP_POINT};
+use berth_model::{JobId, JobRecord, Member, Target, WARMUP_POINT};
 use berth_proto::v1;
 use prost::Message;
 use std::collections::BTreeSet;
@@ -43,6 +43,7 @@ impl JobReader {
                     attempt.warnings.clear();
                     attempt.metrics_of_warnings.clear();
                     attempt.outputs_left_out.clear();
+                    attempt.members.iter_mut().for_each(views::keep_only_the_place);
                 }
             }
             let with_outlooks = self.leader.inspect(move |leader| {
@@ -125,16 +126,19 @@ impl JobReader {
         while !self.own_job(&role, target).await?.has_ended() {
             let mut points = Vec::new();
             for (point, attempt) in self.running_attempts(target).await? {
-                let site = attempt.members.first().site();
-                let heartbeat = self.leader.live.heartbeat(&site.node);
-                let progress = heartbeat.attempts.iter().find(|progress| progress.attempt == attempt.id.0);
-                points.push(v1::readings::Running {
-                    point,
-                    node: site.node.to_string(),
-                    gpus: heartbeat.readings.iter().filter(|gpu| site.gpus.contains(&gpu.index)).copied().collect(),
-                    metrics: progress.map(|progress| progress.metrics.clone()).unwrap_or_default(),
-                    simulated: false,
-                });
+                for node in attempt.members.one_on_each_node().map(|member| &member.node) {
+                    let here = attempt.members.iter().filter(|member| member.node == *node);
+                    let own = Vec::from_iter(here.flat_map(Member::gpus));
+                    let heartbeat = self.leader.live.heartbeat(node);
+                    let progress = heartbeat.attempts.iter().find(|progress| progress.attempt == attempt.id.0);
+                    points.push(v1::readings::Running {
+                        point,
+                        node: node.to_string(),
+                        gpus: heartbeat.readings.iter().filter(|gpu| own.contains(&gpu.index)).copied().collect(),
+                        metrics: progress.map(|progress| progress.metrics.clone()).unwrap_or_default(),
+                        simulated: false,
+                    });
+                }
             }
             let marked = self.leader.inspect(move |leader| {
                 for running in &mut points {

@@ -74,7 +74,7 @@ impl Chores {
             while let Some(part) = reader.next_part().await? {
                 deletions.push((part.key, deletion.clone()));
                 if let Some(attempt) = part.attempt {
-                    nodes.extend(attempt.logs().map(|log| (log, attempt.members.first().node.clone())));
+                    nodes.extend(attempt.logs_by_member().map(|(log, member)| (log, member.node.clone())));
                     if attempt.reused_from.is_some() {
                         first_sharer = JobId(0);
                     }

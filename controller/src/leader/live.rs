@@ -1,4 +1,5 @@
-//! What is only in memory, and passes the leader's task by: the tokens that count, GPU readings, and who is watching which job.
+//! What is only in memory, and passes the leader's task by: the tokens that count, GPU readings, the nodes'
+//! clocks, and who is watching which job.
 
 use berth_model::{JobId, JobRecord, PointRecord};
 use berth_proto::v1::Heartbeat;
@@ -10,6 +11,10 @@ use tokio::sync::broadcast;
 
 /// A watcher that falls further behind reads the store again.
 const WATCH_BACKLOG: usize = 64;
+/// It keeps offsets above zero, for a node that has been up for longer than this controller.
+const CLOCK_BASE: Duration = Duration::from_secs(1 << 32);
+/// Two quartz clocks differ in pace by less than one part in this many.
+const DRIFT: u32 = 5000;
 
 /// What one commit changed in a job.
 pub struct JobChange {
@@ -26,11 +31,43 @@ pub struct Live {
 #[derive(Default)]
 struct Inner {
     heartbeats: HashMap<String, Arc<Heartbeat>>,
+    clocks: HashMap<String, Clock>,
     watchers: HashMap<JobId, broadcast::Sender<Arc<JobChange>>>,
     last_call: Option<Instant>,
 }
 
+/// How far a node's clock is behind this controller's. The report that was least long on its way tells that best.
+#[derive(Clone, Copy)]
+struct Clock {
+    offset: Duration,
+    as_of: Duration,
+    is_sure: bool,
+}
+
 impl Live {
+    /// `sent_at` is on the node's clock. With `is_sure`, this report or an earlier one wasn't long on its way.
+    pub fn note_clock(&self, node: &str, sent_at: Duration, now: Duration, is_sure: bool) {
+        let offset = (now + CLOCK_BASE).saturating_sub(sent_at);
+        let clocks = &mut self.lock().clocks;
+        match clocks.get_mut(node) {
+            Some(clock) => {
+                let drifted = clock.offset + now.saturating_sub(clock.as_of) / DRIFT;
+                *clock = Clock { offset: offset.min(drifted), as_of: now, is_sure };
+            }
+            None => _ = clocks.insert(node.to_owned(), Clock { offset, as_of: now, is_sure }),
+        }
+    }
+
+    /// The node may have restarted since its last session.
+    pub fn forget_clock(&self, node: &str) {
+        self.lock().clocks.remove(node);
+    }
+
+    /// Added to a time on that node, it gives one that can be compared with those of the others.
+    pub fn clock_offset_ms(&self, node: &str) -> Option<u64> {
+        Some(self.lock().clocks.get(node).filter(|clock| clock.is_sure)?.offset.as_millis() as u64)
+    }
+
     fn lock(&self) -> MutexGuard<'_, Inner> {
         self.inner.lock()
     }

@@ -104,6 +104,7 @@ impl Leader {
         }
         if must_decide {
             self.give_up_on_silent_allocations();
+            self.give_up_on_absent_members();
             self.finish_batch().await?;
         }
         for inspect in inspections {
@@ -176,7 +177,10 @@ impl Leader {
 
     /// Says when to step again even if no command has come.
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.scheduler.next_deadline().into_iter().chain(self.leases.next_expiry()).min()
+        [self.scheduler.next_deadline(), self.leases.next_expiry(), self.deadline_of_absent_members()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Resolves when another controller may have taken over.

@@ -2,10 +2,10 @@
 
 use super::nodes::Holder;
 use super::{JobName, Leader};
-use berth_model::{AttemptId, JobId, NodeName, Owner, State, Target, Waiting};
+use berth_model::{Attempt, AttemptId, JobId, Member, NodeName, Owner, State, Target, Waiting};
 use berth_proto::v1::{self, get_usage_response::Usage};
 use berth_scheduler::{AllocationInfo, Reasons};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const MAX_WARNINGS: usize = 16;
 
@@ -32,12 +32,21 @@ impl Leader {
         JobId(self.cluster.next_job)
     }
 
+    /// Gives what the heartbeats say of its members.
+    fn progress_of(&self, attempt: &Attempt) -> Vec<v1::heartbeat::Progress> {
+        let of_member = |(position, member): (usize, &Member)| {
+            let heartbeat = self.live.heartbeat(&member.node);
+            heartbeat.attempts.iter().find(|progress| progress.attempt == attempt.id.of_member(position).0).cloned()
+        };
+        attempt.members.iter().enumerate().filter_map(of_member).collect()
+    }
+
     /// Says why a live job or point isn't getting on.
     pub fn why_waiting(&self, target: Target, known: &mut Reasons) -> Option<Waiting> {
         let job = self.jobs.get(target.job)?;
         let mut running = job.running_attempts();
         running.retain(|(point, _)| target.includes(*point));
-        let members = || running.iter().flat_map(|(_, attempt)| attempt.members.iter());
+        let members = || running.iter().flat_map(|(_, attempt)| attempt.members.iter()).filter(|it| it.end.is_none());
         let cut_off = members().map(|member| &member.node).filter(|node| self.nodes.session(node).is_none());
         if let Some(node) = cut_off.min() {
             return Some(Waiting::NodeUnreachable { node: node.clone(), requeue_after: job.plan.spec.requeue_after });
@@ -48,12 +57,16 @@ impl Leader {
             }
         }
         for (_, attempt) in &running {
-            let heartbeat = self.live.heartbeat(&attempt.members.first().node);
-            if let Some(it) = heartbeat.attempts.iter().find(|it| it.attempt == attempt.id.0 && !it.delay.is_empty()) {
-                return Some(Waiting::Delayed(it.delay.clone()));
+            if let Some(progress) = self.progress_of(attempt).into_iter().find(|progress| !progress.delay.is_empty()) {
+                return Some(Waiting::Delayed(progress.delay));
+            } else if attempt.members.is_group() && !job.group(attempt).has_met() {
+                let unprepared = attempt.members.iter().filter(|member| member.endpoint.is_none());
+                let nodes = BTreeSet::from_iter(unprepared.map(|member| member.node.clone()));
+                return Some(Waiting::Gathering(nodes.into_iter().collect()));
             }
         }
-        if job.record.has_server && !running.is_empty() && members().all(|member| member.server_address().is_none()) {
+        let is_loading = |(_, attempt): &(u32, &Attempt)| !job.group(attempt).are_servers_ready();
+        if job.record.has_server && !running.is_empty() && running.iter().all(is_loading) {
             Some(Waiting::ServerLoading(target.job))
         } else if self.users.is_orphan(&job.record) && self.scheduler.pending_points(target.job) > 0 {
             Some(Waiting::UserRemoved(target.job))
@@ -67,10 +80,7 @@ impl Leader {
             view.queue_position = self.scheduler.queue_position(job.record.id);
             view.estimated_finish_at_ms = job.estimated_finish_ms(self.now.unix_ms).unwrap_or(0);
             for (_, attempt) in job.running_attempts() {
-                for heartbeat in attempt.members.iter().map(|member| self.live.heartbeat(&member.node)) {
-                    let own = heartbeat.attempts.iter().filter(|progress| progress.attempt == attempt.id.0);
-                    view.warnings.extend(own.flat_map(|progress| &progress.warnings).cloned());
-                }
+                view.warnings.extend(self.progress_of(attempt).into_iter().flat_map(|progress| progress.warnings));
             }
             view.warnings.dedup();
             view.warnings.truncate(MAX_WARNINGS);
@@ -86,7 +96,9 @@ impl Leader {
         };
         let holders = |gpu| {
             let there = allocations.iter().filter(|held| held.node_gpus.is_some() || held.site.gpus.contains(&gpu));
-            there.filter_map(holder).collect()
+            let mut holders = Vec::from_iter(there.filter_map(holder));
+            holders.dedup_by(|one, other| one.share_mib.is_none() && one.target == other.target);
+            holders
         };
         self.nodes.describe(name, &self.live.heartbeat(name).readings, holders)
     }

@@ -52,6 +52,8 @@ pub async fn prepare(storage: &Storage, request: v1::SubmitRequest, role: &Role)
         return Err(Error::NoSnapshot);
     } else if request.interactive && (spec.is_sweep || spec.run.is_none() || spec.has_warmup()) {
         return Err(Error::NotAShell);
+    } else if request.interactive && plan.lanes()[0].request.nodes > 1 {
+        return Err(Error::ShellOfSeveralNodes);
     }
     let owner = role.owner();
     let record = JobRecord {
@@ -63,7 +65,7 @@ pub async fn prepare(storage: &Storage, request: v1::SubmitRequest, role: &Role)
         is_interactive: request.interactive,
         progress: Progress { counts: Counts::all_pending(plan.total()), ..Progress::default() },
         is_sweep: spec.is_sweep,
-        has_server: spec.server.is_some(),
+        has_server: spec.has_server(),
         is_service: spec.is_service(),
         is_search: spec.search.is_some(),
         has_warmup: spec.has_warmup(),

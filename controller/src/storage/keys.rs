@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail};
 use berth_client::{SERVER_NAME, Token, fingerprint};
 use berth_host::{create_private, write_private};
+use berth_model::AttemptId;
 use berth_proto::store::v1::ClusterRecord;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -135,6 +136,11 @@ impl Keys {
     pub fn snapshot_name(&self, owner: &str, generation: u64, sha256: &[u8]) -> String {
         let whose = format!("{owner} {generation}\0");
         hex::encode(&self.derive("snapshot name", &[whose.as_bytes(), sha256].concat())[..20])
+    }
+
+    /// The members of that attempt, and nobody else, may run commands for each other under it.
+    pub(crate) fn steps_key(&self, attempt: AttemptId) -> String {
+        hex::encode(self.derive("steps", &attempt.0.to_be_bytes()))
     }
 
     /// Each archive has a random salt, and so a key of its own.

@@ -17,6 +17,7 @@ fn describe(point: u32, attempt: &Attempt) -> Vec<KeyValue> {
         KeyValue::new("berth.point", i64::from(point)),
         KeyValue::new("berth.node", attempt.members.first().node.to_string()),
         KeyValue::new("berth.gpu.ids", joined(attempt.members.first().gpus(), " ")),
+        KeyValue::new("berth.nodes", joined(attempt.members.one_on_each_node().map(|member| &member.node), " ")),
     ]
 }
 

@@ -32,6 +32,8 @@ const GOODBYE_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct ExecFlags {
     /// A running job, or a point such as 12.7
     id: Id,
+    #[command(flatten)]
+    member: Member,
     /// It gets the job's GPUs, variables, directory and container, and ends with the job
     #[arg(trailing_var_arg = true, required = true, value_name = "CMD ARG")]
     command: Vec<String>,
@@ -45,6 +47,18 @@ pub struct PortFlags {
     /// same port on the node. LOCAL:REMOTE names both
     #[arg(value_name = "PORT", value_parser = ports)]
     ports: Option<(u16, Option<u16>)>,
+    #[command(flatten)]
+    member: Member,
+}
+
+#[derive(Args, Default)]
+struct Member {
+    /// On this one of the job's nodes, from 0
+    #[arg(long, value_name = "N")]
+    rank: Option<u32>,
+    /// Beside this one of its `servers`
+    #[arg(long, value_name = "NAME")]
+    server: Option<String>,
 }
 
 fn ports(text: &str) -> Result<(u16, Option<u16>), &'static str> {
@@ -106,11 +120,14 @@ async fn take_all(from_job: &mut Streaming<v1::Frame>, mut sink: impl AsyncWrite
 }
 
 impl Tunnel {
-    async fn open(client: &Client, target: Target, opening: v1::Opening) -> Result<Tunnel> {
+    async fn open(client: &Client, target: Target, member: &Member, opening: v1::Opening) -> Result<Tunnel> {
         let is_a_shell = matches!(opening.kind, Some(opening::Kind::Main(_)));
         let open = async |mut api: Api| {
             let (to_job, requests) = mpsc::channel(2);
-            to_job.send(AttachRequest { target: Some(target), opening: Some(opening.clone()), frame: None }).await?;
+            let (rank, server) = (member.rank, member.server.clone().unwrap_or_default());
+            to_job
+                .send(AttachRequest { target: Some(target), opening: Some(opening.clone()), frame: None, rank, server })
+                .await?;
             let mut from_job = api.attach(ReceiverStream::new(requests)).await?.into_inner();
             match from_job.message().await?.and_then(|first| first.kind) {
                 Some(Kind::Opened(_)) => Ok(Tunnel { to_job, from_job }),
@@ -121,9 +138,9 @@ impl Tunnel {
         if is_a_shell { client.follow(open).await } else { client.call(open).await }
     }
 
-    async fn open_command(client: &Client, target: Target, kind: opening::Kind) -> Result<Tunnel> {
+    async fn open_command(client: &Client, target: Target, member: &Member, kind: opening::Kind) -> Result<Tunnel> {
         let term = window().and_then(|_| std::env::var("TERM").ok()).unwrap_or_default();
-        Tunnel::open(client, target, v1::Opening { kind: Some(kind), window: window(), term }).await
+        Tunnel::open(client, target, member, v1::Opening { kind: Some(kind), window: window(), term }).await
     }
 
     /// Joins it to this process's own streams, and gives the exit status.
@@ -161,7 +178,8 @@ fn interruption() -> Result<impl Future<Output = u8>> {
 /// Gives the shell's exit status, through any restart of a controller or of its agent.
 async fn attend(client: &Client, target: Target) -> Result<u8> {
     // Even the first call may be repeated, and find its predecessor still there.
-    let open = || Tunnel::open_command(client, target, opening::Kind::Main(opening::Main { again: true }));
+    let first = Member::default();
+    let open = || Tunnel::open_command(client, target, &first, opening::Kind::Main(opening::Main { again: true }));
     let mut tunnel = tokio::select! {
         opened = open() => opened?,
         Err(error) = wait::show_waits(client, target) => return Err(error),
@@ -213,10 +231,10 @@ pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
     Ok(if was_stopped { wait::conclude(target, &end) } else { status })
 }
 
-pub async fn exec(ExecFlags { id, command }: ExecFlags) -> Result<u8> {
+pub async fn exec(ExecFlags { id, member, command }: ExecFlags) -> Result<u8> {
     let (client, id) = cluster::find(&id).await?;
     let kind = opening::Kind::Exec(opening::Exec { words: command });
-    let tunnel = Tunnel::open_command(&client, id, kind).await?;
+    let tunnel = Tunnel::open_command(&client, id, &member, kind).await?;
     let mut input = tokio::io::stdin();
     tokio::select! {
         status = interruption()? => Ok(status),
@@ -224,14 +242,20 @@ pub async fn exec(ExecFlags { id, command }: ExecFlags) -> Result<u8> {
     }
 }
 
-async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: TcpStream) -> Result<()> {
+async fn forward(
+    client: &Client,
+    target: Target,
+    member: &Member,
+    ports: Vec<u32>,
+    mut local: TcpStream,
+) -> Result<()> {
     let ports = opening::Ports {
         ports,
         client_boot_id: berth_host::boot_id()?,
         client_port: local.local_addr()?.port().into(),
     };
     let opening = v1::Opening { kind: Some(opening::Kind::Ports(ports)), ..Default::default() };
-    let Tunnel { to_job, mut from_job } = Tunnel::open(client, target, opening).await?;
+    let Tunnel { to_job, mut from_job } = Tunnel::open(client, target, member, opening).await?;
     local.set_nodelay(true)?;
     let (source, sink) = local.split();
     // Either end may hang up at any time, which is no error of Berth's.
@@ -243,7 +267,7 @@ async fn forward(client: &Client, target: Target, ports: Vec<u32>, mut local: Tc
 }
 
 /// Prints the local address, and goes on until the job ends.
-pub async fn port_forward(PortFlags { id, ports }: PortFlags) -> Result<u8> {
+pub async fn port_forward(PortFlags { id, ports, member }: PortFlags) -> Result<u8> {
     let (client, id) = cluster::find(&id).await?;
     let (local, remote) = ports.unwrap_or_default();
     let remote: Vec<u32> = remote
@@ -261,7 +285,7 @@ pub async fn port_forward(PortFlags { id, ports }: PortFlags) -> Result<u8> {
         let mut connections = FuturesUnordered::new();
         loop {
             tokio::select! {
-                accepted = listener.accept() => connections.push(forward(&client, id, remote.clone(), accepted?.0)),
+                accepted = listener.accept() => connections.push(forward(&client, id, &member, remote.clone(), accepted?.0)),
                 Some(result) = connections.next() => result.unwrap_or_else(|error| note(format!("a connection failed: {error:#}"))),
             }
         }

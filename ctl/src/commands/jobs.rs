@@ -5,8 +5,9 @@ use crate::commands::answer;
 use crate::output::{self, joined, json_metrics, json_text, note, plain, readable, stdout, timestamp};
 use anyhow::Result;
 use berth_client::Id;
-use berth_model::text::{show_duration, show_mebibytes};
+use berth_model::text::{short_list, show_duration, show_mebibytes};
 use berth_proto::v1::{self, State, Target};
+use berth_results::json_members;
 use serde_json::{Map, Value, json};
 use std::io::Write;
 use std::time::Duration;
@@ -110,7 +111,9 @@ impl Subject {
             "gpu_ids": attempt.map_or(&[][..], |attempt| &attempt.gpu_ids),
             "gpu_model": attempt.map(|attempt| json_text(&attempt.gpu_model)),
             "gpu_share_mib": attempt.and_then(|attempt| attempt.gpu_share_mib),
-            "address": json_text(self.address()),
+            "members": json_members(attempt),
+        "servers": attempt.map_or(json!([]), servers_json),
+        "address": json_text(self.address()),
             "submitted_at": timestamp(job.submitted_at_ms),
             "started_at": timestamp(job.started_at_ms),
             "finished_at": timestamp(job.finished_at_ms),
@@ -142,6 +145,7 @@ impl Subject {
             ("params", joined(self.params.iter().map(|param| format!("{}={}", param.name, param.value)), " ")),
             ("exit code", joined(attempt.exit_code, "")),
             ("node", place(&attempt)),
+            ("members", members(&attempt)),
             ("address", self.address().to_owned()),
             ("submitted", timestamp(job.submitted_at_ms).unwrap_or_default()),
             ("started", timestamp(job.started_at_ms).unwrap_or_default()),
@@ -173,6 +177,8 @@ fn attempt_json((attempt, number): (&v1::Attempt, u32)) -> Value {
         "exit_code": attempt.exit_code,
         "node": attempt.node,
         "gpu_ids": attempt.gpu_ids,
+    "members": json_members(Some(attempt)),
+    "servers": servers_json(attempt),
         "gpu_model": json_text(&attempt.gpu_model),
         "started_at": timestamp(attempt.started_at_ms),
         "finished_at": timestamp(attempt.finished_at_ms),
@@ -182,8 +188,28 @@ fn attempt_json((attempt, number): (&v1::Attempt, u32)) -> Value {
     })
 }
 
+fn servers_json(attempt: &v1::Attempt) -> Value {
+    let server = |(copy, it): (usize, &v1::Attempt)| json!({"name": it.server, "copy": copy, "rank": it.rank, "node": it.node, "gpu_ids": it.gpu_ids, "address": json_text(&it.address)});
+    attempt.server_copies().map(server).collect()
+}
+
+/// Gives `2 nodes: a, b`.
+pub fn nodes_of(attempt: &v1::Attempt) -> String {
+    let nodes = attempt.gpus_by_node();
+    format!("{} nodes: {}", nodes.len(), short_list(nodes.iter().map(|(node, _)| node)))
+}
+
+/// There is a line for each member of a group.
+fn members(attempt: &v1::Attempt) -> String {
+    let line =
+        |(position, member): (usize, &v1::Attempt)| format!("{}: {}", attempt.member_name(position), place(member));
+    joined(attempt.members.iter().enumerate().map(line), "\n")
+}
+
 fn place(attempt: &v1::Attempt) -> String {
-    if attempt.gpu_ids.is_empty() {
+    if attempt.members.iter().any(|member| member.rank > 0) {
+        nodes_of(attempt)
+    } else if attempt.gpu_ids.is_empty() {
         attempt.node.clone()
     } else {
         let share = attempt.gpu_share_mib.map(|mib| format!("{} of ", show_mebibytes(mib))).unwrap_or_default();

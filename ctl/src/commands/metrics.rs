@@ -94,9 +94,21 @@ impl Printer {
 
     /// Prints the lines that the point's last attempt gave while it ran.
     async fn print_history(&self, client: &Client, point: &v1::Point) -> Result<()> {
-        let Some(attempt) = point.attempts.last().filter(|attempt| attempt.has_history) else { return Ok(()) };
-        let history = match client.read_history(Target { job: self.job.id, point: Some(point.number) }, attempt).await?
-        {
+        let Some(attempt) = point.attempts.last() else { return Ok(()) };
+        for member in attempt.each_member().iter().filter(|member| member.has_history) {
+            self.print_members_history(client, point, attempt, member).await?;
+        }
+        Ok(())
+    }
+
+    async fn print_members_history(
+        &self,
+        client: &Client,
+        point: &v1::Point,
+        attempt: &v1::Attempt,
+        member: &v1::Attempt,
+    ) -> Result<()> {
+        let history = match client.read_history(Target { job: self.job.id, point: Some(point.number) }, member).await? {
             Ok(history) => history,
             Err(cause) => {
                 note(format!("note: {}.{}: {cause}", self.job.id, point.number));
@@ -109,7 +121,7 @@ impl Printer {
                 |(at, name): (u32, &String)| v1::Metric { name: name.clone(), value: sample.metrics.get(&at).copied() };
             let running = v1::readings::Running {
                 point: point.number,
-                node: attempt.node.clone(),
+                node: member.node.clone(),
                 metrics: (0..).zip(&history.metric_names).map(metric).collect(),
                 gpus: sample.gpus,
                 simulated: attempt.telemetry.as_ref().is_some_and(|telemetry| telemetry.simulated),

@@ -20,6 +20,7 @@ pub(crate) mod plot;
 pub(crate) mod pull;
 pub(crate) mod report;
 pub(crate) mod results;
+pub(crate) mod steps;
 pub(crate) mod submit;
 pub(crate) mod top;
 pub(crate) mod users;

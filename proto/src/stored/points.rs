@@ -3,13 +3,30 @@
 use super::{Damaged, Record, read_state, store_state};
 use crate::store::v1::{self as store, attempt_record as part};
 use berth_model::{
-    AllocationId, Attempt, AttemptId, Explanation, Grant, JobId, Member, Members, Metric, Outputs, PointRecord, Rival,
-    Share, Stopping, Target, Task, TaskName, Telemetry, Warning,
+    AllocationId, Attempt, AttemptId, Endpoint, Explanation, Grant, JobId, Member, MemberEnd, Members, Metric, Outcome,
+    Outputs, PointRecord, Rival, Share, Stopping, Target, Task, TaskName, Telemetry, Warning,
 };
 use bytes::Bytes;
 use prost::Message;
 
 const TASKS: [TaskName; 4] = [TaskName::Run, TaskName::Server, TaskName::Reset, TaskName::Exec];
+
+/// They are in the order of their stored numbers.
+const OUTCOMES: [Outcome; 13] = [
+    Outcome::Failed,
+    Outcome::Succeeded,
+    Outcome::TimedOut,
+    Outcome::Cancelled,
+    Outcome::Lost,
+    Outcome::Forgotten,
+    Outcome::NodeLost,
+    Outcome::Fenced,
+    Outcome::ServerExitedEarly,
+    Outcome::ServerNeverReady,
+    Outcome::Declined,
+    Outcome::Refused,
+    Outcome::Contested,
+];
 
 /// A point with its last attempt. Each earlier one has a record of its own, so a retry never rewrites it.
 #[derive(Debug, Default, PartialEq)]
@@ -116,6 +133,78 @@ fn store_member(member: &Member) -> part::Member {
         are_outputs_shipped: member.outputs.is_shipped,
         outputs_left_out: member.outputs.left_out.clone(),
         has_history: member.has_history,
+        server: member.server.clone(),
+        is_support: member.is_support,
+        endpoint: member.endpoint.as_deref().cloned().map(|Endpoint { host, master_port, port }| part::Endpoint {
+            host,
+            master_port,
+            port,
+        }),
+        end: member.end.as_deref().map(store_end),
+    }
+}
+
+fn store_end(end: &MemberEnd) -> part::MemberEnd {
+    part::MemberEnd {
+        outcome: OUTCOMES.iter().position(|known| *known == end.outcome).unwrap_or_default() as i32,
+        reason: end.reason.clone().map(store_reason),
+        exit_code: end.exit_code,
+        keeps_server: end.keeps_server,
+        finished_at_ms: end.finished_at_ms,
+        metrics: store_metrics(&end.metrics),
+        telemetry: end.telemetry.as_ref().map(store_telemetry),
+        run_energy_j: end.run_energy_j,
+    }
+}
+
+fn read_end(end: part::MemberEnd) -> MemberEnd {
+    MemberEnd {
+        outcome: OUTCOMES[end.outcome() as usize],
+        reason: end.reason.map(read_reason),
+        exit_code: end.exit_code,
+        keeps_server: end.keeps_server,
+        finished_at_ms: end.finished_at_ms,
+        metrics: read_metrics(end.metrics),
+        telemetry: end.telemetry.map(read_telemetry),
+        run_energy_j: end.run_energy_j,
+    }
+}
+
+fn store_reason(Explanation { summary, detail, is_out_of_memory }: Explanation) -> part::Reason {
+    part::Reason { summary, detail, is_out_of_memory }
+}
+
+fn read_reason(part::Reason { summary, detail, is_out_of_memory }: part::Reason) -> Explanation {
+    Explanation { summary, detail, is_out_of_memory }
+}
+
+fn store_metrics(metrics: &[Metric]) -> Vec<part::Metric> {
+    metrics.iter().map(|it| part::Metric { name: it.name.clone(), value: it.value }).collect()
+}
+
+fn read_metrics(metrics: Vec<part::Metric>) -> Vec<Metric> {
+    metrics.into_iter().map(|it| Metric { name: it.name, value: it.value }).collect()
+}
+
+fn store_telemetry(it: &Telemetry) -> part::Telemetry {
+    part::Telemetry {
+        driver: it.driver.clone(),
+        is_simulated: it.is_simulated,
+        power_limit_w: it.power_limit_w,
+        peak_temperature_c: it.peak_temperature_c,
+        mean_clock_mhz: it.mean_clock_mhz,
+        git_commit: it.git_commit.clone(),
+    }
+}
+
+fn read_telemetry(it: part::Telemetry) -> Telemetry {
+    Telemetry {
+        driver: it.driver,
+        is_simulated: it.is_simulated,
+        power_limit_w: it.power_limit_w,
+        peak_temperature_c: it.peak_temperature_c,
+        mean_clock_mhz: it.mean_clock_mhz,
+        git_commit: it.git_commit,
     }
 }
 
@@ -143,6 +232,12 @@ fn read_member(member: part::Member) -> Member {
         node_gpus: member.node_gpus,
         tasks: member.tasks.into_iter().filter_map(task).collect(),
         has_history: member.has_history,
+        server: member.server,
+        is_support: member.is_support,
+        endpoint: member
+            .endpoint
+            .map(|part::Endpoint { host, master_port, port }| Endpoint { host, master_port, port }.into()),
+        end: member.end.map(|end| read_end(end).into()),
         outputs: Outputs {
             directory: member.output_dir,
             is_shipped: member.are_outputs_shipped,
@@ -152,65 +247,49 @@ fn read_member(member: part::Member) -> Member {
 }
 
 fn store_attempt(attempt: &Attempt) -> store::AttemptRecord {
-    let reason = |Explanation { summary, detail, is_out_of_memory }| part::Reason { summary, detail, is_out_of_memory };
     let warning = |warning: &Warning| part::Warning {
         text: warning.text().to_owned(),
         metric: warning.metric().map(str::to_owned),
         is_of_other_code: matches!(warning, Warning::OtherCode(_)),
-    };
-    let telemetry = |it: &Telemetry| part::Telemetry {
-        driver: it.driver.clone(),
-        is_simulated: it.is_simulated,
-        power_limit_w: it.power_limit_w,
-        peak_temperature_c: it.peak_temperature_c,
-        mean_clock_mhz: it.mean_clock_mhz,
-        git_commit: it.git_commit.clone(),
     };
     store::AttemptRecord {
         id: attempt.id.0,
         allocation: attempt.allocation.0,
         members: attempt.members.iter().map(store_member).collect(),
         state: store_state(attempt.state),
-        reason: attempt.reason.clone().map(reason),
+        reason: attempt.reason.clone().map(store_reason),
         exit_code: attempt.exit_code,
         started_at_ms: attempt.started_at_ms,
         finished_at_ms: attempt.finished_at_ms,
-        metrics: attempt.metrics.iter().map(|it| part::Metric { name: it.name.clone(), value: it.value }).collect(),
+        metrics: store_metrics(&attempt.metrics),
         warnings: attempt.warnings.iter().map(warning).collect(),
-        telemetry: attempt.telemetry.as_deref().map(telemetry),
+        telemetry: attempt.telemetry.as_deref().map(store_telemetry),
         reused_from: attempt.reused_from.map(|from| store::Target { job: from.job.0, point: from.point }),
         warms_for: attempt.warms_for,
+        blamed: attempt.blamed as u32,
     }
 }
 
 fn read_attempt(stored: store::AttemptRecord) -> Result<Attempt, Damaged> {
-    let reason = |part::Reason { summary, detail, is_out_of_memory }| Explanation { summary, detail, is_out_of_memory };
     let warning = |part::Warning { text, metric, is_of_other_code }| match metric {
         Some(name) => Warning::Metric { name, text },
         None if is_of_other_code => Warning::OtherCode(text),
         None => Warning::Other(text),
-    };
-    let telemetry = |it: part::Telemetry| Telemetry {
-        driver: it.driver,
-        is_simulated: it.is_simulated,
-        power_limit_w: it.power_limit_w,
-        peak_temperature_c: it.peak_temperature_c,
-        mean_clock_mhz: it.mean_clock_mhz,
-        git_commit: it.git_commit,
     };
     Ok(Attempt {
         id: AttemptId(stored.id),
         allocation: AllocationId(stored.allocation),
         members: Members::new(stored.members.into_iter().map(read_member).collect()).ok_or(Damaged::Lacks("member"))?,
         state: read_state(stored.state),
-        reason: stored.reason.map(reason),
+        reason: stored.reason.map(read_reason),
         exit_code: stored.exit_code,
         started_at_ms: stored.started_at_ms,
         finished_at_ms: stored.finished_at_ms,
-        metrics: stored.metrics.into_iter().map(|it| Metric { name: it.name, value: it.value }).collect(),
+        metrics: read_metrics(stored.metrics),
         warnings: stored.warnings.into_iter().map(warning).collect(),
-        telemetry: stored.telemetry.map(telemetry).map(Box::new),
+        telemetry: stored.telemetry.map(read_telemetry).map(Box::new),
         reused_from: stored.reused_from.map(|from| Target { job: JobId(from.job), point: from.point }),
         warms_for: stored.warms_for,
+        blamed: stored.blamed as usize,
     })
 }

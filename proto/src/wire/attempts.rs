@@ -116,26 +116,43 @@ impl From<Telemetry> for v1::Telemetry {
     }
 }
 
-/// Clients are shown the first member.
+/// Gives the member at that position as if it were an attempt of its own.
+fn show_member(attempt: &Attempt, position: usize) -> v1::Attempt {
+    let member = &attempt.members[position];
+    v1::Attempt {
+        id: attempt.id.of_member(position).0,
+        allocation: attempt.allocation.of_member(position).0,
+        state: v1::State::from(attempt.state).into(),
+        node: member.node.to_string(),
+        gpu_ids: member.gpus(),
+        gpu_share_mib: member.share_mib(),
+        gpu_model: member.gpu_model.clone(),
+        node_gpus: member.node_gpus.unwrap_or(0),
+        address: member.server_address().unwrap_or_default().to_owned(),
+        log_bytes: member.run_log_bytes(),
+        output_dir: member.outputs.directory.clone().unwrap_or_default(),
+        has_outputs: member.outputs.is_shipped,
+        has_history: member.has_history,
+        outputs_left_out: member.outputs.left_out.clone(),
+        server: member.server.clone().unwrap_or_default(),
+        is_support: member.is_support,
+        ..Default::default()
+    }
+}
+
 impl From<Attempt> for v1::Attempt {
     fn from(attempt: Attempt) -> v1::Attempt {
-        let member = attempt.members.first();
+        let mut first = show_member(&attempt, 0);
+        if attempt.members.is_group() {
+            let ranks = attempt.members.ranks().into_iter().enumerate();
+            first.members =
+                ranks.map(|(position, rank)| v1::Attempt { rank, ..show_member(&attempt, position) }).collect();
+            first.gpu_ids = first.gpus_by_node().swap_remove(0).1;
+            let mut models = attempt.members.iter().map(|member| &member.gpu_model);
+            first.gpu_model = models.find(|model| !model.is_empty()).cloned().unwrap_or_default();
+        }
         let metric_of = |(position, warning): (u32, &Warning)| Some((position, warning.metric()?.to_owned()));
         v1::Attempt {
-            id: attempt.id.0,
-            allocation: attempt.allocation.0,
-            node: member.node.to_string(),
-            gpu_ids: member.gpus(),
-            gpu_share_mib: member.share_mib(),
-            gpu_model: member.gpu_model.clone(),
-            node_gpus: member.node_gpus.unwrap_or(0),
-            address: member.server_address().unwrap_or_default().to_owned(),
-            log_bytes: member.run_log_bytes(),
-            output_dir: member.outputs.directory.clone().unwrap_or_default(),
-            has_outputs: member.outputs.is_shipped,
-            has_history: member.has_history,
-            outputs_left_out: member.outputs.left_out.clone(),
-            state: v1::State::from(attempt.state).into(),
             ran_out_of_memory: attempt.reason.as_ref().is_some_and(|reason| reason.is_out_of_memory),
             reason: attempt.reason.map(|reason| reason.to_string()).unwrap_or_default(),
             exit_code: attempt.exit_code,
@@ -147,11 +164,50 @@ impl From<Attempt> for v1::Attempt {
             telemetry: attempt.telemetry.map(|telemetry| (*telemetry).into()),
             reused_from: attempt.reused_from.map(|target| target.to_string()).unwrap_or_default(),
             warms_for: attempt.warms_for,
+            ..first
         }
     }
 }
 
 impl v1::Attempt {
+    /// An attempt that is no group is its own one member.
+    pub fn each_member(&self) -> &[v1::Attempt] {
+        if self.members.is_empty() { std::slice::from_ref(self) } else { &self.members }
+    }
+
+    /// Gives the members that are copies of `servers`, each with its number among those of its name.
+    pub fn server_copies(&self) -> impl Iterator<Item = (usize, &v1::Attempt)> {
+        let by_server = self.members.chunk_by(|one, other| one.server == other.server);
+        by_server.flat_map(|copies| copies.iter().enumerate()).filter(|(_, member)| !member.server.is_empty())
+    }
+
+    /// Gives `rank 1`, `proxy`, or for one of several copies `decode 0`.
+    pub fn member_name(&self, position: usize) -> String {
+        let member = &self.each_member()[position];
+        match self.server_copies().nth(position) {
+            None => format!("rank {}", member.rank),
+            Some((copy, _)) if self.members.iter().filter(|other| other.server == member.server).count() > 1 => {
+                format!("{} {copy}", member.server)
+            }
+            Some(_) => member.server.clone(),
+        }
+    }
+
+    /// Gives each node with the attempt's GPUs there, in the order of the ranks.
+    pub fn gpus_by_node(&self) -> Vec<(&str, Vec<u32>)> {
+        let mut nodes = Vec::<(&str, Vec<u32>)>::new();
+        for member in self.each_member() {
+            match nodes.get_mut(member.rank as usize) {
+                Some((_, gpus)) => {
+                    gpus.extend(&member.gpu_ids);
+                    gpus.sort_unstable();
+                }
+                None => nodes.push((&member.node, member.gpu_ids.clone())),
+            }
+        }
+        nodes
+    }
+
     pub fn typed_warnings(&self) -> Vec<Warning> {
         let typed = |(position, text): (u32, &String)| {
             v1::Warning { text: text.clone(), metric: self.metrics_of_warnings.get(&position).cloned() }.into()
@@ -187,6 +243,10 @@ impl v1::Work {
 impl v1::Start {
     pub fn attempt_id(&self) -> AttemptId {
         AttemptId(self.attempt)
+    }
+
+    pub fn is_support(&self) -> bool {
+        self.membership.as_ref().is_some_and(|it| it.is_support)
     }
 
     pub fn allocation_id(&self) -> AllocationId {

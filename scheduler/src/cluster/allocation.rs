@@ -3,15 +3,19 @@
 use super::node::Node;
 use super::usage::Usage;
 use crate::types::AllocationInfo;
-use berth_model::{AllocationId, AttemptId, Charge, JobId, PointId, Site, Stopping};
+use berth_model::{AllocationId, AttemptId, Charge, JobId, NodeName, Place, PointId, Site, Stopping};
 use berth_spec::Request;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
 pub struct Allocation {
     pub id: AllocationId,
-    pub site: Site,
+    /// There is one for each member.
+    pub sites: Vec<Site>,
+    /// The positions of the members that no longer hold their GPUs.
+    pub released: BTreeSet<usize>,
     pub request: Arc<Request>,
     /// What it counts as in caps and fair share.
     pub charge: Charge,
@@ -37,11 +41,12 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    pub fn new(id: AllocationId, point: PointId, site: Site, request: Arc<Request>, now: Duration) -> Allocation {
+    pub fn new(id: AllocationId, point: PointId, sites: Vec<Site>, request: Arc<Request>, now: Duration) -> Allocation {
         Allocation {
             id,
-            charge: Charge::whole(site.gpus.len() as u32),
-            site,
+            charge: Charge::NONE,
+            sites,
+            released: BTreeSet::new(),
             request,
             point,
             attempt: None,
@@ -58,8 +63,36 @@ impl Allocation {
         }
     }
 
+    /// Gives the members that hold their GPUs, each with its position.
+    pub fn held(&self) -> impl Iterator<Item = (usize, &Site)> + Clone {
+        self.sites.iter().enumerate().filter(|(position, _)| !self.released.contains(position))
+    }
+
+    /// Gives each node on which it holds something, once.
+    pub fn nodes(&self) -> BTreeSet<&NodeName> {
+        self.held().map(|(_, site)| &site.node).collect()
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = Place> {
+        self.held().flat_map(|(_, site)| site.places())
+    }
+
+    fn gpus_on<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a [u32]> {
+        self.held().filter(|(_, site)| site.node == node.name).map(|(_, site)| &site.gpus[..])
+    }
+
+    /// The members on one node share its CPUs and its memory.
     pub fn usage(&self, node: &Node) -> Usage {
-        Usage::of(&self.request, node.with_indexes(&self.site.gpus))
+        Usage::of(&self.request, self.gpus_on(node).fold(0, |set, gpus| set | node.with_indexes(gpus)))
+    }
+
+    pub(super) fn charge_on(&self, node: &Node) -> Charge {
+        let granted = Charge::whole(self.gpus_on(node).flatten().count() as u32);
+        match &*self.request {
+            request if request.gpu_share_mib.is_some() => node.charge_for(request, self.usage(node).gpus),
+            request if request.exclusive => granted.max(Charge::whole(node.gpus().len() as u32)),
+            _ => granted,
+        }
     }
 
     /// Gives the point whose request and server it has.
@@ -78,15 +111,15 @@ impl Allocation {
         (reserved.job != self.point.job && reserved.usage.competes_with(self.usage(node))).then_some(reserved.job)
     }
 
-    pub fn info(&self) -> AllocationInfo {
+    pub fn info(&self, position: usize, node: &Node) -> AllocationInfo {
         AllocationInfo {
-            allocation: self.id,
-            site: self.site.clone(),
-            attempt: self.attempt,
+            allocation: self.id.of_member(position),
+            site: self.sites[position].clone(),
+            attempt: self.attempt.map(|attempt| attempt.of_member(position)),
             point: self.point,
             stopping: self.stopping,
             fills_in: self.fills_in,
-            node_gpus: self.request.exclusive.then(|| self.charge.gpus() as u32),
+            node_gpus: self.request.exclusive.then(|| self.charge_on(node).gpus() as u32),
             share_mib: self.request.gpu_share_mib,
         }
     }

@@ -3,6 +3,7 @@
 mod allocation;
 mod fit;
 mod gpu_set;
+mod layout;
 mod node;
 mod usage;
 mod vacancies;
@@ -10,12 +11,13 @@ mod vacancies;
 pub use allocation::Allocation;
 pub use fit::{Fit, Misfit, Need, When};
 pub use gpu_set::{GpuSet, members};
+pub use layout::{Offer, Seat, lay_out, sites_of};
 pub use node::{Node, Reservation};
 pub use usage::Usage;
 pub use vacancies::Vacancies;
 
 use crate::types::Closure;
-use berth_model::{AllocationId, AttemptId, Condition, Inventory, NodeName, Stopping};
+use berth_model::{AllocationId, AttemptId, Charge, Condition, Inventory, NodeName, Stopping};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,8 +42,9 @@ impl Cluster {
         self.nodes.get(name)
     }
 
-    pub fn node_of(&self, allocation: &Allocation) -> &Node {
-        &self.nodes[&allocation.site.node]
+    /// Gives those on which it holds something.
+    pub fn nodes_of<'a>(&'a self, allocation: &'a Allocation) -> impl Iterator<Item = &'a Node> {
+        allocation.nodes().into_iter().map(|name| &self.nodes[name])
     }
 
     pub fn reserved_nodes(&self) -> impl Iterator<Item = &Node> {
@@ -64,6 +67,14 @@ impl Cluster {
 
     pub fn allocation(&self, id: AllocationId) -> Option<&Allocation> {
         self.allocations.get(&id)
+    }
+
+    /// Gives the allocation of which that is a member, with the member's position, unless that has been released.
+    pub fn member(&self, member: AllocationId) -> Option<(&Allocation, usize)> {
+        let (id, allocation) = self.allocations.range(..=member).next_back()?;
+        let position = (member.0 - id.0) as usize;
+        (position < allocation.sites.len() && !allocation.released.contains(&position))
+            .then_some((allocation, position))
     }
 
     /// All the ids must be those of allocations that are held.
@@ -133,32 +144,42 @@ impl Cluster {
         }
     }
 
-    /// Adds an allocation, or gives an idle one its next attempt. Says whether it is new.
-    pub fn occupy(&mut self, mut allocation: Allocation) -> bool {
+    fn charge_of(&self, allocation: &Allocation) -> Charge {
+        self.nodes_of(allocation).map(|node| allocation.charge_on(node)).sum()
+    }
+
+    /// Adds an allocation, or gives an idle one its next attempt. Gives what a new one counts as.
+    pub fn occupy(&mut self, mut allocation: Allocation) -> Option<Charge> {
         let id = allocation.id;
-        let node = allocation.site.node.clone();
+        allocation.is_server_ready = self.idle.remove(&id);
+        self.attempts.extend(allocation.attempt.map(|attempt| (attempt, id)));
+        let names = Vec::from_iter(allocation.nodes().into_iter().cloned());
+        for name in &names {
+            self.add_node(name).allocations.insert(id);
+        }
+        let fills_in = self.nodes_of(&allocation).any(|node| allocation.awaited_by(node).is_some());
+        allocation.fills_in = fills_in;
         if let Some(earlier) = self.allocations.get(&id) {
             allocation.charge = earlier.charge;
             allocation.follows_warmup = earlier.warms_for.is_some();
+            self.allocations.insert(id, allocation);
+            names.iter().for_each(|name| self.recount(name));
+            return None;
         }
-        allocation.is_server_ready = self.idle.remove(&id);
-        self.attempts.extend(allocation.attempt.map(|attempt| (attempt, id)));
-        self.add_node(&node).allocations.insert(id);
-        let earlier = self.allocations.insert(id, allocation);
-        let is_new = earlier.is_none();
-        if is_new {
-            let held = &self.allocations[&id];
-            let (usage, is_service) = (held.usage(&self.nodes[&node]), held.is_service);
-            self.change_node(&node, |node| {
+
+        allocation.charge = self.charge_of(&allocation);
+        for name in &names {
+            self.change_node(name, |node| {
+                let usage = allocation.usage(node);
                 node.used = node.used.plus(usage);
-                if is_service {
+                if allocation.is_service {
                     node.used_by_services = node.used_by_services.plus(usage);
                 }
             });
-        } else {
-            self.recount(&node);
         }
-        is_new
+        let charge = allocation.charge;
+        self.allocations.insert(id, allocation);
+        Some(charge)
     }
 
     /// Gives the allocation and how long its server took to load, unless that was known already.
@@ -181,14 +202,14 @@ impl Cluster {
         Some(allocation)
     }
 
-    /// Gives its node, if that must be told. A stop for good overrides a preemption, and nothing else overrides.
-    pub fn stop(&mut self, id: AllocationId, why: Stopping) -> Option<NodeName> {
+    /// Gives the allocation, if its nodes must be told. A stop for good overrides a preemption, and nothing else overrides.
+    pub fn stop(&mut self, id: AllocationId, why: Stopping) -> Option<&Allocation> {
         self.idle.remove(&id);
         let allocation = self.allocations.get_mut(&id)?;
         match (allocation.stopping, why) {
             (None, _) | (Some(Stopping::PreemptedBy(_)), Stopping::ForGood) => {
                 allocation.stopping = Some(why);
-                Some(allocation.site.node.clone())
+                Some(allocation)
             }
             _ => None,
         }
@@ -201,15 +222,36 @@ impl Cluster {
         }
         let allocation = self.allocations.remove(&id)?;
         self.idle.remove(&id);
-        self.add_node(&allocation.site.node).allocations.remove(&id);
-        self.change_node(&allocation.site.node, |node| {
-            let usage = allocation.usage(node);
-            node.used = node.used.minus(usage);
-            if allocation.is_service {
-                node.used_by_services = node.used_by_services.minus(usage);
-            }
-        });
+        for name in allocation.nodes() {
+            self.change_node(name, |node| {
+                node.allocations.remove(&id);
+                let usage = allocation.usage(node);
+                node.used = node.used.minus(usage);
+                if allocation.is_service {
+                    node.used_by_services = node.used_by_services.minus(usage);
+                }
+            });
+        }
         Some(allocation)
+    }
+
+    /// Frees what one member holds, and gives by how much that has lowered the allocation's charge.
+    pub fn release_member(&mut self, id: AllocationId, position: usize) -> Charge {
+        let Some(allocation) = self.allocations.get_mut(&id) else { return Charge::NONE };
+        let name = allocation.sites[position].node.clone();
+        let node = self.nodes.entry(name.clone()).or_default();
+        let mut freed = allocation.charge_on(node);
+        allocation.released.insert(position);
+        if allocation.held().any(|(_, site)| site.node == name) {
+            freed -= allocation.charge_on(node);
+        } else {
+            node.allocations.remove(&id);
+        }
+        // The node may have gained GPUs since an exclusive job was charged for them all.
+        freed = freed.min(allocation.charge);
+        allocation.charge -= freed;
+        self.recount(&name);
+        freed
     }
 
     fn recount(&mut self, name: &NodeName) {
@@ -231,7 +273,7 @@ impl Cluster {
             let mut used = Usage::default();
             for allocation in self.allocations(&node.allocations) {
                 let usage = allocation.usage(node);
-                assert_eq!(allocation.site.node, node.name);
+                assert!(allocation.nodes().contains(&node.name));
                 for position in members(used.gpus & usage.gpus) {
                     let shareable = node.info.gpus[position].shareable_mib.unwrap_or(0);
                     let shared = used.mib_on(position) + usage.mib_on(position);
@@ -246,7 +288,7 @@ impl Cluster {
             assert!(used.millicpus <= node.info.millicpus && used.memory_mib <= node.info.memory_mib);
         }
         for (id, allocation) in &self.allocations {
-            assert!(self.node_of(allocation).allocations.contains(id));
+            assert!(self.nodes_of(allocation).all(|node| node.allocations.contains(id)));
             match allocation.attempt {
                 Some(attempt) => assert_eq!(self.attempts[&attempt], *id),
                 None => assert!(allocation.stopping.is_some()),
@@ -268,8 +310,8 @@ mod tests {
         cluster.set_conditions(&"a".into(), vec![Condition::Free; 2]);
         let site = Site { node: "a".into(), gpus: vec![1] };
         let request = Arc::new(Request { gpus: 1, ..Request::default() });
-        let allocation = Allocation::new(AllocationId(1), JobId(1).point(1), site, request, Duration::ZERO);
-        assert!(cluster.occupy(Allocation { attempt: Some(AttemptId(1)), ..allocation }));
+        let allocation = Allocation::new(AllocationId(1), JobId(1).point(1), vec![site], request, Duration::ZERO);
+        assert!(cluster.occupy(Allocation { attempt: Some(AttemptId(1)), ..allocation }).is_some());
         cluster
     }
 

@@ -108,7 +108,7 @@ impl Node {
                 let cards = members(gpus).filter_map(|position| self.info.gpus[position].memory_mib);
                 Charge::share(mib, cards.max().unwrap_or(mib))
             }
-            None if request.exclusive => Charge::whole(request.gpus.max(self.gpus().len() as u32)),
+            None if request.exclusive => Charge::whole(self.gpus().len() as u32),
             None => Charge::whole(request.gpus),
         }
     }

@@ -3,7 +3,7 @@
 use super::Job;
 use crate::cluster::Need;
 use berth_model::{Limit, Site, WARMUP_POINT};
-use berth_spec::Request;
+use berth_spec::{Point, Request};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,10 +53,10 @@ impl Job {
     }
 
     /// Keeps its later points to this site and this model, as far as it asks for that. Says whether that is news.
-    pub fn bind(&mut self, site: &Site, gpu_model: Option<String>) -> bool {
-        let is_news = self.will_pin() || gpu_model.is_some();
-        if self.will_pin() {
-            self.pin = Some(site.clone());
+    pub fn bind(&mut self, pin: Option<Site>, gpu_model: Option<String>) -> bool {
+        let is_news = pin.is_some() || gpu_model.is_some();
+        if self.pin.is_none() {
+            self.pin = pin;
         }
         if self.gpu_model.is_none() {
             self.gpu_model = gpu_model;
@@ -101,12 +101,16 @@ impl Job {
         if changed.is_none() && !spec.has_timeout() && !is_warmup {
             return None;
         }
-        let limits = self.plan.point(point).ok()?.limits;
+        let Point { limits, servers, request, .. } = self.plan.point(point).ok()?;
         let mut longest = changed.map_or(limits.timeout, Limit::most)? + limits.stop_grace;
-        if spec.server.is_some() && !spec.is_service() {
+        // The other members are stopped only once the first has ended.
+        if request.member_count() > 1 {
+            longest += limits.stop_grace;
+        }
+        if spec.has_server() && !spec.is_service() {
             longest += limits.stop_grace;
             if !is_server_ready {
-                longest += limits.ready_timeout;
+                longest += servers.iter().map(|server| server.ready_timeout).sum::<Duration>();
             }
         }
         if self.plan.warms_servers() && !is_server_ready && !is_warmup {

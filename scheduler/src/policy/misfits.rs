@@ -30,6 +30,13 @@ pub(super) fn wants(need: &Need) -> String {
     let details = if details.is_empty() { String::new() } else { format!(" ({})", details.join(", ")) };
     match request.gpu_share_mib {
         Some(mib) => format!("needs {} of a GPU{details}", show_mebibytes(mib)),
+        None if request.nodes > 1 => {
+            format!("needs {} nodes with {} each{details}", request.nodes, plural(request.gpus, "GPU"))
+        }
+        None if request.is_wide() => {
+            let sizes = request.copies.iter().map(|copy| copy.gpus).filter(|gpus| *gpus > 0);
+            format!("needs {} GPUs of one model, in servers of {}{details}", request.gpus, short_list(sizes))
+        }
         None => format!("needs {}{details}", plural(request.gpus, "GPU")),
     }
 }

@@ -12,7 +12,7 @@ mod waiting;
 pub use refusal::Refusal;
 pub use waiting::Reasons;
 
-use crate::cluster::{Cluster, Need, Node, Reservation, Usage, When};
+use crate::cluster::{Cluster, Need, Node, Reservation, Seat, Usage, When, sites_of};
 use crate::job::{Job, Jobs, Warmth};
 use crate::queue::{Accounts, Queue, Ticket};
 use berth_model::{AllocationId, NodeName, Site, State, WARMUP_POINT};
@@ -31,16 +31,16 @@ pub struct Policy<'a> {
 pub enum Move {
     /// The point runs on this idle server.
     Continue(AllocationId),
-    /// The ticket's point starts, or a warm-up does in its place. A job that pins itself gets more GPUs than it uses.
+    /// The ticket's point starts, or a warm-up does in its place. A job pins itself to more GPUs than it may use.
     Start {
         point: u32,
-        site: Site,
+        sites: Vec<Site>,
+        pin: Option<Site>,
         keeps_to_model: Option<String>,
     },
     /// The point waits for these GPUs, once the `victims` have been told to stop.
     Reserve {
-        node: NodeName,
-        reservation: Box<Reservation>,
+        reservations: Vec<(NodeName, Reservation)>,
         victims: Vec<AllocationId>,
     },
     /// Time alone will change the answer then.
@@ -78,30 +78,54 @@ impl Policy<'_> {
         });
         let search = |aim| self.search_warm_or_cold(job, point, &need, warmup.as_ref(), aim);
         if let Some(found) = search(Aim::Start) {
-            let site = Site { node: found.node.name.clone(), gpus: found.node.indexes(found.gpus) };
-            return Move::Start { point: found.point, site, keeps_to_model: self.model_to_keep_to(job, &found) };
+            return self.start_on(job, &found);
         }
         if warming > 0 || !may_reserve {
             return Move::Wait;
         }
+
+        let reserve = |found: &Found<'_>, like: Reservation, victims: Vec<AllocationId>| {
+            // Packing servers is a heuristic, which may miss now what it finds for a reservation.
+            if found.request.spread && found.seats.iter().all(|seat| seat.is_free_for(&found.request)) {
+                return self.start_on(job, found);
+            }
+            let on = |seat: &Seat<'_>| {
+                (seat.node.name.clone(), Reservation { usage: Usage::of(&found.request, seat.gpus), ..like })
+            };
+            Move::Reserve { reservations: found.seats.iter().map(on).collect(), victims }
+        };
         if self.jobs.has_preemptible()
-            && let Some(Found { node, request, gpus, .. }) = search(Aim::Preempt)
+            && let Some(found) = search(Aim::Preempt)
         {
-            let reservation = Reservation { job: job.id(), usage: Usage::of(&request, gpus), ..Reservation::default() };
-            let victims = self.victims(job, &Need { request, ..need.clone() }, node, gpus);
-            return Move::Reserve { node: node.name.clone(), reservation: reservation.into(), victims };
+            let need = Need { request: found.request.clone(), ..need.clone() };
+            let victims = found.seats.iter().flat_map(|seat| self.victims(job, &need, seat)).collect();
+            return reserve(&found, Reservation { job: job.id(), ..Reservation::default() }, victims);
         }
-        let could_run_it = |node: &Node| node.fit(&need, When::Eventually).is_ok();
+        let of_one_node = need.of_one_node();
+        let could_run_it = |node: &Node| node.fit(&of_one_node, When::Eventually).is_ok();
         if copies == 0
             && !self.cluster.reserved_nodes().any(could_run_it)
-            && let Some(Found { node, request, gpus, .. }) = search(Aim::Reserve)
+            && let Some(found) = search(Aim::Reserve)
         {
-            let usage = Usage::of(&request, gpus);
-            let slack = self.time_until_free(job, node, usage);
-            let reservation = Reservation { job: job.id(), usage, slack, lent_below: Some(job.settings().rank) };
-            return Move::Reserve { node: node.name.clone(), reservation: reservation.into(), victims: Vec::new() };
+            // No node of a group is needed before its last is free.
+            let until_free =
+                |seat: &Seat<'_>| self.time_until_free(job, seat.node, Usage::of(&found.request, seat.gpus));
+            let slack = found.seats.iter().map(until_free).max().unwrap_or_default();
+            let like =
+                Reservation { job: job.id(), slack, lent_below: Some(job.settings().rank), ..Default::default() };
+            return reserve(&found, like, Vec::new());
         }
         Move::Wait
+    }
+
+    fn start_on(&self, job: &Job, found: &Found<'_>) -> Move {
+        let Seat { node, gpus, .. } = found.seats[0];
+        Move::Start {
+            point: found.point,
+            sites: sites_of(&job.request_of(found.point), &found.seats),
+            pin: job.will_pin().then(|| Site { node: node.name.clone(), gpus: node.indexes(gpus) }),
+            keeps_to_model: self.model_to_keep_to(job, found),
+        }
     }
 
     /// Finds a warm node for the point, or else a cold one for its warm-up.
@@ -115,10 +139,17 @@ impl Policy<'_> {
     ) -> Option<Found<'_>> {
         let is_allowed = |node: &Node| !job.was_refused_by(point, &node.name);
         let is_warm = |node: &Node| job.warmup_request().is_none() || job.warmth(&node.name) == Warmth::Warm;
+        let of_one_node = need.of_least_server();
         let is_worth_warming =
-            |node: &Node| job.warmth(&node.name) == Warmth::Cold && node.fit(need, When::Ever).is_ok();
-        self.search(job, point, need, aim, |node| is_allowed(node) && is_warm(node))
-            .or_else(|| self.search(job, WARMUP_POINT, warmup?, aim, |node| is_allowed(node) && is_worth_warming(node)))
+            |node: &Node| job.warmth(&node.name) == Warmth::Cold && node.fit(&of_one_node, When::Ever).is_ok();
+        self.search(job, point, need, aim, |node| is_allowed(node) && is_warm(node)).or_else(|| {
+            // A warm-up of several nodes makes up their number with warm ones.
+            let may_join =
+                |node: &Node| job.warmth(&node.name) == Warmth::Warm && warmup.is_some_and(|it| it.request.is_wide());
+            let is_wanted = |node: &Node| is_allowed(node) && (is_worth_warming(node) || may_join(node));
+            let found = self.search(job, WARMUP_POINT, warmup?, aim, is_wanted)?;
+            found.seats.iter().any(|seat| is_worth_warming(seat.node)).then_some(found)
+        })
     }
 
     /// A warm-up on a node that is out of contact is nothing to wait for.
@@ -130,7 +161,7 @@ impl Policy<'_> {
         if found.request.gpus == 0 || !job.will_keep_to_a_model() {
             return None;
         }
-        let model = found.node.model_of(found.gpus);
+        let model = found.seats[0].node.model_of(found.seats[0].gpus);
         (job.lane_count() == 1 || self.models_that_run_all(job).contains(&model)).then_some(model)
     }
 

@@ -1,7 +1,7 @@
 //! Preemptible work gives way to work of a higher priority. Other work is waited for.
 
 use super::Policy;
-use crate::cluster::{Allocation, GpuSet, Need, Node, Usage, When};
+use crate::cluster::{Allocation, GpuSet, Need, Node, Seat, Usage, When};
 use crate::job::Job;
 use berth_model::AllocationId;
 use std::time::Duration;
@@ -45,7 +45,9 @@ impl Policy<'_> {
     }
 
     /// Chooses from what is on `gpus` and then from the rest, the youngest first, until there is room.
-    pub(super) fn victims(&self, job: &Job, need: &Need, node: &Node, gpus: GpuSet) -> Vec<AllocationId> {
+    pub(super) fn victims(&self, job: &Job, need: &Need, seat: &Seat<'_>) -> Vec<AllocationId> {
+        let Seat { node, gpus, .. } = *seat;
+        let need = &seat.part_of(need);
         let all = self.cluster.allocations(&node.allocations);
         let mut running: Vec<&Allocation> = all.filter(|held| held.stopping.is_none()).collect();
         let mut victims = Vec::new();

@@ -4,7 +4,7 @@ use super::Policy;
 use super::misfits::{describe, wants};
 use crate::cluster::{Misfit, Need, Node, When};
 use crate::job::Job;
-use berth_model::text::short_list;
+use berth_model::text::{plural, short_list};
 use berth_model::{Charge, Waiting};
 
 #[derive(Debug)]
@@ -31,7 +31,7 @@ struct Obstacle<'a> {
 }
 
 /// A lane needs room for its points, for the warm-up of its server, and for that of the node.
-fn obstacle<'a>(job: &Job, lane: usize, node: &'a Node) -> Option<Obstacle<'a>> {
+fn needs_of(job: &Job, lane: usize) -> Vec<Need> {
     let plan = job.plan();
     let mut needs = vec![job.need(job.lane_request(lane).clone())];
     if plan.warms_servers()
@@ -40,8 +40,12 @@ fn obstacle<'a>(job: &Job, lane: usize, node: &'a Node) -> Option<Obstacle<'a>> 
         needs.push(job.need(warmup.request.into()));
     }
     needs.extend(job.warmup_need(lane));
-    needs.into_iter().find_map(|need| {
-        let misfit = node.fit(&need, When::Ever).err().filter(|misfit| !node.may_hide_a_fit(*misfit))?;
+    needs
+}
+
+fn obstacle<'a>(job: &Job, lane: usize, node: &'a Node) -> Option<Obstacle<'a>> {
+    needs_of(job, lane).into_iter().find_map(|need| {
+        let misfit = node.fit(&need.of_one_node(), When::Ever).err().filter(|misfit| !node.may_hide_a_fit(*misfit))?;
         Some(Obstacle { node, misfit, need })
     })
 }
@@ -64,8 +68,34 @@ impl Policy<'_> {
         } else if job.plan().spec.pin && !nodes().any(runs_all) {
             Some(Refusal::new(Some("pin"), "no single node could run all of this sweep's points", "remove `pin`"))
         } else {
-            None
+            lanes().find_map(|lane| self.refusal_of_a_group(job, lane))
         }
+    }
+
+    /// It is for a lane of which some node could run a part.
+    fn refusal_of_a_group(&self, job: &Job, lane: usize) -> Option<Refusal> {
+        let is_too_wide = |need: &Need| need.request.is_wide() && !self.cluster.has_room(need, When::Ever, |_| true);
+        let need = needs_of(job, lane).into_iter().find(is_too_wide)?;
+        let of_one_node = need.of_one_node();
+        let misfits = Vec::from_iter(self.cluster.nodes().map(|node| (node, node.fit(&of_one_node, When::Ever).err())));
+        let able = misfits.iter().filter(|(_, misfit)| misfit.is_none()).count();
+        let unread = misfits.iter().filter(|(node, misfit)| misfit.is_some_and(|it| node.may_hide_a_fit(it))).count();
+        let wanted = need.request.node_count() as usize;
+        if unread > 0 && able + unread >= wanted {
+            return None;
+        }
+        let (field, cause) = match able {
+            _ if need.request.spread => ("servers", "they don't fit the nodes even when those are empty".to_owned()),
+            _ if able >= wanted => ("nodes", "too few nodes have one model of GPU".to_owned()),
+            _ => ("nodes", format!("the cluster has only {} like that", plural(able, "node"))),
+        };
+        let plan = job.plan();
+        let subject = match plan.lane_point(lane, 0) {
+            Some(point) if job.lane_count() > 1 => format!("the point with {}", plan.params(point)),
+            _ => "this job".to_owned(),
+        };
+        let hint = "ask for fewer, or queue it anyway with `--allow-unplaceable`";
+        Some(Refusal::new(Some(field), format!("{subject} could never run: it {}, but {cause}", wants(&need)), hint))
     }
 
     fn refusal_by_cap(&self, job: &Job) -> Option<Refusal> {
@@ -76,7 +106,7 @@ impl Policy<'_> {
         let gpus = self.least_charge(request).with_noun();
         let note = if request.exclusive { Waiting::ALL_OF_A_NODE } else { "" };
         let (field, way_out) =
-            if request.gpus > most { ("gpus", "ask for fewer") } else { ("exclusive", "remove `exclusive`") };
+            if request.total_gpus() > most { ("gpus", "ask for fewer") } else { ("exclusive", "remove `exclusive`") };
         Some(Refusal::new(
             Some(field),
             format!("this job needs {gpus} at once{note}, but {owner} may hold only {most}"),
@@ -99,7 +129,7 @@ impl Policy<'_> {
             let first = plan.params(plan.lane_point(lane, 0)?);
             format!("{count} of this sweep's {} points: the first ({first})", plan.total())
         };
-        let lack = describe(node, &need, misfit, job.id());
+        let lack = describe(node, &need.of_one_node(), misfit, job.id());
         let cause = if misfit == Misfit::OtherNode {
             format!("the nodes are {}", short_list(self.cluster.nodes().map(|node| &node.name)))
         } else if self.cluster.nodes().len() == 1 {
@@ -135,6 +165,9 @@ fn advice(misfit: Misfit, need: &Need) -> (&'static str, &'static str) {
         Misfit::PowerRange => ("power_limit", "choose a limit in that range"),
         Misfit::ClockRange => ("gpu_clock", "choose a clock in that range"),
         Misfit::SlowLinks => ("interconnect", "use `interconnect: any`"),
+        _ if !need.request.copies.is_empty() && !need.request.spread => {
+            ("servers", "let them lie on several nodes with `spread: true`, ask for fewer")
+        }
         _ => ("gpus", "ask for fewer, leave such points out with `--where`"),
     }
 }

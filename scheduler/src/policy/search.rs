@@ -1,10 +1,10 @@
-//! Finds the best node for a point, without asking each of a large cluster's.
+//! Finds the best node or nodes for a point, without asking each of a large cluster's.
 
 use super::Policy;
 use super::preemption::Preempted;
-use crate::cluster::{Fit, GpuSet, Need, Node, When};
-use crate::job::Job;
-use berth_model::{Link, NodeName};
+use crate::cluster::{Fit, GpuSet, Need, Node, Offer, Seat, When, lay_out};
+use crate::job::{Job, Warmth};
+use berth_model::{Link, NodeName, WARMUP_POINT};
 use berth_spec::Request;
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -22,10 +22,10 @@ pub(super) enum Aim {
 
 pub(super) struct Found<'a> {
     pub point: u32,
-    pub node: &'a Node,
     /// For a job that pins itself, it is as wide as the job's widest.
     pub request: Arc<Request>,
-    pub gpus: GpuSet,
+    /// There is one for each node.
+    pub seats: Vec<Seat<'a>>,
 }
 
 /// The lower is the better, field by field.
@@ -62,6 +62,15 @@ impl Policy<'_> {
         }
     }
 
+    /// `nodes` takes the fullest that have room, as any job does. Otherwise the emptiest come first.
+    fn candidates_for_a_group(&self, need: &Need, aim: Aim) -> Box<dyn Iterator<Item = &Node> + '_> {
+        match aim {
+            Aim::Start if need.request.nodes > 1 => Box::new(self.cluster.with_free_gpus(need.request.gpus)),
+            Aim::Start => Box::new(self.cluster.with_free_gpus(1).rev()),
+            Aim::Reserve | Aim::Preempt => Box::new(self.cluster.with_free_gpus(0).rev()),
+        }
+    }
+
     pub(super) fn search(
         &self,
         job: &Job,
@@ -86,7 +95,7 @@ impl Policy<'_> {
                 && (!job.will_pin() || job.requests().all(|request| could_run_within(node, pool, request)))
         };
         let failed_starts = job.failed_starts(point);
-        let fit = |node: &Node| {
+        let fit = |node: &Node, need: &Need, accepts: &dyn Fn(GpuSet) -> bool| {
             let failed_here = job.failed_on(point).iter().chain(failed_starts).filter(|site| site.node == node.name);
             let mut avoid = failed_here.fold(0, |set, site| set | node.with_indexes(&site.gpus));
             let stays;
@@ -97,17 +106,37 @@ impl Policy<'_> {
                     When::Given(&stays)
                 }
                 Aim::Preempt => {
-                    Preempted { stays, taken: avoid } = self.after_preemption(job, node)?;
+                    // A group may take some nodes from others, and find the rest free.
+                    let as_it_is = || need.request.is_wide().then_some(Preempted { stays: node.used, taken: 0 });
+                    Preempted { stays, taken: avoid } = self.after_preemption(job, node).or_else(as_it_is)?;
                     When::Given(&stays)
                 }
             };
-            node.fit_among(&need, when, avoid, |pool| accepts(node, pool)).ok()
+            node.fit_among(need, when, avoid, accepts).ok()
         };
+        let has_failed_a_server = |node: &Node| failed_starts.iter().any(|site| site.node == node.name);
+        let is_open = |node: &&Node| aim == Aim::Start || node.reservation.is_none();
+
+        if need.request.is_wide() {
+            let offer = |node: &Node, need: &Need, pool: GpuSet| {
+                let fit = fit(node, need, &|other| other == pool && accepts(node, pool))?;
+                // A warm-up is for the nodes that have had none.
+                let is_warm = point == WARMUP_POINT && job.warmth(&node.name) == Warmth::Warm;
+                Some(Offer { fit, is_last_resort: fit.avoided > 0 || has_failed_a_server(node) || is_warm })
+            };
+            let nodes = self.candidates_for_a_group(&need, aim).filter(is_open).filter(|node| is_allowed(node));
+            let seats = lay_out(&need, nodes, if aim == Aim::Start { 0 } else { ENOUGH }, offer)?;
+            return self.is_within_cap(job, &need.request, &seats).then_some(Found {
+                point,
+                request: need.request,
+                seats,
+            });
+        }
 
         let Candidates { nodes, may_stop_early } = self.candidates(&need, aim);
         let mut best: Option<(Rank<'_>, &Node)> = None;
         let mut found = 0;
-        for node in nodes.filter(|node| aim == Aim::Start || node.reservation.is_none()) {
+        for node in nodes.filter(is_open) {
             if may_stop_early
                 && found >= ENOUGH
                 && let Some((Rank { avoided_gpus: 0, has_failed_a_server: false, fit: so_far, .. }, _)) = best
@@ -120,10 +149,10 @@ impl Policy<'_> {
                 }
             }
             if is_allowed(node)
-                && let Some(fit) = fit(node)
-                && self.is_within_cap(job, &need.request, node, fit.gpus)
+                && let Some(fit) = fit(node, &need, &|pool| accepts(node, pool))
+                && self.is_within_cap(job, &need.request, &[Seat::alone(node, fit.gpus)])
             {
-                let has_failed_a_server = failed_starts.iter().any(|site| site.node == node.name);
+                let has_failed_a_server = has_failed_a_server(node);
                 let rank = Rank { avoided_gpus: fit.avoided, has_failed_a_server, fit, node: &node.name };
                 if best.is_none_or(|(other, _)| rank < other) {
                     best = Some((rank, node));
@@ -131,14 +160,18 @@ impl Policy<'_> {
                 found += 1;
             }
         }
-        best.map(|(rank, node)| Found { point, node, request: need.request.clone(), gpus: rank.fit.gpus })
+        best.map(|(rank, node)| Found {
+            point,
+            request: need.request.clone(),
+            seats: vec![Seat::alone(node, rank.fit.gpus)],
+        })
     }
 
     pub(super) fn models_that_run_all(&self, job: &Job) -> Vec<String> {
         let all: BTreeSet<&String> = self.cluster.nodes().flat_map(|node| node.gpus()).map(|gpu| &gpu.model).collect();
         let runs_on = |model: &String, request: &Arc<Request>| {
             let need = Need { model: Some(model.clone()), ..request.clone().into() };
-            self.cluster.nodes().any(|node| node.fit(&need, When::Ever).is_ok())
+            self.cluster.has_room(&need, When::Ever, |_| true)
         };
         all.into_iter().filter(|model| job.requests().all(|request| runs_on(model, request))).cloned().collect()
     }

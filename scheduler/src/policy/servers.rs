@@ -30,19 +30,22 @@ impl Policy<'_> {
 
     fn may_serve(&self, server: &Allocation, job: &Job, point: u32, shunned: &[Place]) -> bool {
         let is_next_round = !job.is_search() && job.plan().round(point) > job.plan().round(server.stands_for());
-        if server.site.places().any(|place| shunned.contains(&place))
+        if !server.released.is_empty()
+            || server.places().any(|place| shunned.contains(&place))
             || (is_next_round && self.does_another_server_come_first(job, point))
         {
             return false;
         }
-        let node = self.cluster.node_of(server);
-        let held = server.usage(node);
-        let reserved = node.reserved_against(job.id(), &job.timed_need_of(point, true));
-        let must_yield = reserved.is_some_and(|reserved| reserved.usage.competes_with(held));
-        let usable = node.open_to(&server.request, &Usage::default());
-        let is_open = node.takes_work() && held.gpus & !usable == 0 && !job.was_refused_by(point, &node.name);
-        let eligible = node.eligible(&Need::from(job.request_of(point)));
-        is_open && !must_yield && eligible.is_ok_and(|eligible| held.gpus & !eligible == 0)
+        let timed_need = job.timed_need_of(point, true);
+        let need = Need::from(job.request_of(point)).of_least_server();
+        self.cluster.nodes_of(server).all(|node| {
+            let held = server.usage(node);
+            let reserved = node.reserved_against(job.id(), &timed_need);
+            let must_yield = reserved.is_some_and(|reserved| reserved.usage.competes_with(held));
+            let usable = node.open_to(&server.request, &Usage::default());
+            let is_open = node.takes_work() && held.gpus & !usable == 0 && !job.was_refused_by(point, &node.name);
+            is_open && !must_yield && node.eligible(&need).is_ok_and(|eligible| held.gpus & !eligible == 0)
+        })
     }
 
     /// Whether an earlier point waits for a server that isn't running, and could have this one's GPUs.
@@ -60,7 +63,7 @@ impl Policy<'_> {
     fn live_servers<'a>(&'a self, job: &'a Job, group: Option<u32>) -> impl Iterator<Item = &'a Allocation> {
         let all = self.cluster.allocations(job.allocations());
         all.filter(move |held| {
-            held.server_group == group && held.is_working() && self.cluster.node_of(held).is_reachable
+            held.server_group == group && held.is_working() && self.cluster.nodes_of(held).all(|node| node.is_reachable)
         })
     }
 
@@ -112,7 +115,7 @@ impl Policy<'_> {
         let is_common = |place: &Place| others.iter().all(|site| site.places().any(|other| other == *place));
         first.places().filter(is_common).any(|place| {
             let need = Need { shunned: vec![place], ..job.need_of(point) };
-            self.cluster.nodes().any(|node| node.fit(&need, When::Eventually).is_ok())
+            self.cluster.has_room(&need, When::Eventually, |_| true)
         })
     }
 }

@@ -11,7 +11,7 @@ impl Policy<'_> {
         if !job.is_retry(point) {
             return Vec::new();
         }
-        let warmup = job.warmup_need(job.plan().lane_of(point));
+        let warmup = job.warmup_need(job.plan().lane_of(point)).map(|need| need.of_least_server());
         let would_take_it = |node: &Node| {
             let can_be_warm = job.warmth(&node.name) != Warmth::Cold
                 || warmup.as_ref().is_none_or(|warmup| node.fit(warmup, When::Eventually).is_ok());
@@ -23,7 +23,7 @@ impl Policy<'_> {
         for failures in [all, latest] {
             let shunned = failures.iter().flat_map(|site| site.places()).filter(|place| place.gpu.is_some()).collect();
             let need = Need { shunned, ..job.need_of(point) };
-            if self.cluster.nodes().any(|node| node.fit(&need, When::Eventually).is_ok() && would_take_it(node)) {
+            if self.cluster.has_room(&need, When::Eventually, would_take_it) {
                 return need.shunned;
             }
         }
@@ -36,20 +36,20 @@ impl Policy<'_> {
             return need;
         }
         let wary = Need { shunned: job.suspects.shunned().chain(&need.shunned).cloned().collect(), ..need.clone() };
-        let fits = |when| {
-            self.cluster.nodes().any(|node| !job.was_refused_by(point, &node.name) && node.fit(&wary, when).is_ok())
-        };
+        let fits = |when| self.cluster.has_room(&wary, when, |node| !job.was_refused_by(point, &node.name));
         let mut held = self.cluster.allocations(job.allocations());
         let works_elsewhere = job.counts()[State::Succeeded] > 0
-            || held.any(|held| held.site.places().all(|place| !wary.shunned.contains(&place)));
+            || held.any(|held| held.places().all(|place| !wary.shunned.contains(&place)));
         if fits(When::Now(job.id())) || (works_elsewhere && fits(When::Eventually)) { wary } else { need }
     }
 
     /// Whether a node that hasn't refused the point could run it, and its warm-up.
     pub fn has_node_left(&self, job: &Job, point: u32) -> bool {
-        let needs = [Some(job.need_of(point)), job.warmup_need(job.plan().lane_of(point))];
-        let mut others =
-            self.cluster.nodes().filter(|node| node.is_reachable && !job.was_refused_by(point, &node.name));
-        others.any(|node| needs.iter().flatten().all(|need| node.fit(need, When::Ever).is_ok()))
+        let warmup = job.warmup_need(job.plan().lane_of(point));
+        let is_left = |node: &Node| node.is_reachable && !job.was_refused_by(point, &node.name);
+        let of_one_node = warmup.as_ref().map(Need::of_least_server);
+        let can_be_warm = |node: &Node| of_one_node.iter().all(|need| node.fit(need, When::Ever).is_ok());
+        self.cluster.has_room(&job.need_of(point), When::Ever, |node| is_left(node) && can_be_warm(node))
+            && warmup.is_none_or(|warmup| self.cluster.has_room(&warmup, When::Ever, is_left))
     }
 }

@@ -86,6 +86,9 @@ impl Policy<'_> {
     }
 
     fn why_no_room(&self, job: &Job, need: &Need) -> String {
+        let mut parts = vec![wants(need)];
+        let is_wide = need.request.is_wide();
+        let need = &need.of_one_node();
         let mut misses: Vec<(Option<Misfit>, &Node)> =
             self.cluster.nodes().map(|node| (node.fit(need, When::Now(job.id())).err(), node)).collect();
         let is_candidate = |(misfit, node): &(Option<Misfit>, &Node)| {
@@ -95,7 +98,15 @@ impl Policy<'_> {
             misses.retain(is_candidate);
         }
         misses.sort_by_key(|(misfit, node)| Reverse((*misfit, node.free_gpus())));
-        let mut parts = vec![wants(need)];
+        if misses.is_empty() {
+            parts.push("no node has joined yet".to_owned());
+        }
+        if is_wide {
+            let with_room = misses.extract_if(.., |(misfit, _)| misfit.is_none()).count();
+            let what = if need.request.spread { " for the largest" } else { "" };
+            parts.push(format!("there is room{what} on {}", plural(with_room, "node")));
+        }
+
         for (misfit, node) in misses.iter().take(NODES_NAMED) {
             let lack = match misfit {
                 Some(misfit) => describe(node, need, *misfit, job.id()),
@@ -103,9 +114,7 @@ impl Policy<'_> {
             };
             parts.push(format!("node {} {lack}", node.name));
         }
-        if misses.is_empty() {
-            parts.push("no node has joined yet".to_owned());
-        } else if misses.len() > NODES_NAMED {
+        if misses.len() > NODES_NAMED {
             parts.push(format!("no room on {} either", plural(misses.len() - NODES_NAMED, "more node")));
         }
         parts.join("; ")

@@ -50,7 +50,7 @@ struct Shape {
 impl Shape {
     fn of(job: &Job, lane: usize, point: u32) -> Shape {
         let spec = &job.plan().spec;
-        let is_particular = spec.server.is_some()
+        let is_particular = spec.has_server()
             || spec.has_warmup()
             || job.suspects.has_shunned()
             || job.will_pin()

@@ -49,7 +49,7 @@ impl Scheduler {
                 }
             }
             Input::AttemptEnded(end) => self.attempt_ended(end),
-            Input::Released(allocation) => self.release(allocation),
+            Input::Released(member) => self.release_member(member),
         }
     }
 
@@ -64,7 +64,8 @@ impl Scheduler {
         }
         self.jobs.insert(job);
         for running in entry.running {
-            self.next_attempt = self.next_attempt.max(running.placement.attempt.0 + 1);
+            self.next_attempt =
+                self.next_attempt.max(running.placement.attempt.of_member(running.placement.sites.len()).0);
             self.occupy(id, running);
         }
         // Reused points may end a series, and a store that commits in parts may have lost the skips.

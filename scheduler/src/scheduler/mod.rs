@@ -68,19 +68,26 @@ impl Scheduler {
         self.jobs.get(id).map_or(0, |job| job.counts()[State::Pending])
     }
 
-    pub fn allocation(&self, id: AllocationId) -> Option<AllocationInfo> {
-        self.cluster.allocation(id).map(Allocation::info)
+    /// Gives a member that holds its GPUs.
+    pub fn allocation(&self, member: AllocationId) -> Option<AllocationInfo> {
+        let (allocation, position) = self.cluster.member(member)?;
+        Some(allocation.info(position, self.cluster.node(&allocation.sites[position].node)?))
     }
 
     pub fn allocations_on(&self, node: &str) -> Vec<AllocationInfo> {
-        let node = self.cluster.node(node);
-        node.into_iter().flat_map(|node| self.cluster.allocations(&node.allocations)).map(Allocation::info).collect()
+        let Some(node) = self.cluster.node(node) else { return Vec::new() };
+        let mut members = Vec::new();
+        for allocation in self.cluster.allocations(&node.allocations) {
+            let here = allocation.held().filter(|(_, site)| site.node == node.name);
+            members.extend(here.map(|(position, _)| allocation.info(position, node)));
+        }
+        members
     }
 
     /// Gives the other job whose reservation waits for this allocation to end.
     pub fn awaited_by(&self, id: AllocationId) -> Option<JobId> {
         let allocation = self.cluster.allocation(id)?;
-        allocation.awaited_by(self.cluster.node_of(allocation))
+        self.cluster.nodes_of(allocation).find_map(|node| allocation.awaited_by(node))
     }
 
     /// It counts from 1, among the jobs that wait for room.
@@ -165,10 +172,10 @@ impl Scheduler {
         let job = &mut self.jobs[id];
         let stands_for = placement.warms_for.unwrap_or(point);
         if stands_for == WARMUP_POINT {
-            job.set_warmth(&placement.site.node, Warmth::Warming);
+            placement.sites.iter().for_each(|site| job.set_warmth(&site.node, Warmth::Warming));
         }
         job.add_allocation(placement.allocation);
-        let mut allocation = Allocation {
+        let allocation = Allocation {
             attempt: Some(placement.attempt),
             warms_for: placement.warms_for,
             server_group: job.plan().server_group(stands_for),
@@ -177,26 +184,20 @@ impl Scheduler {
             ..Allocation::new(
                 placement.allocation,
                 id.point(point),
-                placement.site,
+                placement.sites,
                 job.request_of(stands_for),
                 self.now,
             )
         };
-        if let Some(node) = self.cluster.node(&allocation.site.node) {
-            allocation.charge = node.charge_for(&allocation.request, node.with_indexes(&allocation.site.gpus));
-            allocation.fills_in = allocation.awaited_by(node).is_some();
-        }
-        let charge = allocation.charge;
-        if self.cluster.occupy(allocation) {
+        if let Some(charge) = self.cluster.occupy(allocation) {
             self.accounts.hold(job.owner(), charge, self.now);
             self.accounts.charge(job.owner(), age.as_secs_f64() * charge.gpus(), self.now);
         }
     }
 
     fn stop(&mut self, id: AllocationId, why: Stopping) {
-        if let Some(node) = self.cluster.stop(id, why) {
-            self.effects.push(Effect::Stop(node, id));
-        }
+        let members = self.cluster.stop(id, why).into_iter().flat_map(Allocation::held);
+        self.effects.extend(members.map(|(position, site)| Effect::Stop(site.node.clone(), id.of_member(position))));
     }
 
     /// Stops for good those of the job's allocations that `is_chosen` picks.
@@ -212,6 +213,18 @@ impl Scheduler {
         for (id, job) in Vec::from_iter(idle.map(|server| (server.id, server.point.job))) {
             self.stop(id, Stopping::ForGood);
             self.touch(job);
+        }
+    }
+
+    fn release_member(&mut self, member: AllocationId) {
+        let Some((allocation, position)) = self.cluster.member(member) else { return };
+        let Allocation { id, point, .. } = *allocation;
+        if allocation.sites.len() > 1 {
+            let freed = self.cluster.release_member(id, position);
+            self.accounts.give_back(self.jobs[point.job].owner(), freed, self.now);
+        }
+        if self.cluster.allocation(id).is_some_and(|it| it.sites.len() == 1 || it.held().next().is_none()) {
+            self.release(id);
         }
     }
 

@@ -13,12 +13,14 @@ impl Scheduler {
     pub(super) fn attempt_ended(&mut self, end: AttemptEnd) {
         let Some(allocation) = self.cluster.end_attempt(end.attempt, end.keeps_server).cloned() else { return };
         self.learn_from(&allocation, &end);
-        if !end.keeps_server {
+        if !end.keeps_server || allocation.held().next().is_none() {
             self.release(allocation.id);
         }
-        let Allocation { point, site, warms_for, stopping, follows_warmup, .. } = allocation;
+        let site = allocation.sites[end.blamed].clone();
+        let is_intact = end.keeps_server && allocation.released.is_empty();
+        let Allocation { point, warms_for, stopping, follows_warmup, .. } = allocation;
         if let Some(waiting) = warms_for
-            && !end.keeps_server
+            && !is_intact
             && stopping.is_none()
         {
             return self.warmup_lost_its_server(point.job.point(waiting), site, end);
@@ -59,14 +61,14 @@ impl Scheduler {
             && took < AT_ONCE;
         let was_wary = job.suspects.has_shunned();
         if end.outcome == Outcome::Succeeded {
-            job.suspects.note_success(&allocation.site);
+            allocation.sites.iter().for_each(|site| job.suspects.note_success(site));
             match allocation.server_group {
                 Some(group) if allocation.warms_for.is_some() => job.servers.note_warmup(group, took),
                 Some(group) => job.servers.note_run(group, took),
                 None => {}
             }
         } else if failed_at_once {
-            job.suspects.note_quick_failure(&allocation.site);
+            job.suspects.note_quick_failure(&allocation.sites[end.blamed]);
         }
         if allocation.point.is_warmup() && allocation.warms_for.is_none() {
             // A warm-up that fails is a warning on the rows, not a reason to run nothing.
@@ -74,7 +76,7 @@ impl Scheduler {
                 Outcome::Declined | Outcome::NodeLost | Outcome::Fenced | Outcome::Cancelled => Warmth::Cold,
                 _ => Warmth::Warm,
             };
-            job.set_warmth(&allocation.site.node, warmth);
+            allocation.sites.iter().for_each(|site| job.set_warmth(&site.node, warmth));
         }
         if was_wary != job.suspects.has_shunned() {
             self.requeue_all(allocation.point.job);

@@ -76,25 +76,26 @@ impl Scheduler {
         let id = ticket.point.job;
         match self.policy().next_move(ticket, may_reserve) {
             Move::Continue(server) => {
-                let Some(site) = self.cluster.allocation(server).map(|server| server.site.clone()) else {
+                let Some(sites) = self.cluster.allocation(server).map(|server| server.sites.clone()) else {
                     return false;
                 };
-                self.start(ticket.point, site, Some(server));
+                self.start(ticket.point, sites, Some(server));
                 return true;
             }
-            Move::Start { point, mut site, keeps_to_model } => {
-                if self.jobs[id].bind(&site, keeps_to_model) {
+            Move::Start { point, sites, pin, keeps_to_model } => {
+                if self.jobs[id].bind(pin, keeps_to_model) {
                     self.requeue_all(id);
                 }
-                site.gpus.truncate(self.jobs[id].request_of(point).gpus as usize);
-                self.start(id.point(point), site, None);
+                self.start(id.point(point), sites, None);
                 return true;
             }
-            Move::Reserve { node, reservation, victims } => {
+            Move::Reserve { reservations, victims } => {
                 for victim in victims {
                     self.stop(victim, Stopping::PreemptedBy(id));
                 }
-                self.cluster.reserve(node, *reservation);
+                for (node, reservation) in reservations {
+                    self.cluster.reserve(node, reservation);
+                }
             }
             Move::WaitUntil(time) => self.deadline = Some(self.deadline.map_or(time, |earlier| earlier.min(time))),
             Move::Wait => {}
@@ -103,16 +104,16 @@ impl Scheduler {
     }
 
     /// Starts an attempt on new GPUs, or on an idle `server`. A new server may get its warm-up in the point's place.
-    fn start(&mut self, mut point: PointId, site: Site, server: Option<AllocationId>) {
+    fn start(&mut self, mut point: PointId, sites: Vec<Site>, server: Option<AllocationId>) {
         let attempt = AttemptId(self.next_attempt);
-        self.next_attempt += 1;
+        self.next_attempt += sites.len() as u64;
         let mut warms_for = None;
         if server.is_none() && !point.is_warmup() && self.jobs[point.job].plan().warms_servers() {
             warms_for = Some(point.point);
             point.point = WARMUP_POINT;
         }
         let allocation = server.unwrap_or(AllocationId::opened_by(attempt));
-        let placement = Placement { attempt, allocation, site, warms_for };
+        let placement = Placement { attempt, allocation, sites, warms_for };
         self.occupy(
             point.job,
             RunningAttempt { point: point.point, placement: placement.clone(), age: Duration::ZERO },

@@ -101,13 +101,24 @@ impl Sim {
             match effect {
                 Effect::Start(point, placement) => {
                     let is_new = placement.allocation.0 == placement.attempt.0;
-                    let conditions = &self.nodes[&placement.site.node].1;
-                    assert!(
-                        !is_new || placement.site.gpus.iter().all(|gpu| conditions[*gpu as usize] == Condition::Free)
-                    );
+                    for Site { node, gpus } in &placement.sites {
+                        let conditions = &self.nodes[node].1;
+                        assert!(!is_new || gpus.iter().all(|gpu| conditions[*gpu as usize] == Condition::Free));
+                    }
                     assert!(point.point == 0 || self.running.iter().all(|(other, _)| *other != point), "runs twice");
                     let stands_for = self.plans[&point.job].point(placement.warms_for.unwrap_or(point.point));
-                    assert_eq!(placement.site.gpus.len() as u32, stands_for.unwrap().request.gpus);
+                    let request = stands_for.unwrap().request;
+                    let sizes = Vec::from_iter(placement.sites.iter().map(|site| site.gpus.len() as u32));
+                    let nodes = std::collections::BTreeSet::from_iter(placement.sites.iter().map(|site| &site.node));
+                    if request.copies.is_empty() {
+                        assert_eq!(
+                            (sizes, nodes.len()),
+                            (vec![request.gpus; request.nodes as usize], request.nodes as usize)
+                        );
+                    } else {
+                        assert_eq!(sizes, Vec::from_iter(request.copies.iter().map(|copy| copy.gpus)));
+                        assert!(request.spread || nodes.len() == 1);
+                    }
                     self.running.push((point, placement.clone()));
                     self.started.push((point, placement));
                 }
@@ -199,14 +210,16 @@ impl Sim {
             outcome,
             reason: Some("why".into()),
             cutoff,
+            blamed: 0,
             keeps_server,
         }));
         self.release_stopped();
     }
 
     pub fn release_stopped(&mut self) {
-        let is_idle =
-            |sim: &Sim, id: &AllocationId| sim.running.iter().all(|(_, placement)| placement.allocation != *id);
+        let is_idle = |sim: &Sim, id: &AllocationId| {
+            sim.running.iter().all(|(_, it)| (0..it.sites.len()).all(|at| it.allocation.of_member(at) != *id))
+        };
         while let Some(position) = self.stopping.iter().position(|id| is_idle(self, id)) {
             let id = self.stopping.remove(position);
             self.step(Input::Released(id));
@@ -232,8 +245,8 @@ impl Sim {
 
     /// `1.1@a[0, 1]` for each running attempt, oldest first.
     pub fn show(&self) -> String {
-        let show =
-            |(id, at): &(PointId, Placement)| format!("{}.{}@{}{:?}", id.job, id.point, at.site.node, at.site.gpus);
+        let site = |site: &Site| format!("@{}{:?}", site.node, site.gpus);
+        let show = |(id, at): &(PointId, Placement)| format!("{id}{}", String::from_iter(at.sites.iter().map(site)));
         self.running.iter().map(show).collect::<Vec<_>>().join(" ")
     }
 

@@ -2,6 +2,7 @@
 
 pub mod claim;
 pub(crate) mod command;
+pub(crate) mod members;
 pub(crate) mod plan;
 pub(crate) mod point;
 pub(crate) mod schema;

@@ -2,6 +2,7 @@
 
 use crate::job::point::{Point, Request};
 use crate::job::search::Search;
+use crate::job::server::Server;
 use crate::job::spec::Spec;
 use crate::sweep::{MAX_POINTS, too_many_points};
 use crate::syntax::diagnostic::{Diagnostic, Result};
@@ -58,8 +59,9 @@ impl Plan {
         if let Err(error) = plan.sort_into_lanes() {
             // Where `env` splits the servers past the limit of lanes, a fresh server for each point is right too.
             let agreed_on = plan.spec.server_params().unwrap_or_default().len();
-            let per = plan.spec.server.as_mut().and_then(|server| server.per.take());
-            if per.is_none_or(|(listed, _)| listed.len() >= agreed_on) {
+            let listed =
+                plan.spec.servers.iter_mut().filter_map(|server| server.per.take()).flat_map(|(listed, _)| listed);
+            if BTreeSet::from_iter(listed).len() >= agreed_on {
                 return Err(error);
             }
             plan.sort_into_lanes()?;
@@ -174,9 +176,8 @@ impl Plan {
     /// Also finds any field that is wrong for some point, by resolving each distinct set of values once.
     fn sort_into_lanes(&mut self) -> Result<()> {
         let spec = &self.spec;
-        let server = spec.server.as_ref();
         let per = spec.server_params();
-        let fields = spec.fields.iter().map(|(_, field)| field).chain(server.and_then(|s| s.ready_timeout.as_ref()));
+        let fields = spec.fields.iter().map(|(_, field)| field).chain(spec.servers.iter().flat_map(Server::fields));
         let mut names: BTreeSet<&str> =
             fields.chain(spec.load_fields()).flat_map(|field| field.template.names()).collect();
         names.extend(per.clone().into_iter().flatten());
@@ -278,7 +279,7 @@ impl Plan {
                 all.push(Series { server: self.server_group(point), ..Series::default() });
             }
             let series = &mut all[position];
-            series.gpus = series.gpus.max(self.lanes[self.lane_of(point)].request.gpus);
+            series.gpus = series.gpus.max(self.lanes[self.lane_of(point)].request.total_gpus());
             series.steps.push(step);
         }
         Ok(Grid::new(all, self.spec.repeat, best.as_ref().map(|best| best.direction), *budget))

@@ -1,5 +1,6 @@
 //! One point, with every field worked out from its parameters.
 
+use crate::job::members::{MAX_MEMBERS, ServerCopy};
 use crate::job::spec::Spec;
 use crate::load;
 use crate::syntax::diagnostic::{Diagnostic, Result};
@@ -9,13 +10,19 @@ use crate::syntax::units;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-const MAX_GPUS: u32 = 1024;
-const MAX_PORTS: u32 = 64;
+pub(super) const MAX_GPUS: u32 = 1024;
+pub(super) const MAX_PORTS: u32 = 64;
+const READY_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// What a point asks of a node. Points with equal requests wait in one queue.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Request {
+    /// With `nodes` it is for each, and with `servers` it is their sum.
     pub gpus: u32,
+    pub nodes: u32,
+    /// Those of `servers`, in the order of the members that they are.
+    pub copies: Vec<ServerCopy>,
+    pub spread: bool,
     /// In lower case.
     pub gpu_model: Option<String>,
     pub gpu_memory_mib: u64,
@@ -47,7 +54,7 @@ pub struct Limits {
     pub timeout: Option<Duration>,
     pub stop_signal: i32,
     pub stop_grace: Duration,
-    pub ready_timeout: Duration,
+
     pub retries: u32,
 }
 
@@ -59,9 +66,16 @@ pub struct Point {
     /// Relative to the submitter's directory.
     pub workdir: Option<String>,
     pub image: Option<String>,
-    pub server_image: Option<String>,
+    /// There is one for each of [`Spec::servers`].
+    pub servers: Vec<ServerSettings>,
     pub mounts: Vec<Mount>,
     pub load: Option<Box<load::Settings>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ServerSettings {
+    pub image: Option<String>,
+    pub ready_timeout: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -74,24 +88,25 @@ pub struct Mount {
 
 impl Point {
     pub(crate) fn new(spec: &Spec, params: Params) -> Result<Point> {
-        let limits = Limits {
-            timeout: None,
-            stop_signal: 15,
-            stop_grace: Duration::from_secs(10),
-            ready_timeout: Duration::from_secs(30 * 60),
-            retries: 0,
-        };
-        let request = Request { gpus: 1, ports: 1, ..Request::default() };
-        let (workdir, image, server_image, mounts) = Default::default();
+        let limits = Limits { timeout: None, stop_signal: 15, stop_grace: Duration::from_secs(10), retries: 0 };
+        let request = Request { gpus: 1, nodes: 1, ports: 1, ..Request::default() };
+        let (workdir, image, servers, mounts) = Default::default();
         let load = spec.load.as_ref().map(|load| load::parse(&load.node, &params)).transpose()?.map(Box::new);
-        let mut point = Point { params, request, limits, workdir, image, server_image, mounts, load };
+        let mut point = Point { params, request, limits, workdir, image, servers, mounts, load };
         spec.fields.iter().try_for_each(|(name, field)| point.set(name, field))?;
-        if let Some(field) = spec.server.as_ref().and_then(|server| server.ready_timeout.as_ref()) {
-            point.limits.ready_timeout = field.value(&point.params, units::positive_duration)?;
+        for server in &spec.servers {
+            let image = server.image.as_ref().map(|field| field.value(&point.params, image_name));
+            let timeout =
+                server.ready_timeout.as_ref().map(|field| field.value(&point.params, units::positive_duration));
+            point.servers.push(ServerSettings {
+                image: image.unwrap_or(Ok(point.image.clone()))?,
+                ready_timeout: timeout.unwrap_or(Ok(READY_TIMEOUT))?,
+            });
         }
-        let own_image = spec.server.as_ref().and_then(|server| server.image.as_ref());
-        point.server_image =
-            own_image.map_or(Ok(point.image.clone()), |field| field.value(&point.params, image_name))?;
+        if spec.has_named_servers() {
+            point.add_copies(spec)?;
+        }
+        point.check_members(spec)?;
         point.check_request(spec)?;
         point.check_share(spec)?;
         point.check_places(spec)?;
@@ -104,6 +119,8 @@ impl Point {
         let whole = |most| field.value(params, |text| units::whole(text, 0, most));
         match name {
             "gpus" => request.gpus = whole(MAX_GPUS)?,
+            "nodes" => request.nodes = field.value(params, |text| units::whole(text, 1, MAX_MEMBERS))?,
+            "spread" => request.spread = field.value(params, units::boolean)?,
             "gpu_model" => request.gpu_model = text()?.map(|model| model.to_lowercase()),
             "gpu_memory" => request.gpu_memory_mib = field.value(params, units::mebibytes)?,
             "gpu_share" => request.gpu_share_mib = field.value(params, |text| unless_empty(text, share))?,

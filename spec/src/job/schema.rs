@@ -41,6 +41,7 @@ fn forms(form: Form) -> Value {
         Form::Mapping => json!([{"type": "object", "additionalProperties": value}]),
         Form::Fields(words) => json!([fields(words)]),
         Form::ValueOr(words) => json!([value, fields(words)]),
+        Form::Named(tables) => json!([{"type": "object", "additionalProperties": fields(&tables.concat())}]),
         Form::Free => json!([value, {"type": "object"}]),
         Form::Sweep => json!([{"type": ["object", "array"], "allOf": [{"$ref": "#/definitions/sweep"}]}]),
         Form::Metrics => json!([{"type": "object", "additionalProperties": {"anyOf": [value, fields(METRIC)]}}]),

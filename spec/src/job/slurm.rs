@@ -8,6 +8,12 @@ use crate::syntax::units;
 
 /// The parameter of an array, which is thereby its variable too.
 pub const ARRAY_TASK: &str = "SLURM_ARRAY_TASK_ID";
+/// The hidden command by which a script of several nodes runs its steps on the others, and what that prints once it listens.
+pub const STEPS_COMMAND: &str = "__steps";
+pub const READY_FOR_STEPS: &str = "ready for steps";
+/// These hold the key that the steps are sent under, and each node's `host:port` for them.
+pub const STEPS_KEY: &str = "BERTH_STEPS_KEY";
+pub const STEPS_ADDRESSES: &str = "BERTH_STEPS_ADDRS";
 /// The script reaches its node as one argument, of which the kernel takes 128 KiB.
 const MAX_SCRIPT_BYTES: usize = 100 << 10;
 

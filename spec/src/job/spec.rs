@@ -27,7 +27,8 @@ pub struct Spec {
     /// A service has neither of these two.
     pub run: Option<Command>,
     pub load: Option<Box<Load>>,
-    pub server: Option<Box<Server>>,
+    /// It has the one of `server`, or those of `servers`.
+    pub servers: Box<[Server]>,
     pub inherit_env: bool,
     /// A container gets the submitter's environment only if the job says so.
     pub containers_inherit_env: bool,
@@ -86,9 +87,9 @@ impl Spec {
     pub(crate) fn parse(root: &YamlNode) -> Result<Spec> {
         check_keys(root)?;
         let run = root.get("run").map(|node| Command::parse("`run`", node)).transpose()?;
-        let server = root.get("server").map(Server::parse).transpose()?.map(Box::new);
+        let servers: Box<[Server]> = Server::parse_all(root)?.into();
         let load = root.get("load").map(Load::parse).transpose()?.map(Box::new);
-        let command = run.as_ref().or(server.as_ref().map(|server| &server.run));
+        let command = run.as_ref().or(servers.first().map(|server| &server.run));
         if command.is_none() && load.is_none() {
             return Err(Diagnostic::new(root.span, "the job has nothing to run")
                 .hint("add `run:` to the file, pass `--run 'COMMAND'`, or put the command after `--`"));
@@ -108,10 +109,6 @@ impl Spec {
         let inherit_env = constant(root, "inherit_env", units::boolean)?;
         let job_id = |text: &str| text.parse().map_err(|_| "the id of a whole job, such as `12`".to_owned());
         let derived = |entry: &Entry| Ok((entry.key.clone(), entry.key_span, expression(&entry.key, &entry.value)?));
-        let variable = |entry: &Entry| match entry.value.kind {
-            Kind::Empty => Ok((entry.key_span, Field::new(&entry.key, &YamlNode::text_at(entry.key_span, ""))?)),
-            _ => Ok((entry.key_span, Field::new(&entry.key, &entry.value)?)),
-        };
         let mut spec = Spec {
             name: constant(root, "name", |text| Ok(text.to_owned()))?
                 .unwrap_or_else(|| command.map_or("load".to_owned(), Command::name)),
@@ -135,7 +132,7 @@ impl Spec {
             check: root.get("check").map(|node| expression("check", node)).transpose()?.map(Box::new),
             search: root.get("search").map(Search::parse).transpose()?.map(Box::new),
             is_sweep: root.get("sweep").is_some() || repeat > 1,
-            env: entries(root, "env")?.iter().map(variable).collect::<Result<_>>()?,
+            env: variables(root)?,
             derive: entries(root, "derive")?.iter().map(derived).collect::<Result<_>>()?,
             filter: root.get("where").map(|node| expression("where", node)).transpose()?.map(Box::new),
             cutoff: root.get("cutoff").map(Cutoff::parse).transpose()?.map(Box::new),
@@ -147,7 +144,7 @@ impl Spec {
                 .collect(),
             run,
             load,
-            server,
+            servers,
             repeat,
             sweep,
             swept,
@@ -203,12 +200,17 @@ impl Spec {
         self.cutoff.is_some()
     }
 
+    /// Even with one node, such a job gets the variables that `torchrun` reads.
+    pub fn has_nodes(&self) -> bool {
+        self.field("nodes").is_some()
+    }
+
     pub fn has_timeout(&self) -> bool {
         self.field("timeout").is_some()
     }
 
     pub fn has_image(&self) -> bool {
-        self.field("image").is_some() || self.server.as_ref().is_some_and(|server| server.image.is_some())
+        self.field("image").is_some() || self.servers.iter().any(|server| server.image.is_some())
     }
 
     /// `sync` ships the working directory itself if all points have the same, and otherwise the submitter's.
@@ -241,6 +243,15 @@ pub(crate) fn entries<'a>(parent: &'a YamlNode, key: &str) -> Result<&'a [Entry]
     parent.get(key).map_or(Ok(&[]), |node| node.entries(&format!("`{key}`")))
 }
 
+/// Gives the entries of `env`, each with the place of its name.
+pub(crate) fn variables(parent: &YamlNode) -> Result<Box<[(Span, Field)]>> {
+    let variable = |entry: &Entry| match entry.value.kind {
+        Kind::Empty => Ok((entry.key_span, Field::new(&entry.key, &YamlNode::text_at(entry.key_span, ""))?)),
+        _ => Ok((entry.key_span, Field::new(&entry.key, &entry.value)?)),
+    };
+    entries(parent, "env")?.iter().map(variable).collect()
+}
+
 type Parse<T> = std::result::Result<T, String>;
 
 pub(crate) fn constant<T>(root: &YamlNode, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Option<T>> {
@@ -248,7 +259,7 @@ pub(crate) fn constant<T>(root: &YamlNode, name: &str, parse: impl Fn(&str) -> P
 }
 
 /// A list, or one text with commas.
-fn constants<T>(root: &YamlNode, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Vec<T>> {
+pub(crate) fn constants<T>(root: &YamlNode, name: &str, parse: impl Fn(&str) -> Parse<T>) -> Result<Vec<T>> {
     let mut values = Vec::new();
     for item in root.get(name).map_or(&[][..], YamlNode::items) {
         let parse_each = |text: &str| text.split(',').map(|word| parse(word.trim())).collect::<Parse<Vec<T>>>();

@@ -50,6 +50,9 @@ pub fn is_set_by_berth(name: &str) -> bool {
         "ATTEMPT",
         "REPEAT",
         "NODE",
+        "NODE_RANK",
+        "NODE_COUNT",
+        "COPY",
         "GPU_IDS",
         "GPU_COUNT",
         "GPU_UUIDS",
@@ -63,7 +66,9 @@ pub fn is_set_by_berth(name: &str) -> bool {
     let is_port = |suffix: &str| suffix.strip_prefix("PORT_").is_some_and(|number| number.parse::<u8>().is_ok());
     name == "MASTER_PORT"
         || VISIBILITY_VARIABLES.contains(&name)
-        || name.strip_prefix("BERTH_").is_some_and(|suffix| NAMES.contains(&suffix) || is_port(suffix))
+        || name
+            .strip_prefix("BERTH_")
+            .is_some_and(|suffix| NAMES.contains(&suffix) || is_port(suffix) || suffix.ends_with("_ADDRS"))
 }
 
 pub(crate) fn is_unfit_for_a_parameter(name: &str) -> bool {

@@ -1,6 +1,7 @@
 //! What a job's expressions, its `check` and its `cutoff` make of a run's metrics.
 
 use crate::job::search::WITHIN;
+use crate::job::server::Server;
 use crate::job::spec::Spec;
 use crate::load;
 use crate::metrics::metric::{BUILT_IN_METRICS, MEASURED_S, MetricSource, Metrics};
@@ -26,8 +27,9 @@ pub struct Verdict {
 }
 
 impl Spec {
-    pub(crate) fn built_in_metrics(&self) -> Vec<&'static str> {
+    pub(crate) fn built_in_metrics(&self) -> Vec<&str> {
         let mut names = BUILT_IN_METRICS.to_vec();
+        names.extend(self.servers.iter().filter_map(Server::energy_metric));
         if self.measure.is_some() || self.load.is_some() {
             names.insert(1, MEASURED_S);
         }

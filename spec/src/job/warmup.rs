@@ -35,7 +35,7 @@ impl Plan {
 
     /// Whether each shared server gets a warm-up before its first point.
     pub fn warms_servers(&self) -> bool {
-        self.spec.has_warmup() && self.spec.server.as_ref().is_some_and(|server| server.is_shared())
+        self.spec.has_warmup() && self.spec.shares_servers()
     }
 
     /// Whether each node gets one. Its servers' do for it, unless `with` asks for another server.

@@ -51,6 +51,8 @@ struct Binder<'a, S> {
     constants: Params,
     env: IndexMap<String, Field>,
     secrets: HashSet<String>,
+    /// The names in the `env` of the server whose `ready` is being bound.
+    servers_env: HashSet<String>,
     is_for_slurm: bool,
     /// These bound the work on `env` entries that name each other, and on files that are named many times over.
     variables: Budget,
@@ -87,6 +89,7 @@ pub(crate) fn bind(root: &mut YamlNode, axes: &[Axis], submitter: &impl Submitte
         constants: Params::default(),
         env,
         secrets,
+        servers_env: HashSet::new(),
         is_for_slurm,
         variables: Budget(MAX_VARIABLES.into(), size::too_many_variables),
         text_bytes: Budget(MAX_FIELDS_BYTES.into(), size::fields_too_large),
@@ -113,9 +116,13 @@ pub(crate) fn bind(root: &mut YamlNode, axes: &[Axis], submitter: &impl Submitte
     binder.fields(root.get_mut("load"), &of_the_load, Stage::Placement)?;
     binder.fields(root.get_mut("load"), &["url"], Stage::Run)?;
     binder.fields(root.get_mut("search"), &["budget"], Stage::Submit)?;
-    binder.fields(root.get_mut("server"), &["image", "ready_timeout"], Stage::Placement)?;
-    if root.get("server").and_then(|server| server.get("ready")?.text("").ok()).is_some_and(is_address) {
-        binder.fields(root.get_mut("server"), &["ready"], Stage::Run)?;
+    for server in server_scripts::servers_in(root) {
+        binder.fields(Some(server), &["image", "ready_timeout", "gpus", "ports", "copies"], Stage::Placement)?;
+        if server.get("ready").and_then(|ready| ready.text("").ok()).is_some_and(is_address) {
+            binder.servers_env = entries(server, "env")?.iter().map(|entry| entry.key.clone()).collect();
+            binder.fields(Some(server), &["ready"], Stage::Run)?;
+            binder.servers_env.clear();
+        }
     }
     if let Some(YamlNode { kind: Kind::Map(metrics), .. }) = root.get_mut("metrics") {
         metrics
@@ -176,7 +183,8 @@ impl<S: Submitter> Binder<'_, S> {
                     error(format!("`{}` would show the secret `{name}`", field.name)).hint("use it in `run` or `env`")
                 );
             } else if (is_param && stage != Stage::Submit)
-                || (stage == Stage::Run && (entry.is_some() || is_set_by_berth(name) || is_slurms))
+                || (stage == Stage::Run
+                    && (entry.is_some() || self.servers_env.contains(name) || is_set_by_berth(name) || is_slurms))
             {
                 bound.push(Part::Name { name: name.clone(), default: default()? });
             } else if is_param {

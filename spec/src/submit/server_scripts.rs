@@ -20,10 +20,27 @@ fn variables_in(text: &str) -> impl Iterator<Item = String> {
     VARIABLE.captures_iter(text).map(|found| found[1].to_owned())
 }
 
-/// Adds to `per` the parameters that the server's scripts read, and a `ready` if they read the job's port.
+/// Adds to `per` the parameters that a server's scripts read, and a `ready` if they read its port.
 pub(crate) fn fold_in(root: &mut YamlNode, params: &IndexSet<String>, submitter: &impl Submitter) {
-    let command = root.get("server").and_then(|server| Command::parse("", server.get("run")?).ok());
-    let Some(command) = command else { return };
+    let commands = Vec::from_iter(servers_in(root).map(|server| Command::parse("", server.get("run")?).ok()));
+    let read = |command: Option<Command>| command.map(|command| read_by(&command, root, submitter)).unwrap_or_default();
+    let read = Vec::from_iter(commands.into_iter().map(read));
+    for (server, read) in servers_in(root).zip(read) {
+        add_to(server, &read, params);
+    }
+}
+
+/// Gives the mapping of `server`, and that of each of `servers`.
+pub(crate) fn servers_in(root: &mut YamlNode) -> impl Iterator<Item = &mut YamlNode> {
+    let fields = if let Kind::Map(fields) = &mut root.kind { &mut fields[..] } else { &mut [] };
+    fields.iter_mut().flat_map(|field| match (field.key.as_str(), &mut field.value) {
+        ("server", server) => vec![server],
+        ("servers", YamlNode { kind: Kind::Map(named), .. }) => named.iter_mut().map(|it| &mut it.value).collect(),
+        _ => Vec::new(),
+    })
+}
+
+fn read_by(command: &Command, root: &YamlNode, submitter: &impl Submitter) -> BTreeSet<String> {
     let mut read = BTreeSet::new();
     let mut paths: IndexSet<String> = command.script_paths().into_iter().collect();
     for position in 0..MAX_SCRIPTS {
@@ -35,7 +52,10 @@ pub(crate) fn fold_in(root: &mut YamlNode, params: &IndexSet<String>, submitter:
             paths.extend(Command::Shell(text).script_paths());
         }
     }
-    let Some(server) = root.get_mut("server") else { return };
+    read
+}
+
+fn add_to(server: &mut YamlNode, read: &BTreeSet<String>, params: &IndexSet<String>) {
     if read.contains("BERTH_PORT") && server.get("ready").is_none() {
         server.set("ready", server.span, YamlNode::text_at(server.span, OWN_PORT));
     }

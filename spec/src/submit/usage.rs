@@ -2,6 +2,7 @@
 
 use crate::job::command::Command;
 use crate::job::server::Ready;
+use crate::job::server::Server;
 use crate::job::slurm::ARRAY_TASK;
 use crate::job::spec::Spec;
 use crate::metrics::metric::MetricSource;
@@ -30,16 +31,22 @@ impl Spec {
 
     /// The parameters that points must agree on to share a server: `per`, and all that may reach it in other ways.
     pub(crate) fn server_params(&self) -> Option<Vec<&str>> {
-        let (per, _) = self.server.as_ref()?.per.as_ref()?;
+        if !self.shares_servers() {
+            return None;
+        }
         let mut reaching = self.named_by_server();
         reaching.extend(self.env().flat_map(|(_, template)| template.names()));
         let by_run = self.named_by_run();
         // A name in capitals that `run` doesn't have is meant as a variable, such as `VLLM_ATTENTION_BACKEND`.
         let is_a_variable = |name: &str| name.len() > 3 && !name.contains(char::is_lowercase) && !by_run.contains(name);
         let mut names = self.param_names();
-        reaching.extend(per.iter().map(String::as_str));
+        reaching.extend(self.listed_in_per());
         names.retain(|name| reaching.contains(name) || is_a_variable(name));
         Some(names)
+    }
+
+    pub(crate) fn listed_in_per(&self) -> impl Iterator<Item = &str> {
+        self.servers.iter().flat_map(|server| &server.per).flat_map(|(listed, _)| listed).map(String::as_str)
     }
 
     fn named_by_run(&self) -> BTreeSet<&str> {
@@ -64,15 +71,18 @@ impl Spec {
     }
 
     pub(crate) fn named_by_server(&self) -> BTreeSet<&str> {
-        let Some(server) = &self.server else { return BTreeSet::new() };
-        let mut names = named_by(&server.run);
-        let mounts = self.fields.iter().filter(|(name, _)| *name == "mounts").map(|(_, field)| field);
-        let image = server.image.as_ref().or(self.field("image"));
-        names.extend(
-            image.into_iter().chain(mounts.filter(|_| image.is_some())).flat_map(|field| field.template.names()),
-        );
-        if let Some(Ready::Url(url)) = &server.ready {
-            names.extend(url.names());
+        let mut names = BTreeSet::new();
+        for server in &self.servers {
+            names.extend(named_by(&server.run));
+            let mounts = self.fields.iter().filter(|(name, _)| *name == "mounts").map(|(_, field)| field);
+            let image = server.image.as_ref().or(self.field("image"));
+            let own = [&server.gpus, &server.ports, &server.copies].into_iter().flatten();
+            let fields = image.into_iter().chain(mounts.filter(|_| image.is_some())).chain(own);
+            names.extend(fields.flat_map(|field| field.template.names()));
+            names.extend(server.env().flat_map(|(_, template)| template.names()));
+            if let Some(Ready::Url(url)) = &server.ready {
+                names.extend(url.names());
+            }
         }
         self.through_env(names)
     }
@@ -135,12 +145,11 @@ impl Spec {
 
     pub(crate) fn unused_parameters(&self) -> Vec<Diagnostic> {
         let mut used = self.named_by_server();
-        let server = self.server.as_ref();
         used.extend(self.named_by_run());
-        used.extend(server.iter().flat_map(|server| &server.reset).flat_map(named_by));
+        used.extend(self.servers.iter().flat_map(|server| &server.reset).flat_map(named_by));
         let fields = self.fields.iter().map(|(_, field)| field).chain(self.env.iter().map(|(_, field)| field));
         used.extend(
-            fields.chain(server.and_then(|s| s.ready_timeout.as_ref())).flat_map(|field| field.template.names()),
+            fields.chain(self.servers.iter().flat_map(Server::fields)).flat_map(|field| field.template.names()),
         );
         used.extend(self.derive.iter().flat_map(|(_, _, expr)| expr.names()));
         used.extend(self.conditions().chain(self.filter.as_deref()).flat_map(Expr::names));

@@ -14,6 +14,8 @@ pub(crate) enum Form {
     ValueOr(&'static [FieldDef]),
     /// One value, or a mapping of anything.
     Free,
+    /// Names, each with these fields.
+    Named(&'static [&'static [FieldDef]]),
     Sweep,
     Metrics,
 }
@@ -62,7 +64,9 @@ pub(crate) const JOB: &[FieldDef] = &[
 
 /// What a point asks of a node.
 pub(crate) const REQUEST: &[FieldDef] = &[
-    word("gpus", Value, "Whole GPUs on one node"),
+    word("gpus", Value, "Whole GPUs, on each of its nodes"),
+    word("nodes", Value, "Run on this many nodes at once"),
+    word("spread", SWITCH, "Let the `servers` lie on several nodes"),
     word("gpu_share", Value, "This much of one GPU's memory, beside other such jobs, such as 10GiB"),
     word("gpu_model", Value, "Part of the GPU model's name"),
     word("gpu_memory", Value, "The least memory of each GPU, such as 40GiB"),
@@ -109,6 +113,7 @@ const OWN_SYNTAX: &[FieldDef] = &[
         "A run before the first point on each node or shared server, with no row in the results",
     ),
     word("server", Fields(SERVER), "Started before the command, and stopped after it"),
+    word("servers", Named(&[SERVER, NAMED_SERVER]), "Several servers, each under its name. `load` goes to the last"),
     word("measure", Fields(MEASURE), "Measure energy, power and peaks only between two lines of the output"),
     word("slurm", Fields(SLURM), "What `ctl submit` keeps of a Slurm script"),
     word("metrics", Metrics, "Numbers for the results: a regex on the output, {file: …, key: …} or {expr: …}"),
@@ -122,6 +127,15 @@ pub(crate) const SERVER: &[FieldDef] = &[
     word("ready_timeout", Value, "How long it may take to be ready"),
     word("reset", Values, "A command that is run between the points that share it"),
     word("per", Values, "Points that agree on these parameters share one server"),
+];
+
+/// What each of `servers` has besides.
+pub(crate) const NAMED_SERVER: &[FieldDef] = &[
+    word("gpus", Value, "Whole GPUs for each copy"),
+    word("ports", Value, "Free ports for each copy"),
+    word("env", Mapping, "More variables, for this server alone"),
+    word("copies", Value, "How many of it run"),
+    word("after", Values, "Servers that must be ready before it starts"),
 ];
 
 pub(crate) const MEASURE: &[FieldDef] = &[

@@ -1,7 +1,9 @@
 //! The world that an attempt's processes see: their account, variables, directories and limits.
 
+mod roster;
 mod tasks;
 
+pub use roster::Roster;
 pub use tasks::Runnable;
 
 use super::resources::NodeResources;
@@ -31,6 +33,7 @@ const MPS_PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 type Variables = BTreeMap<OsString, OsString>;
 
+#[derive(Clone)]
 pub struct TaskEnv {
     node: Arc<Node>,
     pub start: v1::Start,
@@ -39,8 +42,10 @@ pub struct TaskEnv {
     limits: v1::Limits,
     /// `None` for the agent's own.
     pub account: Option<Account>,
-    /// Those of a process outside a container.
+    /// Those of a process outside a container, without and with what Berth and the job set.
+    base: Variables,
     variables: Variables,
+    roster: Roster,
     gpus: Vec<Arc<Gpu>>,
     gpu_uuids: Vec<String>,
     ports: Vec<u16>,
@@ -72,6 +77,7 @@ impl TaskEnv {
         start: &v1::Start,
         resources: &NodeResources,
         account: Option<Account>,
+        roster: Roster,
     ) -> Result<TaskEnv, Failure> {
         let work = start.work.clone().unwrap_or_default();
         let inherited = start.environment.clone().unwrap_or_default();
@@ -93,7 +99,9 @@ impl TaskEnv {
             node: node.clone(),
             start: v1::Start { environment: None, ..start.clone() },
             account,
+            base: Variables::new(),
             variables: Variables::new(),
+            roster,
             gpus: resources.gpus(node),
             gpu_uuids: resources.record.gpu_uuids.clone(),
             ports: resources.record.ports.clone(),
@@ -121,9 +129,25 @@ impl TaskEnv {
             ];
             basic.extend(own.map(|(name, value): (_, &OsStr)| (name.into(), value.into())));
         }
-        let base = if env.work.inherit_env { env.inherited_variables().collect() } else { basic };
-        env.variables = env.complete(base, false)?;
-        Ok(env)
+        env.base = if env.work.inherit_env { env.inherited_variables().collect() } else { basic };
+        env.completed()
+    }
+
+    fn completed(mut self) -> Result<TaskEnv, Failure> {
+        self.variables = self.complete(self.base.clone(), false)?;
+        Ok(self)
+    }
+
+    pub fn with_roster(&self, roster: Roster) -> Result<TaskEnv, Failure> {
+        TaskEnv { roster, ..self.clone() }.completed()
+    }
+
+    /// A server may have an `env` of its own, which a run beside it doesn't get.
+    pub fn of_server(self: Arc<Self>) -> Result<Arc<TaskEnv>, Failure> {
+        let Some(server) = self.work.server.as_ref().filter(|server| !server.env.is_empty()) else { return Ok(self) };
+        let mut own = TaskEnv::clone(&self);
+        own.work.env.extend(server.env.iter().cloned());
+        own.completed().map(Arc::new)
     }
 
     fn inherited_variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
@@ -195,6 +219,7 @@ impl TaskEnv {
             .into_iter()
             .chain((2..).map(|n| format!("BERTH_PORT_{n}")));
         variables.extend(port_names.zip(&self.ports).map(|(name, port)| (name.into(), port.to_string().into())));
+        self.add_roster(&mut variables);
 
         let mut room = MAX_POINT_BYTES;
         for v1::Pair { name, value } in self.work.env.iter().filter(|entry| !is_set_by_berth(&entry.name)) {
@@ -240,6 +265,10 @@ impl TaskEnv {
 
     pub fn port(&self) -> Option<u16> {
         self.ports.get(1).copied()
+    }
+
+    pub fn master_port(&self) -> u16 {
+        self.ports.first().copied().unwrap_or_default()
     }
 
     pub fn has_port(&self, port: u16) -> bool {

@@ -11,7 +11,7 @@ use berth_proto::{trace, v1};
 use berth_spec::load::KEY_VARIABLE;
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// Variables that begin so name places on the submitter's machine.
@@ -55,9 +55,13 @@ impl TaskEnv {
         Ok(variables)
     }
 
-    /// With an image, it may have to pull that first.
-    pub async fn prepare(&self, runnable: Runnable<'_>, directory: PathBuf) -> Result<Prepared, Failure> {
-        let mut own = vec![Task::marker(&directory)];
+    fn variables_of(
+        &self,
+        runnable: &Runnable<'_>,
+        directory: &Path,
+        of_image: Option<runtime::Variables>,
+    ) -> Result<runtime::Variables, Failure> {
+        let mut own = vec![Task::marker(directory)];
         if let Some(user) = runnable.user.filter(|user| !user.term.is_empty()) {
             own.push(("TERM".into(), user.term.clone().into()));
         }
@@ -65,13 +69,30 @@ impl TaskEnv {
         if runnable.command.is_load && self.work.env.iter().all(|entry| entry.name != KEY_VARIABLE) {
             own.extend(self.inherited_variables().filter(|(name, _)| name == KEY_VARIABLE));
         }
-        let variables = |of_image| {
-            let base = match of_image {
-                Some(of_image) => self.variables_in_image(runnable.image.is_some(), of_image)?,
-                None => self.variables.clone(),
-            };
-            Ok(base.into_iter().chain(own.iter().cloned()).collect())
+        let base = match of_image {
+            Some(of_image) => self.variables_in_image(runnable.image.is_some(), of_image)?,
+            None => self.variables.clone(),
         };
+        Ok(base.into_iter().chain(own).collect())
+    }
+
+    /// `earlier` was prepared before the group had met. Only a Pod is worth keeping, and gets the variables of now.
+    pub async fn prepare_anew(
+        &self,
+        earlier: Option<Prepared>,
+        runnable: Runnable<'_>,
+        directory: PathBuf,
+    ) -> Result<Prepared, Failure> {
+        let Some(mut pod) = earlier.filter(|earlier| earlier.of_pod.is_some()) else {
+            return self.prepare(runnable, directory).await;
+        };
+        pod.launch.environment = self.variables_of(&runnable, &directory, pod.of_pod.clone())?;
+        Ok(pod)
+    }
+
+    /// With an image, it may have to pull that first.
+    pub async fn prepare(&self, runnable: Runnable<'_>, directory: PathBuf) -> Result<Prepared, Failure> {
+        let variables = |of_image| self.variables_of(&runnable, &directory, of_image);
         let say = |delay: String| self.node.state.note(self.start.attempt_id(), |progress| progress.delay = delay);
         let mount = |mount: &v1::Mount| Mount {
             host: self.directory.join(&mount.host),
@@ -86,10 +107,10 @@ impl TaskEnv {
             point: self.start.point,
             command: runnable.command,
             image: runnable.image,
-            beside: runnable.beside,
+            beside: runnable.beside.clone(),
             has_user: runnable.user.is_some(),
             launch: Launch {
-                directory,
+                directory: directory.clone(),
                 secrets: self.inherited.secrets.iter().map(|secret| secret.value.to_vec()).collect(),
                 stop_signal: self.limits.stop_signal,
                 stop_grace: Duration::from_millis(self.limits.stop_grace_ms),
@@ -112,7 +133,8 @@ impl TaskEnv {
             nvidia_gpus: if self.node.gpus.vendor() == Vendor::Nvidia { self.gpu_uuids.clone() } else { Vec::new() },
             device_files: device_files.into_iter().collect(),
             limits: self.limits,
-            reserves: runnable.name == TaskName::Server || self.work.server.is_none(),
+            reserves: self.start.membership.as_ref().is_none_or(|it| it.is_first_on_node)
+                && (runnable.name == TaskName::Server || self.work.server.is_none()),
             cpus: self.cpus(),
             cgroups: &self.cgroups,
             inherited: &self.inherited,

@@ -25,6 +25,8 @@ pub struct Order {
     has_server: bool,
     shares_server: bool,
     has_reset: bool,
+    is_member: bool,
+    is_support: bool,
 }
 
 impl From<&v1::Start> for Order {
@@ -40,6 +42,8 @@ impl From<&v1::Start> for Order {
             has_server: server.is_some(),
             shares_server: server.is_some_and(|server| server.shared),
             has_reset: server.is_some_and(|server| server.reset.is_some()),
+            is_member: start.membership.is_some(),
+            is_support: start.is_support(),
         }
     }
 }
@@ -89,6 +93,10 @@ pub enum AttemptStep {
         is_new: bool,
     },
     ApplySettings,
+    /// Get the first task ready to launch, tell the group, and wait until this member may start. Any stop declines it.
+    Gather {
+        is_new: bool,
+    },
     LaunchServer,
     /// It ends in [`Seen::Ended`] if the server ends first.
     AwaitReady,
@@ -96,9 +104,14 @@ pub enum AttemptStep {
     RecheckServer,
     /// Launch the reset unless it is there, and wait for it. It ends in [`Seen::ResetEnded`] unless it fails.
     Reset,
+    /// For a support, this is where its part in the run begins, which [`Step::Survey`] then finds as a run.
     AnnounceServer,
     /// It ends in [`Seen::Ended`].
     AwaitService,
+    /// Serve the first member's run until that has ended. It ends in [`Seen::Ended`] if the server ends first.
+    Support,
+    /// Wait until all the group's servers are ready. It too may end in [`Seen::Ended`].
+    AwaitServers,
     AwaitUser,
     LaunchRun,
     /// Take over the run that an earlier agent launched.
@@ -271,8 +284,9 @@ impl Machine {
             (Record | Admit, _) => Prepare { is_new },
             (Prepare { .. }, _) => ApplySettings,
 
-            (ApplySettings, _) if !order.has_server => self.first_step_of_run(),
-            (ApplySettings, _) => match (order.opens_allocation, self.has_server) {
+            (ApplySettings, _) if order.is_member && (order.opens_allocation || self.has_server) => Gather { is_new },
+            (ApplySettings | Gather { .. }, _) if !order.has_server => self.first_step_of_run(),
+            (ApplySettings | Gather { .. }, _) => match (order.opens_allocation, self.has_server) {
                 (true, false) => LaunchServer,
                 (true, true) => AwaitReady,
                 (false, true) => RecheckServer,
@@ -283,6 +297,10 @@ impl Machine {
                 AwaitReady
             }
             (AwaitReady, Seen::Ended(server)) if server.exit.stopped.is_some() => Conclude(server.judge()),
+            (AwaitServers, Seen::Ended(server)) if server.exit.stopped.is_some() => Conclude(server.judge()),
+            (AwaitServers, Seen::Ended(server)) => {
+                fail(server.blame(Outcome::ServerExitedEarly, "the server exited before the others were ready"))
+            }
             (AwaitReady, Seen::Ended(server)) => {
                 fail(server.blame(Outcome::ServerExitedEarly, "the server exited before it was ready"))
             }
@@ -290,10 +308,19 @@ impl Machine {
             (Reset, Seen::ResetEnded { reset, has_server_ended }) => after_reset(&reset, has_server_ended),
             (AwaitReady | RecheckServer | Reset, _) => AnnounceServer,
             (AnnounceServer, _) if order.has_run => self.first_step_of_run(),
+            (AnnounceServer, _) if order.is_support => Support,
             (AnnounceServer, _) => AwaitService,
+            (Support, Seen::Ended(server)) if server.exit.stopped.is_some() => Conclude(server.judge()),
+            (Support, Seen::Ended(server)) => fail(server.blame(Outcome::Failed, "the server died")),
+            (Support, _) => {
+                self.progress.keeps_server = order.shares_server;
+                Conclude(Ok(()))
+            }
+            (AdoptRun, _) if order.is_support => AnnounceServer,
+            (AwaitServers, _) if order.is_interactive => AwaitUser,
             (AwaitService, Seen::Ended(service)) => Conclude(judge_service(&service)),
 
-            (AwaitUser, _) => LaunchRun,
+            (AwaitServers | AwaitUser, _) => LaunchRun,
             (LaunchRun | AdoptRun, _) => AwaitRun,
             (AwaitRun, Seen::RunEnded { run, .. }) if !self.has_server => Conclude(run.judge()),
             (AwaitRun, Seen::RunEnded { run, was_unwatched }) => {
@@ -309,7 +336,11 @@ impl Machine {
     }
 
     fn first_step_of_run(&self) -> AttemptStep {
-        if self.order().is_interactive { AttemptStep::AwaitUser } else { AttemptStep::LaunchRun }
+        match self.order() {
+            Order { is_member: true, .. } => AttemptStep::AwaitServers,
+            Order { is_interactive: true, .. } => AttemptStep::AwaitUser,
+            _ => AttemptStep::LaunchRun,
+        }
     }
 
     fn outcome_of_run(&self) -> Outcome {
@@ -366,6 +397,8 @@ mod tests {
         has_server: true,
         shares_server: true,
         has_reset: true,
+        is_member: false,
+        is_support: false,
     };
 
     fn ended(status: i32, stopped: Option<StopCause>) -> TaskEnd {
@@ -447,6 +480,21 @@ mod tests {
             });
             assert_eq!(told, format!("Survey Enter AdoptRun AwaitRun LookAtServer {outcome} SaveDraft Release Report"));
         }
+    }
+
+    #[test]
+    fn a_support_is_not_reset_again_when_an_agent_takes_it_over() {
+        let support = Order { has_run: false, is_member: true, is_support: true, ..SHARED };
+        let told = story(&mut Machine::new(None), support, |_| None);
+        assert!(
+            told.ends_with(
+                "Gather LaunchServer AwaitReady AnnounceServer Support Succeeded RestoreSettings KeepChanges Report"
+            ),
+            "{told}"
+        );
+        let found = |step: &Step| (*step == Step::Survey).then_some(Seen::Found { has_server: true, has_run: true });
+        let told = story(&mut Machine::new(Some(AttemptId(1))), Order { opens_allocation: false, ..support }, found);
+        assert!(told.starts_with("Survey Enter AdoptRun AnnounceServer Support Succeeded"), "{told}");
     }
 
     #[test]

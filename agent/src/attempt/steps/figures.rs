@@ -1,15 +1,18 @@
 //! Puts a run's metrics and telemetry in its report.
 
 use super::Attempt;
+use super::samples;
 use super::window::Window;
 use crate::attempt::environment::TaskEnv;
 use crate::files::file_op::FileOp;
 use crate::files::metric_files::{self, Findings, Search, SharedFile, Wanted};
+use crate::gpu::{Conditions, Measured};
 use crate::supervisor::{Exit, LogReader, Task};
 use berth_metric_files::{Finding, Source, without_value};
 use berth_proto::v1::{self, metric_source};
 use berth_spec::load::J_PER_TOKEN;
 use berth_spec::{BUILT_IN_METRICS, MAX_PATH_BYTES, MEASURED_S, MetricRegex, MetricScanner};
+use std::time::Duration;
 
 /// The driver takes the nearest clock that the card has, and they lie this far apart.
 const CLOCK_STEP_MHZ: u32 = 15;
@@ -122,12 +125,14 @@ impl Attempt<'_> {
         }
     }
 
+    pub(super) fn has_sensors(&self) -> bool {
+        !self.node.gpus.is_simulated() && !self.start.gpu_ids.is_empty()
+    }
+
     pub(super) fn note_measurements(&mut self, window: &Window, run: &Task, exit: &Exit) {
-        let conditions = window.conditions();
+        let has_sensors = self.has_sensors();
         let report = &mut self.report;
-        report.warnings.extend(exit.warnings.iter().cloned().chain(conditions.warnings).map(Into::into));
-        report.warnings.extend(self.baseline.warnings.drain(..).map(Into::into));
-        let has_sensors = !self.node.gpus.is_simulated() && !self.start.gpu_ids.is_empty();
+        report.warnings.extend(exit.warnings.iter().cloned().chain(self.baseline.warnings.drain(..)).map(Into::into));
         let measured = match window.conclude(run, exit, self.node.config.log_cap_bytes) {
             Ok(measured) => Some(measured),
             Err(warning) => {
@@ -143,12 +148,32 @@ impl Attempt<'_> {
                 None
             }
         };
+        if let Some(measured) = &measured {
+            let span = window.span().unwrap_or(exit.ended_at.saturating_sub(measured.length)..exit.ended_at);
+            self.timing.window = Some(v1::timing::Window {
+                from_ms: span.start.as_millis() as u64,
+                to_ms: span.end.as_millis() as u64,
+                output_tokens_per_s: self.load.as_ref().and_then(|load| load.window.as_ref()?.output_tokens_per_s),
+            });
+        }
+        self.note_measured(exit.duration, measured, window.conditions());
+    }
+
+    pub(super) fn note_measured(
+        &mut self,
+        duration: Option<Duration>,
+        measured: Option<Measured>,
+        conditions: Conditions,
+    ) {
+        let report = &mut self.report;
+        report.warnings.extend(conditions.warnings.into_iter().map(Into::into));
         let seconds = measured.as_ref().map(|measured| measured.length.as_secs_f64());
         let measured = measured.unwrap_or_default();
+        samples::calibrate(&mut self.timing.samples, &measured);
         let rounded = |value: Option<f64>, scale: f64| value.map(|value| (value * scale).round() / scale);
         let watts = measured.energy_j.zip(seconds).map(|(joules, seconds)| joules / seconds);
         let values = [
-            rounded(exit.duration.map(|duration| duration.as_secs_f64()), 1e6),
+            rounded(duration.map(|duration| duration.as_secs_f64()), 1e6),
             rounded(measured.energy_j, 1e3),
             rounded(watts, 1e3),
             measured.peak_memory_mib.map(|mib| mib as f64),
@@ -195,11 +220,13 @@ impl Attempt<'_> {
         report.metrics.extend(summary.metrics.iter().cloned().map(|(name, value)| v1::Metric { name, value }));
         report.warnings.extend(summary.warnings.iter().cloned().map(Into::into));
         // Another's server doesn't run on this job's GPUs.
-        let Some((window, watts)) = summary.window.as_ref().zip(watts).filter(|_| self.work.server.is_some()) else {
+        let Some(window) = summary.window.as_ref().filter(|_| self.work.server.is_some()) else { return };
+        if let Some(watts) = watts {
+            let value = window.output_tokens_per_s.map(|rate| watts / rate).filter(|joules| joules.is_finite());
+            report.metrics.push(v1::Metric { name: J_PER_TOKEN.to_owned(), value });
+        } else if self.start.membership.is_none() || self.node.gpus.is_simulated() {
             return;
-        };
-        let value = window.output_tokens_per_s.map(|rate| watts / rate).filter(|joules| joules.is_finite());
-        report.metrics.push(v1::Metric { name: J_PER_TOKEN.to_owned(), value });
+        }
         if !window.is_steady {
             let warning = "the load was never steady, so `j_per_token` includes its ramp and its drain";
             report.warnings.push(warning.to_owned().into());

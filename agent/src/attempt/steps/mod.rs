@@ -3,10 +3,13 @@
 mod baseline;
 mod blame;
 mod figures;
+mod group;
 mod history;
 mod preparation;
 mod run;
+mod samples;
 mod server;
+mod support;
 mod window;
 
 use super::allocation::{Allocation, cancelled};
@@ -27,6 +30,7 @@ use run::FinishedRun;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
+use support::Support;
 use tracing::{Instrument, Span, info_span};
 use window::Window;
 
@@ -50,6 +54,10 @@ pub struct Attempt<'a> {
     window: Option<Window>,
     finished: Option<FinishedRun>,
     load: Option<load::Summary>,
+    /// A member's first task, from before the group has met until its launch.
+    staged: Option<Prepared>,
+    support: Support,
+    timing: v1::Timing,
 }
 
 type Tried<T = ()> = Result<T, Failure>;
@@ -57,6 +65,7 @@ type Tried<T = ()> = Result<T, Failure>;
 /// A trace has one span for each of these.
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
+    Gathering,
     ServerStart,
     ServerReset,
     Run,
@@ -67,6 +76,7 @@ impl Stage {
     fn of(step: &AttemptStep) -> Stage {
         use AttemptStep::*;
         match step {
+            Gather { .. } => Stage::Gathering,
             LaunchServer | AwaitReady => Stage::ServerStart,
             RecheckServer | Reset => Stage::ServerReset,
             LaunchRun | AdoptRun | AwaitRun | LookAtServer { .. } => Stage::Run,
@@ -76,6 +86,7 @@ impl Stage {
 
     fn span(self) -> Span {
         match self {
+            Stage::Gathering => info_span!("gathering"),
             Stage::ServerStart => info_span!("server start"),
             Stage::ServerReset => info_span!("server reset"),
             Stage::Run => info_span!("run"),
@@ -107,6 +118,9 @@ impl<'a> Attempt<'a> {
             window: None,
             finished: None,
             load: None,
+            staged: None,
+            support: Support::NotBegun,
+            timing: v1::Timing::default(),
         }
     }
 
@@ -158,17 +172,26 @@ impl<'a> Attempt<'a> {
             }
             AttemptStep::Prepare { is_new } => self.prepare(is_new).await?,
             AttemptStep::ApplySettings => self.apply_settings().await?,
+            AttemptStep::Gather { is_new } => self.gather(is_new).await?,
             AttemptStep::LaunchServer => self.launch_server().await?,
             AttemptStep::AwaitReady => return self.await_first_readiness().await,
             AttemptStep::RecheckServer => return self.recheck_server().await,
             AttemptStep::Reset => return self.reset_server().await,
-            AttemptStep::AnnounceServer => self.announce_server()?,
+            AttemptStep::AnnounceServer => {
+                if self.start.is_support() {
+                    self.begin_support().await?;
+                }
+                self.announce_server()?
+            }
+            AttemptStep::Support => return self.support().await,
+            AttemptStep::AwaitServers => return self.await_servers().await,
             AttemptStep::AwaitService => {
                 let service = present(self.allocation.server.as_ref())?;
                 return Ok(Seen::Ended(self.end_of(service, self.see_through(service).await)));
             }
             AttemptStep::AwaitUser => self.await_user().await?,
             AttemptStep::LaunchRun => self.launch_run().await?,
+            AttemptStep::AdoptRun if self.start.is_support() => self.adopt_support()?,
             AttemptStep::AdoptRun => self.adopt_run()?,
             AttemptStep::AwaitRun => return self.await_run().await,
             AttemptStep::LookAtServer { is_patient } => return self.look_at_server(is_patient).await,
@@ -196,6 +219,11 @@ impl<'a> Attempt<'a> {
             resources.notices.send_modify(|notices| warnings.extend(notices.warnings.drain(..).map(Into::into)));
         }
         self.users = None;
+        self.staged = None;
+        self.note_timing();
+        self.report.launched_no_server = self.work.server.is_some()
+            && self.allocation.server.is_none()
+            && self.start.attempt == self.start.allocation;
         self.allocation.sessions.close(&self.node, self.start.attempt_id()).await;
         let Failure { outcome, mut reason, exit_code } =
             result.err().unwrap_or(Failure { outcome: Outcome::Succeeded, reason: None, exit_code: Some(0) });
@@ -214,6 +242,10 @@ impl<'a> Attempt<'a> {
 
     fn env(&self) -> Tried<Arc<TaskEnv>> {
         present(self.env.clone())
+    }
+
+    fn servers_env(&self) -> Tried<Arc<TaskEnv>> {
+        self.env()?.of_server()
     }
 
     fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {

@@ -1,7 +1,7 @@
 //! The steps before an attempt's first task: its GPUs, its account, its directories, its limits and its settings.
 
 use super::{Attempt, Tried, present};
-use crate::attempt::environment::TaskEnv;
+use crate::attempt::environment::{Roster, TaskEnv};
 use crate::attempt::machine::Seen;
 use crate::attempt::resources::NodeResources;
 use crate::failure::Failure;
@@ -36,7 +36,8 @@ impl Attempt<'_> {
             account => resources.record.account = account?,
         }
         let account = resources.record.account.clone();
-        let env = TaskEnv::new(&self.node, self.start, resources, account)?;
+        let roster = Roster::of(self.start, self.start.membership.as_ref().and_then(|it| it.cue.as_ref())).await;
+        let env = TaskEnv::new(&self.node, self.start, resources, account, roster)?;
         self.report.output_dir = env.output_dir.to_string_lossy().into_owned();
         if self.start.snapshot.is_some() && resources.record.scratch.is_absolute() {
             resources.record.output_dir = Some(env.output_dir.clone());
@@ -113,7 +114,10 @@ impl Attempt<'_> {
         if is_new && let Some(snapshot) = &self.start.snapshot {
             self.unpack(snapshot, &env).await?;
         }
-        self.users = Some(self.allocation.sessions.open(env, self.allocation.lease.clone()));
+        // What is opened beside a member must know the others.
+        if self.start.membership.is_none() {
+            self.users = Some(self.allocation.sessions.open(env, self.allocation.lease.clone()));
+        }
         Ok(())
     }
 }

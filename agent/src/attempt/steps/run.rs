@@ -1,5 +1,6 @@
 //! The steps of an attempt's own command: launching or adopting it, and watching it to its end.
 
+use super::samples;
 use super::window::Window;
 use super::{Attempt, Tried, present};
 use crate::attempt::allocation::cancelled;
@@ -8,6 +9,7 @@ use crate::attempt::machine::Seen;
 use crate::attempt::{sessions, shell};
 use crate::failure::Failure;
 use crate::gpu::Meter;
+use crate::runtime::Prepared;
 use crate::supervisor::{End, Exit, Task};
 use berth_host::time_since_boot;
 use berth_model::{LogId, TaskName};
@@ -43,18 +45,23 @@ impl Attempt<'_> {
         if self.first_user.is_some() { Ok(()) } else { Err(Failure::cancelled()) }
     }
 
+    pub(super) async fn prepare_run(&mut self, user: Option<&v1::Opening>) -> Tried<Prepared> {
+        let (env, staged) = (self.env()?, self.staged.take());
+        let command = self.work.run.clone().unwrap_or_default();
+        // Where a load needs an image, its server's is on the node already.
+        let of_the_server = self.work.server.as_ref().filter(|_| command.is_load).and_then(|it| it.image.as_deref());
+        let image = of_the_server.or(self.work.image.as_deref());
+        let runnable = Runnable { user, ..Runnable::new(TaskName::Run, &command, image) };
+        self.unless_cancelled(env.prepare_anew(staged, runnable, self.run_directory())).await
+    }
+
     pub(super) async fn launch_run(&mut self) -> Tried {
         let env = self.env()?;
         self.list_metric_files(&env).await;
         self.note_commit(&env).await;
         let user = self.first_user.take();
         let opening = user.as_ref().map(|(opening, _)| opening);
-        let command = self.work.run.clone().unwrap_or_default();
-        // Where a load needs an image, its server's is on the node already.
-        let of_the_server = self.work.server.as_ref().filter(|_| command.is_load).and_then(|it| it.image.as_deref());
-        let image = of_the_server.or(self.work.image.as_deref());
-        let runnable = Runnable { user: opening, ..Runnable::new(TaskName::Run, &command, image) };
-        let mut task = self.unless_cancelled(env.prepare(runnable, self.run_directory())).await?;
+        let mut task = self.prepare_run(opening).await?;
         let console = opening.map(|opening| sessions::add_console(&mut task.launch, opening, &env)).transpose()?;
         self.await_lease(&env).await?;
         let mut window = self.new_window(&env);
@@ -98,13 +105,20 @@ impl Attempt<'_> {
                 }
             }
         };
-        let ((), (), exit, scanner, history) = tokio::join!(
+        let gauge = window.gauge();
+        let sample = async {
+            let is_wanted = self.start.membership.as_ref().is_some_and(|it| it.sends_samples);
+            if is_wanted { samples::record(&gauge, task.command_exited()).await.1 } else { Vec::new() }
+        };
+        let ((), (), exit, scanner, history, samples) = tokio::join!(
             stop_with_the_server,
             window.follow(&task),
             self.see_through(&task),
             self.scan(&task),
-            self.record_history(&task)
+            self.record_history(&task),
+            sample
         );
+        self.timing.samples = samples;
         let run = self.end_of(&task, exit.clone());
         self.finished = Some(FinishedRun { task, exit, window, scanner, history });
         Ok(Seen::RunEnded { run, was_unwatched })

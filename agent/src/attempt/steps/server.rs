@@ -5,6 +5,7 @@ use crate::attempt::environment::Runnable;
 use crate::attempt::machine::Seen;
 use crate::attempt::readiness::{Probe, Readiness};
 use crate::failure::Failure;
+use crate::runtime::Prepared;
 use berth_model::text::show_duration;
 use berth_model::{LogId, Outcome, TaskName};
 use berth_proto::v1::{self, report};
@@ -31,8 +32,15 @@ impl Attempt<'_> {
         Duration::from_millis(self.limits.ready_timeout_ms)
     }
 
-    fn probe(&self) -> Tried<Probe> {
-        Probe::new(present(self.work.server.as_ref())?, &*self.env()?)
+    pub(super) fn probe(&self) -> Tried<Probe> {
+        Probe::new(present(self.work.server.as_ref())?, &*self.servers_env()?)
+    }
+
+    pub(super) async fn prepare_server(&mut self) -> Tried<Prepared> {
+        let (env, staged) = (self.servers_env()?, self.staged.take());
+        let server = present(self.work.server.as_ref())?;
+        let runnable = Runnable::new(TaskName::Server, present(server.run.as_ref())?, server.image.as_deref());
+        self.unless_cancelled(env.prepare_anew(staged, runnable, self.server_directory())).await
     }
 
     pub(super) async fn launch_server(&mut self) -> Tried {
@@ -44,9 +52,7 @@ impl Attempt<'_> {
             self.await_fixed_port(port).await?;
             self.unless_cancelled(await_vacant(&probe, port)).await?;
         }
-        let server = present(self.work.server.as_ref())?;
-        let runnable = Runnable::new(TaskName::Server, present(server.run.as_ref())?, server.image.as_deref());
-        let mut task = self.unless_cancelled(env.prepare(runnable, self.server_directory())).await?;
+        let mut task = self.prepare_server().await?;
         if self.work.run.is_none() {
             task.launch.timeout = self.timeout();
         }
@@ -92,7 +98,7 @@ impl Attempt<'_> {
         .await
     }
 
-    async fn server_ended(&self) -> Tried<Seen> {
+    pub(super) async fn server_ended(&self) -> Tried<Seen> {
         let server = present(self.allocation.server.as_ref())?;
         Ok(Seen::Ended(self.end_of(server, server.exit().await)))
     }
@@ -130,7 +136,7 @@ impl Attempt<'_> {
     }
 
     pub(super) async fn reset_server(&self) -> Tried<Seen> {
-        let env = self.env()?;
+        let env = self.servers_env()?;
         let directory = self.node.directory.reset_task(self.start.attempt_id());
         if !directory.exists() {
             let command = present(self.work.server.as_ref().and_then(|server| server.reset.as_ref()))?;

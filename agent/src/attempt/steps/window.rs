@@ -1,6 +1,6 @@
 //! The stretch of a run that is measured: all of it, or what lies between two lines of its output.
 
-use crate::gpu::{Conditions, EnergyCheckpoint, Measured, Meter};
+use crate::gpu::{Conditions, EnergyCheckpoint, Gauge, Measured, Meter};
 use crate::host::directory::{read_json, write_json};
 use crate::supervisor::{Exit, LogReader, Task, head_bytes};
 use berth_host::time_since_boot;
@@ -164,6 +164,10 @@ impl Window {
         let begin = self.state.begin.as_ref().filter(|_| self.lines.is_some())?.at;
         let measured = self.state.measured.as_ref().or(self.to_the_end.as_ref().map(|(measured, _)| measured))?;
         Some(begin..begin + measured.length)
+    }
+
+    pub fn gauge(&self) -> Gauge {
+        self.meter.gauge()
     }
 
     pub fn conditions(&self) -> Conditions {

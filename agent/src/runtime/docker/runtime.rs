@@ -50,7 +50,7 @@ impl Runtime for Containers {
             .proxy(variables.into_iter())
             .map_err(|error| Failure::io("describe its container", error.into()))?;
         let launch = Launch { arguments, environment, workdir: "/".into(), has_container: true, ..task.launch };
-        Ok(Prepared { launch, supervisor: Supervisor::OnNode(self.0.clone()) })
+        Ok(Prepared { launch, of_pod: None, supervisor: Supervisor::OnNode(self.0.clone()) })
     }
 
     fn ran_out_of_memory(&self, task: &Path, has_limit: bool) -> bool {

@@ -42,13 +42,13 @@ impl Runtime for Pods {
         of_pod.retain(|(name, value)| name != "HOME" || value != "/");
         let launch = Launch {
             arguments,
-            environment: (task.variables)(Some(of_pod))?,
+            environment: (task.variables)(Some(of_pod.clone()))?,
             workdir: task.workdir.path.into(),
             is_workdir_optional: task.workdir.is_incidental,
             account: task.account,
             ..task.launch
         };
-        Ok(Prepared { launch, supervisor: Supervisor::InPod(waiting) })
+        Ok(Prepared { launch, of_pod: Some(of_pod), supervisor: Supervisor::InPod(waiting) })
     }
 
     async fn explain(&self, server: Option<&Path>, run: &Path) -> Option<Failure> {

@@ -8,7 +8,7 @@ use berth_model::{Action, JobId, Outcome, Owner, Place, Reason};
 use berth_proto::store::v1::UserRecord;
 use berth_proto::v1::{self, change_user_request::Change};
 use berth_proto::wire::present;
-use berth_scheduler::Input;
+use berth_scheduler::{AllocationInfo, Input};
 use std::sync::Arc;
 
 impl Leader {
@@ -114,13 +114,16 @@ impl Leader {
             return Err(Error::NodeIsConnected(name));
         }
         let allocations = self.scheduler.allocations_on(&name);
+        let is_running =
+            |held: &&AllocationInfo| held.attempt.is_some_and(|id| self.jobs.running_on(&name, id).is_some());
+        let lost_attempts = allocations.iter().filter(is_running).count() as u32;
         for held in &allocations {
             self.declare_gone(held, Outcome::NodeLost, Reason::NodeRemoved(name.clone()));
         }
         self.apply(Input::RemoveNode(name.clone()));
         let removed = self.admins_event(Action::NodeRemoved(name.clone()));
         self.nodes.remove(&name, allocations.iter().map(|held| held.allocation), removed);
-        let lost_attempts = allocations.iter().filter(|held| held.attempt.is_some()).count() as u32;
+
         self.note_answer(request.key, None, lost_attempts);
         Ok(v1::RemoveNodeResponse { lost_attempts })
     }

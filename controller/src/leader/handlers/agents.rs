@@ -1,13 +1,9 @@
 //! Agents: reconciling when one connects, its reports, and its silence.
 
 use crate::error::Answer;
-use crate::leader::jobs::{Circumstances, Verdict};
 use crate::leader::{Leader, Session};
 use anyhow::Result;
-use berth_model::{
-    Action, Actor, AllocationId, AttemptId, Explanation, Inventory, Limit, NodeName, NodeRecord, Outcome, PointRecord,
-    Reason, State, Stopping, Usage, Warning,
-};
+use berth_model::{Actor, AllocationId, Explanation, Inventory, NodeName, NodeRecord, Outcome, Reason};
 use berth_proto::v1::{self, order, report};
 use berth_proto::wire::present;
 use berth_scheduler::{AllocationInfo, Input};
@@ -42,24 +38,27 @@ impl Leader {
     /// An allocation without an attempt that isn't stopping is an idle server, which this step may yet give a point.
     fn reconcile(&mut self, held: &AllocationInfo, hello: &v1::Hello, earlier: &NodeRecord) -> Result<()> {
         let name = &held.site.node;
-        if let Some(attempt) = held.attempt {
+        let member = held.attempt.and_then(|attempt| self.jobs.member(attempt));
+        let must_stop = held.stopping.is_some() || member.as_ref().is_some_and(|it| it.group.is_broken());
+        let running = member.filter(|it| it.member().end.is_none()).map(|it| (it.group.attempt.id, Some(it.position)));
+        if let Some((attempt, (id, position))) = held.attempt.zip(running) {
             if hello.attempts.contains(&attempt.0) {
                 // A restarted agent needs the order, since it stores none.
-                self.order_start(held.point, attempt)?;
+                self.order_start(held.point, id, position)?;
             } else if earlier.instance != hello.instance {
                 self.declare_gone(held, Outcome::Forgotten, Reason::NodeForgot(name.clone()));
             } else if earlier.boot_id != hello.boot_id {
                 self.declare_gone(held, Outcome::NodeLost, Reason::NodeRestarted(name.clone()));
             } else if attempt.0 < self.cluster.restored_below {
                 self.declare_gone(held, Outcome::NodeLost, Reason::NotInBackup);
-            } else if held.stopping.is_some() {
+            } else if must_stop {
                 self.declare_gone(held, Outcome::Cancelled, Reason::Cancelled);
             } else {
                 tracing::debug!(node = %name, "the order of attempt {attempt} never arrived");
-                self.order_start(held.point, attempt)?;
+                self.order_start(held.point, id, position)?;
             }
         }
-        if held.stopping.is_some() {
+        if must_stop {
             self.nodes.order_stop(name, held.allocation);
         }
         Ok(())
@@ -71,9 +70,9 @@ impl Leader {
             let reason = Some(Explanation::from(reason).into());
             let mut report = v1::AttemptEnded { attempt: attempt.0, reason, ..Default::default() };
             report.set_outcome(outcome.into());
-            self.end_attempt(&held.site.node, report, Actor::Controller);
+            self.end_member(&held.site.node, report, Actor::Controller);
         }
-        self.apply(Input::Released(held.allocation));
+        self.release(held.allocation);
     }
 
     pub(in crate::leader) fn disconnect(&mut self, name: &NodeName, session: u64) {
@@ -97,9 +96,10 @@ impl Leader {
             report::Kind::ServerReady(ready) => self.server_ready(name, ready),
             report::Kind::AttemptEnded(end) => {
                 self.nodes.order(name, order::Kind::Acknowledged(end.attempt));
-                self.end_attempt(name, end, Actor::Node(name.clone()));
+                self.end_member(name, end, Actor::Node(name.clone()));
             }
-            report::Kind::Released(allocation) => self.apply(Input::Released(AllocationId(allocation))),
+            report::Kind::Released(allocation) => self.release(AllocationId(allocation)),
+            report::Kind::Prepared(prepared) => self.prepared(name, prepared),
             report::Kind::Renew(renewal) => self.renew(name, renewal),
             report::Kind::Hello(_) | report::Kind::Heartbeat(_) | report::Kind::Purged(_) => {}
         }
@@ -120,51 +120,6 @@ impl Leader {
         self.nodes.set_status(name, status.conditions, present(status.obstacle));
         self.nodes.tell_drained(name);
         self.apply_all(self.nodes.availability(name));
-    }
-
-    fn server_ready(&mut self, node: &str, v1::ServerReady { attempt, address }: v1::ServerReady) {
-        let Some((point, known)) = self.jobs.running_on(node, AttemptId(attempt)) else { return };
-        let allocation = known.allocation;
-        if known.members.on(node).and_then(|member| member.server_address()) != Some(&address) {
-            self.jobs.set_server_address(point, known.id, node, address);
-        }
-        self.apply(Input::ServerReady(allocation));
-    }
-
-    fn end_attempt(&mut self, node: &NodeName, report: v1::AttemptEnded, actor: Actor) {
-        let Some((point, running)) = self.jobs.running_on(node, AttemptId(report.attempt)) else { return };
-        let gpus = running.members.on(node).map(|member| member.gpus()).unwrap_or_default();
-        let circumstances = Circumstances {
-            node: node.clone(),
-            preempted_by: match self.scheduler.allocation(running.allocation).and_then(|held| held.stopping) {
-                Some(Stopping::PreemptedBy(job)) => Some(job),
-                Some(Stopping::ForGood) | None => None,
-            },
-            fault: self.nodes.fault_among(node, &gpus).map(|fault| Warning::unhealthy_gpu(fault.gpu, &fault.why)),
-            now_ms: self.now.unix_ms,
-        };
-        let energy_j = report.run_energy_j;
-        let Verdict { attempt, end, goes_serial } = self.jobs.judge(point, running.clone(), report, circumstances);
-        let record = self.jobs.change_record(point.job);
-        let usage = match end.outcome {
-            Outcome::Declined => Usage { owner: record.owner.clone(), ..Usage::default() },
-            _ => self.users.charge(record, &attempt, energy_j, self.now.unix_ms),
-        };
-        if goes_serial {
-            record.overrides.max_parallel = Some(Limit::AtMost(1));
-            self.apply_settings(point.job);
-        }
-        let id = attempt.id;
-        let ended = self.event(actor, Action::AttemptEnded { point, attempt: id, state: attempt.state, usage });
-        self.jobs.end_attempt(point, attempt, ended);
-        self.apply_all(Vec::from_iter(self.jobs.get(point.job).and_then(|job| job.evidence(point.point))));
-        self.apply(Input::AttemptEnded(end));
-        if self.scheduler.point_state(point) == Some(State::Pending)
-            && self.jobs.get(point.job).and_then(|job| job.point(point.point)).is_some_and(PointRecord::is_full)
-        {
-            self.apply(Input::Cancel(point.job, Some(point.point)));
-            self.jobs.change_attempt(point, id, |last| last.warnings.push(Warning::last_attempt()));
-        }
     }
 
     fn renew(&mut self, node: &NodeName, mut renewal: v1::Renewal) {

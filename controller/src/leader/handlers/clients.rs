@@ -167,7 +167,7 @@ impl Leader {
         // An order that comes again gives its attempt the new timeout.
         if new.timeout.is_some() {
             for (point, attempt) in running {
-                self.order_start(point, attempt)?;
+                self.order_start(point, attempt, None)?;
             }
         }
         Ok(())

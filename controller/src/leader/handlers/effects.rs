@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use berth_model::text::joined;
 use berth_model::{Attempt, AttemptId, Grant, Member, Members, PointId, Share};
 use berth_proto::v1::order;
-use berth_scheduler::{Effect, Input, Placement};
+use berth_scheduler::{AllocationInfo, Effect, Input, Placement};
 use std::collections::BTreeSet;
 
 impl Leader {
@@ -78,32 +78,48 @@ impl Leader {
     }
 
     fn begin_attempt(&mut self, point: PointId, placement: Placement) -> Result<()> {
-        let Placement { attempt: id, allocation, site, warms_for } = placement;
+        let Placement { attempt: id, allocation, sites, warms_for } = placement;
         let held = self.scheduler.allocation(allocation).context("an attempt has begun without an allocation")?;
+        let mut members =
+            Members::new(sites.iter().map(|_| Member::default()).collect()).context("an attempt has no member")?;
+        for (position, member) in members.iter_mut().enumerate() {
+            let place = self.scheduler.allocation(allocation.of_member(position)).context("a member has no GPUs")?;
+            *member = self.member_of(&place);
+        }
+        let mut attempt = Attempt { warms_for, ..Attempt::begin(id, allocation, members, self.now.unix_ms) };
+        self.jobs.get(point.job).context("an attempt has no job")?.give_roles(point.point, &mut attempt)?;
+        self.cluster.next_attempt = self.cluster.next_attempt.max(id.of_member(sites.len()).0);
+        self.jobs.begin_attempt(point, attempt, held.fills_in);
+        for position in 0..sites.len() {
+            self.extend_lease(point.job, allocation.of_member(position));
+        }
+        self.order_start(point, id, None)
+    }
+
+    fn member_of(&self, AllocationInfo { site, share_mib, node_gpus, .. }: &AllocationInfo) -> Member {
         let gpus = self.nodes.inventory(&site.node).into_iter().flat_map(|inventory| &inventory.gpus);
         let gpus = gpus.filter(|gpu| site.gpus.contains(&gpu.index));
         let models = BTreeSet::from_iter(gpus.clone().map(|gpu| &gpu.model));
         let card_mib = gpus.filter_map(|gpu| gpu.memory_mib).max();
-        let share = held.share_mib.map_or(Share::Whole, |mib| Share::Part { mib, card_mib: card_mib.unwrap_or(mib) });
-        let member = Member {
+        let share = share_mib.map_or(Share::Whole, |mib| Share::Part { mib, card_mib: card_mib.unwrap_or(mib) });
+        Member {
             node: site.node.clone(),
             grants: site.gpus.iter().map(|gpu| Grant { gpu: *gpu, share }).collect(),
             gpu_model: joined(models, " + "),
-            node_gpus: held.node_gpus,
+            node_gpus: *node_gpus,
             ..Member::default()
-        };
-        let attempt = Attempt { warms_for, ..Attempt::begin(id, allocation, Members::one(member), self.now.unix_ms) };
-        self.cluster.next_attempt = self.cluster.next_attempt.max(id.0 + 1);
-        self.jobs.begin_attempt(point, attempt, held.fills_in);
-        self.extend_lease(point.job, allocation);
-        self.order_start(point, id)
+        }
     }
 
-    pub(super) fn order_start(&mut self, point: PointId, id: AttemptId) -> Result<()> {
+    /// It is for the member at that position, or else for all that are yet to end.
+    pub(super) fn order_start(&mut self, point: PointId, id: AttemptId, only: Option<usize>) -> Result<()> {
         let job = self.jobs.get(point.job).context("a running attempt has no job")?;
         let (number, attempt) = job.attempt(point.point, id).context("a running attempt has no record")?;
-        for member in attempt.members.iter() {
-            self.nodes.order(&member.node, order::Kind::Start(job.start_order(point.point, number, attempt, member)?));
+        let positions = only.map_or(0..attempt.members.len(), |only| only..only + 1);
+        let positions = positions.filter(|position| attempt.members[*position].end.is_none());
+        let steps_key = || self.storage.keys.steps_key(id);
+        for (position, start) in job.start_orders(point.point, number, attempt, positions, steps_key)? {
+            self.nodes.order(&attempt.members[position].node, order::Kind::Start(start));
         }
         Ok(())
     }

@@ -4,11 +4,12 @@ mod admin;
 mod agents;
 mod clients;
 mod effects;
+mod members;
 
 use super::Leader;
 use super::jobs::LiveJob;
 use crate::error::Answer;
-use berth_model::{Action, Actor, AllocationId, Event, JobId, JobRecord, Owner};
+use berth_model::{Action, Actor, AllocationId, Attempt, Event, JobId, JobRecord, Owner};
 use berth_proto::store::v1::RequestRecord;
 use berth_scheduler::{Input, JobSettings};
 use berth_spec::Plan;
@@ -54,7 +55,9 @@ impl Leader {
         let Some(job) = self.jobs.get(id) else { return };
         let inputs = job.inputs(self.settings(&job.record, &job.plan), failed_dependency, self.now.unix_ms);
         // An earlier leader may have renewed their leases just before this one took over.
-        for allocation in Vec::from_iter(job.running_attempts().iter().map(|(_, attempt)| attempt.allocation)) {
+        let members =
+            |attempt: &Attempt| Vec::from_iter((0..attempt.members.len()).map(|at| attempt.allocation.of_member(at)));
+        for allocation in Vec::from_iter(job.running_attempts().iter().flat_map(|(_, attempt)| members(attempt))) {
             self.extend_lease(id, allocation);
         }
         self.apply_all(inputs);

@@ -2,8 +2,8 @@
 
 use crate::error::{Answer, Error};
 use berth_model::{
-    AllocationId, Attempt, AttemptId, JobId, JobRecord, Limit, Overrides, Owner, PointRecord, State, Stopping, Target,
-    WARMUP_POINT,
+    AllocationId, Attempt, AttemptId, JobId, JobRecord, Limit, Member, Overrides, Owner, PointRecord, State, Stopping,
+    Target, WARMUP_POINT,
 };
 use berth_proto::v1;
 use berth_scheduler::{Input, JobEntry, JobSettings, Placement, PointStatus, RunningAttempt};
@@ -107,7 +107,7 @@ impl LiveJob {
             placement: Placement {
                 attempt: attempt.id,
                 allocation: attempt.allocation,
-                site: attempt.members.first().site(),
+                sites: attempt.members.iter().map(Member::site).collect(),
                 warms_for: attempt.warms_for,
             },
             age: Duration::from_millis(now_ms.saturating_sub(attempt.started_at_ms)),
@@ -123,9 +123,18 @@ impl LiveJob {
             progress: self.record.progress.clone(),
             points: points.iter().map(|(number, point)| (*number, status(point))).collect(),
             running: self.running_attempts().into_iter().map(running).collect(),
-            warmed_nodes: warmups.filter(has_warmed).map(|warmup| warmup.members.first().node.clone()).collect(),
+            warmed_nodes: warmups
+                .filter(has_warmed)
+                .flat_map(|it| it.members.iter())
+                .map(|it| it.node.clone())
+                .collect(),
             failed_dependency,
         }))];
+        for (_, attempt) in self.running_attempts() {
+            let ends = attempt.members.iter().enumerate().filter_map(|(at, member)| Some((at, member.end.as_ref()?)));
+            let released = ends.filter(|(_, end)| !end.keeps_server);
+            inputs.extend(released.map(|(position, _)| Input::Released(attempt.allocation.of_member(position))));
+        }
         inputs.extend(points.iter().filter_map(|(number, _)| self.evidence(*number)));
         for (number, point) in points.into_iter().filter(|(number, _)| *number != WARMUP_POINT) {
             match (point.stopping, point.attempts.last()) {
@@ -143,7 +152,7 @@ impl LiveJob {
         // One that never started says nothing about its GPUs.
         let failed = self.attempts(|it| matches!(it.state, State::Failed | State::TimedOut) && it.exit_code.is_some());
         let input = |(point, attempt): (u32, &Attempt)| {
-            Input::FailedOn(self.record.id.point(point), attempt.members.first().site())
+            Input::FailedOn(self.record.id.point(point), attempt.members[attempt.blamed].site())
         };
         failed.into_iter().map(input).collect()
     }

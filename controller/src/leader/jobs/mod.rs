@@ -1,14 +1,19 @@
 //! The live jobs, with the records of their points and attempts. Every change goes through [`Jobs`], which notes it.
 
+mod cause;
 mod changes;
 mod evidence;
+mod group;
 mod job;
 mod milestones;
 pub mod orders;
 mod rivals;
 mod slurm;
+mod sums;
+mod timings;
 mod verdict;
 
+pub use group::Group;
 pub use job::{LiveJob, check_target};
 pub use milestones::{JobName, Milestone, Reached};
 pub use verdict::{Circumstances, Verdict};
@@ -16,7 +21,8 @@ pub use verdict::{Circumstances, Verdict};
 use crate::shared_values::SharedValues;
 use crate::storage::kv::Write;
 use berth_model::{
-    Action, Actor, Attempt, AttemptId, Event, JobId, JobRecord, PointId, PointRecord, Progress, Reason, State, TaskName,
+    Action, Actor, AllocationId, Attempt, AttemptId, Endpoint, Event, JobId, JobRecord, Member, PointId, PointRecord,
+    Progress, Reason, State, Stopping, TaskName,
 };
 use berth_proto::v1;
 use berth_scheduler::PointStatus;
@@ -24,13 +30,29 @@ use berth_spec::Plan;
 use bytes::Bytes;
 use changes::JobChanges;
 use rivals::Stakes;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use timings::Timings;
+
+pub struct RunningMember<'a> {
+    pub point: PointId,
+    pub group: Group<'a>,
+    pub position: usize,
+}
+
+impl<'a> RunningMember<'a> {
+    pub fn member(&self) -> &'a Member {
+        &self.group.attempt.members[self.position]
+    }
+}
 
 #[derive(Default)]
 pub struct Jobs {
     live: BTreeMap<JobId, Box<LiveJob>>,
-    running: HashMap<AttemptId, PointId>,
+    running: BTreeMap<AttemptId, PointId>,
+    /// These are the groups with a member that is yet to be prepared.
+    gathering: BTreeSet<AttemptId>,
+    timings: Timings,
     stakes: Stakes,
     /// They go by blob name, so that a thousand jobs from one shell hold one copy.
     environments: SharedValues<String, v1::Environment>,
@@ -77,11 +99,25 @@ impl Jobs {
         })
     }
 
-    /// Gives the attempt if it is running on this node. Any other report is a repeat, or another cluster's.
-    pub fn running_on(&self, node: &str, id: AttemptId) -> Option<(PointId, &Attempt)> {
-        let point = self.point_of_running(id)?;
-        let (_, attempt) = self.get(point.job)?.attempt(point.point, id)?;
-        attempt.members.on(node).map(|_| (point, attempt))
+    /// Gives the running attempt of which that is a member, whether or not the member has ended.
+    pub fn member(&self, member: AttemptId) -> Option<RunningMember<'_>> {
+        let (id, point) = self.running.range(..=member).next_back()?;
+        let job = self.get(point.job)?;
+        let attempt = job.attempt(point.point, *id)?.1;
+        Some(RunningMember { point: *point, group: job.group(attempt), position: attempt.position_of(member)? })
+    }
+
+    /// Gives the member if it is running on this node. Any other report is a repeat, or another cluster's.
+    pub fn running_on(&self, node: &str, member: AttemptId) -> Option<RunningMember<'_>> {
+        self.member(member).filter(|it| *it.member().node == *node && it.member().end.is_none())
+    }
+
+    /// Gives the members that are yet to end, of the groups in which nothing can have started.
+    pub fn gathering(&self) -> impl Iterator<Item = (AllocationId, &Member)> {
+        let attempts = self.gathering.iter().filter_map(|id| Some(self.member(*id)?.group.attempt));
+        let members = attempts
+            .flat_map(|it| it.members.iter().enumerate().map(|(at, member)| (it.allocation.of_member(at), member)));
+        members.filter(|(_, member)| member.end.is_none())
     }
 
     /// Takes on a job as it is stored, or is about to be.
@@ -98,6 +134,9 @@ impl Jobs {
         let job = LiveJob { record, plan, environment, points: HashMap::from_iter(points) };
         for (point, attempt) in job.running_attempts() {
             self.running.insert(attempt.id, id.point(point));
+            if attempt.members.is_group() && !job.group(attempt).has_met() {
+                self.gathering.insert(attempt.id);
+            }
             self.stakes.stake(&job, id.point(point), attempt.id);
         }
         self.live.insert(id, Box::new(job));
@@ -177,6 +216,9 @@ impl Jobs {
         let time_ms = attempt.started_at_ms;
         self.change_record(point.job).started_at_ms.get_or_insert(time_ms);
         self.running.insert(id, point);
+        if attempt.members.is_group() {
+            self.gathering.insert(id);
+        }
         let record = self.change_point(point);
         let displaced = record.attempts.last().map(|last| last.id);
         record.fills_in = fills_in;
@@ -203,24 +245,42 @@ impl Jobs {
         }
     }
 
-    pub fn set_server_address(&mut self, point: PointId, id: AttemptId, node: &str, address: String) {
-        self.change_attempt(point, id, |attempt| {
-            if let Some(member) = attempt.members.on_mut(node) {
-                member.task_mut(TaskName::Server).address = Some(address);
-            }
-        });
+    pub fn set_server_address(&mut self, point: PointId, id: AttemptId, position: usize, address: String) {
+        self.change_attempt(point, id, |it| it.members[position].task_mut(TaskName::Server).address = Some(address));
     }
 
-    /// Works out what the report makes of a running attempt. The caller must record that with [`Jobs::end_attempt`].
-    pub fn judge(
+    /// Only the last is worth a write, since agents say it again to a new leader.
+    pub fn set_endpoint(&mut self, point: PointId, id: AttemptId, position: usize, endpoint: Endpoint) {
+        let attempts = self.job_mut(point.job).points.get_mut(&point.point).map(|record| &mut record.attempts);
+        let Some(attempt) = attempts.into_iter().flatten().rfind(|attempt| attempt.id == id) else { return };
+        attempt.members[position].endpoint = Some(endpoint.into());
+        if attempt.members.iter().all(|member| member.endpoint.is_some()) {
+            self.gathering.remove(&id);
+            self.change_attempt(point, id, |_| {});
+        }
+    }
+
+    /// `offset_ms` turns a time on the member's node into one on this controller's clock.
+    pub fn note_timing(&mut self, member: AttemptId, timing: v1::Timing, offset_ms: u64) {
+        self.timings.insert(member, timing, offset_ms);
+    }
+
+    /// Notes in the attempt how a member has ended, and says whether the job must go serial. The caller records the attempt.
+    pub fn take_report(
         &mut self,
         point: PointId,
-        attempt: Attempt,
+        attempt: &mut Attempt,
         report: v1::AttemptEnded,
-        circumstances: Circumstances,
-    ) -> Verdict {
+        known: Circumstances,
+    ) -> bool {
+        self.job_mut(point.job).take_report(point, attempt, report, known)
+    }
+
+    /// It is for an attempt whose members have all ended. The caller must record the verdict with [`Jobs::end_attempt`].
+    pub fn judge(&mut self, point: PointId, attempt: Attempt, stopping: Option<Stopping>) -> Verdict {
         let had_stake = self.stakes.withdraw(attempt.id);
-        let verdict = self.job_mut(point.job).judge(point, attempt, report, circumstances);
+        let verdict = self.live[&point.job].judge(point, attempt, &self.timings, stopping);
+        self.timings.forget(&verdict.attempt);
         // Warm-ups share one record.
         if had_stake && !(point.is_warmup() && self.stakes.has_any_for(point)) {
             self.change_point(point).rivals.clear();
@@ -231,6 +291,7 @@ impl Jobs {
     /// An attempt that its node has declined leaves no record.
     pub fn end_attempt(&mut self, point: PointId, ended: Attempt, event: Event) {
         self.running.remove(&ended.id);
+        self.gathering.remove(&ended.id);
         self.changes_of(point).ended.insert(ended.id, event);
         if ended.state == State::Pending {
             return self.forget_attempt(point, ended.id);

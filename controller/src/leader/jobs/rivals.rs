@@ -53,6 +53,7 @@ impl LiveJob {
             ("BERTH_ATTEMPT", attempt_number.to_string()),
             ("BERTH_REPEAT", self.plan.round(number).to_string()),
             ("BERTH_NODE", member.node.to_string()),
+            ("BERTH_NODE_RANK", "0".to_owned()),
             ("BERTH_GPU_IDS", joined(member.gpus(), " ")),
             ("BERTH_GPU_COUNT", member.grants.len().to_string()),
         ];

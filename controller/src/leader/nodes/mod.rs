@@ -108,6 +108,15 @@ impl Nodes {
         self.by_name.get(name)?.session.as_ref()
     }
 
+    /// Whether it has had a session with this leader.
+    pub fn was_connected(&self, name: &str) -> bool {
+        self.by_name.get(name).is_some_and(|node| node.last_session > 0)
+    }
+
+    pub fn is_on_boot(&self, name: &str, boot_id: &str) -> bool {
+        self.by_name.get(name).is_some_and(|node| node.record.boot_id == boot_id)
+    }
+
     pub fn is_current(&self, name: &str, session: u64) -> bool {
         self.session(name).is_some_and(|current| current.id == session)
     }

@@ -96,9 +96,9 @@ fn convert_attempt(mut old: OldAttempt) -> Result<Attempt> {
         grants: old.gpu_ids.into_iter().map(Grant::whole).collect(),
         gpu_model: old.gpu_model,
         node_gpus: old.node_gpus,
-        tasks: Vec::new(),
-        has_history: false,
+
         outputs: Outputs { directory: old.output_dir, is_shipped: old.has_outputs, left_out: old.outputs_left_out },
+        ..Member::default()
     };
     if old.address.is_some() {
         member.task_mut(TaskName::Server).address = old.address;
@@ -128,6 +128,7 @@ fn convert_attempt(mut old: OldAttempt) -> Result<Attempt> {
         telemetry: old.telemetry.map(telemetry).map(Box::new),
         reused_from: old.reused_from.as_deref().map(convert_target).transpose()?,
         warms_for: old.warms_for,
+        blamed: 0,
     })
 }
 

@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 #[derive(Args)]
 pub struct Flags {
     id: Id,
-    /// Where to put them. A sweep's points get a numbered directory each [default: outputs-ID]
+    /// Where to put them. A sweep's points get a numbered directory each, and a group's further members one within that [default: outputs-ID]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
     /// Which attempt, from 1 [default: the last]
@@ -78,16 +78,22 @@ pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result
                 attempt.metrics = Vec::new();
             }
             let attempt = attempts.remove(position - 1);
-            attempts.retain(may_have_outputs);
             let directory = if has_folders { root.join(point.to_string()) } else { root.clone() };
-            pulls.push(Pull {
-                client: &client,
-                target: Target { point: Some(point), ..id },
-                attempt,
-                others: attempts,
-                directory,
-                force,
-            });
+            for (position, member) in attempt.each_member().iter().enumerate() {
+                let others = attempts.iter().filter_map(|other| other.each_member().get(position));
+                pulls.push(Pull {
+                    client: &client,
+                    target: Target { point: Some(point), ..id },
+                    attempt: member.clone(),
+                    others: others.filter(|other| may_have_outputs(other)).cloned().collect(),
+                    directory: if position == 0 {
+                        directory.clone()
+                    } else {
+                        directory.join(attempt.member_name(position).replace(' ', "-"))
+                    },
+                    force,
+                });
+            }
         }
     };
     client.points(id, choose).await?;
@@ -99,7 +105,7 @@ pub async fn pull(Flags { id, output, attempt: number, force }: Flags) -> Result
     }
     // A sweep's bar counts its points, and that of one directory its bytes.
     let bar = if has_folders {
-        Bar::new("pulling [{bar:20}] {pos}/{len} points, about {eta} left")
+        Bar::new("pulling [{bar:20}] {pos}/{len}, about {eta} left")
     } else {
         Bar::of_bytes("pulling", 0)
     };

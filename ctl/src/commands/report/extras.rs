@@ -54,8 +54,10 @@ pub async fn power(client: &Client, results: &Results) -> Result<Value> {
         let answer = results.jobs.iter().find(|job| job.id == row.id.job).and_then(|job| job.answer.as_ref());
         answer.is_some_and(|answer| answer.points.contains(&row.id.point.unwrap_or(1)))
     };
-    let has_readings =
-        |attempt: &&v1::Attempt| attempt.has_history && attempt.telemetry.as_ref().is_some_and(|it| !it.simulated);
+    // The readings of a group's first member would pass for those of all.
+    let has_readings = |attempt: &&v1::Attempt| {
+        attempt.has_history && attempt.members.len() < 2 && attempt.telemetry.as_ref().is_some_and(|it| !it.simulated)
+    };
     let mut rows =
         Vec::from_iter(results.rows.iter().filter_map(|row| Some((row, row.attempt.as_deref().filter(has_readings)?))));
     rows.sort_by_key(|(row, _)| !is_an_answer(row));

@@ -21,7 +21,7 @@ pub async fn by_workdir(plan: &Plan) -> Result<BTreeMap<String, String>> {
     }
     let mut commits = BTreeMap::new();
     for (workdir, params) in first_points {
-        let commands = spec.run.iter().chain(spec.server.iter().map(|server| &server.run));
+        let commands = spec.run.iter().chain(spec.servers.iter().map(|server| &server.run));
         let script = spec.slurm.iter().filter_map(|slurm| slurm.script.clone()).map(Command::Shell);
         let commands: Vec<Command> = commands.map(|command| command.for_point(&params)).chain(script).collect();
         let directory = std::env::current_dir()?.join(&workdir);

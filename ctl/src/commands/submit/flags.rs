@@ -88,9 +88,15 @@ pub struct Fields {
     /// A field of `load`, which stands in place of the command: 'rate=$rate'
     #[arg(long, value_name = "FIELD=VALUE")]
     load: Vec<String>,
-    /// Whole GPUs on one node [default: 1]
+    /// Whole GPUs, on each of its nodes [default: 1]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     gpus: Option<String>,
+    /// Run on this many nodes at once [default: 1]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    nodes: Option<String>,
+    /// Let the job file's `servers` lie on several nodes
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    spread: Option<String>,
     /// This much of one GPU's memory, beside other such jobs
     #[arg(long, value_name = "SIZE")]
     gpu_share: Option<String>,
@@ -229,6 +235,8 @@ impl Fields {
             ("name", &self.name),
             ("run", &self.run),
             ("gpus", &self.gpus),
+            ("nodes", &self.nodes),
+            ("spread", &self.spread),
             ("gpu_share", &self.gpu_share),
             ("gpu_model", &self.gpu_model),
             ("gpu_memory", &self.gpu_memory),

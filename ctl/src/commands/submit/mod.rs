@@ -202,8 +202,8 @@ pub async fn submit(flags: Flags) -> Result<u8> {
 
 fn list_points(plan: &Plan, as_json: bool) -> Result<()> {
     let names = plan.spec.param_names();
-    let points =
-        (1..=plan.total()).map(|point| (point, plan.params(point), plan.lanes()[plan.lane_of(point)].request.gpus));
+    let points = (1..=plan.total())
+        .map(|point| (point, plan.params(point), plan.lanes()[plan.lane_of(point)].request.total_gpus()));
     if as_json {
         let describe = |(point, params, gpus): (u32, berth_spec::Params, u32)| {
             let params: serde_json::Map<_, _> =

@@ -1,7 +1,7 @@
 //! The picture. Every text from the cluster passes `plain` on its way here.
 
 use super::model::{GpuRow, Log, Model, Pane};
-use crate::commands::jobs::{elapsed, progress, time_left};
+use crate::commands::jobs::{elapsed, nodes_of, progress, time_left};
 use crate::commands::nodes::reason;
 use crate::output::{has_colour, joined, plain, readable, state_colour};
 use berth_model::text::{plural, show_duration, show_mebibytes};
@@ -144,6 +144,7 @@ fn job_cells(job: &v1::Job) -> [String; 6] {
             let rest = rest.or_else(|| (counts.running == 0).then(|| format!(", {}", job.reason)));
             format!("[{:-<BAR$}] {done}/{total}{}", "#".repeat(done * BAR / total), rest.unwrap_or_default())
         }
+        Some(attempt) if job.reason.is_empty() && attempt.gpus_by_node().len() > 1 => nodes_of(attempt),
         Some(attempt) if job.reason.is_empty() => joined(
             [attempt.node.clone()].into_iter().chain(attempt.gpu_ids.first().map(|_| joined(&attempt.gpu_ids, ","))),
             &attempt.gpu_share_mib.map_or(", GPU ".to_owned(), |mib| format!(", {} of GPU ", show_mebibytes(mib))),

@@ -2,6 +2,7 @@
 
 mod load;
 mod search;
+mod servers;
 pub(crate) mod size;
 
 use crate::job::command::Command;
@@ -13,12 +14,11 @@ use crate::job::variables::{is_set_by_berth, is_unfit_for_a_parameter};
 use crate::metrics::metric::{MEASURED_S, MetricSource};
 use crate::syntax::diagnostic::{Diagnostic, Result, Span, suggest};
 use crate::syntax::expr::Expr;
-use crate::syntax::field::Field;
+
 use crate::syntax::json;
 use crate::syntax::node::YamlNode;
 use crate::syntax::regexes::Compiler;
 use crate::syntax::template::is_name;
-use std::collections::{BTreeMap, BTreeSet};
 
 fn check_spelling(what: &str, name: &str, span: Span) -> Result<()> {
     if is_name(name) {
@@ -51,7 +51,7 @@ impl Spec {
             params.push(name);
         }
         self.filter.iter().try_for_each(|filter| filter.check_names(&params))?;
-        for (span, entry) in &self.env {
+        for (span, entry) in self.env.iter().chain(self.servers.iter().flat_map(|server| &server.env)) {
             let name = entry.name.as_str();
             check_spelling("a variable", name, *span)?;
             if params.contains(&name) || self.secrets.contains(&entry.name) {
@@ -81,32 +81,8 @@ impl Spec {
             .iter()
             .flat_map(|warmup| &warmup.with)
             .try_for_each(|(name, span, _)| among(params, name, *span))?;
-        if let Some((per, span)) = self.server.as_ref().and_then(|server| server.per.as_ref()) {
+        for (per, span) in self.servers.iter().flat_map(|server| &server.per) {
             per.iter().try_for_each(|name| among(params, name, *span))?;
-        }
-        if let Some(Ready::Url(url)) = self.server.as_ref().and_then(|server| server.ready.as_ref())
-            && url.to_string().starts_with("https:")
-        {
-            return Err(Diagnostic::new(self.span_of("server"), "`ready` can't probe an https URL")
-                .focus("https:")
-                .hint("use `http://`, or a regex on the server's log"));
-        }
-        if let Some(Ready::Regex(pattern)) = self.server.as_ref().and_then(|server| server.ready.as_ref())
-            && (pattern.contains("$BERTH_") || pattern.contains("${BERTH_"))
-        {
-            return Err(Diagnostic::new(
-                self.span_of("server"),
-                "`ready` is taken as a regex here, in which variables aren't expanded",
-            )
-            .hint("a path on the job's port starts with `/`, and a URL starts with `http://`"));
-        }
-        if self.server.as_ref().is_some_and(|server| server.run.ends_in_the_background()) {
-            return Err(Diagnostic::new(
-                self.span_of("server"),
-                "the server is put in the background, so it would end at once",
-            )
-            .focus("&")
-            .hint("remove the `&`: Berth keeps the server running beside `run`"));
         }
         match ["warmup", "check", "cutoff", "search", "measure", "slurm"]
             .iter()
@@ -124,10 +100,12 @@ impl Spec {
         let mut compiler = Compiler::new(self.metrics.len());
         self.metrics.iter().try_for_each(|metric| metric.check_regex(&mut compiler))?;
         self.measure.iter().try_for_each(|measure| measure.check(&mut compiler))?;
-        match self.server.as_ref().map(|server| (&server.ready, server.ready_span)) {
-            Some((Some(Ready::Regex(pattern)), span)) => compiler.compile(pattern, span).map(drop),
-            _ => Ok(()),
+        for server in &self.servers {
+            if let Some(Ready::Regex(pattern)) = &server.ready {
+                compiler.compile(pattern, server.ready_span)?;
+            }
         }
+        Ok(())
     }
 
     fn check_metrics(&self, params: &[&str]) -> Result<()> {
@@ -187,6 +165,7 @@ impl Plan {
         let spec = Spec::parse(root)?;
         spec.check_counts()?;
         // A wrong name is the better explanation of whatever planning would trip over.
+        spec.check_servers()?;
         spec.check_load()?;
         spec.check_names()?;
         spec.check_expansion()?;
@@ -200,7 +179,7 @@ impl Plan {
         let mut warnings = self.spec.unused_parameters();
         warnings.extend(self.check_load()?.into_iter().chain(self.check_search()?));
         warnings.extend(self.check_per()?.into_iter().chain(self.spec.variable_without_a_shell()));
-        warnings.extend(self.check_readiness()?.into_iter().chain(self.cutoff_without_series()));
+        warnings.extend(self.check_each_server()?.into_iter().chain(self.cutoff_without_series()));
         warnings.extend(self.spec.axes_written_as_one_value());
         warnings.extend(self.spec.variables_in_values());
         warnings.extend(self.spec.braces_in_a_pattern());
@@ -215,22 +194,6 @@ impl Plan {
         Ok(warnings)
     }
 
-    fn check_readiness(&self) -> Result<Option<Diagnostic>> {
-        let span = self.spec.span_of("server");
-        match self.spec.readiness() {
-            Some(Ready::Url(url))
-                if url.names().contains(&"BERTH_PORT") && self.lanes().iter().any(|lane| lane.request.ports == 0) =>
-            {
-                Err(Diagnostic::new(span, "`ready` asks the job's port, but `ports` is 0").hint("remove `ports`"))
-            }
-            None if self.spec.server.is_some() && !self.spec.is_service() => Ok(Some(
-                Diagnostic::new(span, "nothing shows when the server is ready, so `run` starts at once")
-                    .hint("start it on `$BERTH_PORT`, or give it a `ready`"),
-            )),
-            _ => Ok(None),
-        }
-    }
-
     fn cutoff_without_series(&self) -> Option<Diagnostic> {
         let cutoff = self.spec.cutoff.as_ref()?;
 
@@ -238,52 +201,5 @@ impl Plan {
             let message = format!("`cutoff` has no effect, since no two points differ only in `{}`", cutoff.axis);
             Diagnostic::new(cutoff.axis_span, message).hint("compute what goes with it under `derive`")
         })
-    }
-
-    /// `per` must say all that the server names. What may reach it in other ways gets a server for each value.
-    fn check_per(&self) -> Result<Option<Diagnostic>> {
-        let spec = &self.spec;
-        let Some((per, span)) = spec.server.as_ref().and_then(|server| server.per.as_ref()) else { return Ok(None) };
-        let named = spec.named_by_server();
-        if spec.repeat > 1 && named.contains("BERTH_REPEAT") {
-            return Err(Diagnostic::new(*span, "the server names `BERTH_REPEAT`, but may be shared between rounds")
-                .hint("in place of `repeat`, sweep a parameter such as `seed`, and add it to `per`"));
-        }
-        let passes_the_round_on = |(_, entry): &&(Span, Field)| entry.template.names().contains(&"BERTH_REPEAT");
-        if let Some((span, entry)) = spec.env.iter().find(passes_the_round_on).filter(|_| spec.repeat > 1) {
-            let message = format!("`{}` reaches the server too, which may be shared between rounds", entry.name);
-            return Err(Diagnostic::new(*span, message)
-                .hint(format!("set it in `run`: `{}=$BERTH_REPEAT …`. For the server, sweep a seed", entry.name)));
-        }
-        let mut implied = spec.server_params().unwrap_or_default();
-        implied.retain(|name| !per.iter().any(|listed| listed == name));
-        if implied.is_empty() {
-            return Ok(None);
-        }
-        let mut stated: BTreeSet<&str> = per.iter().map(String::as_str).collect();
-        stated.extend(spec.field("workdir").iter().flat_map(|field| field.template.names()));
-        let requests: Vec<_> = self.lanes().iter().map(|lane| lane.request.without_settings()).collect();
-        let mut first_of_group = BTreeMap::new();
-        let mut warning = None;
-        for (params, point) in self.first_round().zip(1..) {
-            let group = (params.key(stated.iter().copied()), &requests[self.lane_of(point)]);
-            let first = first_of_group.entry(group).or_insert_with(|| params.clone());
-            for name in implied.iter().filter(|name| first.get(name) != params.get(name)) {
-                if named.contains(name) {
-                    return Err(Diagnostic::new(*span, format!("`per` leaves out `{name}`, which the server names"))
-                        .hint(format!(
-                            "add `{name}` to `per`, or points would share a server started with another value"
-                        )));
-                }
-                warning.get_or_insert_with(|| {
-                    let message =
-                        format!("`{name}` reaches the server as a variable, so each value gets its own server");
-                    Diagnostic::new(*span, message).hint(format!(
-                        "add it to `per`; or if only `run` reads it, name `${name}` there and not in `env`"
-                    ))
-                });
-            }
-        }
-        Ok(warning)
     }
 }

@@ -17,7 +17,7 @@ impl Plan {
                 |name: &str| Diagnostic::new(expr.span, format!("`{name}` would never have a value")).focus(name);
             if expr.names().contains(&"goodput_per_s") && load.node.get("slo").is_none() {
                 return Err(never("goodput_per_s").hint("give `load` an `slo`, such as `{ttft_ms: 500}`"));
-            } else if expr.names().contains(&J_PER_TOKEN) && (spec.server.is_none() || !has_gpus) {
+            } else if expr.names().contains(&J_PER_TOKEN) && (!spec.has_server() || !has_gpus) {
                 return Err(never(J_PER_TOKEN).hint("it takes a `server` on the job's own GPUs"));
             }
         }

@@ -4,6 +4,7 @@
 
 use crate::job::command::Command;
 use crate::job::server::Ready;
+use crate::job::server::Server;
 use crate::job::spec::Spec;
 use crate::metrics::metric::MetricSource;
 use crate::sweep::MAX_PARAMS;
@@ -122,6 +123,7 @@ impl Spec {
             ("after_any", self.after_any.len(), 10_000, "run those jobs as one sweep"),
             ("secrets", self.secrets.len(), 1000, "name only the variables that are secret"),
             ("mounts", items("mounts"), 1000, "mount a directory that holds them"),
+            ("servers", self.servers.len(), 32, "give one of them `copies`"),
             ("labels", items("labels"), 64, "give those nodes one label in common"),
         ];
         match counts.into_iter().find(|(_, count, most, _)| count > most) {
@@ -139,13 +141,15 @@ impl Spec {
         self.add_fields(&longest, &mut total)?;
         self.check_planning(&longest, total.0)?;
         self.add_commands(&longest, &mut total)?;
-        for (span, entry) in &self.env {
+        for (span, entry) in self.env.iter().chain(self.servers.iter().flat_map(|server| &server.env)) {
             let bytes = longest.expanded(&entry.template);
             total.add(&format!("the variable `{}`", entry.name), *span, entry.name.len() + 1 + bytes)?;
             longest.0.insert(&entry.name, bytes);
         }
-        if let Some(Ready::Url(url)) = self.server.as_ref().and_then(|server| server.ready.as_ref()) {
-            total.add_path("`ready`", self.span_of("server"), longest.expanded(url))?;
+        for server in &self.servers {
+            if let Some(Ready::Url(url)) = &server.ready {
+                total.add_path("`ready`", server.span, longest.expanded(url))?;
+            }
         }
         for metric in &self.metrics {
             let MetricSource::File { glob, key } = &metric.source else { continue };
@@ -184,7 +188,7 @@ impl Spec {
                 return Err(Diagnostic::new(field.span, message).hint("use fewer or shorter labels"));
             }
         }
-        let of_the_server = self.server.iter().flat_map(|server| server.image.iter().chain(&server.ready_timeout));
+        let of_the_server = self.servers.iter().flat_map(Server::fields);
         let load_bytes = self.load_fields().map(|field| field.name.len() + longest.expanded(&field.template) + 8);
         if self.load.is_some() {
             // As JSON, it is one argument of a command, and any byte may need an escape.
@@ -197,8 +201,9 @@ impl Spec {
     }
 
     fn add_commands(&self, longest: &Longest<'_>, total: &mut Total) -> Result<()> {
-        let of_the_server = self.server.iter().flat_map(|server| std::iter::once(&server.run).chain(&server.reset));
-        let commands = self.run.iter().map(|run| ("run", run)).chain(of_the_server.map(|command| ("server", command)));
+        let of_the_server = self.servers.iter().flat_map(|server| std::iter::once(&server.run).chain(&server.reset));
+        let field = if self.has_named_servers() { "servers" } else { "server" };
+        let commands = self.run.iter().map(|run| ("run", run)).chain(of_the_server.map(|command| (field, command)));
         for (field, command) in commands {
             let what = match command {
                 Command::Shell(_) => format!("the script of `{field}`"),
@@ -217,7 +222,7 @@ impl Spec {
 
     /// Every controller that takes the lead plans each waiting job again. `bytes` are a point's parameters and fields.
     fn check_planning(&self, longest: &Longest<'_>, mut bytes: usize) -> Result<()> {
-        let of_the_server = self.server.iter().flat_map(|server| server.image.iter().chain(&server.ready_timeout));
+        let of_the_server = self.servers.iter().flat_map(Server::fields);
         let fields =
             Vec::from_iter(self.fields.iter().map(|(_, field)| field).chain(of_the_server).chain(self.load_fields()));
         let named: usize = fields.iter().map(|field| field.template.names().len()).sum();
@@ -228,8 +233,8 @@ impl Spec {
                 bytes += term_bytes;
             }
         }
-        let shares_servers = self.server.as_ref().is_some_and(|server| server.is_shared());
-        if terms + named == 0 && self.cutoff.is_none() && self.search.is_none() && !shares_servers {
+
+        if terms + named == 0 && self.cutoff.is_none() && self.search.is_none() && !self.shares_servers() {
             return Ok(());
         }
         let params = self.swept.len() + self.derive.len();

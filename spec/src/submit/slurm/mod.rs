@@ -105,7 +105,7 @@ impl Draft {
         }
         let (directives, mut notes) = directives::read(text, whole)?;
         let given = |field: &str| self.root.get(field)?.text("").ok().map(str::to_owned);
-        let mut options = Options::read(&directives, [given("gpus"), given("cpus")])?;
+        let mut options = Options::read(&directives, [given("gpus"), given("cpus"), given("nodes")])?;
         notes.extend(options.note());
         let literal = |span: Span, value: &str| YamlNode::text_at(span, Template::literal(value).to_string());
         for (field, (span, value)) in options.fields {

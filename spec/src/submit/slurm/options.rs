@@ -7,7 +7,7 @@ use crate::syntax::units;
 use indexmap::{IndexMap, IndexSet};
 
 /// These only name things of a site, or ask for what Berth does anyway.
-const PASSED_OVER: [&str; 13] = [
+const PASSED_OVER: [&str; 14] = [
     "account",
     "clusters",
     "comment",
@@ -20,6 +20,7 @@ const PASSED_OVER: [&str; 13] = [
     "quiet",
     "reservation",
     "time-min",
+    "wait-all-nodes",
     "wckey",
 ];
 
@@ -87,15 +88,18 @@ impl Directive {
 }
 
 impl Options {
-    /// `gpus` and `cpus` are what flags or the job file have set.
-    pub fn read(directives: &[Directive], [gpus, cpus]: [Option<String>; 2]) -> Result<Options> {
-        let given = [("gpus", gpus), ("cpus", cpus)].into_iter().filter_map(|(field, value)| Some((field, value?)));
+    /// `gpus`, `cpus` and `nodes` are what flags or the job file have set.
+    pub fn read(directives: &[Directive], [gpus, cpus, nodes]: [Option<String>; 3]) -> Result<Options> {
+        let given = [("gpus", gpus), ("cpus", cpus), ("nodes", nodes)]
+            .into_iter()
+            .filter_map(|(field, value)| Some((field, value?)));
         let mut options = Options { given: given.collect(), ..Options::default() };
-        // Amounts for each GPU or CPU go last, since those may be counted in any line.
+        // What depends on a count of nodes, GPUs or CPUs goes later, since those may be counted in any line.
         let turn = |directive: &&Directive| match directive.option.as_str() {
-            "cpus-per-gpu" => 1,
-            "mem-per-cpu" | "mem-per-gpu" => 2,
-            _ => 0,
+            "nodes" => 0,
+            "cpus-per-gpu" => 2,
+            "mem-per-cpu" | "mem-per-gpu" => 3,
+            _ => 1,
         };
         let mut in_turn: Vec<&Directive> = directives.iter().collect();
         in_turn.sort_by_key(turn);
@@ -119,7 +123,9 @@ impl Options {
     fn count_of(&self, field: &str, directive: &Directive) -> Result<u64> {
         let count = self.given.get(field).or(self.fields.get(field).map(|(_, value)| value));
         let varies = || {
-            directive.refused(&format!(", since `{field}` isn't one whole number, and give `--cpus` and `--memory`"))
+            directive.refused(&format!(
+                ", since `{field}` isn't one whole number, and give `--gpus`, `--cpus` and `--memory`"
+            ))
         };
         count.map_or(Ok(1), |count| count.parse::<u32>().map(u64::from).map_err(|_| varies()))
     }
@@ -132,7 +138,10 @@ impl Options {
             "job-name" => self.set("name", directive, value),
             "chdir" => self.set("workdir", directive, value),
             "gres" => self.take_gres(directive)?,
-            "gpus" | "gpus-per-node" | "gpus-per-task" => self.take_gpus(directive, value)?,
+            "gpus" => self.take_all_gpus(directive)?,
+            "gpus-per-node" | "gpus-per-task" => self.take_gpus(directive, value)?,
+            "nodes" => self.take_nodes(directive)?,
+            "ntasks" if value == "1" || directive.count()? == self.count_of("nodes", directive)? => {}
             "cpus-per-task" => self.set("cpus", directive, directive.count()?),
             "cpus-per-gpu" => self.set("cpus", directive, directive.count()? * self.count_of("gpus", directive)?),
             "mem" => self.set("memory", directive, memory(1)?),
@@ -151,7 +160,7 @@ impl Options {
                 self.logs.insert("append", (directive.span, (value == "append").to_string()));
             }
             "begin" if value == "now" => {}
-            "nodes" | "ntasks" | "ntasks-per-node" | "tasks-per-node" if matches!(value, "1" | "1-1") => {}
+            "ntasks-per-node" | "tasks-per-node" if value == "1" => {}
             "export" if value.eq_ignore_ascii_case("all") => {}
             option if PASSED_OVER.contains(&option) => {
                 self.passed_over.insert(directive.flag());
@@ -159,6 +168,28 @@ impl Options {
             }
             option => return Err(directive.refused(the_berth_way(option))),
         }
+        Ok(())
+    }
+
+    /// Of a range such as `2-4`, it takes the least.
+    fn take_nodes(&mut self, directive: &Directive) -> Result<()> {
+        let least = directive.value.split('-').next().unwrap_or_default().parse::<u32>();
+        match least.map_err(|_| directive.wrong("a whole number"))? {
+            1 => _ = self.fields.shift_remove("nodes"),
+            count => self.set("nodes", directive, count),
+        }
+        Ok(())
+    }
+
+    /// `--gpus` counts those of all the nodes together.
+    fn take_all_gpus(&mut self, directive: &Directive) -> Result<()> {
+        self.take_gpus(directive, &directive.value)?;
+        let nodes = self.count_of("nodes", directive)?.max(1);
+        let total: u64 = self.fields["gpus"].1.parse().unwrap_or_default();
+        if !total.is_multiple_of(nodes) {
+            return Err(directive.wrong(&format!("a multiple of the {nodes} nodes, or `--gpus-per-node`")));
+        }
+        self.set("gpus", directive, total / nodes);
         Ok(())
     }
 
@@ -226,10 +257,9 @@ impl Options {
 /// Completes "remove it".
 fn the_berth_way(option: &str) -> &'static str {
     match option {
-        "nodes" => ": a job has one node, with `--gpus N` of its GPUs",
         "ntasks" | "ntasks-per-node" | "tasks-per-node" | "ntasks-per-gpu" | "ntasks-per-core"
         | "ntasks-per-socket" => {
-            ": a job is one task. Start the ranks with `torchrun --nproc-per-node $BERTH_GPU_COUNT`, or use `--array`"
+            ": a job has one task on each node. Start the ranks with `torchrun --nproc-per-node $BERTH_GPU_COUNT`, or use `--array`"
         }
         "constraint" | "prefer" => ", and submit with `--gpu-model` or `--label`",
         "nodelist" | "exclude" | "x" => ", and submit with `--node` or `--label`",

@@ -1,13 +1,17 @@
-//! Gives a Slurm script what it would find under Slurm: its variables, its output files and an `srun`.
+//! Gives a Slurm script what it would find under Slurm: its variables, its output files, `srun` and `scontrol`.
 
 use berth_model::JobRecord;
 use berth_proto::v1;
-use berth_spec::{ARRAY_TASK, MAX_POINTS, Point, Slurm, Template};
+use berth_spec::{ARRAY_TASK, MAX_POINTS, Point, READY_FOR_STEPS, STEPS_COMMAND, Slurm, Template};
 
-const WRAPPER: &str = include_str!("slurm.sh");
+const WRAPPER: &str = include_str!("script.sh");
+const SRUN: &str = include_str!("srun.sh");
+const SCONTROL: &str = include_str!("scontrol.sh");
 /// What Slurm has for `%a` outside an array.
 const NO_TASK: &str = "4294967294";
 const WIDEST_NUMBER: usize = 10;
+/// How long a further node may take to listen for steps.
+pub const STEPS_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(600);
 
 pub struct Run<'a> {
     pub job: &'a JobRecord,
@@ -30,10 +34,16 @@ impl Run<'_> {
             ("SLURM_JOB_NAME", self.job.name.clone()),
             ("SLURM_CPUS_PER_TASK", request.millicpus.div_ceil(1000).max(1).to_string()),
             ("SLURM_GPUS_ON_NODE", request.gpus.to_string()),
-            ("SLURM_JOB_NUM_NODES", "1".to_owned()),
-            ("SLURM_NNODES", "1".to_owned()),
+            ("SLURM_JOB_NUM_NODES", request.nodes.to_string()),
+            ("SLURM_NNODES", request.nodes.to_string()),
             ("SLURMD_NODENAME", self.node.to_owned()),
         ];
+        // Lightning takes a count of tasks for a sign that it needn't start a process for each GPU.
+        if request.nodes > 1 {
+            variables.extend([("SLURM_NTASKS", request.nodes.to_string()), ("SLURM_NTASKS_PER_NODE", "1".to_owned())]);
+            variables
+                .extend(["SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK"].map(|name| (name, request.gpus.to_string())));
+        }
         if self.point.params.get(ARRAY_TASK).is_some() {
             variables.push(("SLURM_ARRAY_JOB_ID", self.job.id.to_string()));
         }
@@ -71,17 +81,32 @@ impl Run<'_> {
     }
 
     /// `directory` is the submitter's, or `None` if the job runs in a copy of it.
-    pub fn wrap(&self, slurm: &Slurm, directory: Option<&str>, work: &mut v1::Work) {
+    /// The script runs on the first member alone, and the others wait for its steps.
+    pub fn wrap(&self, slurm: &Slurm, directory: Option<&str>, position: usize, work: &mut v1::Work) {
         let Some(run) = &mut work.run else { return };
         let file = |pattern: &Option<String>| pattern.as_deref().map(|it| self.file_name(it)).unwrap_or_default();
-        let mut words = Vec::from(["bash", "--norc", "-c", WRAPPER, "berth"].map(str::to_owned));
+        let mut words = Vec::from(["bash", "--norc", "-c", WRAPPER, "berth", SRUN, SCONTROL].map(str::to_owned));
         words.push(slurm.script.clone().unwrap_or_default());
         words.extend([file(&slurm.output), file(&slurm.error), slurm.append.to_string()]);
         if run.shell {
             words.extend(["bash", "--norc", "-eo", "pipefail", "-c", "--"].map(str::to_owned));
         }
         words.append(&mut run.words);
-        *run = v1::Command { words, ..Default::default() };
+        let steps = |role: &str, rest: Vec<String>| v1::Command {
+            words: [STEPS_COMMAND, role].map(str::to_owned).into_iter().chain(rest).collect(),
+            is_steps: true,
+            ..Default::default()
+        };
+        if position > 0 {
+            let ready = Some(v1::server::Ready::ReadyRegex(READY_FOR_STEPS.to_owned()));
+            work.server = Some(v1::Server { run: Some(steps("serve", Vec::new())), ready, ..Default::default() });
+            work.run = None;
+            work.ports = work.ports.max(1);
+        } else if self.point.request.nodes > 1 {
+            *run = steps("script", words);
+        } else {
+            *run = v1::Command { words, ..Default::default() };
+        }
 
         let literal = |text: &str| Template::literal(text).to_string();
         let submit_dir = ("SLURM_SUBMIT_DIR", directory.map_or("$PWD".to_owned(), literal));
