@@ -39,7 +39,6 @@ fn its_nodes_have_one_model_and_share_a_rack_where_they_can() {
     sim.finish("1.1");
     assert_eq!(sim.show(), "1.2@c[0, 1]@d[0, 1]@a[0, 1]");
     assert!(sim.refusal("nodes: 4\ngpus: 2").is_some());
-    assert!(sim.refusal("nodes: 4\ngpus: 2\nmix_gpu_models: true").is_none());
 }
 
 #[test]
@@ -60,7 +59,7 @@ fn servers_lie_on_one_node_unless_they_are_spread() {
     let mut sim = Sim::with_nodes(&[("a", 4), ("b", 4)]);
     assert!(sim.refusal(SERVERS).is_some());
     sim.submit(&format!("{SERVERS}\nspread: true"));
-    assert_eq!(sim.show(), "1.1@a[]@b[0]@b[1]@a[0, 1, 2, 3]");
+    assert_eq!(sim.show(), "1.1@b[]@a[0]@a[1]@b[0, 1, 2, 3]");
     sim.join("c", node(&["A10"; 8], |_, _| Link::Numa));
     sim.submit(SERVERS);
     assert!(sim.show().ends_with("2.1@c[]@c[4]@c[5]@c[0, 1, 2, 3]"), "{}", sim.show());

@@ -102,3 +102,26 @@ fn a_part_of_a_name_and_a_command_in_the_background_are_named_at_submit() {
     assert!(error("run: b\nmeasure: {from: 'a|'}").contains("matches even an empty line"));
     assert!(error("run: b\ncheck: measured_s > 1").contains("add `measure`"));
 }
+
+#[test]
+fn errors_of_groups_give_the_place_and_the_way_out() {
+    let mistakes = [
+        "nodes: 0",
+        "nodes: 2\npin: true",
+        "nodes: 2\ngpu_share: 1GiB",
+        "spread: true",
+        "servers: {a: {run: s, after: [b]}, b: {run: s, after: [a]}}",
+        "servers: {prefill: {run: s}, proxy: {run: s, after: [prefil]}}",
+        "servers: {pre-fill: {run: s}}",
+        "servers: {node: {run: s}}",
+        "servers: {a: {run: s}, A: {run: s}}",
+        "servers: {a: {run: s $BERTH_B_ADDRS}}",
+        "servers: {a: {run: s --port 8000, copies: 2}}",
+        "servers: {a: {run: s, copies: 300}}",
+        "servers: {a: {run: s}}\ngpus: 2",
+        "servers: {a: {run: s}}\nserver: {run: s}",
+        "servers: [a, b]",
+        "server: {run: s, copies: 2}",
+    ];
+    insta::assert_snapshot!(mistakes.map(|yaml| error(&format!("{yaml}\nrun: x"))).join("\n\n"));
+}

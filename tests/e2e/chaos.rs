@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 /// Locks its point and its GPUs, so that it would notice a rival, and prints numbered lines.
 const WITNESS: &str = r#"#!/bin/bash
 point=$BERTH_JOB_ID.$BERTH_POINT
-for name in $point $(printf "$BERTH_NODE-%s " $BERTH_GPU_IDS); do
+for name in $point-$BERTH_NODE_RANK $(printf "$BERTH_NODE-%s " $BERTH_GPU_IDS); do
   exec {lock}> locks/$name
   flock -n $lock || echo "$name is held twice, the second time by $point" >> violations
 done
-echo $point $BERTH_ATTEMPT >> starts
+echo $point $BERTH_ATTEMPT $BERTH_NODE_RANK >> starts
 # Half of them can be stopped only by SIGKILL.
 ((BERTH_POINT % 2)) && trap '' TERM
 for line in $(seq $lines); do
-  echo $BERTH_ATTEMPT $line
+  ((BERTH_NODE_RANK)) || echo $BERTH_ATTEMPT $line
   sleep 0.2
 done
 "#;
@@ -40,6 +40,12 @@ impl Drop for Calm<'_> {
 struct Sweep {
     id: String,
     is_leased: bool,
+    nodes: usize,
+}
+
+/// Every third sweep is of groups.
+fn nodes_of(sweep: usize) -> usize {
+    if sweep % 3 == 1 { 2 } else { 1 }
 }
 
 /// Keeps a few sweeps going, each under `ctl submit --follow`, until told to stop. Gives those that were acknowledged.
@@ -66,14 +72,16 @@ fn keep_busy(shell: &Shell, calm_since: &OnceLock<Instant>) -> Vec<Sweep> {
                     Some(0) => _ = shell.ok(&format!("mv followed/new{number} followed/{id}")),
                     status => _ = shell.ok(&format!("echo 'following job {id} ended with {status:?}:' >> violations; cat followed/{number}.log >> violations")),
                 }
-                sweeps.push(Sweep { id, is_leased: number % 2 == 1 });
+                sweeps.push(Sweep { id, is_leased: number % 2 == 1, nodes: nodes_of(number) });
             }
         }
         if calm_since.get().is_some() && followers.is_empty() {
             break;
         }
         let (lease, gpus) = (["never", "5s"][number % 2], 1 + number / 2 % 2);
-        let flags = format!("--name sweep{number} --sweep lines={lines} --gpus {gpus} --requeue-after {lease}");
+        let nodes = nodes_of(number);
+        let flags =
+            format!("--name sweep{number} --sweep lines={lines} --nodes {nodes} --gpus {gpus} --requeue-after {lease}");
         let follower = shell.spawn(
             &format!("followed/{number}.log"),
             &format!("ctl submit --follow {flags} -- witness > followed/new{number}"),
@@ -134,6 +142,7 @@ fn rage(mut members: Vec<&mut Member>, leader: impl Fn() -> Option<usize>, rando
 fn count_lines(what: &str, output: &str) -> BTreeMap<(String, usize), u64> {
     let mut counts = BTreeMap::new();
     for line in output.lines().filter(|line| !line.ends_with("Terminated")) {
+        let line = line.replace(" rank 0]", "]");
         let [point, attempt, number] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{what} has `{line}`") };
         let count = counts.entry((point.trim_matches(['[', ']']).to_owned(), attempt.parse().unwrap())).or_insert(0);
         *count += 1;
@@ -143,7 +152,7 @@ fn count_lines(what: &str, output: &str) -> BTreeMap<(String, usize), u64> {
 }
 
 /// Gives how many attempts were moved.
-fn check(shell: &Shell, Sweep { id, is_leased }: &Sweep, starts: &str) -> usize {
+fn check(shell: &Shell, Sweep { id, is_leased, nodes }: &Sweep, starts: &str) -> usize {
     let stored = count_lines(&format!("the log of {id}"), &shell.ok(&format!("ctl logs {id}")));
     let followed = count_lines(&format!("following {id}"), &shell.read(&format!("followed/{id}")));
     let mut moved = 0;
@@ -153,11 +162,10 @@ fn check(shell: &Shell, Sweep { id, is_leased }: &Sweep, starts: &str) -> usize 
         assert!(shown["state"] == "succeeded" && (*is_leased || attempts == 1), "{shown:#}");
         let last = (point.clone(), attempts);
         assert_eq!((stored.get(&last), followed.get(&last)), (Some(&lines), Some(&lines)), "the lines of {point}");
-        assert_eq!(
-            starts.lines().filter(|line| *line == format!("{point} {attempts}")).count(),
-            1,
-            "the starts of {point}"
-        );
+        for rank in 0..*nodes {
+            let start = format!("{point} {attempts} {rank}");
+            assert_eq!(starts.lines().filter(|line| *line == start).count(), 1, "the starts of {point}");
+        }
         moved += attempts - 1;
     }
     moved

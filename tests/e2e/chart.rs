@@ -171,6 +171,59 @@ fn a_release_is_installed_used_upgraded_under_a_job_and_uninstalled() {
     assert_has(kube.shell.read("shown"), "cancelled");
 }
 
+const OVER_TWO_NODES: &str = r#"nodes: 2
+gpus: 1
+retries: 1
+run: |
+  if [ $BERTH_NODE_RANK = 0 ]; then
+    nc -l -p $MASTER_PORT < /dev/null > heard & wait $!; cat heard
+  else
+    until echo "hello from rank 1 to $MASTER_ADDR" | nc $MASTER_ADDR $MASTER_PORT 2>/dev/null; do sleep 0.1; done
+  fi
+  echo $BERTH_POD > /shared/pod-$BERTH_ATTEMPT-$BERTH_NODE
+  until [ -e /shared/go ]; do sleep 0.1; done
+workdir: /tmp"#;
+
+#[test]
+fn a_job_over_two_nodes_outlasts_a_rolling_upgrade_and_is_tried_again_whole_after_a_drain() {
+    let Some(kube) = Kubernetes::start() else { return };
+    kube.add_node();
+    kube.add_volume("data", "ReadWriteOnce");
+    kube.install(&format!(
+        r"--set 'agent.simulateGpus=2,controller.nodeSelector.kubernetes\.io/hostname=sandbox' {SHARED}"
+    ));
+    kube.await_output("ctl nodes --json | grep -cw ready", "2");
+    kube.shell.write("job.yaml", OVER_TWO_NODES);
+    kube.ok("ctl submit -f job.yaml");
+    let pods = ["sandbox", "second"].map(|node| kube.shell.await_line(&format!("pod-1-{node}")));
+    assert_eq!(kube.ok("ctl exec 1 --rank 1 -- sh -c 'echo $BERTH_POD'"), pods[1]);
+
+    kube.ok("helm upgrade berth $CHART --reuse-values --wait --set logFormat=json; kubectl rollout status daemonset berth-agent");
+    kube.await_output("ctl nodes --json | grep -cw ready", "2");
+    assert_eq!(kube.pods("job").split(' ').count(), 2);
+    assert_eq!(kube.json("ctl show 1 --json")["attempts"].as_array().unwrap().len(), 1);
+
+    kube.ok("kubectl drain second --ignore-daemonsets --force --delete-emptydir-data --timeout 90s");
+    wait_until("the other member is stopped too", || kube.pods("job").is_empty());
+    kube.ok("touch go; kubectl uncordon second");
+    kube.ok("ctl wait 1");
+    let attempts = kube.json("ctl show 1 --json")["attempts"].as_array().unwrap().clone();
+    assert_has(&attempts[0]["reason"], "rank 1 on node second");
+    assert_eq!((attempts.len(), &attempts[1]["members"][1]["node"]), (2, &"second".into()));
+    assert_eq!(kube.ok("ctl logs 1 --rank 0 | tail -1"), "hello from rank 1 to 10.244.0.1");
+
+    // Each server is a Pod, on either node.
+    kube.shell.write(
+        "job.yaml",
+        "spread: true
+servers:
+  back: {gpus: 2, copies: 2, run: 'cd $BERTH_SCRATCH; echo $BERTH_NODE > index.html; exec httpd -f -p $BERTH_PORT'}
+run: for address in $BERTH_BACK_ADDRS; do wget -qO- $address; done | sort",
+    );
+    kube.ok("ctl submit -f job.yaml --wait");
+    assert_eq!(kube.ok("ctl logs 2"), "sandbox\nsecond");
+}
+
 /// As the manual says to replace one.
 fn lose_volume(kube: &Kubernetes, member: &str) {
     kube.ok(&format!("kubectl delete pvc --wait=false data-{member}; kubectl delete pod {member}"));

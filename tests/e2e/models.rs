@@ -2,7 +2,7 @@
 
 use crate::results::{check_report, has_browser};
 use crate::{assert_has, column};
-use berth_tests::{Cluster, Etcd, FakeNvml, Replicas, Shell, has, repository, wait_until};
+use berth_tests::{Cluster, Etcd, FakeNvml, Network, Replicas, Shell, has, repository, wait_until};
 use serde_json::json;
 use std::path::PathBuf;
 
@@ -102,4 +102,54 @@ fn a_search_over_real_servers_on_two_agents_comes_to_its_answer_through_the_lead
     if has_browser() {
         check_report(&all, "--expect-plots j_per_token --expect-answer j_per_token= --expect-power");
     }
+}
+
+#[test]
+fn a_bare_torchrun_over_two_hosts_gives_the_text_of_one_rank() {
+    let Some(cache) = models() else { return };
+    let Some(mut all) = Network::new().and_then(|network| Replicas::start(Shell::default(), Some(network))) else {
+        return;
+    };
+    all.add_agent("a", &["--simulate-gpus", "1"]);
+    all.add_agent("b", &["--simulate-gpus", "1"]);
+    let (cache, repository) = (cache.display(), repository().display());
+    all.ok(&format!("cd {repository}; PATH={cache}/torch/bin:$PATH MODEL={cache}/smol HF_HUB_OFFLINE=1 ctl submit -f examples/torchrun-nodes.yaml"));
+    let rows = all.results("1");
+    assert_eq!(column(&rows, "/state"), "succeeded succeeded", "{}", all.ok("ctl logs 1"));
+    assert_eq!(column(rows[1]["members"].as_array().unwrap(), "/node"), "a b");
+    assert_has(all.ok("ctl logs 1.1"), "ranks=1");
+    assert_has(all.ok("ctl logs 1.2"), "ranks=2");
+    let texts = ["1.1", "1.2"].map(|point| all.ok(&format!("ctl logs {point} --rank 0 | grep ^text:")));
+    assert_eq!(texts[0], texts[1]);
+    assert_has(&texts[0], "Graphics Processing Unit");
+}
+
+#[test]
+fn two_real_servers_behind_a_proxy_are_swept_and_the_one_that_is_killed_is_named() {
+    let Some(cache) = models() else { return };
+    let cluster = Cluster::simulated(2);
+    cluster.write(
+        "bin/llama-server",
+        &format!("#!/bin/sh\necho $$ > $HOME/pid$BERTH_COPY\nexec {}/llama/bin/llama-server \"$@\"", cache.display()),
+    );
+    let submit = |flags: &str| {
+        let (cache, repository) = (cache.display(), repository().display());
+        cluster.ok(&format!("cd {repository}; GGUF={cache}/smol.gguf ctl submit -f examples/llama-proxy.yaml --sweep copies=2 {flags} --load input_tokens=16 --load output_tokens=4"))
+    };
+    let rows = cluster.results(&submit("--sweep users=2,4 --load duration=4s"));
+    assert_eq!(
+        [column(&rows, "/state"), column(&rows, "/metrics/failed_requests")],
+        ["succeeded succeeded", "0 0"],
+        "{rows:#?}"
+    );
+    for copy in 0..2 {
+        cluster.ok(&format!(r"ctl logs 1.1 --server llama | grep -c '^\[llama {copy}\].* eval time'"));
+    }
+
+    submit("--sweep users=2 --load duration=5m");
+    wait_until("the load has begun", || cluster.run("ctl logs 2 --server llama").stdout.contains(" eval time"));
+    berth_tests::signal(cluster.await_line("pid1").parse().unwrap(), rustix::process::Signal::KILL);
+    let rows = cluster.results("2");
+    assert_eq!(rows[0]["state"], "failed");
+    assert_has(&rows[0]["reason"], "copy 1 of `llama` on node a: the server died");
 }

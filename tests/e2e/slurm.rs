@@ -134,3 +134,29 @@ fn amounts_mean_what_they_do_to_sbatch() {
     assert_has(cluster.ok("ctl show $(ctl submit --allow-unplaceable --gpus 2 a.sbatch) --spec"), "cpus: 6");
     assert_has(cluster.fails(2, ": > a.sbatch; ctl submit a.sbatch"), "the script a.sbatch is empty");
 }
+
+const OVER_NODES: &str = r#"#!/bin/bash
+#SBATCH --nodes=3 --ntasks-per-node=1 --gres=gpu:2
+#SBATCH -o out
+hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
+echo "script on ${#hosts[@]} of $SLURM_NNODES"
+mkdir -p work; cd work
+export MASTER_ADDR=${hosts[0]} MINE=set
+srun --kill-on-bad-exit=1 bash -c 'echo task $SLURM_PROCID $SLURM_NODEID of $SLURM_NTASKS: $BERTH_NODE $BERTH_GPU_COUNT $MINE ${PWD##*/}' | sort
+srun -N 1 -n 1 -w "${hosts[2]}" bash -c 'echo alone on $BERTH_NODE'
+srun bash -c 'echo $$ > pid$SLURM_PROCID; [ $SLURM_PROCID = 1 ] || exec sleep 600; until [ -s pid0 -a -s pid2 ]; do sleep 0.02; done; exit 5' 2>/dev/null
+"#;
+
+#[test]
+fn a_script_of_several_nodes_runs_on_the_first_and_srun_reaches_the_others() {
+    let mut cluster = Cluster::new(None);
+    for (name, host) in [("a", "127.0.0.1"), ("b", "127.0.0.2"), ("c", "127.0.0.3")] {
+        cluster.add_agent(name, &["--simulate-gpus", "2", "--advertise", host]);
+    }
+    cluster.write("train.sbatch", OVER_NODES);
+    cluster.fails(5, "ctl submit --wait train.sbatch");
+    let tasks =
+        ["task 0 0 of 3: a 2 set work", "task 1 1 of 3: b 2 set work", "task 2 2 of 3: c 2 set work"].join("\n");
+    assert_eq!(cluster.read("out"), format!("script on 3 of 3\n{tasks}\nalone on c\n"));
+    assert!(!berth_tests::is_running(cluster.await_line("work/pid2").parse().unwrap()));
+}

@@ -1,4 +1,4 @@
-//! A real Kubernetes of one node, named `sandbox`, with Berth's image loaded.
+//! A real Kubernetes, whose first node is named `sandbox`, with Berth's image loaded.
 
 use crate::{Outcome, Shell, binary, cache, free_address, has, may, repository, wait_until};
 use serde_json::Value;
@@ -51,7 +51,12 @@ impl Kubernetes {
         Some(kubernetes)
     }
 
-    /// On the node, and outside any Pod.
+    /// Its name is `second`.
+    pub fn add_node(&self) {
+        self.shell.ok("$SANDBOX join ../second ../kube && $SANDBOX load ../second ../image.tar");
+    }
+
+    /// On the first node, and outside any Pod.
     pub fn run(&self, script: &str) -> Outcome {
         self.shell.run(&Kubernetes::on_the_node(script))
     }
@@ -117,6 +122,6 @@ impl Drop for Kubernetes {
                 kubectl logs --all-containers --prefix --tail 15 -l app.kubernetes.io/name=berth --max-log-requests 20 --ignore-errors";
             eprintln!("{}", self.run(script).stdout);
         }
-        self.shell.run("$SANDBOX down ../kube");
+        self.shell.run("$SANDBOX down ../second; $SANDBOX down ../kube");
     }
 }

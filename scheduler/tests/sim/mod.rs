@@ -103,7 +103,14 @@ impl Sim {
                     let is_new = placement.allocation.0 == placement.attempt.0;
                     for Site { node, gpus } in &placement.sites {
                         let conditions = &self.nodes[node].1;
-                        assert!(!is_new || gpus.iter().all(|gpu| conditions[*gpu as usize] == Condition::Free));
+                        let is_share =
+                            self.plans[&point.job].lanes().iter().any(|it| it.request.gpu_share_mib.is_some());
+                        let is_open = |gpu: &u32| match conditions[*gpu as usize] {
+                            Condition::Free => true,
+                            Condition::Busy(_) => is_share,
+                            _ => false,
+                        };
+                        assert!(!is_new || gpus.iter().all(is_open));
                     }
                     assert!(point.point == 0 || self.running.iter().all(|(other, _)| *other != point), "runs twice");
                     let stands_for = self.plans[&point.job].point(placement.warms_for.unwrap_or(point.point));
