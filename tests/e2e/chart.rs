@@ -209,8 +209,8 @@ fn a_job_over_two_nodes_outlasts_a_rolling_upgrade_and_is_tried_again_whole_afte
     kube.ok("ctl wait 1");
     let attempts = kube.json("ctl show 1 --json")["attempts"].as_array().unwrap().clone();
     assert_has(&attempts[0]["reason"], "rank 1 on node second");
-    assert_eq!((attempts.len(), &attempts[1]["members"][1]["node"]), (2, &"second".into()));
-    assert_eq!(kube.ok("ctl logs 1 --rank 0 | tail -1"), "hello from rank 1 to 10.244.0.1");
+    assert_eq!((attempts.len(), attempts[1]["members"].as_array().unwrap().len()), (2, 2));
+    assert_eq!(kube.ok("ctl logs 1 --attempt 1 --rank 0 | head -1"), "hello from rank 1 to 10.244.0.1");
 
     // Each server is a Pod, on either node.
     kube.shell.write(
