@@ -15,6 +15,7 @@ fn main() {
         ("scale", scale::on_the_embedded_store),
         ("scale-etcd", scale::on_etcd),
         ("wide", scale::wide::run),
+        ("web", scale::web::run),
         ("sweep", sweep::run),
         ("failover", failover::run),
     ] {

@@ -53,6 +53,27 @@ service:
   appProtocol: tls
   annotations: {}
 
+# The web page, at which people sign in with their tokens.
+web:
+  enabled: false
+  # The address that people open, such as https://berth.example.org. No other is answered.
+  url: ""
+  # A Secret of the type kubernetes.io/tls for that address.
+  tlsSecret: ""
+  # Or, behind an ingress that has the TLS, its Pods' addresses or networks. No others may connect.
+  proxies: []
+  service:
+    type: ClusterIP
+    # Default: 443 with tlsSecret, and otherwise 80.
+    port: 0
+    nodePort: 0
+    annotations: {}
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 2Gi}
+  podAnnotations: {}
+  podLabels: {}
+
 etcd:
   # Runs an etcd for Berth alone, which admits only its controllers.
   bundled: false

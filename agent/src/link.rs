@@ -177,7 +177,8 @@ async fn attend(
                         let attempts = node.state.lock().progress.values().cloned().collect();
                         let readings = node.gpus.status().readings;
                         let retain_ms = node.config.retain.map(|period| period.as_millis() as u64);
-                        send(report::Kind::Heartbeat(v1::Heartbeat { readings, attempts, retain_ms })).await?;
+                        let now_ms = berth_host::time_since_boot().as_millis() as u64;
+                        send(report::Kind::Heartbeat(v1::Heartbeat { readings, attempts, retain_ms, now_ms })).await?;
                     }
                     () = node.state.news.notified() => {}
                     () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}

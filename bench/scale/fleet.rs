@@ -70,9 +70,9 @@ fn prepared(attempt: u64) -> report::Kind {
 }
 
 impl Fleet {
-    pub fn start(dialer: &Dialer) -> Arc<Fleet> {
+    pub fn start(dialer: &Dialer, nodes: u64) -> Arc<Fleet> {
         let fleet = Arc::new(Fleet::default());
-        (0..NODES).for_each(|node| drop(tokio::spawn(fleet.clone().be_a_node(node, dialer.clone()))));
+        (0..nodes).for_each(|node| drop(tokio::spawn(fleet.clone().be_a_node(node, dialer.clone()))));
         fleet
     }
 

@@ -1,6 +1,7 @@
 //! One real controller with a thousand nodes of eight GPUs and a hundred thousand jobs, on each store.
 
 mod fleet;
+pub mod web;
 pub mod wide;
 
 use crate::samples::{cpu_seconds, memory_mib, percentile};
@@ -89,7 +90,7 @@ impl Bench {
                     .await,
             );
             for (kind, with_ended, after) in [(2, false, job - u64::from(PAGE) - sample), (3, true, sample * 20)] {
-                let request = v1::ListJobsRequest { with_ended, after, limit: Some(PAGE) };
+                let request = v1::ListJobsRequest { with_ended, after, limit: Some(PAGE), ..Default::default() };
                 let list =
                     async { client.list_jobs(request).await.unwrap().into_inner().message().await.unwrap().unwrap() };
                 samples[kind].push(timed_ms(async { assert_eq!(list.await.jobs.len(), PAGE as usize) }).await);
@@ -186,8 +187,8 @@ impl Bench {
     }
 }
 
-/// Runs `work` on a new controller with its fleet, and prints its figures.
-fn run(store: &str, etcd: Option<Etcd>, work: impl AsyncFnOnce(&mut Bench)) {
+/// Runs `work` on a new controller with a fleet of so many nodes.
+fn with_fleet<T>(nodes: u64, etcd: Option<Etcd>, work: impl AsyncFnOnce(&mut Bench) -> T) -> T {
     let files = rustix::process::getrlimit(Resource::Nofile);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     let mut shell = berth_tests::Shell::default();
@@ -199,12 +200,19 @@ fn run(store: &str, etcd: Option<Etcd>, work: impl AsyncFnOnce(&mut Bench)) {
     let dialer = Dialer::new(&cluster.variables["BERTH_ADDR"], &token).unwrap();
     // One thread for the nodes, and this one for the clients.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let figures = runtime.block_on(async {
+    runtime.block_on(async {
         let mut bench =
-            Bench { cluster, fleet: Fleet::start(&dialer), submitted: AtomicU64::new(0), figures: Vec::new() };
-        until(|| bench.fleet.connected.load(Relaxed) == NODES).await;
-        work(&mut bench).await;
-        bench.figures
+            Bench { cluster, fleet: Fleet::start(&dialer, nodes), submitted: AtomicU64::new(0), figures: Vec::new() };
+        until(|| bench.fleet.connected.load(Relaxed) == nodes).await;
+        work(&mut bench).await
+    })
+}
+
+/// Prints the figures that `work` notes.
+fn run(store: &str, etcd: Option<Etcd>, work: impl AsyncFnOnce(&mut Bench)) {
+    let figures = with_fleet(NODES, etcd, async |bench| {
+        work(bench).await;
+        std::mem::take(&mut bench.figures)
     });
     let rows: String = figures.iter().map(|(what, figure)| format!("| {what} | {figure} |\n")).collect();
     println!("| | {store} |\n| --- | ---: |\n{rows}");

@@ -11,12 +11,16 @@ impl Client {
     }
 
     pub async fn usage(&self) -> Result<v1::GetUsageResponse> {
-        self.call(async |mut api| Ok(api.get_usage(v1::GetUsageRequest {}).await?.into_inner())).await
+        self.call(async |mut api| Ok(api.get_usage(v1::GetUsageRequest::default()).await?.into_inner())).await
+    }
+
+    pub async fn caller(&self) -> Result<v1::Caller> {
+        self.call(async |mut api| Ok(api.get_caller(v1::GetCallerRequest {}).await?.into_inner())).await
     }
 
     pub async fn jobs(&self, request: v1::ListJobsRequest) -> Result<Vec<v1::Job>> {
         self.call(async |mut api| {
-            let mut pages = api.list_jobs(request).await?.into_inner();
+            let mut pages = api.list_jobs(request.clone()).await?.into_inner();
             let mut jobs = Vec::new();
             while let Some(page) = pages.message().await? {
                 jobs.extend(page.jobs);

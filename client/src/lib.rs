@@ -8,5 +8,5 @@ mod token;
 
 pub use dial::{ConnectError, Connection, Dialer, SERVER_NAME, choose_tls_provider};
 pub use id::Id;
-pub use retry::{Api, BadRequest, Client, LocalCluster, leaves_doubt};
+pub use retry::{Api, BadRequest, Client, LocalCluster, Refused, leaves_doubt};
 pub use token::{Token, fingerprint};

@@ -23,6 +23,14 @@ pub type Api = ClusterClient<Connection>;
 #[error("{0}")]
 pub struct BadRequest(pub String);
 
+/// The controller has turned a call down.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refused {
+    pub code: Code,
+    pub message: String,
+}
+
 /// A cluster that the client can start again. It gets a new port each time.
 pub trait LocalCluster {
     /// Says whether it ended on purpose, as opposed to crashing.
@@ -150,7 +158,9 @@ impl Client {
                     Err(Ok(status)) if status.code() == Code::InvalidArgument => {
                         bail!(BadRequest(status.message().to_owned()))
                     }
-                    Err(Ok(status)) if !is_transient(&status) => bail!("{}", status.message()),
+                    Err(Ok(status)) if !is_transient(&status) => {
+                        bail!(Refused { code: status.code(), message: status.message().to_owned() })
+                    }
                     Err(Ok(status)) => {
                         // A stream that worked for a while starts a new outage.
                         if called.elapsed() > TIMEOUT {

@@ -20,6 +20,7 @@ pub enum Role {
     User {
         name: Arc<str>,
         first_job: JobId,
+        is_admin: bool,
     },
 }
 
@@ -44,7 +45,7 @@ impl Role {
     /// Each owner has names of their own, so that knowing a hash gives nobody another's files.
     pub(crate) fn snapshot_name(&self, keys: &Keys, generation: u64, sha256: &[u8]) -> String {
         let whose = match self {
-            Role::User { name, first_job } => format!("{name} {first_job}"),
+            Role::User { name, first_job, .. } => format!("{name} {first_job}"),
             Role::Admin | Role::Agent => " 0".to_owned(),
         };
         keys.snapshot_name(&whose, generation, sha256)
@@ -54,12 +55,16 @@ impl Role {
         match self {
             Role::Admin => job.owner == Owner::Admin,
             Role::Agent => false,
-            Role::User { name, first_job } => job.owner.user() == Some(name) && job.id >= *first_job,
+            Role::User { name, first_job, .. } => job.owner.user() == Some(name) && job.id >= *first_job,
         }
     }
 
+    pub(crate) fn is_admin(&self) -> bool {
+        matches!(self, Role::Admin | Role::User { is_admin: true, .. })
+    }
+
     pub(crate) fn may_use(&self, job: &JobRecord) -> bool {
-        *self == Role::Admin || self.has_submitted(job)
+        self.is_admin() || self.has_submitted(job)
     }
 
     pub(crate) fn check_owns(&self, job: &JobRecord) -> Answer<()> {
@@ -73,7 +78,7 @@ impl Role {
     }
 
     pub(crate) fn check_is_admin(&self) -> Answer<()> {
-        if *self == Role::Admin { Ok(()) } else { Err(Error::AdminOnly) }
+        if self.is_admin() { Ok(()) } else { Err(Error::AdminOnly) }
     }
 }
 
@@ -99,7 +104,10 @@ impl Access {
         let mut accepted = self.0.write();
         let mut earlier = std::mem::take(&mut *accepted);
         for (hash, role) in own.into_iter().chain(users) {
-            accepted.insert(hash, earlier.remove(&hash).unwrap_or(Caller { role, revoked: Default::default() }));
+            // One who is no longer an admin loses the calls that are open, too.
+            let is_demoted = earlier.get(&hash).is_some_and(|caller| caller.role.is_admin() && !role.is_admin());
+            let kept = if is_demoted { None } else { earlier.remove(&hash) };
+            accepted.insert(hash, Caller { role, revoked: kept.map(|caller| caller.revoked).unwrap_or_default() });
         }
         for caller in earlier.values() {
             caller.revoked.send_replace(true);

@@ -1,7 +1,9 @@
 //! Every way in which the controller turns a call down, with its words and its gRPC status.
 
+use berth_model::text::show_duration;
 use berth_model::{JobId, NodeName, PointId, Target};
 use std::sync::Arc;
+use std::time::Duration;
 use tonic::{Code, Status};
 
 pub type Answer<T> = Result<T, Error>;
@@ -42,6 +44,16 @@ pub enum Error {
     NoWarmup(JobId),
     #[error("there is no point {target}: the last is {last}")]
     NoSuchPoint { target: Target, last: PointId },
+    #[error("your jobs may run for at most {}: only an admin can give job {job} more", show_duration(*most))]
+    OverTheLimit { job: JobId, most: Duration },
+    #[error("the default timeout would be above the maximum: lower it, or raise that")]
+    DefaultOverMaximum,
+    #[error("there is no destination `{0}`: `ctl notify list` lists them")]
+    NoSuchDestination(String),
+    #[error("the URL must begin with https:// or http://, and have at most 2,000 characters")]
+    BadUrl,
+    #[error("there is the limit of {0} destinations already: remove one")]
+    TooManyDestinations(usize),
     #[error("job {0} has ended, so there is nothing to change")]
     JobHasEnded(JobId),
     #[error("job {0} hasn't ended: `ctl cancel {0}` first")]
@@ -122,6 +134,9 @@ impl Error {
             NodeIsConnected(_) => Code::FailedPrecondition,
             BadKey | BadJob(_) | EnvironmentTooLarge | NotAShell | ShellOfSeveralNodes => Code::InvalidArgument,
             BadName { .. } | AdminsName | NoChange => Code::InvalidArgument,
+            OverTheLimit { .. } => Code::PermissionDenied,
+            DefaultOverMaximum | BadUrl | TooManyDestinations(_) => Code::InvalidArgument,
+            NoSuchDestination(_) => Code::NotFound,
             NameTaken(_) | GpuTaken { .. } | GpuHasWork { .. } => Code::AlreadyExists,
             // The obstacle may be only a connection whose end hasn't been noticed yet.
             DirectoryCopied(_) | NameHasWork(_) => Code::Aborted,

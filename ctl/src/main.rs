@@ -13,8 +13,8 @@ use clap::FromArgMatches;
 
 use commands::cli::{self, Cli, Command};
 use commands::{
-    attach, backup, compare, control, doctor, hooks, jobs, load, logs, manual, metrics, nodes, plot, pull, report,
-    results, submit, top, users, wait,
+    attach, backup, compare, control, doctor, events, hooks, jobs, load, logs, manual, metrics, nodes, notify, plot,
+    policy, pull, report, results, ssh, submit, top, users, wait, web,
 };
 use daemon::telemetry;
 use output::failure;
@@ -77,7 +77,7 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Wait { id } => return wait::wait(id).await,
         Logs(flags) => return logs::logs(flags).await,
         Metrics(flags) => return metrics::metrics(flags).await,
-        Cancel { ids } => return control::cancel(ids).await,
+        Cancel(flags) => return control::cancel(flags).await,
         Retry { id } => control::retry(id).await?,
         Jobs(flags) => jobs::list(flags).await?,
         Show(flags) => jobs::show(flags).await?,
@@ -93,7 +93,13 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Shell(flags) => return attach::shell(*flags).await,
         Exec(flags) => return attach::exec(flags).await,
         PortForward(flags) => return attach::port_forward(flags).await,
-        Usage { json } => users::usage(json).await?,
+        Usage(flags) => events::usage(flags).await?,
+        Events(flags) => events::events(flags).await?,
+        Policy(flags) => policy::policy(flags).await?,
+        Notify(command) => notify::notify(command).await?,
+        SshConfig { id } => ssh::config(id).await?,
+        SshProxy(flags) => return ssh::proxy(flags).await,
+        Web(flags) => web::serve(flags).await?,
         Login(flags) => commands::login::login(flags).await?,
         Logout => commands::login::logout()?,
         Users(command) => users::users(command).await?,
@@ -101,8 +107,8 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Pull(flags) => return pull::pull(flags).await,
         Nodes { json, command: None } => nodes::list(json).await?,
         Nodes { command: Some(nodes::Command::Remove { node }), .. } => nodes::remove(node).await?,
-        Drain(place) => nodes::drain(place, false).await?,
-        Undrain(place) => nodes::drain(place, true).await?,
+        Drain { place, reason } => nodes::drain(place, false, reason).await?,
+        Undrain(place) => nodes::drain(place, true, String::new()).await?,
         Backup(flags) => backup::backup(*flags).await?,
         Restore(flags) => backup::restore(*flags).await?,
         Results(flags) => results::results(flags).await?,

@@ -1,7 +1,8 @@
 //! What is kept of a job and of its points.
 
-use crate::{Attempt, AttemptId, Counts, JobId, Owner, Place, Reason, Site, State};
+use crate::{Action, Actor, Attempt, AttemptId, Counts, Event, JobId, News, Owner, Place, Reason, Site, State};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// Past this size, a point's earlier attempts are held and shown without their details.
@@ -46,6 +47,17 @@ pub struct JobRecord {
     pub traceparent: Option<String>,
     /// The unit that each metric was first printed with.
     pub metric_units: BTreeMap<String, String>,
+    pub notify: Option<Notify>,
+    /// These two were its user's limits when it was submitted, or last retried.
+    pub default_timeout: Option<Duration>,
+    pub max_timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Notify {
+    /// The name of a destination.
+    pub to: Arc<str>,
+    pub is_only_for_failure: bool,
 }
 
 /// What the scheduler has settled about a job, besides its points.
@@ -131,6 +143,16 @@ impl Overrides {
 impl JobRecord {
     pub fn has_ended(&self) -> bool {
         self.final_state.is_some()
+    }
+
+    /// Gives the events that tell of its end.
+    pub fn ending(&self, state: State, time_ms: u64) -> Vec<Event> {
+        let has_failed = !matches!(state, State::Succeeded | State::Cancelled);
+        let notify = self.notify.as_ref().filter(|notify| has_failed || !notify.is_only_for_failure);
+        let message =
+            notify.map(|notify| Action::MessageDue { to: notify.to.clone(), news: News::JobEnded(self.id, state) });
+        let actions = [Action::JobEnded(self.id, state)].into_iter().chain(message);
+        actions.map(|action| Event { time_ms, actor: Actor::Controller, action }).collect()
     }
 
     /// Whether it ended more than `period` before `now_ms`.

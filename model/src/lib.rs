@@ -15,9 +15,9 @@ mod warning;
 
 pub use attempt::{Attempt, Metric, Telemetry};
 pub use charge::Charge;
-pub use event::{Action, Actor, Event, Usage};
+pub use event::{Action, Actor, Event, News, Usage};
 pub use ids::{AllocationId, AttemptId, JobId, LogId, NodeName, Owner, PointId, Target, WARMUP_POINT};
-pub use job::{Answer, Halt, JobRecord, Limit, Overrides, PointRecord, Progress, Rival, Stopping};
+pub use job::{Answer, Halt, JobRecord, Limit, Notify, Overrides, PointRecord, Progress, Rival, Stopping};
 pub use member::{Endpoint, Grant, Member, MemberEnd, Members, Outputs, Share, Task, TaskName};
 pub use node::{Condition, Enforced, GpuInfo, Inventory, Link, NodeRecord, Place, Site};
 pub use reason::{Explanation, Reason};

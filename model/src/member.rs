@@ -28,6 +28,8 @@ pub struct Member {
     pub outputs: Outputs,
     /// Whether its readings over time go to the object store.
     pub has_history: bool,
+    /// Whether its outputs hold a checkpoint. It is absent until it has ended, and if it never had that directory.
+    pub has_checkpoint: Option<bool>,
     /// Its name among `servers`.
     pub server: Option<String>,
     /// Whether it only serves the first member's run, and has none of its own.

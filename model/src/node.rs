@@ -89,6 +89,15 @@ pub struct Place {
     pub gpu: Option<u32>,
 }
 
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.gpu {
+            Some(gpu) => write!(f, "GPU {gpu} of node {}", self.node),
+            None => write!(f, "node {}", self.node),
+        }
+    }
+}
+
 /// Some GPUs of one node.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Site {
@@ -117,4 +126,9 @@ pub struct NodeRecord {
     pub is_removed: bool,
     /// An admin has declared these gone. If the node turns out to have them, they are stopped.
     pub abandoned: Vec<AllocationId>,
+    /// They go by the entries of `drained_gpus`, and the whole node's is under the empty text.
+    pub drain_reasons: BTreeMap<String, String>,
+    /// These two are the faults that the events have told of, and that still last.
+    pub is_known_unreachable: bool,
+    pub known_unhealthy_gpus: Vec<u32>,
 }

@@ -78,6 +78,11 @@ pub enum Reason {
     TimedOut {
         after: Duration,
     },
+    Idle {
+        limit: Duration,
+    },
+    /// It is a shell, whose client has gone without a word.
+    Abandoned,
     Reused {
         from: crate::Target,
     },
@@ -132,6 +137,8 @@ impl From<Reason> for Explanation {
             Reason::Cancelled => "cancelled".to_owned(),
             Reason::Preempted { by } => format!("preempted by job {by}"),
             Reason::TimedOut { after } => format!("timed out after {}", show_duration(after)),
+            Reason::Idle { limit } => format!("its GPUs did nothing for the idle timeout of {}", show_duration(limit)),
+            Reason::Abandoned => "its terminal had gone".to_owned(),
             Reason::Reused { from } => format!("reused from {from}"),
             Reason::CutOff { at, why: Some(why) } => format!("cut off at {at}: {why}"),
             Reason::CutOff { at, why: None } => format!("cut off at {at}"),

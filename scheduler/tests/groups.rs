@@ -29,6 +29,17 @@ fn a_wide_job_takes_all_its_nodes_or_none_and_small_jobs_cannot_starve_it() {
 }
 
 #[test]
+fn it_reserves_the_nodes_that_are_sure_to_be_free_first_and_not_the_emptiest() {
+    let mut sim = Sim::with_nodes(&[("a", 2), ("b", 2), ("c", 2)]);
+    sim.submit("node: a\ntimeout: 100h");
+    sim.submit("node: b\ngpus: 2\ntimeout: 1h");
+    sim.submit("nodes: 2\ngpus: 2");
+    sim.submit("gpus: 2\ntimeout: 50h");
+    sim.submit("timeout: 200h");
+    assert_eq!(sim.show(), "1.1@a[0] 2.1@b[0, 1] 5.1@a[1]");
+}
+
+#[test]
 fn its_nodes_have_one_model_and_share_a_rack_where_they_can() {
     let mut sim = Sim::default();
     for (name, model, rack) in [("a", "A10", "1"), ("b", "H100", "1"), ("c", "A10", "2"), ("d", "A10", "2")] {

@@ -25,7 +25,7 @@ fn the_best_links_come_first_and_single_jobs_keep_pairs_whole() {
     let insists = sim.submit("gpus: 2\ninterconnect: fast");
     assert_eq!(
         sim.why(insists),
-        "needs 2 GPUs (fast links); node nv has 1 free, 4 running Berth jobs, 1 in use outside Berth (pid 7)"
+        "needs 2 GPUs (fast links); node nv has 1 free, 4 held by 2 Berth jobs, 1 in use outside Berth (pid 7)"
     );
 }
 
@@ -35,7 +35,7 @@ fn a_stream_of_small_jobs_cannot_starve_a_wide_one() {
     sim.submit("gpus: 1");
     sim.submit("gpus: 2");
     let small = sim.submit("gpus: 1");
-    assert_eq!(sim.why(small), "needs 1 GPU; node a has 0 free, 1 kept for job 2, 1 running Berth jobs");
+    assert_eq!(sim.why(small), "needs 1 GPU; node a has 0 free, 1 kept for job 2, 1 held by 1 Berth job");
     sim.finish("1.1");
     assert_eq!(sim.show(), "2.1@a[0, 1]");
 }

@@ -7,7 +7,7 @@ use crate::world::Common;
 use berth_controller::leader::submission::{prepare, prepare_retry};
 use berth_controller::leader::{Command, Reply};
 use berth_controller::{Error, Role, Storage, records};
-use berth_model::{JobId, Limit, Overrides, Target};
+use berth_model::{JobId, Limit, Overrides, Owner, Target};
 use berth_proto::store::v1::UserRecord;
 use berth_proto::v1::{self, change_user_request::Change};
 use serde_json::json;
@@ -189,14 +189,17 @@ impl Clients {
                 let user = v1::User { name: USER.into(), max_gpus: Some(USER_CAP), ..Default::default() };
                 let request =
                     v1::ChangeUserRequest { key: "add the user".into(), change: Change::Add.into(), user: Some(user) };
-                self.adding_user.send(controller, |_, reply| Some(Command::ChangeUser(request, reply)));
+                self.adding_user.send(controller, |_, reply| Some(Command::ChangeUser(Owner::Admin, request, reply)));
             }
             Status::Answered(answer) => {
                 answer.unwrap();
                 controller.call(|storage| {
                     let record = at_once(records::get::<UserRecord>(&storage.db, &format!("{}{USER}", records::USERS)));
-                    self.user =
-                        Some(Role::User { name: USER.into(), first_job: JobId(record.ok()?.unwrap().first_job) });
+                    self.user = Some(Role::User {
+                        name: USER.into(),
+                        first_job: JobId(record.ok()?.unwrap().first_job),
+                        is_admin: false,
+                    });
                     None
                 });
             }
@@ -290,7 +293,7 @@ impl Clients {
                 let name = node.hardware.name.clone();
                 let request =
                     v1::RemoveNodeRequest { key: format!("remove {name} {}", node.hardware.boot), node: name };
-                call.send(controller, |_, reply| Some(Command::RemoveNode(request, reply)));
+                call.send(controller, |_, reply| Some(Command::RemoveNode(Owner::Admin, request, reply)));
             }
         }
     }
@@ -334,14 +337,14 @@ impl Clients {
     fn drain(&mut self, common: &mut Common, controller: &mut Controller, nodes: &[Node]) {
         if common.fault(500) {
             let node = nodes[common.random.usize(..nodes.len())].hardware.name.clone();
-            let request = v1::DrainRequest { node, gpu: common.one_in(2).then_some(0), undo: false };
-            controller.call(|_| Some(Command::Drain(request.clone(), oneshot::channel().0)));
+            let request = v1::DrainRequest { node, gpu: common.one_in(2).then_some(0), ..Default::default() };
+            controller.call(|_| Some(Command::Drain(Owner::Admin, request.clone(), oneshot::channel().0)));
             self.drains.push((v1::DrainRequest { undo: true, ..request }, Call::default()));
         }
         self.drains.retain_mut(|(request, call)| match call.status() {
             Status::Answered(_) => false,
             Status::Unanswered if !common.is_stormy => {
-                call.send(controller, |_, reply| Some(Command::Drain(request.clone(), reply)));
+                call.send(controller, |_, reply| Some(Command::Drain(Owner::Admin, request.clone(), reply)));
                 true
             }
             Status::Unanswered | Status::UnderWay => true,

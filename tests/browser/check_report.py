@@ -1,7 +1,5 @@
 """Checks a page written by `ctl report` in headless Chromium, and exits 0 if it is right.
 
-Needs Debian's chromium, chromium-driver and python3-selenium, so run it with /usr/bin/python3.
-
 Without --expect-plots, the page must be the report of this job, run on a simulated GPU of node `a`:
 
     name: <b>demo</b>
@@ -13,122 +11,19 @@ Without --expect-plots, the page must be the report of this job, run on a simula
 import argparse
 import json
 import re
-import shutil
 import sys
-import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
-from selenium import webdriver
-from selenium.common.exceptions import TimeoutException
-from selenium.webdriver.chrome.service import Service
-from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.common.by import By
-from selenium.webdriver.support.ui import Select, WebDriverWait
+
+from chromium import CheckFailed, expect, expect_equal, open_page
 
 JOB_NAME = "<b>demo</b>"
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 PIPED = "a|b"
 BATCHES = [1, 2, 4, 8, 16]
 THROUGHPUT = '#plots figure[data-title="tokens_per_s"]'
-WIDTH = 1280
-TIMEOUT_S = 60
-
-
-class CheckFailed(Exception):
-    pass
-
-
-def expect(condition, message):
-    if not condition:
-        raise CheckFailed(message)
-
-
-def expect_equal(what, actual, expected):
-    expect(actual == expected, f"{what}: expected {expected!r}, got {actual!r}")
-
-
-def find_program(name):
-    path = shutil.which(name)
-    expect(path, f"{name} not found: apt-get install chromium chromium-driver python3-selenium")
-    return path
-
-
-class Page:
-    def __init__(self, driver, url, downloads):
-        self.driver = driver
-        self.url = url
-        self.downloads = downloads
-
-    def wait_for(self, what, condition):
-        try:
-            return WebDriverWait(self.driver, TIMEOUT_S, poll_frequency=0.05).until(lambda _: condition())
-        except TimeoutException:
-            raise CheckFailed(f"timed out waiting for {what}") from None
-
-    def find_all(self, selector):
-        return self.driver.find_elements(By.CSS_SELECTOR, selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
-        return self.driver.execute_script(script, selector)
-
-    def chooser(self, control):
-        return Select(self.driver.find_element(By.ID, control))
-
-    def chosen(self, control):
-        return self.chooser(control).first_selected_option.text
-
-    def choose(self, control, label):
-        self.chooser(control).select_by_visible_text(label)
-
-    def column(self, section, name):
-        headers = self.texts(f"{section} th")
-        expect(name in headers, f"{section} has no column {name!r}, only {headers!r}")
-        return self.texts(f"{section} td:nth-child({headers.index(name) + 1})")
-
-    def sort_results(self, name):
-        self.find_all("#results th button")[self.texts("#results th").index(name)].click()
-
-    def resize(self, height):
-        size = {"width": WIDTH, "height": height, "deviceScaleFactor": 1, "mobile": False}
-        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-
-    def hover(self, figure, point):
-        """Moves the mouse to a point given in the figure's own coordinates, and returns the tooltip's entries."""
-        script = """
-            const [svg, x, y] = arguments;
-            const point = new DOMPoint(x, y).matrixTransform(svg.getScreenCTM());
-            return [Math.round(point.x), Math.round(point.y)];
-        """
-        actions = ActionBuilder(self.driver, duration=0)
-        actions.pointer_action.move_to_location(*self.driver.execute_script(script, *self.find_all(figure), *point))
-        actions.perform()
-        self.wait_for("the tooltip", self.find_all("#tooltip")[0].is_displayed)
-        return dict(zip(self.texts("#tooltip dt"), self.texts("#tooltip dd"), strict=True))
-
-
-@contextmanager
-def open_page(path):
-    options = webdriver.ChromeOptions()
-    options.binary_location = find_program("chromium")
-    # Chromium's sandbox refuses to start as root, and /dev/shm is small in containers.
-    for flag in ("--headless=new", "--no-sandbox", "--disable-dev-shm-usage", "--disable-gpu", "--hide-scrollbars"):
-        options.add_argument(flag)
-    # A request is still logged, but can't leave the machine.
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    service = Service(find_program("chromedriver"))
-    with tempfile.TemporaryDirectory() as downloads, webdriver.Chrome(service=service, options=options) as driver:
-        page = Page(driver, path.resolve().as_uri(), Path(downloads))
-        driver.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": downloads})
-        page.resize(1000)
-        driver.get(page.url)
-        # The page is drawn before its load event, so a script that failed has said so by now.
-        check_console(page)
-        page.wait_for("the page to be drawn", lambda: page.find_all("body[data-ready]"))
-        yield page
 
 
 def marker_positions(series):
@@ -277,7 +172,10 @@ def main():
     if not args.report.is_file():
         parser.error(f"{args.report} is not a file")
 
-    with open_page(args.report) as page:
+    with open_page(args.report.resolve().as_uri()) as page:
+        # The page is drawn before its load event, so a script that failed has said so by now.
+        check_console(page)
+        page.wait_for("the page to be drawn", lambda: page.find_all("body[data-ready]"))
         if args.screenshot:
             save_screenshot(page, args.screenshot)
         if args.expect_answer:

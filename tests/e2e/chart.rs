@@ -1,5 +1,6 @@
 //! The Helm chart, on a real Kubernetes.
 
+use crate::web::MAKE_CERTIFICATE;
 use crate::{assert_has, column};
 use berth_tests::{Kubernetes, Shell, installed, repository, wait_until};
 
@@ -37,6 +38,7 @@ fn the_chart_lints_and_refuses_wrong_values_with_the_reason() {
         "agent.simulateGpus=4",
         monitored,
         own_etcd,
+        "web.enabled=true,web.url=https://berth.test,web.proxies={10.0.0.0/8}",
         "service.type=LoadBalancer,existingSecret=mine,imagePullSecrets={a},agent.labels.rack=7",
     ] {
         shell.ok(&format!("$HELM lint --strict $CHART --set '{values}' && $HELM template x $CHART --set '{values}'"));
@@ -49,6 +51,8 @@ fn the_chart_lints_and_refuses_wrong_values_with_the_reason() {
         ("controller.replicas=3", "replicas elect their leader through etcd: set etcd.bundled=true"),
         ("controller.replicas=3,etcd.bundled=true", "set objectStore.url"),
         ("etcd.bundled=true,etcd.endpoints={http://e:2379}", "for an etcd of your own"),
+        ("web.enabled=true,web.tlsSecret=a", "set web.url"),
+        ("web.enabled=true,web.url=https://berth.test", "either web.tlsSecret, or web.proxies"),
         ("agent.simulateGPUs=4", "'simulateGPUs' not allowed"),
         ("image.repository=localhost:5000/berth:1", "put that in image.tag"),
         ("agent.simulateGpus=four", "/agent/simulateGpus"),
@@ -111,10 +115,19 @@ fn a_release_is_installed_used_upgraded_under_a_job_and_uninstalled() {
     kube.add_volume("data", "ReadWriteOnce");
     kube.shell.write("site.yaml", SITE);
     kube.ok("kubectl create configmap ca --from-literal ca.crt=ours; kubectl create priorityclass high --value 100");
-    kube.install(&format!("-f site.yaml --set agent.simulateGpus=4,dashboards.enabled=true {SHARED}"));
+    kube.shell.ok(MAKE_CERTIFICATE);
+    kube.ok("kubectl create secret tls page --cert cert.pem --key key.pem");
+    let web = "web.enabled=true,web.url=https://berth.test:30443,web.tlsSecret=page,web.service.type=NodePort,web.service.nodePort=30443";
+    kube.install(&format!("-f site.yaml --set agent.simulateGpus=4,dashboards.enabled=true,{web} {SHARED}"));
     assert_has(kube.ok("helm test berth --logs"), "ran in the Pod berth-job-1-1-run-");
     let table = kube.ok("ctl submit -f $CHART/../examples/quickstart.yaml --wait");
     assert_eq!(table.lines().filter(|row| row.contains("succeeded")).count(), 6, "{table}");
+    let node = kube.ok("kubectl get pods -l app.kubernetes.io/component=web -o 'jsonpath={.items[0].status.hostIP}'");
+    let curl = format!("curl -sS --cacert cert.pem --resolve berth.test:30443:{node} https://berth.test:30443");
+    kube.await_output(&curl, "<title>Berth</title>");
+    let token = "kubectl get secret berth-keys -o 'jsonpath={.data.admin\\.token}' | base64 -d";
+    let session = kube.json(&format!("{token} | {curl}/api/session --data-binary @-"))["session"].take();
+    assert_eq!(kube.json(&format!("{curl}/api/jobs --oauth2-bearer {session}"))["jobs"][0]["name"], "quickstart");
     let mounted = "kubectl get configmap berth-dashboard-node -o 'jsonpath={.data.berth-node\\.json}'";
     kube.ok(&format!("{mounted} | cmp - $CHART/dashboards/node.json"));
     for denied in ["get secrets", "list pods", "create pods -n default", "patch nodes"] {

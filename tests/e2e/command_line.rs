@@ -114,7 +114,7 @@ fn init_never_overwrites_and_bash_completes_commands_and_flags() {
 
 #[test]
 fn the_schema_accepts_the_examples_and_finds_a_wrong_field() {
-    let Some(python) = installed("telemetry/bin/python") else { return };
+    let Some(python) = installed("python/bin/python") else { return };
     let shell = Shell::default();
     shell.ok("ctl schema > schema.json; ctl init - | sed 's/^# //' > all.yaml");
     let check = format!("{} -m check_jsonschema --schemafile schema.json", python.display());

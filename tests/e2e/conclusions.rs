@@ -66,7 +66,7 @@ fn compare_pairs_rows_and_a_gate_fails_on_a_loss_or_on_anything_missing() {
 
 #[test]
 fn compare_agrees_with_scipy() {
-    let Some(python) = installed("telemetry/bin/python") else { return };
+    let Some(python) = installed("python/bin/python") else { return };
     let check = format!("{} {}/tests/check_statistics.py", python.display(), repository().display());
     assert_eq!(Shell::default().ok(&check), "200");
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 fn shell() -> Option<Shell> {
     let mut shell = Shell::default();
-    shell.export("PYTHON", installed("telemetry/bin/python")?.display());
+    shell.export("PYTHON", installed("python/bin/python")?.display());
     shell.export("TOOLS", installed("metrics/usr/bin")?.display());
     shell.export("REPOSITORY", repository().display());
     Some(shell)

@@ -59,10 +59,15 @@ fn a_shell_whose_user_goes_while_it_waits_is_cancelled() {
 fn exec_runs_beside_a_job_and_ends_with_it() {
     let nvml = berth_tests::FakeNvml::new(2);
     let Some(cluster) = Cluster::on_nvml(&nvml).with_users() else { return };
-    cluster.ok(&format!("ann submit --gpu-ids 1 --run 'echo > begun; {AWAIT_GO}'"));
-    cluster.await_line("begun");
-    let outcome = cluster.run("echo in | ann exec 1 -- sh -c 'cat; id -un; echo $CUDA_VISIBLE_DEVICES >&2; exit 5'");
-    assert_eq!((outcome.status, &*outcome.stdout, &*outcome.stderr), (5, "in\nberth-ann\n", "1\n"));
+    cluster
+        .ok(&format!("ann submit --gpu-ids 1 --run 'echo $BERTH_GPU_IDS $CUDA_VISIBLE_DEVICES > begun; {AWAIT_GO}'"));
+    // Under isolation CUDA counts only the job's own GPUs.
+    let is_isolated = cluster.json("ctl nodes --json")[0]["enforced"].to_string().contains("gpus");
+    let gpus = if is_isolated { "1 0" } else { "1 1" };
+    assert_eq!(cluster.await_line("begun"), gpus);
+    let outcome = cluster
+        .run("echo in | ann exec 1 -- sh -c 'cat; id -un; echo $BERTH_GPU_IDS $CUDA_VISIBLE_DEVICES >&2; exit 5'");
+    assert_eq!((outcome.status, &*outcome.stdout, outcome.stderr.trim_end()), (5, "in\nberth-ann\n", gpus));
     cluster.ok("head -c 5M /dev/urandom > data; ann exec 1 -- cat < data | cmp - data");
     assert_has(cluster.fails(127, "ann exec 1 ./nothing -l"), "can't run `./nothing`");
 

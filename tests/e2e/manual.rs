@@ -93,7 +93,7 @@ fn the_readmes_script_and_its_job_file_give_the_same_numbers() {
 
 #[test]
 fn python_drives_a_cluster_from_the_proto_files() {
-    let Some(python) = installed("telemetry/bin/python") else { return };
+    let Some(python) = installed("python/bin/python") else { return };
     let cluster = Cluster::simulated(2);
     let client = format!(
         "{} -B {}/examples/python_client.py --ca ../controller/ca.pem",

@@ -212,7 +212,7 @@ fn a_pod_waits_for_what_kubernetes_can_still_mend_and_no_longer() {
 
 #[test]
 fn shared_gpus_are_claimed_without_the_network_cards_and_a_wipe_leaves_no_pod_behind() {
-    let Some(python) = installed("telemetry/bin/python") else { return };
+    let Some(python) = installed("python/bin/python") else { return };
     let Some(kube) = Kubernetes::start() else { return };
     kube.add_volume("data", "ReadWriteOnce");
     let plugin = format!("{} {}/tests/device_plugin.py nvidia.com/gpu 4", python.display(), repository().display());

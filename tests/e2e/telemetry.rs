@@ -204,7 +204,7 @@ fn the_series_dont_grow_with_the_points() {
 
 #[test]
 fn probes_health_and_reflection_answer_without_a_token() {
-    let (Some(grpcurl), Some(etcd)) = (installed("telemetry/bin/grpcurl"), Etcd::start()) else { return };
+    let (Some(grpcurl), Some(etcd)) = (installed("python/bin/grpcurl"), Etcd::start()) else { return };
     let (mut shell, [of_controller, of_agent]) = (Shell::default(), [free_address(), free_address()]);
     shell.export("BERTH_METRICS_LISTEN", &of_controller);
     let mut cluster = Cluster::in_shell(shell, Some(etcd));

@@ -14,7 +14,7 @@ const CLIENTS: &[&str] = &["admin", "owner", "other user"];
 const AGENTS: &[&str] = &["join"];
 
 /// Those that change the cluster come last.
-const CALLS: [(&str, &[&str]); 31] = [
+const CALLS: [(&str, &[&str]); 39] = [
     ("FindJob", CLIENTS),
     ("WatchCluster", CLIENTS),
     ("GetJob", CLIENTS),
@@ -22,6 +22,12 @@ const CALLS: [(&str, &[&str]); 31] = [
     ("WatchJob", CLIENTS),
     ("ListNodes", CLIENTS),
     ("GetUsage", CLIENTS),
+    ("GetCaller", CLIENTS),
+    ("ListEvents", CLIENTS),
+    ("GetPolicy", CLIENTS),
+    ("ListDestinations", CLIENTS),
+    ("GetPoints", OWNER),
+    ("ReadCheckpoint", AGENTS),
     ("UploadSnapshot", CLIENTS),
     ("ListPoints", OWNER),
     ("ReadLog", OWNER),
@@ -41,6 +47,8 @@ const CALLS: [(&str, &[&str]); 31] = [
     ("Cancel", OWNER),
     ("Retry", OWNER),
     ("RemoveJobs", OWNER),
+    ("SetPolicy", ADMIN),
+    ("ChangeDestination", ADMIN),
     ("Drain", ADMIN),
     ("RemoveNode", ADMIN),
     ("ChangeUser", ADMIN),
@@ -60,11 +68,19 @@ async fn call(name: &str, connection: Connection) -> Result<(), Status> {
     match name {
         "GetJob" => api.get_job(v1::GetJobRequest { job: 2, with_definition: false }).await.map(drop),
         "FindJob" => api.find_job(v1::FindJobRequest::default()).await.map(drop),
-        "WatchCluster" => first(api.watch_cluster(v1::WatchClusterRequest {}).await).await,
+        "WatchCluster" => first(api.watch_cluster(v1::WatchClusterRequest::default()).await).await,
         "ListJobs" => first(api.list_jobs(v1::ListJobsRequest::default()).await).await,
         "WatchJob" => first(api.watch_job(v1::WatchJobRequest { target, with_points: false }).await).await,
         "ListNodes" => api.list_nodes(v1::ListNodesRequest {}).await.map(drop),
-        "GetUsage" => api.get_usage(v1::GetUsageRequest {}).await.map(drop),
+        "GetUsage" => api.get_usage(v1::GetUsageRequest::default()).await.map(drop),
+        "GetCaller" => api.get_caller(v1::GetCallerRequest {}).await.map(drop),
+        "ListEvents" => first(api.list_events(v1::ListEventsRequest::default()).await).await,
+        "GetPolicy" => api.get_policy(v1::GetPolicyRequest {}).await.map(drop),
+        "SetPolicy" => api.set_policy(v1::Policy::default()).await.map(drop),
+        "ListDestinations" => api.list_destinations(v1::ListDestinationsRequest {}).await.map(drop),
+        "ChangeDestination" => api.change_destination(v1::ChangeDestinationRequest::default()).await.map(drop),
+        "GetPoints" => first(api.get_points(v1::GetPointsRequest { job: 2, first: 1, count: 1 }).await).await,
+        "ReadCheckpoint" => first(agents.read_checkpoint(v1::Checkpoint::default()).await).await,
         "UploadSnapshot" => first(api.upload_snapshot(once(v1::SnapshotUpload::default())).await).await,
         "ListPoints" => first(api.list_points(running).await).await,
         "ReadLog" => first(api.read_log(v1::ReadLogRequest { target: Some(ended), ..Default::default() }).await).await,

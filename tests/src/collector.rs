@@ -17,7 +17,7 @@ impl Collector {
     /// The shell's variables then name it. `protocol` is as `OTEL_EXPORTER_OTLP_PROTOCOL` spells it.
     pub fn start(shell: &mut Shell, protocol: &str) -> Option<Collector> {
         let (mut command, grpc, http) =
-            (shell.command(installed("telemetry/bin/python")?), free_address(), free_address());
+            (shell.command(installed("python/bin/python")?), free_address(), free_address());
         command.arg(repository().join("tests/telemetry/receiver.py")).args([&grpc, &http]);
         let daemon = Daemon::start(command, shell.state("collector.log"));
         wait_until("the collector listens", || daemon.log().contains("ready\n"));

@@ -2,7 +2,7 @@
 
 use crate::files::interpreter;
 use crate::files::metric_files::{Search, Versions};
-use crate::files::{archive, workdir};
+use crate::files::{archive, checkpoint, workdir};
 use crate::host::account::{Account, with_rights_of};
 use crate::host::remove_tree::remove_tree;
 use berth_host::OWN_BINARY;
@@ -32,6 +32,8 @@ pub enum FileOp {
     Pack(PathBuf, u64, Vec<String>),
     /// Reads the archive of a synced directory into this scratch directory.
     Unpack(PathBuf),
+    /// Reads the archive of an earlier attempt's outputs, and fills this checkpoint directory from it.
+    RestoreCheckpoint(PathBuf),
     KeepChanges {
         scratch: PathBuf,
         output_dir: PathBuf,
@@ -65,6 +67,7 @@ impl FileOp {
             FileOp::KeepChanges { scratch, output_dir, is_last } => {
                 workdir::keep_changes(&scratch, &output_dir, is_last)?
             }
+            FileOp::RestoreCheckpoint(directory) => checkpoint::restore(input, &directory)?,
             FileOp::Remove(directory) => remove_tree(&directory),
         }
         out.flush()

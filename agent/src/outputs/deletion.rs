@@ -40,6 +40,10 @@ fn remove(directory: &Path) {
 /// The job's folder goes with its last one. It blocks.
 fn remove_outputs(directory: &Path) {
     remove(directory);
+    let checkpoint = crate::files::checkpoint::beside(directory);
+    if checkpoint.exists() {
+        remove(&checkpoint);
+    }
     let _ = fs::remove_dir(directory.parent().unwrap_or(directory));
 }
 

@@ -230,6 +230,12 @@ impl Task {
         self.timeout.send_replace(Some(timeout.unwrap_or_default().as_millis()));
     }
 
+    /// It goes by the time of its record, which holds also for a task that an earlier agent launched.
+    pub fn age(&self) -> Duration {
+        let made = self.directory.join("task.json").metadata().and_then(|record| record.modified());
+        made.ok().and_then(|made| made.elapsed().ok()).unwrap_or_default()
+    }
+
     pub fn has_exited(&self) -> bool {
         self.progress.borrow().command_exited
     }

@@ -75,6 +75,12 @@ impl Agents for AgentService {
         stream(request, |request, _, sink| self.snapshots.clone().send_snapshot(request.name, sink))
     }
 
+    type ReadCheckpointStream = Stream<v1::SnapshotChunk>;
+
+    async fn read_checkpoint(&self, request: Request<v1::Checkpoint>) -> Rpc<Response<Self::ReadCheckpointStream>> {
+        stream(request, |request, _, sink| self.snapshots.clone().send_checkpoint(request, sink))
+    }
+
     async fn find_prunable(
         &self,
         request: Request<v1::FindPrunableRequest>,

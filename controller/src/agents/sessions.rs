@@ -96,6 +96,7 @@ impl Sessions {
             let orders = acks.upgrade()?;
             match report.kind {
                 Some(report::Kind::Heartbeat(heartbeat)) => {
+                    live.note_activity(&name, &heartbeat.readings, time_since_boot());
                     live.set_heartbeat(&name, heartbeat);
                     let ack = v1::HeartbeatAck {
                         retain_ms: self.housekeeping.retain.map(|period| period.as_millis() as u64),

@@ -1,11 +1,13 @@
-//! Hands synced directories to the nodes.
+//! Hands synced directories and checkpoints to the nodes.
 
 use crate::grpc::{Rpc, Sink, store_failed};
 use crate::housekeeping::Housekeeping;
 use crate::storage::keys::Keys;
-use crate::storage::logs::{Logs, snapshot_name};
+use crate::storage::logs::{Logs, outputs_name, snapshot_name};
 use crate::storage::migrations::plain_snapshot_name;
 use crate::storage::sealing::Opener;
+use berth_client::fingerprint;
+use berth_model::AttemptId;
 use berth_proto::v1;
 use std::sync::Arc;
 use tonic::Status;
@@ -18,6 +20,22 @@ pub(super) struct Snapshots {
 }
 
 impl Snapshots {
+    pub async fn send_checkpoint(self, checkpoint: v1::Checkpoint, sink: Sink<v1::SnapshotChunk>) -> Rpc<()> {
+        let attempt = AttemptId(checkpoint.attempt);
+        let view = self.logs.view_archive(outputs_name(attempt)).await.map_err(store_failed)?;
+        // Comparing hashes keeps the time that it takes from telling anything about the key.
+        let has_key =
+            fingerprint(checkpoint.key().as_bytes()) == fingerprint(self.keys.checkpoint_key(attempt).as_bytes());
+        if !has_key || !view.is_complete {
+            return Err(Status::not_found("the checkpoint isn't in the object store"));
+        }
+        let mut offset = 0;
+        while let Some(data) = view.next(&mut offset).await.map_err(store_failed)? {
+            sink.send(v1::SnapshotChunk { data }).await?;
+        }
+        Ok(())
+    }
+
     pub async fn send_snapshot(self, name: String, sink: Sink<v1::SnapshotChunk>) -> Rpc<()> {
         let logs = &self.logs;
         // In this order, one that housekeeping is just encrypting is found.

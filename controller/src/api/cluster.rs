@@ -14,7 +14,7 @@ use crate::leader::submission::check_key;
 use crate::leader::{Command, Leader, LeaderHandle};
 use crate::storage::logs::Logs;
 use crate::telemetry::Telemetry;
-use berth_model::{JobId, Target};
+use berth_model::{JobId, Owner, Target};
 use berth_proto::v1::{self, cluster_server::Cluster};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -38,10 +38,11 @@ fn with_role<T>(request: Request<T>) -> Rpc<(Role, T)> {
     Ok((Caller::of(&request)?.role, request.into_inner()))
 }
 
-fn from_admin<T>(request: Request<T>) -> Rpc<T> {
+/// Gives which admin it is, for the events.
+fn from_admin<T>(request: Request<T>) -> Rpc<(Owner, T)> {
     let (role, request) = with_role(request)?;
     role.check_is_admin()?;
-    Ok(request)
+    Ok((role.owner(), request))
 }
 
 #[tonic::async_trait]
@@ -84,7 +85,7 @@ impl Cluster for ClusterService {
         &self,
         request: Request<v1::WatchClusterRequest>,
     ) -> Rpc<Response<Self::WatchClusterStream>> {
-        stream(request, |_, role, sink| self.jobs.clone().send_overviews(role, sink))
+        stream(request, |request, role, sink| self.jobs.clone().send_overviews(request, role, sink))
     }
 
     type ListJobsStream = Stream<v1::JobPage>;
@@ -96,7 +97,20 @@ impl Cluster for ClusterService {
     type ListPointsStream = Stream<v1::PointPage>;
 
     async fn list_points(&self, request: Request<v1::Target>) -> Rpc<Response<Self::ListPointsStream>> {
-        stream(request, |target, role, sink| self.jobs.clone().send_points(target.into(), role, sink))
+        stream(request, |target, role, sink| self.jobs.clone().send_points(target.into(), 1..u32::MAX, role, sink))
+    }
+
+    type GetPointsStream = Stream<v1::PointPage>;
+
+    async fn get_points(&self, request: Request<v1::GetPointsRequest>) -> Rpc<Response<Self::GetPointsStream>> {
+        stream(request, |v1::GetPointsRequest { job, first, count }, role, sink| {
+            self.jobs.clone().send_points(
+                JobId(job).into(),
+                first.max(1)..first.max(1).saturating_add(count),
+                role,
+                sink,
+            )
+        })
     }
 
     type WatchJobStream = Stream<v1::JobUpdate>;
@@ -119,7 +133,7 @@ impl Cluster for ClusterService {
 
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Rpc<Response<v1::ListNodesResponse>> {
         let (role, _) = with_role(request)?;
-        let warnings = if role == Role::Admin { self.housekeeping.complaints.borrow().clone() } else { Vec::new() };
+        let warnings = if role.is_admin() { self.housekeeping.complaints.borrow().clone() } else { Vec::new() };
         Ok(Response::new(v1::ListNodesResponse { nodes: self.leader.inspect(Leader::list_nodes).await?, warnings }))
     }
 
@@ -160,17 +174,55 @@ impl Cluster for ClusterService {
     }
 
     async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Rpc<Response<v1::GetUsageResponse>> {
+        let (role, request) = with_role(request)?;
+        self.jobs.usage(request, role).await.map(Response::new)
+    }
+
+    async fn get_caller(&self, request: Request<v1::GetCallerRequest>) -> Rpc<Response<v1::Caller>> {
         let (role, _) = with_role(request)?;
-        let caller = role.owner().to_string();
-        let (users, known) = self.leader.inspect(|leader| (leader.list_usage(), leader.users().list())).await?;
-        let lacks_account = known.iter().any(|user| user.name == caller && user.unix_account.is_empty());
-        Ok(Response::new(v1::GetUsageResponse { caller, users, lacks_account, time_ms: berth_host::unix_time_ms() }))
+        Ok(Response::new(v1::Caller { name: role.owner().to_string(), is_admin: role.is_admin() }))
+    }
+
+    type ListEventsStream = Stream<v1::EventPage>;
+
+    async fn list_events(&self, request: Request<v1::ListEventsRequest>) -> Rpc<Response<Self::ListEventsStream>> {
+        stream(request, |request, _, sink| self.jobs.clone().send_events(request, sink))
+    }
+
+    async fn get_policy(&self, request: Request<v1::GetPolicyRequest>) -> Rpc<Response<v1::GetPolicyResponse>> {
+        let (role, _) = with_role(request)?;
+        Ok(Response::new(self.leader.inspect(move |leader| leader.policy_for(&role.owner())).await?))
+    }
+
+    async fn set_policy(&self, request: Request<v1::Policy>) -> Rpc<Response<v1::SetPolicyResponse>> {
+        let (by, policy) = from_admin(request)?;
+        self.leader.ask(|reply| Command::SetPolicy(by, policy, reply)).await?;
+        Ok(Response::new(v1::SetPolicyResponse {}))
+    }
+
+    async fn list_destinations(
+        &self,
+        _: Request<v1::ListDestinationsRequest>,
+    ) -> Rpc<Response<v1::ListDestinationsResponse>> {
+        let records = self.leader.inspect(|leader| leader.destinations().all().clone()).await?;
+        let destinations =
+            records.iter().map(|(name, record)| self.housekeeping.deliveries.describe(name, record)).collect();
+        Ok(Response::new(v1::ListDestinationsResponse { destinations }))
+    }
+
+    async fn change_destination(
+        &self,
+        request: Request<v1::ChangeDestinationRequest>,
+    ) -> Rpc<Response<v1::ChangeDestinationResponse>> {
+        let (by, request) = from_admin(request)?;
+        check_key(&request.key)?;
+        Ok(Response::new(self.leader.ask(|reply| Command::ChangeDestination(by, request, reply)).await?))
     }
 
     async fn change_user(&self, request: Request<v1::ChangeUserRequest>) -> Rpc<Response<v1::ChangeUserResponse>> {
-        let request = from_admin(request)?;
+        let (by, request) = from_admin(request)?;
         check_key(&request.key)?;
-        Ok(Response::new(self.leader.ask(|reply| Command::ChangeUser(request, reply)).await?))
+        Ok(Response::new(self.leader.ask(|reply| Command::ChangeUser(by, request, reply)).await?))
     }
 
     async fn list_users(&self, request: Request<v1::ListUsersRequest>) -> Rpc<Response<v1::ListUsersResponse>> {
@@ -182,7 +234,8 @@ impl Cluster for ClusterService {
         &self,
         request: Request<v1::RotateJoinTokenRequest>,
     ) -> Rpc<Response<v1::RotateJoinTokenResponse>> {
-        let token = self.rotate_token(Role::Agent, from_admin(request)?.key).await?;
+        let (by, request) = from_admin(request)?;
+        let token = self.rotate_token(by, Role::Agent, request.key).await?;
         Ok(Response::new(v1::RotateJoinTokenResponse { token }))
     }
 
@@ -190,19 +243,20 @@ impl Cluster for ClusterService {
         &self,
         request: Request<v1::RotateAdminTokenRequest>,
     ) -> Rpc<Response<v1::RotateAdminTokenResponse>> {
-        let token = self.rotate_token(Role::Admin, from_admin(request)?.key).await?;
+        let (by, request) = from_admin(request)?;
+        let token = self.rotate_token(by, Role::Admin, request.key).await?;
         Ok(Response::new(v1::RotateAdminTokenResponse { token }))
     }
 
     async fn drain(&self, request: Request<v1::DrainRequest>) -> Rpc<Response<v1::Node>> {
-        let request = from_admin(request)?;
-        Ok(Response::new(self.leader.ask(|reply| Command::Drain(request, reply)).await?))
+        let (by, request) = from_admin(request)?;
+        Ok(Response::new(self.leader.ask(|reply| Command::Drain(by, request, reply)).await?))
     }
 
     async fn remove_node(&self, request: Request<v1::RemoveNodeRequest>) -> Rpc<Response<v1::RemoveNodeResponse>> {
-        let request = from_admin(request)?;
+        let (by, request) = from_admin(request)?;
         check_key(&request.key)?;
-        Ok(Response::new(self.leader.ask(|reply| Command::RemoveNode(request, reply)).await?))
+        Ok(Response::new(self.leader.ask(|reply| Command::RemoveNode(by, request, reply)).await?))
     }
 
     type BackupStream = Stream<v1::LogChunk>;
@@ -239,9 +293,9 @@ impl ClusterService {
         }
     }
 
-    async fn rotate_token(&self, whose: Role, key: String) -> Rpc<String> {
+    async fn rotate_token(&self, by: Owner, whose: Role, key: String) -> Rpc<String> {
         check_key(&key)?;
-        let token = self.leader.ask(|reply| Command::RotateToken { whose, key, reply }).await?;
+        let token = self.leader.ask(|reply| Command::RotateToken { by, whose, key, reply }).await?;
         let _ = self.jobs.storage.publish_tokens(&self.data_dir).await;
         Ok(token)
     }

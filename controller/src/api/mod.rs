@@ -3,7 +3,9 @@
 mod attach;
 mod backup;
 mod cluster;
+mod events;
 pub(crate) mod health;
+mod listing;
 mod names;
 mod pages;
 pub(crate) mod proxy;

@@ -4,16 +4,16 @@ use super::{pages, views};
 use crate::auth::Role;
 use crate::error::Error;
 use crate::grpc::{Rpc, Sink, store_failed};
-use crate::leader::jobs::{check_target, orders};
-use crate::leader::{Command, Leader, LeaderHandle};
+use crate::leader::LeaderHandle;
+use crate::leader::jobs::{LiveJob, check_target, orders};
 use crate::storage::Storage;
 use crate::storage::points::{PointReader, get_point};
-use crate::storage::records::{self, ENDED, Pages};
+use crate::storage::records;
 use berth_model::{Attempt, JobId, JobRecord, PointId, PointRecord, Target, WARMUP_POINT};
 use berth_proto::store::v1::Definition;
 use berth_proto::v1;
 use berth_scheduler::Reasons;
-use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,8 +38,10 @@ impl From<JobRecord> for Listed {
     }
 }
 
-pub(super) fn live_jobs(leader: &Leader, first: JobId) -> impl Iterator<Item = Listed> {
-    leader.jobs().iter_from(first).map(|job| Listed { record: job.record.clone(), only_point: job.only_point() })
+impl From<&LiveJob> for Listed {
+    fn from(job: &LiveJob) -> Listed {
+        Listed { record: job.record.clone(), only_point: job.only_point() }
+    }
 }
 
 impl JobReader {
@@ -104,7 +106,8 @@ impl JobReader {
             };
             let mut job = views::job(&record, only_point);
             self.hide_pruned_outputs(&record, &mut job.attempts);
-            if !role.may_use(&record) {
+            job.may_use = role.may_use(&record);
+            if !job.may_use {
                 views::redact(&mut job);
             }
             jobs.push(job);
@@ -118,6 +121,7 @@ impl JobReader {
             for job in jobs.iter_mut().filter(|job| waits(job)) {
                 let id = JobId(job.id);
                 job.priority = leader.jobs().get(id).map_or(0, |live| live.settings().priority);
+                job.time_limits = leader.time_limits(id.into());
                 if let Some(why) = leader.why_waiting(id.into(), &mut known) {
                     job.reason = why.to_string();
                 }
@@ -160,32 +164,14 @@ impl JobReader {
         Ok(job)
     }
 
-    pub(super) async fn send_jobs(self, request: v1::ListJobsRequest, role: Role, sink: Sink<v1::JobPage>) -> Rpc<()> {
-        // Live jobs come from this controller's memory.
-        self.leader.ask(Command::Confirm).await?;
-        let mut after = request.after;
-        let mut left = request.limit.map_or(usize::MAX, |limit| limit as usize);
-        while let size @ 1.. = left.min(PAGE) {
-            // Live jobs are read first: one that ends meanwhile is then seen twice, and not never.
-            let first = JobId(after.saturating_add(1));
-            let live = self.leader.inspect(move |leader| Vec::from_iter(live_jobs(leader, first).take(size))).await?;
-            let mut pages = Pages::new(&self.storage.db, ENDED, first.0).of(size);
-            let ended = if request.with_ended { pages.next::<JobRecord>().await.map_err(store_failed)? } else { None };
-            let mut merged =
-                BTreeMap::from_iter(ended.into_iter().flatten().map(|(id, record)| (id, Listed::from(record))));
-            merged.extend(live.into_iter().map(|job| (job.record.id.0, job)));
-            let jobs = self.job_views(merged.into_values().take(size).collect(), &role).await?;
-            let Some(last) = jobs.last() else { break };
-            after = last.id;
-            left = if jobs.len() < size { 0 } else { left - size };
-            for jobs in pages::by_size(jobs) {
-                sink.send(v1::JobPage { jobs }).await?;
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) async fn send_points(self, target: Target, role: Role, sink: Sink<v1::PointPage>) -> Rpc<()> {
+    /// `numbers` is for a target that is a whole job.
+    pub(super) async fn send_points(
+        self,
+        target: Target,
+        numbers: Range<u32>,
+        role: Role,
+        sink: Sink<v1::PointPage>,
+    ) -> Rpc<()> {
         let job = self.own_job(&role, target).await?;
         let plan = self.storage.plan(&job.definition).await.map_err(store_failed)?;
         let view = |number, record| {
@@ -198,23 +184,28 @@ impl JobReader {
         if let Some(number) = target.point {
             let mut point = view(number, self.point_record(job.id.point(number)).await?);
             if !point.state().has_ended() && number != WARMUP_POINT {
-                let why = self.leader.inspect(move |leader| leader.why_waiting(target, &mut Reasons::default()));
-                point.reason = why.await?.map(|why| why.to_string()).unwrap_or_default();
+                let look = self.leader.inspect(move |leader| {
+                    (leader.why_waiting(target, &mut Reasons::default()), leader.time_limits(target))
+                });
+                let (why, time_limits) = look.await?;
+                point.reason = why.map(|why| why.to_string()).unwrap_or_default();
+                point.time_limits = time_limits;
             }
             return sink.send(v1::PointPage { points: vec![point] }).await;
         }
-        let mut reader = PointReader::within_job(&self.storage.db, job.id.point(1));
+        let mut reader = PointReader::within_job(&self.storage.db, job.id.point(numbers.start));
+        let end = numbers.end.min(plan.total() + 1);
         let mut next = None;
         let mut points = Vec::new();
         let mut bytes = 0;
-        for number in 1..=plan.total() {
+        for number in numbers.start..end {
             if next.is_none() {
                 next = reader.next().await.map_err(store_failed)?;
             }
             let point = view(number, next.take_if(|(id, _)| id.point == number).map(|(_, record)| record));
             bytes += prost::Message::encoded_len(&point);
             points.push(point);
-            if points.len() == PAGE || bytes > pages::PAGE_BYTES || number == plan.total() {
+            if points.len() == PAGE || bytes > pages::PAGE_BYTES || number + 1 == end {
                 bytes = 0;
                 sink.send(v1::PointPage { points: std::mem::take(&mut points) }).await?;
             }

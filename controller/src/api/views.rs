@@ -75,17 +75,21 @@ fn reason_of_sweep(record: &JobRecord) -> Option<String> {
     }
 }
 
-/// `only_point` is the record of a job that isn't a sweep. Why a job waits is the leader's to add.
-pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
+pub fn state(record: &JobRecord) -> State {
     let counts = record.progress.counts;
     let pending = counts[State::Pending];
     let has_begun = pending < counts.total() && (record.started_at_ms.is_some() || pending == 0);
-    let state = record.final_state.unwrap_or(if has_begun { State::Running } else { State::Pending });
+    record.final_state.unwrap_or(if has_begun { State::Running } else { State::Pending })
+}
+
+/// `only_point` is the record of a job that isn't a sweep. Why a job waits is the leader's to add.
+pub fn job(record: &JobRecord, only_point: Option<PointRecord>) -> v1::Job {
+    let counts = record.progress.counts;
     let mut job = v1::Job {
         id: record.id.0,
         name: record.name.clone(),
         user: record.submitter.clone(),
-        state: v1::State::from(state).into(),
+        state: v1::State::from(state(record)).into(),
         submitted_at_ms: record.submitted_at_ms,
         started_at_ms: record.started_at_ms.unwrap_or(0),
         finished_at_ms: record.finished_at_ms.unwrap_or(0),

@@ -1,13 +1,13 @@
 //! Streams that follow a job's changes, its GPUs' readings, or the whole cluster.
 
-use super::queries::{Listed, live_jobs};
+use super::queries::Listed;
 use super::{JobReader, pages, views};
 use crate::auth::Role;
 use crate::error::Error;
 use crate::grpc::{Rpc, Sink, store_failed};
 use crate::leader::{Command, Leader};
 use crate::storage::points::PointReader;
-use berth_model::{JobId, JobRecord, Member, Target, WARMUP_POINT};
+use berth_model::{JobRecord, Member, Target, WARMUP_POINT};
 use berth_proto::v1;
 use prost::Message;
 use std::collections::BTreeSet;
@@ -25,11 +25,19 @@ fn foremost_jobs(leader: &Leader) -> Vec<Listed> {
     let running = BTreeSet::from_iter(leader.jobs().running().map(|(job, _)| job.id));
     let oldest = leader.jobs().records().map(|job| job.id).take(JOBS_IN_OVERVIEW);
     let chosen = BTreeSet::from_iter(running.into_iter().take(JOBS_IN_OVERVIEW).chain(oldest));
-    chosen.into_iter().filter_map(|id: JobId| live_jobs(leader, id).next()).collect()
+    chosen.into_iter().filter_map(|id| leader.jobs().get(id)).map(Listed::from).collect()
 }
 
 impl JobReader {
-    pub(super) async fn send_overviews(self, role: Role, sink: Sink<v1::Overview>) -> Rpc<()> {
+    pub(super) async fn send_overviews(
+        self,
+        request: v1::WatchClusterRequest,
+        role: Role,
+        sink: Sink<v1::Overview>,
+    ) -> Rpc<()> {
+        // An agent owns no job.
+        let role = if request.is_public { Role::Agent } else { role };
+        let interval = request.interval_ms.map_or(REFRESH, |ms| Duration::from_millis(ms.into()).max(REFRESH / 4));
         loop {
             self.leader.ask(Command::Confirm).await?;
             let (nodes, records, live) =
@@ -53,7 +61,7 @@ impl JobReader {
                 jobs
             });
             sink.send(v1::Overview { nodes, jobs: with_outlooks.await?, live_jobs: live as u64 }).await?;
-            tokio::time::sleep(REFRESH).await;
+            tokio::time::sleep(interval).await;
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod garbage;
 mod moving;
+mod notifications;
 mod removal;
 mod requests;
 mod retention;
@@ -26,6 +27,7 @@ use tokio::time::{Instant, timeout};
 const TICK: Duration = Duration::from_secs(5);
 /// Pruning, and the search for what no job uses, come after a tenth of `--retain`, within these bounds.
 const PRUNING: std::ops::Range<Duration> = TICK..Duration::from_secs(3600);
+const PATROL: Duration = Duration::from_secs(2);
 const WRITES_AT_ONCE: usize = 500;
 
 /// What the services see of it.
@@ -34,6 +36,7 @@ pub(crate) struct Housekeeping {
     /// How long logs and outputs are kept.
     pub retain: Option<Duration>,
     pub shells: Shells,
+    pub deliveries: notifications::Deliveries,
     /// Written to for each round, and read by backups.
     pub turn: RwLock<()>,
     /// Begins a round before its time.
@@ -71,9 +74,18 @@ struct Chores {
     next_pruning: Instant,
 }
 
+async fn patrol(leader: Inbox) -> Result<()> {
+    loop {
+        tokio::time::sleep(PATROL).await;
+        leader.send(Command::Patrol).await?;
+    }
+}
+
 pub(crate) async fn keep_house(housekeeping: Arc<Housekeeping>, storage: Arc<Storage>, logs: Arc<Logs>, leader: Inbox) {
     let mut watchman = tokio::task::JoinSet::new();
     watchman.spawn(shells::cancel_abandoned(housekeeping.clone(), leader.clone()));
+    watchman.spawn(patrol(leader.clone()));
+    watchman.spawn(notifications::deliver_forever(housekeeping.clone(), storage.clone(), leader.clone()));
     let mut chores = Chores {
         housekeeping: housekeeping.clone(),
         storage,

@@ -1,7 +1,7 @@
 //! Cancels the shells whose users have gone without a word.
 
 use super::{Housekeeping, TICK};
-use crate::auth::Role;
+
 use crate::leader::{Command, Inbox, Leader};
 use crate::shared_values::SharedValues;
 use anyhow::Result;
@@ -52,7 +52,7 @@ pub(super) async fn cancel_abandoned(housekeeping: Arc<Housekeeping>, leader: In
             }
             let known = if visited.contains(&job) { None } else { earlier.remove(&job) };
             if known.is_some_and(|deadline| deadline <= Instant::now()) {
-                let _ = leader.ask(|reply| Command::Cancel { role: Role::Admin, target: job.into(), reply }).await;
+                leader.send(Command::Abandon(job)).await?;
             }
             deadlines.insert(job, known.unwrap_or(Instant::now() + TICK));
         }

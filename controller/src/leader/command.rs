@@ -7,7 +7,7 @@ use crate::storage::Generation;
 use crate::storage::cold::Move;
 use crate::storage::kv::Unit;
 use crate::storage::recall::{Recalled, WholeJob};
-use berth_model::{JobId, JobRecord, NodeName, Overrides, PointRecord, Target};
+use berth_model::{JobId, JobRecord, NodeName, Overrides, Owner, PointRecord, Target};
 use berth_proto::v1;
 use berth_spec::Plan;
 use std::collections::BTreeMap;
@@ -44,15 +44,25 @@ pub enum Command {
         of_snapshots: bool,
         reply: Reply<()>,
     },
-    ChangeUser(v1::ChangeUserRequest, Reply<v1::ChangeUserResponse>),
+    /// From here on, an [`Owner`] is the admin who asks.
+    ChangeUser(Owner, v1::ChangeUserRequest, Reply<v1::ChangeUserResponse>),
     /// Replaces the token of the admin or of the agents, and is answered with the new one.
     RotateToken {
+        by: Owner,
         whose: Role,
         key: String,
         reply: Reply<String>,
     },
-    Drain(v1::DrainRequest, Reply<v1::Node>),
-    RemoveNode(v1::RemoveNodeRequest, Reply<v1::RemoveNodeResponse>),
+    Drain(Owner, v1::DrainRequest, Reply<v1::Node>),
+    RemoveNode(Owner, v1::RemoveNodeRequest, Reply<v1::RemoveNodeResponse>),
+    SetPolicy(Owner, v1::Policy, Reply<()>),
+    ChangeDestination(Owner, v1::ChangeDestinationRequest, Reply<v1::ChangeDestinationResponse>),
+    /// The destination's messages are dealt with, up to this number of events.
+    NoteDelivered(Arc<str>, u64),
+    /// Looks for idle GPUs, and for faults that the events haven't told of.
+    Patrol,
+    /// Cancels a shell whose client has gone.
+    Abandon(JobId),
     MoveOut(Move, Reply<()>),
     /// It is answered only if this controller still leads.
     Confirm(Reply<()>),

@@ -1,8 +1,9 @@
 //! What is only in memory, and passes the leader's task by: the tokens that count, GPU readings, the nodes'
 //! clocks, and who is watching which job.
 
+use super::activity::{GpuActivity, NodeActivity};
 use berth_model::{JobId, JobRecord, PointRecord};
-use berth_proto::v1::Heartbeat;
+use berth_proto::v1::{GpuReading, Heartbeat};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -32,6 +33,7 @@ pub struct Live {
 struct Inner {
     heartbeats: HashMap<String, Arc<Heartbeat>>,
     clocks: HashMap<String, Clock>,
+    activities: HashMap<String, NodeActivity>,
     watchers: HashMap<JobId, broadcast::Sender<Arc<JobChange>>>,
     last_call: Option<Instant>,
 }
@@ -82,6 +84,14 @@ impl Live {
 
     pub fn set_heartbeat(&self, node: &str, heartbeat: Heartbeat) {
         self.lock().heartbeats.insert(node.to_owned(), Arc::new(heartbeat));
+    }
+
+    pub fn note_activity(&self, node: &str, readings: &[GpuReading], now: Duration) {
+        self.lock().activities.entry(node.to_owned()).or_default().note(readings, now);
+    }
+
+    pub(crate) fn activity<T>(&self, node: &str, gpu: u32, look: impl FnOnce(&GpuActivity) -> T) -> Option<T> {
+        self.lock().activities.get(node)?.gpus.get(&gpu).map(look)
     }
 
     pub fn heartbeat(&self, node: &str) -> Arc<Heartbeat> {

@@ -1,14 +1,14 @@
 //! Builds the leader's state from the store.
 
 use super::commit::Change;
-use super::{Batch, Jobs, Leader, Live, Nodes, Now, Users};
+use super::{Batch, Destinations, Jobs, Leader, Live, Nodes, Now, Users};
 use crate::storage::blobs::Unreadable;
 use crate::storage::kv::{MAX_KEYS_AT_ONCE, Term};
 use crate::storage::points::{PointReader, attempt_key, point_key};
 use crate::storage::records::{CLUSTER, ENDED, FORMAT, LIVE, Pages, job_key, put};
 use crate::storage::{Generation, Storage, migrations};
 use anyhow::{Result, anyhow};
-use berth_model::{Action, Actor, Event, Explanation, Halt, JobId, JobRecord, PointRecord, Reason, State};
+use berth_model::{Explanation, Halt, JobId, JobRecord, PointRecord, Reason, State};
 use berth_proto::store::v1::ClusterRecord;
 use berth_proto::stored::PointHead;
 use berth_proto::v1;
@@ -59,6 +59,8 @@ impl Leader {
             jobs: Jobs::new(storage.db.deletion().await?),
             nodes: Nodes::load(&storage.db).await?,
             users: Users::load(&storage.db, now.unix_ms).await?,
+            destinations: Destinations::load(&storage.db).await?,
+            patrol: Default::default(),
             leases: Default::default(),
             requests: Default::default(),
             batch: Batch { have_tokens_changed: true, ..Batch::default() },
@@ -148,8 +150,8 @@ fn fail_unreadable_job(
     job.progress.halt = Some(Box::new(Halt { state: State::Failed, reason: Reason::Stated(reason) }));
     job.final_state = Some(State::Failed);
     job.finished_at_ms = Some(now_ms);
-    let ended = Event { time_ms: now_ms, actor: Actor::Controller, action: Action::JobEnded(job.id, State::Failed) };
+
     let writes = vec![put(job_key(ENDED, job.id), &job), (job_key(LIVE, job.id), None)];
-    changes.push(Change { writes, events: vec![ended] });
+    changes.push(Change { writes, events: job.ending(State::Failed, now_ms) });
     changes
 }

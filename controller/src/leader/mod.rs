@@ -7,8 +7,10 @@
 //! [`Jobs`], [`Nodes`] and [`Users`] each guard their own records, and note what of them must be written.
 //! The handlers carry one command across them and the scheduler.
 
+mod activity;
 mod command;
 mod commit;
+mod destinations;
 mod handle;
 mod handlers;
 pub(crate) mod jobs;
@@ -16,6 +18,7 @@ mod leases;
 mod live;
 mod load;
 mod nodes;
+mod policy;
 mod queries;
 mod requests;
 pub mod submission;
@@ -32,10 +35,11 @@ use crate::error::Answer;
 use crate::storage::Storage;
 use crate::storage::kv::Term;
 use anyhow::Result;
-use berth_model::Event;
+use berth_model::{Event, Reason};
 use berth_proto::store::v1::ClusterRecord;
 use berth_scheduler::{Input, Scheduler};
 use commit::Change;
+use destinations::Destinations;
 use jobs::Jobs;
 use leases::Leases;
 use nodes::Nodes;
@@ -62,6 +66,8 @@ pub struct Leader {
     jobs: Jobs,
     nodes: Nodes,
     users: Users,
+    destinations: Destinations,
+    patrol: handlers::Patrol,
     leases: Leases,
     requests: Requests,
     batch: Batch,
@@ -136,22 +142,33 @@ impl Leader {
                 self.next_generation(of_snapshots);
                 self.batch.reply(reply, Ok(()));
             }
-            Command::ChangeUser(request, reply) => {
-                let answer = self.change_user(request).await;
+            Command::ChangeUser(by, request, reply) => {
+                let answer = self.change_user(by, request).await;
                 self.batch.reply(reply, answer);
             }
-            Command::RotateToken { whose, key, reply } => {
-                let answer = self.rotate_token(whose, key).await;
+            Command::RotateToken { by, whose, key, reply } => {
+                let answer = self.rotate_token(by, whose, key).await;
                 self.batch.reply(reply, answer);
             }
-            Command::Drain(request, reply) => {
-                let answer = self.drain(request);
+            Command::Drain(by, request, reply) => {
+                let answer = self.drain(by, request);
                 self.batch.reply(reply, answer);
             }
-            Command::RemoveNode(request, reply) => {
-                let answer = self.remove_node(request).await;
+            Command::RemoveNode(by, request, reply) => {
+                let answer = self.remove_node(by, request).await;
                 self.batch.reply(reply, answer);
             }
+            Command::SetPolicy(by, policy, reply) => {
+                let answer = self.set_policy(by, policy);
+                self.batch.reply(reply, answer);
+            }
+            Command::ChangeDestination(by, request, reply) => {
+                let answer = self.change_destination(by, request).await;
+                self.batch.reply(reply, answer);
+            }
+            Command::NoteDelivered(name, number) => self.destinations.note_delivered(&name, number),
+            Command::Patrol => self.patrol(),
+            Command::Abandon(job) => self.intervene(job.into(), Reason::Abandoned),
             Command::MoveOut(moved, reply) => {
                 self.batch.first.extend(moved.writes(&self.storage.db).await?.into_iter().map(Change::from));
                 self.batch.reply(reply, Ok(()));
@@ -202,6 +219,10 @@ impl Leader {
 
     pub(crate) fn users(&self) -> &Users {
         &self.users
+    }
+
+    pub(crate) fn destinations(&self) -> &Destinations {
+        &self.destinations
     }
 
     pub(crate) fn milestones(&self) -> &[Milestone] {

@@ -1,11 +1,13 @@
 //! The questions whose answers take more than one of the leader's parts.
 
-use super::nodes::Holder;
+use super::nodes::{Holder, Occupants};
 use super::{JobName, Leader};
+use berth_model::text::show_duration;
 use berth_model::{Attempt, AttemptId, JobId, Member, NodeName, Owner, State, Target, Waiting};
 use berth_proto::v1::{self, get_usage_response::Usage};
 use berth_scheduler::{AllocationInfo, Reasons};
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 const MAX_WARNINGS: usize = 16;
 
@@ -75,6 +77,37 @@ impl Leader {
         }
     }
 
+    /// Gives how long the attempt's timeout has been counting.
+    fn timed_for(&self, attempt: &Attempt) -> Option<Duration> {
+        let heartbeat = self.live.heartbeat(&attempt.members.first().node);
+        let from_ms = heartbeat.attempts.iter().find(|progress| progress.attempt == attempt.id.0)?.timed_from_ms?;
+        Some(Duration::from_millis(heartbeat.now_ms.saturating_sub(from_ms)))
+    }
+
+    pub(crate) fn time_limits(&self, target: Target) -> Option<v1::TimeLimits> {
+        let job = self.jobs.get(target.job)?;
+        let mut running = job.running_attempts();
+        running.retain(|(point, _)| target.includes(*point));
+        let left =
+            |(point, attempt): &(u32, &Attempt)| Some(job.timeout(*point)?.saturating_sub(self.timed_for(attempt)?));
+        let ms = |time: Option<Duration>| time.map(|time| time.as_millis() as u64);
+        Some(v1::TimeLimits {
+            timeout_ms: ms(job.timeout(target.point.or(running.first().map(|(point, _)| *point)).unwrap_or(1))),
+            left_ms: ms(running.iter().filter_map(left).min()),
+            idle_ms: ms(running.iter().filter_map(|(_, attempt)| self.idle_time(attempt)).max()),
+        })
+    }
+
+    /// Gives the use of the attempts that run, and the number of the first event that is yet to come.
+    pub(crate) fn running_usage(&self) -> (Vec<berth_model::Usage>, u64) {
+        let running = self.jobs.running().map(|(job, attempt)| self.users.usage_of(job, attempt, self.now.unix_ms));
+        (running.collect(), self.next_events())
+    }
+
+    pub(crate) fn next_events(&self) -> u64 {
+        self.cluster.next_events
+    }
+
     pub(crate) fn add_outlook(&self, view: &mut v1::Job) {
         if let Some(job) = self.jobs.get(JobId(view.id)) {
             view.queue_position = self.scheduler.queue_position(job.record.id);
@@ -84,23 +117,33 @@ impl Leader {
             }
             view.warnings.dedup();
             view.warnings.truncate(MAX_WARNINGS);
+            let idlers = job.running_attempts().into_iter().filter_map(|(_, it)| self.idleness(&job.record, it));
+            view.warnings.extend(idlers.max().map(|(idle, limit)| {
+                let [idle, limit] = [idle, limit].map(|time| show_duration(Duration::from_secs(time.as_secs())));
+                format!("its GPUs have done nothing for {idle}, and it is cancelled once that is {limit}")
+            }));
         }
     }
 
     pub(super) fn describe_node(&self, name: &NodeName) -> v1::Node {
         let allocations = self.scheduler.allocations_on(name);
         let holder = |held: &AllocationInfo| {
-            let is_sweep = self.jobs.get(held.point.job)?.record.is_sweep;
-            let target = if is_sweep || held.point.is_warmup() { held.point.into() } else { held.point.job.into() };
-            Some(Holder { target, share_mib: held.share_mib })
+            let job = &self.jobs.get(held.point.job)?.record;
+            let started_at_ms =
+                held.attempt.and_then(|id| self.jobs.member(id)).map(|it| it.group.attempt.started_at_ms);
+            let attempts_age = started_at_ms.map(|at| Duration::from_millis(self.now.unix_ms.saturating_sub(at)));
+            let target = if job.is_sweep || held.point.is_warmup() { held.point.into() } else { held.point.job.into() };
+            Some(Holder { job, target, share_mib: held.share_mib, attempts_age })
         };
-        let holders = |gpu| {
+        let reservation = self.scheduler.reservation_on(name);
+        let occupants = |gpu| {
             let there = allocations.iter().filter(|held| held.node_gpus.is_some() || held.site.gpus.contains(&gpu));
             let mut holders = Vec::from_iter(there.filter_map(holder));
             holders.dedup_by(|one, other| one.share_mib.is_none() && one.target == other.target);
-            holders
+            let reserved_for = reservation.as_ref().filter(|(_, gpus)| gpus.contains(&gpu)).map(|(job, _)| *job);
+            Occupants { holders, reserved_for }
         };
-        self.nodes.describe(name, &self.live.heartbeat(name).readings, holders)
+        self.nodes.describe(name, &self.live, occupants)
     }
 
     pub(crate) fn list_nodes(&self) -> Vec<v1::Node> {

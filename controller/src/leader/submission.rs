@@ -68,6 +68,7 @@ pub async fn prepare(storage: &Storage, request: v1::SubmitRequest, role: &Role)
         has_server: spec.has_server(),
         is_service: spec.is_service(),
         is_search: spec.search.is_some(),
+        notify: spec.notify.as_deref().cloned(),
         has_warmup: spec.has_warmup(),
         definition: definition_name,
         environment: environment_name,

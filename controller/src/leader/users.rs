@@ -81,6 +81,10 @@ impl Users {
             .collect()
     }
 
+    pub fn has_any_idle_timeout(&self) -> bool {
+        self.by_name.values().any(|user| user.policy.is_some_and(|it| it.idle_timeout_ms.is_some()))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.by_name.is_empty()
     }
@@ -94,7 +98,7 @@ impl Users {
         self.by_name.iter().filter_map(|(name, user)| {
             Some((
                 user.token_sha256[..].try_into().ok()?,
-                Role::User { name: name.clone(), first_job: JobId(user.first_job) },
+                Role::User { name: name.clone(), first_job: JobId(user.first_job), is_admin: user.is_admin },
             ))
         })
     }
@@ -141,9 +145,15 @@ impl Users {
         self.by_name.remove(name);
     }
 
+    /// One that still runs counts until `now_ms`.
+    pub fn usage_of(&self, job: &JobRecord, attempt: &Attempt, now_ms: u64) -> Usage {
+        let period_ms = attempt.started_at_ms..attempt.finished_at_ms.unwrap_or(now_ms);
+        Usage { owner: self.payer(job), gpu_seconds: attempt.gpu_seconds(now_ms), energy_j: None, period_ms }
+    }
+
     /// Counts an attempt that has ended, and gives what it has cost.
     pub fn charge(&mut self, job: &JobRecord, attempt: &Attempt, energy_j: Option<f64>, now_ms: u64) -> Usage {
-        let usage = Usage { owner: self.payer(job), gpu_seconds: attempt.gpu_seconds(now_ms), energy_j };
+        let usage = Usage { energy_j, ..self.usage_of(job, attempt, now_ms) };
         if attempt.charge() > Charge::NONE {
             add(self.usage.entry(usage.owner.clone()).or_default(), fresh(usage.gpu_seconds, energy_j), now_ms);
             self.charged.insert(usage.owner.clone());
@@ -167,6 +177,8 @@ impl Users {
             name: name.to_string(),
             unix_account: user.unix_account.clone().unwrap_or_default(),
             max_gpus: user.max_gpus,
+            is_admin: user.is_admin,
+            policy: user.policy.map(super::policy::to_wire),
         };
         self.by_name.iter().map(describe).collect()
     }

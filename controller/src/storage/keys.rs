@@ -143,6 +143,16 @@ impl Keys {
         hex::encode(self.derive("steps", &attempt.0.to_be_bytes()))
     }
 
+    /// With it, a node may read that attempt's outputs.
+    pub(crate) fn checkpoint_key(&self, attempt: AttemptId) -> String {
+        hex::encode(self.derive("checkpoint", &attempt.0.to_be_bytes()))
+    }
+
+    /// It follows from the request's key, so a request that comes twice gives one secret.
+    pub(crate) fn signing_key(&self, request_key: &str) -> Vec<u8> {
+        self.derive("webhook", request_key.as_bytes()).to_vec()
+    }
+
     /// Each archive has a random salt, and so a key of its own.
     pub(crate) fn snapshot_key(&self, salt: &[u8]) -> Result<LessSafeKey> {
         self.key("snapshot key", salt)

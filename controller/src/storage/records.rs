@@ -21,6 +21,7 @@ pub const BLOBS: &str = "blobs/";
 pub const SEGMENTS: &str = "segments/";
 pub const REMOVALS: &str = "removals/";
 pub const PURGES: &str = "purges/";
+pub const DESTINATIONS: &str = "destinations/";
 pub const EVENTS: &str = "events/";
 pub(crate) const PAGE: usize = 500;
 

@@ -231,6 +231,24 @@ pub async fn shell(flags: submit::ShellFlags) -> Result<u8> {
     Ok(if was_stopped { wait::conclude(target, &end) } else { status })
 }
 
+impl ExecFlags {
+    pub fn new(id: Id, command: Vec<String>) -> ExecFlags {
+        ExecFlags { id, member: Member::default(), command }
+    }
+}
+
+/// Runs a command beside the job, with no input and no terminal. Its errors go to standard error.
+pub async fn output_of(client: &Client, target: Target, words: Vec<String>) -> Result<String> {
+    let opening = v1::Opening { kind: Some(opening::Kind::Exec(opening::Exec { words })), ..Default::default() };
+    let mut tunnel = Tunnel::open(client, target, &Member::default(), opening).await?;
+    send(&tunnel.to_job, Kind::End(true)).await;
+    let mut printed = Vec::new();
+    if take_all(&mut tunnel.from_job, &mut printed).await? != Some(0) {
+        bail!("job {target} can't be entered in this way");
+    }
+    Ok(String::from_utf8_lossy(&printed).into_owned())
+}
+
 pub async fn exec(ExecFlags { id, member, command }: ExecFlags) -> Result<u8> {
     let (client, id) = cluster::find(&id).await?;
     let kind = opening::Kind::Exec(opening::Exec { words: command });

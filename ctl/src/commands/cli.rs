@@ -2,7 +2,8 @@
 
 use crate::commands::login;
 use crate::commands::{
-    attach, backup, compare, control, load, logs, metrics, nodes, plot, pull, report, results, submit, users,
+    attach, backup, compare, control, events, load, logs, metrics, nodes, notify, plot, policy, pull, report, results,
+    ssh, submit, users, web,
 };
 use crate::daemon;
 use berth_client::Id;
@@ -46,6 +47,8 @@ pub enum ClientCommand {
     },
     /// Watch the GPUs and the queue, read logs and cancel jobs, on one screen
     Top,
+    /// Serve the cluster, its jobs and their results as a web page
+    Web(web::Flags),
     /// List the jobs that wait or run
     Jobs(crate::commands::jobs::ListFlags),
     /// Show a job or a point, and why it waits
@@ -64,11 +67,8 @@ pub enum ClientCommand {
     Metrics(metrics::Flags),
     /// Wait until a job or a point ends, and exit with its status
     Wait { id: Id },
-    /// Stop jobs or points
-    Cancel {
-        #[arg(required = true, value_name = "ID")]
-        ids: Vec<Id>,
-    },
+    /// Stop jobs or points, or all jobs that match a filter
+    Cancel(control::CancelFlags),
     /// Run again the points that didn't succeed, under the same id
     Retry { id: Id },
     /// Start no more points of these jobs. Those that run go on
@@ -89,12 +89,19 @@ pub enum ClientCommand {
     Exec(attach::ExecFlags),
     /// Bring a job's port to localhost
     PortForward(attach::PortFlags),
+    /// Print the lines with which ssh and VS Code get into your running job
+    SshConfig { id: Id },
+    #[command(hide = true)]
+    SshProxy(ssh::ProxyFlags),
     /// Show each user's GPU-hours and energy
-    Usage {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Usage(events::Flags),
+    /// List who did what
+    Events(events::Flags),
+    /// Show or set the time limits for users' jobs
+    Policy(policy::Flags),
+    /// Add, list and remove the destinations of notifications
+    #[command(subcommand)]
+    Notify(notify::Command),
     /// Save a cluster's address and your token for later commands
     Login(login::Flags),
     /// Forget what `ctl login` saved
@@ -118,7 +125,13 @@ pub enum ClientCommand {
     /// Compare the results of two jobs or files, or the values of one parameter
     Compare(compare::Flags),
     /// Start nothing more on a node or a GPU. What runs there goes on
-    Drain(nodes::Place),
+    Drain {
+        #[command(flatten)]
+        place: nodes::Place,
+        /// Why, for `ctl nodes` to show
+        #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+        reason: String,
+    },
     /// Put a node or a GPU back into service. For a GPU, this also clears its errors so far
     Undrain(nodes::Place),
     /// Check this machine and the cluster, and say how to fix what is wrong

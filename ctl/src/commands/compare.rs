@@ -6,7 +6,8 @@ use crate::commands::submit::environment::read_text;
 use crate::output::failure::misuse;
 use crate::output::{self, note, stdout};
 use anyhow::{Result, bail};
-use berth_client::Id;
+use berth_client::{Client, Id};
+use berth_proto::v1::Target;
 use berth_results::{Cell, Change, Comparison, Side};
 use berth_spec::Plan;
 use clap::Args;
@@ -57,10 +58,18 @@ async fn read(word: &str) -> Result<Source> {
         return read_file(word);
     }
     let (client, target) = cluster::find(&word.parse::<Id>().map_err(misuse)?).await?;
-    let results = results::fetch(&client, &[target], false).await?;
+    read_job(&client, target).await
+}
+
+async fn read_job(client: &Client, target: Target) -> Result<Source> {
+    let results = results::fetch(client, &[target], false).await?;
     let plan = Plan::from_json(&results.jobs[0].job_json)?;
     let derived = plan.spec.derived_params().map(str::to_owned).collect();
     Ok(Source { side: Side::of(format!("job {target}"), &results)?, derived })
+}
+
+pub async fn of_jobs(client: &Client, base: Target, new: Target) -> Result<Comparison> {
+    Ok(Comparison::of(&read_job(client, base).await?.side, &read_job(client, new).await?.side))
 }
 
 fn print(comparison: &Comparison, format: Format) -> Result<()> {

@@ -1,14 +1,23 @@
 //! The commands that change a job: `cancel`, `retry`, `rm`, `hold`, `release` and `update`.
 
 use crate::cluster;
+use crate::commands::jobs::Filter;
 use crate::output::{failure, note};
 use anyhow::Result;
 use berth_client::Client;
 use berth_client::Id;
-use berth_model::text::plural;
-use berth_proto::v1::{RemoveJobsRequest, RetryRequest, UpdateJobRequest};
+use berth_model::text::{plural, short_list};
+use berth_proto::v1::{ListJobsRequest, RemoveJobsRequest, RetryRequest, State, Target, UpdateJobRequest};
 use berth_spec::units::{self};
 use clap::Args;
+
+#[derive(Args)]
+pub struct CancelFlags {
+    #[arg(value_name = "ID", required_unless_present = "Filter", conflicts_with = "Filter")]
+    ids: Vec<Id>,
+    #[command(flatten)]
+    filter: Filter,
+}
 
 #[derive(Args)]
 pub struct UpdateFlags {
@@ -60,7 +69,24 @@ async fn for_each(ids: Vec<Id>, act: impl AsyncFn(&Client, &Id) -> Result<()>) -
     Ok(status)
 }
 
-pub async fn cancel(ids: Vec<Id>) -> Result<u8> {
+/// Gives those that the caller may cancel, the latest first, so that none starts on the GPUs that an earlier one leaves.
+async fn matching(filter: Filter) -> Result<Vec<Id>> {
+    let request = ListJobsRequest { newest_first: true, ..filter.into() };
+    if request.states().any(State::has_ended) {
+        return Err(failure::misuse("only jobs that are `pending` or `running` can be cancelled"));
+    }
+    let names_a_user = !request.user.is_empty();
+    let mut jobs = cluster::connect().await?.jobs(request).await?;
+    jobs.retain(|job| job.may_use || names_a_user);
+    note(match &jobs[..] {
+        [] => "no job that you may cancel matches".to_owned(),
+        _ => format!("cancelling {}: {}", plural(jobs.len(), "job"), short_list(jobs.iter().map(|job| job.id))),
+    });
+    Ok(jobs.iter().map(|job| Id::Number(Target { job: job.id, point: None })).collect())
+}
+
+pub async fn cancel(CancelFlags { ids, filter }: CancelFlags) -> Result<u8> {
+    let ids = if ids.is_empty() { matching(filter).await? } else { ids };
     let cancel = async |client: &Client, id: &Id| {
         let target = id.target(client).await?;
         if client.call(async |mut api| Ok(api.cancel(target).await?.into_inner().had_ended)).await? {
@@ -71,7 +97,6 @@ pub async fn cancel(ids: Vec<Id>) -> Result<u8> {
     for_each(ids, cancel).await
 }
 
-/// The latest first, so that none starts on the GPUs that an earlier one leaves.
 pub async fn retry(id: Id) -> Result<()> {
     let (client, target) = cluster::find(&id).await?;
     let request = RetryRequest { target: Some(target), key: berth_host::random_id()? };

@@ -2,12 +2,16 @@
 
 use crate::cluster;
 use crate::commands::answer;
-use crate::output::{self, joined, json_metrics, json_text, note, plain, readable, stdout, timestamp};
+use crate::commands::time_limits;
+use crate::output::{
+    self, joined, json_metrics, json_number, json_text, note, or_dash, plain, readable, stdout, timestamp,
+};
 use anyhow::Result;
 use berth_client::Id;
 use berth_model::text::{short_list, show_duration, show_mebibytes};
 use berth_proto::v1::{self, State, Target};
 use berth_results::json_members;
+use clap::builder::NonEmptyStringValueParser;
 use serde_json::{Map, Value, json};
 use std::io::Write;
 use std::time::Duration;
@@ -23,9 +27,42 @@ pub struct ListFlags {
     /// Only those with a higher id
     #[arg(long, value_name = "ID", default_value = "0", hide_default_value = true)]
     after: u64,
+    #[command(flatten)]
+    filter: Filter,
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Filter {
+    /// Only this user's jobs
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    user: Option<String>,
+    /// Only jobs in one of these states
+    #[arg(long, value_name = "STATE,…", value_delimiter = ',', value_parser = parse_state)]
+    state: Vec<State>,
+    /// Only jobs that run on this node, or that have ended and ran there
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    node: Option<String>,
+}
+
+pub fn parse_state(text: &str) -> Result<State, String> {
+    let word = text.trim().to_lowercase().replace(['-', ' '], "_");
+    let known = berth_model::State::ALL;
+    let found = known.into_iter().find(|state| state.word() == word);
+    found.map(State::from).ok_or_else(|| format!("the states are {}", joined(known.map(|state| state.word()), ", ")))
+}
+
+impl From<Filter> for v1::ListJobsRequest {
+    fn from(Filter { user, state, node }: Filter) -> v1::ListJobsRequest {
+        v1::ListJobsRequest {
+            user: user.unwrap_or_default(),
+            states: state.into_iter().map(Into::into).collect(),
+            node: node.unwrap_or_default(),
+            ..Default::default()
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -40,18 +77,18 @@ pub struct ShowFlags {
 }
 
 /// A job or a point, which are shown alike.
-struct Subject {
+pub struct Subject {
     id: Target,
     job: v1::Job,
     params: Vec<v1::Pair>,
 }
 
 impl Subject {
-    fn of_job(job: v1::Job) -> Subject {
+    pub fn of_job(job: v1::Job) -> Subject {
         Subject { id: Target { job: job.id, point: None }, job, params: Vec::new() }
     }
 
-    fn of_point(job: v1::Job, point: v1::Point) -> Subject {
+    pub fn of_point(job: v1::Job, point: v1::Point) -> Subject {
         let one = |state| u32::from(point.state() == state);
         let points = v1::PointCounts {
             pending: one(State::Pending),
@@ -76,6 +113,7 @@ impl Subject {
             warnings: Vec::new(),
             queue_position: job.queue_position.filter(|_| is_pending),
             estimated_finish_at_ms: 0,
+            time_limits: point.time_limits,
             attempts: point.attempts,
             ..job
         };
@@ -91,15 +129,21 @@ impl Subject {
         self.attempt().filter(|attempt| attempt.state() == State::Running).map_or("", |attempt| &attempt.address)
     }
 
+    pub fn where_or_why(&self) -> String {
+        self.job.reason.lines().next().map_or_else(|| self.attempt().map(place).unwrap_or_default(), str::to_owned)
+    }
+
     fn estimate(&self) -> Option<String> {
         Some(format!("ends in about {}, at {}", time_left(&self.job)?, timestamp(self.job.estimated_finish_at_ms)?))
     }
 
-    fn to_json(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         let job = &self.job;
         let attempt = self.attempt();
         let counts = self.job.points.unwrap_or_default();
         let by_state = counts.by_state().map(|(state, count)| (state.word(), count.into()));
+        let limits = job.time_limits.unwrap_or_default();
+        let seconds = |ms: Option<u64>| json_number(ms.map(|ms| ms as f64 / 1e3));
         json!({
             "id": self.id.to_string(),
             "name": job.name,
@@ -120,6 +164,9 @@ impl Subject {
             "params": Map::from_iter(self.params.iter().map(|param| (param.name.clone(), param.value.clone().into()))),
             "priority": (!job.state().has_ended()).then_some(job.priority),
             "held": job.is_held,
+            "timeout_s": seconds(limits.timeout_ms),
+            "time_left_s": seconds(limits.left_ms),
+            "idle_s": seconds(limits.idle_ms),
             "queue_position": job.queue_position,
             "estimated_finish_at": timestamp(job.estimated_finish_at_ms),
             "answer": job.answer.as_ref().map(|answer| answer::ids(job, answer)),
@@ -129,10 +176,11 @@ impl Subject {
         })
     }
 
-    fn facts(&self) -> Vec<(String, String)> {
+    pub fn facts(&self) -> Vec<(String, String)> {
         let job = &self.job;
         let attempt = self.attempt().cloned().unwrap_or_default();
         let metrics = attempt.metrics.iter().filter(|metric| metric.value.is_some());
+        let [timeout, left, idle] = time_limits::in_words(job).map(Option::unwrap_or_default);
         let facts = [
             ("id", self.id.to_string()),
             ("name", job.name.clone()),
@@ -152,6 +200,9 @@ impl Subject {
             ("finished", timestamp(job.finished_at_ms).unwrap_or_default()),
             ("estimate", self.estimate().unwrap_or_default()),
             ("elapsed", elapsed(job).unwrap_or_default()),
+            (time_limits::NAMES[0], timeout),
+            (time_limits::NAMES[1], left),
+            (time_limits::NAMES[2], idle),
             ("output", attempt.output_dir.clone()),
             ("metrics", joined(metrics.map(|metric| format!("{}={}", metric.name, readable(metric.value))), " ")),
             ("warnings", [&job.warnings[..], &attempt.warnings].concat().join("\n")),
@@ -241,11 +292,24 @@ pub fn progress(job: &v1::Job) -> String {
     format!("{}/{} done: {}", counts.ended(), counts.total(), joined(present, ", "))
 }
 
-pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> Result<()> {
-    let jobs = cluster::connect().await?.jobs(v1::ListJobsRequest { with_ended: all, after, limit }).await?;
+pub async fn list(ListFlags { all, limit, after, filter, json: as_json }: ListFlags) -> Result<()> {
+    let request = v1::ListJobsRequest::from(filter);
+    let has_filter = request != v1::ListJobsRequest::default();
+    let jobs = cluster::connect().await?.jobs(v1::ListJobsRequest { with_ended: all, after, limit, ..request }).await?;
     if !as_json && jobs.is_empty() {
-        note(if all { "there are no jobs" } else { "no job waits or runs; --all lists those that have ended" });
+        note(if has_filter {
+            "no job matches"
+        } else if all {
+            "there are no jobs"
+        } else {
+            "no job waits or runs; --all lists those that have ended"
+        });
         return Ok(());
+    }
+    // A column that no job has anything in is left out.
+    let mut is_shown = [false; 3];
+    for words in jobs.iter().map(time_limits::in_words) {
+        is_shown = std::array::from_fn(|at| is_shown[at] || words[at].is_some());
     }
     let subjects = jobs.into_iter().map(Subject::of_job);
     if as_json {
@@ -253,19 +317,22 @@ pub async fn list(ListFlags { all, limit, after, json: as_json }: ListFlags) -> 
     }
     let rows = subjects.map(|subject| {
         let job = &subject.job;
-        let counts = subject.job.points.unwrap_or_default();
-        let running_on = subject.attempt().map(place).filter(|_| job.reason.is_empty());
-        vec![
+        let counts = job.points.unwrap_or_default();
+        let done = format!("{}/{}", counts.ended(), counts.total());
+        let limits = time_limits::in_words(job).into_iter().zip(is_shown).filter(|it| it.1).map(|it| or_dash(it.0));
+        let first = [
             subject.id.to_string(),
             job.name.clone(),
             job.user.clone(),
             job.state().word(),
-            format!("{}/{}", counts.ended(), counts.total()),
-            elapsed(job).unwrap_or_else(|| "-".to_owned()),
-            running_on.unwrap_or_else(|| job.reason.lines().next().unwrap_or_default().to_owned()),
-        ]
+            done,
+            or_dash(elapsed(job)),
+        ];
+        first.into_iter().chain(limits).chain([subject.where_or_why()]).collect()
     });
-    Ok(output::table(&mut stdout(), &["id", "name", "user", "state", "done", "elapsed", "where or why"], rows)?)
+    let limits = time_limits::NAMES.into_iter().zip(is_shown).filter(|it| it.1).map(|it| it.0);
+    let header = ["id", "name", "user", "state", "done", "elapsed"].into_iter().chain(limits).chain(["where or why"]);
+    Ok(output::table(&mut stdout(), &Vec::from_iter(header), rows)?)
 }
 
 pub async fn show(ShowFlags { id, json: as_json, spec }: ShowFlags) -> Result<()> {

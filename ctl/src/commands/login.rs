@@ -19,15 +19,16 @@ pub struct Flags {
     token: Option<String>,
 }
 
-fn ask_for_token() -> std::io::Result<String> {
+pub fn ask_for_secret(prompt: &str) -> std::io::Result<String> {
     if std::io::stdin().is_terminal() {
-        return rpassword::prompt_password("token: ");
+        return rpassword::prompt_password(prompt);
     }
     Ok(std::io::stdin().lines().next().transpose()?.unwrap_or_default())
 }
 
 pub async fn login(Flags { address, token }: Flags) -> Result<()> {
-    let token = token.filter(|token| !token.is_empty()).map_or_else(ask_for_token, Ok)?.trim().to_owned();
+    let token =
+        token.filter(|token| !token.is_empty()).map_or_else(|| ask_for_secret("token: "), Ok)?.trim().to_owned();
     let name = Client::new(Dialer::new(&address, &token).map_err(misuse)?, note).usage().await?.caller;
     let path = path().context("there is no home directory: set XDG_CONFIG_HOME")?;
     let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&path));

@@ -30,7 +30,7 @@ pub fn reason(node: &v1::Node) -> String {
     }
 }
 
-fn to_json(node: &v1::Node) -> Value {
+pub fn to_json(node: &v1::Node) -> Value {
     let inventory = node.inventory.clone().unwrap_or_default();
     let gpu = |(info, gpu): (&v1::GpuInfo, &v1::node::Gpu)| {
         let reading = gpu.reading.unwrap_or_default();
@@ -48,6 +48,10 @@ fn to_json(node: &v1::Node) -> Value {
             "power_w": json_number(reading.power_w),
             "power_limit_w": json_number(reading.power_limit_w),
             "temperature_c": reading.temperature_c,
+            "holder": gpu.holder.map(|holder| holder.to_string()),
+            "holder_name": json_text(&gpu.holder_name),
+            "holder_user": json_text(&gpu.holder_user),
+            "idle_s": gpu.idle_ms.map(|ms| ms / 1000),
         })
     };
     json!({
@@ -122,8 +126,8 @@ pub async fn list(as_json: bool) -> Result<()> {
     Ok(())
 }
 
-pub async fn drain(Place { node, gpu }: Place, undo: bool) -> Result<()> {
-    let request = v1::DrainRequest { node, gpu, undo };
+pub async fn drain(Place { node, gpu }: Place, undo: bool, reason: String) -> Result<()> {
+    let request = v1::DrainRequest { node, gpu, undo, reason };
     let node =
         cluster::connect().await?.call(async |mut api| Ok(api.drain(request.clone()).await?.into_inner())).await?;
     let name = &node.name;

@@ -1,8 +1,9 @@
-//! `ctl users` and `ctl usage`.
+//! `ctl users`.
 
 use crate::cluster;
+use crate::commands::policy::{self, Limits};
 use crate::output::failure::misuse;
-use crate::output::{self, json_number, json_text, note, readable, stdout};
+use crate::output::{self, json_text, note, or_dash, stdout};
 use anyhow::{Context, Result};
 use berth_client::Api;
 use berth_model::text::plural;
@@ -14,7 +15,7 @@ use serde_json::json;
 pub enum Command {
     /// Add a user, and print their token. It can't be shown again
     Add(Flags),
-    /// Change a user's account or cap. Jobs that are queued keep their account
+    /// Change a user's account, rights or limits. Jobs that are queued keep their account and timeouts
     Update(Flags),
     /// List the users
     List {
@@ -41,6 +42,11 @@ pub struct Flags {
     /// The most GPUs that they may hold at once, or `none`
     #[arg(long, value_name = "N", value_parser = cap)]
     max_gpus: Option<Cap>,
+    /// Give them all the rights of the admin, under their own name
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    admin: Option<bool>,
+    #[command(flatten)]
+    limits: Limits,
 }
 
 #[derive(Clone, Copy)]
@@ -54,10 +60,6 @@ fn cap(text: &str) -> Result<Cap, &'static str> {
     }
 }
 
-fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".to_owned(), |value| value.to_string())
-}
-
 pub async fn users(command: Command) -> Result<()> {
     let client = cluster::connect().await?;
     let key = berth_host::random_id()?;
@@ -67,9 +69,14 @@ pub async fn users(command: Command) -> Result<()> {
         client.call(async |mut api: Api| Ok(api.change_user(request.clone()).await?.into_inner())).await
     };
     match command {
-        Command::Add(Flags { name, unix, max_gpus }) => {
-            let user =
-                v1::User { name, unix_account: unix.unwrap_or_default(), max_gpus: max_gpus.and_then(|cap| cap.0) };
+        Command::Add(Flags { name, unix, max_gpus, admin, limits }) => {
+            let user = v1::User {
+                name,
+                unix_account: unix.unwrap_or_default(),
+                max_gpus: max_gpus.and_then(|cap| cap.0),
+                is_admin: admin.unwrap_or(false),
+                policy: Some(limits.over(None)),
+            };
             output::line(change(Change::Add, user.clone()).await?.token)?;
             if user.unix_account.is_empty() {
                 note(format!(
@@ -78,16 +85,18 @@ pub async fn users(command: Command) -> Result<()> {
                 ));
             }
         }
-        Command::Update(Flags { unix: None, max_gpus: None, .. }) => {
-            return Err(misuse("say what to change: --unix or --max-gpus"));
+        Command::Update(Flags { unix: None, max_gpus: None, admin: None, limits, .. }) if limits.is_empty() => {
+            return Err(misuse("say what to change: --unix, --max-gpus, --admin or one of the timeouts"));
         }
-        Command::Update(Flags { name, unix, max_gpus }) => {
+        Command::Update(Flags { name, unix, max_gpus, admin, limits }) => {
             let old = list().await?.into_iter().find(|user| user.name == name);
             let old = old.with_context(|| format!("there is no user {name}: `ctl users list` lists them"))?;
             let user = v1::User {
                 name,
                 unix_account: unix.unwrap_or(old.unix_account),
                 max_gpus: max_gpus.map_or(old.max_gpus, |cap| cap.0),
+                is_admin: admin.unwrap_or(old.is_admin),
+                policy: Some(limits.over(old.policy)),
             };
             change(Change::Update, user).await?;
         }
@@ -116,7 +125,15 @@ pub async fn users(command: Command) -> Result<()> {
             }
         }
         Command::List { json: true } => {
-            let describe = |user: v1::User| json!({"name": user.name, "unix_account": json_text(&user.unix_account), "max_gpus": user.max_gpus});
+            let describe = |user: v1::User| {
+                json!({
+                    "name": user.name,
+                    "unix_account": json_text(&user.unix_account),
+                    "max_gpus": user.max_gpus,
+                    "admin": user.is_admin,
+                    "limits": policy::own_json(user.policy.unwrap_or_default()),
+                })
+            };
             output::json_array(&mut stdout(), list().await?.into_iter().map(describe))?;
         }
         Command::List { json: false } => {
@@ -125,9 +142,15 @@ pub async fn users(command: Command) -> Result<()> {
                     user.name,
                     or_dash(Some(user.unix_account).filter(|name| !name.is_empty())),
                     or_dash(user.max_gpus),
+                    if user.is_admin { "yes" } else { "-" }.to_owned(),
+                    policy::own_words(user.policy.unwrap_or_default()),
                 ]
             };
-            output::table(&mut stdout(), &["name", "unix account", "max GPUs"], list().await?.into_iter().map(row))?;
+            output::table(
+                &mut stdout(),
+                &["name", "unix account", "max GPUs", "admin", "own limits"],
+                list().await?.into_iter().map(row),
+            )?;
         }
         Command::RotateJoinToken => {
             let request = v1::RotateJoinTokenRequest { key };
@@ -140,32 +163,4 @@ pub async fn users(command: Command) -> Result<()> {
         }
     }
     Ok(())
-}
-
-pub async fn usage(as_json: bool) -> Result<()> {
-    let users = cluster::connect().await?.usage().await?.users.into_iter();
-    if as_json {
-        let describe = |usage: v1::get_usage_response::Usage| {
-            json!({
-                "user": usage.user,
-                "gpu_hours": usage.gpu_hours,
-                "decayed_gpu_hours": usage.decayed_gpu_hours,
-                "energy_j": json_number(usage.energy_j),
-                "gpus_now": json_number(Some(usage.exact_gpus_now)),
-                "max_gpus": usage.max_gpus,
-            })
-        };
-        return Ok(output::json_array(&mut stdout(), users.map(describe))?);
-    }
-    let row = |usage: v1::get_usage_response::Usage| {
-        let [hours, decayed, energy] =
-            [Some(usage.gpu_hours), Some(usage.decayed_gpu_hours), usage.energy_j.map(|joules| joules / 3.6e6)]
-                .map(readable);
-        vec![usage.user, hours, decayed, energy, readable(Some(usage.exact_gpus_now)), or_dash(usage.max_gpus)]
-    };
-    Ok(output::table(
-        &mut stdout(),
-        &["user", "GPU-hours", "decayed", "energy kWh", "GPUs now", "max GPUs"],
-        users.map(row),
-    )?)
 }

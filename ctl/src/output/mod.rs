@@ -81,3 +81,7 @@ pub fn readable(number: Option<f64>) -> String {
         }
     }
 }
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".to_owned(), |value| value.to_string())
+}

@@ -22,7 +22,7 @@ pub fn state_colour(word: &str) -> Option<Color> {
     match word {
         "succeeded" | "free" | "ready" | "ok" => Some(Color::DarkGreen),
         "running" | "allocated" => Some(Color::DarkCyan),
-        "pending" | "busy" | "drained" | "draining" | "warning" => Some(Color::DarkYellow),
+        "pending" | "reserved" | "busy" | "drained" | "draining" | "warning" => Some(Color::DarkYellow),
         "failed" | "timed_out" | "lost" | "unhealthy" | "unknown" | "unreachable" | "problem" => Some(Color::DarkRed),
         _ => None,
     }

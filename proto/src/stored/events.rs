@@ -2,8 +2,9 @@
 
 use super::jobs::{read_place, store_place};
 use super::{Damaged, Record, read_owner, read_state, store_owner, store_state};
+use crate::store::v1::event::message_due::News as StoredNews;
 use crate::store::v1::{self as store, event};
-use berth_model::{Action, Actor, AttemptId, Event, JobId, Owner, PointId, Target, Usage};
+use berth_model::{Action, Actor, AttemptId, Event, JobId, News, Owner, PointId, State, Target, Usage};
 use bytes::Bytes;
 use prost::Message;
 
@@ -16,6 +17,7 @@ fn store_action(action: &Action) -> event::Action {
         id: attempt.0,
         ..Default::default()
     };
+    let end = |job: &JobId, state: &State| event::JobEnd { job: job.0, state: store_state(*state) };
     match action {
         Action::Submitted(job) => Stored::Submitted(job.0),
         Action::Updated(job) => Stored::Updated(job.0),
@@ -28,9 +30,11 @@ fn store_action(action: &Action) -> event::Action {
             owner: store_owner(&usage.owner),
             gpu_seconds: usage.gpu_seconds,
             energy_j: usage.energy_j,
+            started_at_ms: usage.period_ms.start,
+            finished_at_ms: usage.period_ms.end,
             ..of(point, attempt)
         }),
-        Action::JobEnded(job, state) => Stored::JobEnded(event::JobEnd { job: job.0, state: store_state(*state) }),
+        Action::JobEnded(job, state) => Stored::JobEnded(end(job, state)),
         Action::UserAdded(name) => Stored::UserAdded(name.to_string()),
         Action::UserUpdated(name) => Stored::UserUpdated(name.to_string()),
         Action::UserRemoved(name) => Stored::UserRemoved(name.to_string()),
@@ -40,6 +44,22 @@ fn store_action(action: &Action) -> event::Action {
         Action::NodeRemoved(node) => Stored::NodeRemoved(node.to_string()),
         Action::Drained(place) => Stored::Drained(store_place(place)),
         Action::Undrained(place) => Stored::Undrained(store_place(place)),
+        Action::PolicyChanged => Stored::PolicyChanged(true),
+        Action::DestinationAdded(name) => Stored::DestinationAdded(name.to_string()),
+        Action::DestinationRemoved(name) => Stored::DestinationRemoved(name.to_string()),
+        Action::IdleWarned(job) => Stored::IdleWarned(job.0),
+        Action::Faulted(place, why) => {
+            Stored::Faulted(event::Fault { place: Some(store_place(place)), why: why.clone() })
+        }
+        Action::Recovered(place) => Stored::Recovered(store_place(place)),
+        Action::MessageDue { to, news } => Stored::MessageDue(event::MessageDue {
+            to: to.to_string(),
+            news: match news {
+                News::JobEnded(job, state) => Some(StoredNews::JobEnded(end(job, state))),
+                News::JobIdles(job) => Some(StoredNews::JobIdles(job.0)),
+                News::Test => None,
+            },
+        }),
     }
 }
 
@@ -57,7 +77,12 @@ fn read_action(action: event::Action) -> Action {
             point: JobId(it.job).point(it.point),
             attempt: AttemptId(it.id),
             state: read_state(it.state),
-            usage: Usage { owner: read_owner(it.owner), gpu_seconds: it.gpu_seconds, energy_j: it.energy_j },
+            usage: Usage {
+                owner: read_owner(it.owner),
+                gpu_seconds: it.gpu_seconds,
+                energy_j: it.energy_j,
+                period_ms: it.started_at_ms..it.finished_at_ms,
+            },
         },
         Stored::JobEnded(end) => Action::JobEnded(JobId(end.job), read_state(end.state)),
         Stored::UserAdded(name) => Action::UserAdded(name.into()),
@@ -69,6 +94,20 @@ fn read_action(action: event::Action) -> Action {
         Stored::NodeRemoved(node) => Action::NodeRemoved(node.into()),
         Stored::Drained(place) => Action::Drained(read_place(place)),
         Stored::Undrained(place) => Action::Undrained(read_place(place)),
+        Stored::PolicyChanged(_) => Action::PolicyChanged,
+        Stored::DestinationAdded(name) => Action::DestinationAdded(name.into()),
+        Stored::DestinationRemoved(name) => Action::DestinationRemoved(name.into()),
+        Stored::IdleWarned(job) => Action::IdleWarned(JobId(job)),
+        Stored::Faulted(fault) => Action::Faulted(read_place(fault.place.unwrap_or_default()), fault.why),
+        Stored::Recovered(place) => Action::Recovered(read_place(place)),
+        Stored::MessageDue(due) => Action::MessageDue {
+            to: due.to.into(),
+            news: match due.news {
+                Some(StoredNews::JobEnded(end)) => News::JobEnded(JobId(end.job), read_state(end.state)),
+                Some(StoredNews::JobIdles(job)) => News::JobIdles(JobId(job)),
+                None => News::Test,
+            },
+        },
     }
 }
 

@@ -3,7 +3,9 @@
 use super::{Damaged, Record, read_owner, read_state, store_owner, store_state};
 use crate::store::v1::{self as store, job_record};
 use crate::wire::{count_limit, time_limit};
-use berth_model::{Answer, Counts, Halt, JobId, JobRecord, Limit, Overrides, Place, Progress, Reason, Site, State};
+use berth_model::{
+    Answer, Counts, Halt, JobId, JobRecord, Limit, Notify, Overrides, Place, Progress, Reason, Site, State,
+};
 use bytes::Bytes;
 use prost::Message;
 use std::time::Duration;
@@ -99,6 +101,10 @@ impl Record for JobRecord {
             runs: self.runs,
             traceparent: self.traceparent.clone(),
             metric_units: self.metric_units.clone(),
+            notify: self.notify.as_ref().map(|it| it.to.to_string()),
+            notifies_only_failure: self.notify.as_ref().is_some_and(|it| it.is_only_for_failure),
+            default_timeout_ms: self.default_timeout.map(|it| it.as_millis() as u64),
+            max_timeout_ms: self.max_timeout.map(|it| it.as_millis() as u64),
         };
         stored.encode_to_vec()
     }
@@ -151,6 +157,9 @@ impl Record for JobRecord {
             runs: stored.runs,
             traceparent: stored.traceparent,
             metric_units: stored.metric_units,
+            notify: stored.notify.map(|to| Notify { to: to.into(), is_only_for_failure: stored.notifies_only_failure }),
+            default_timeout: stored.default_timeout_ms.map(Duration::from_millis),
+            max_timeout: stored.max_timeout_ms.map(Duration::from_millis),
         })
     }
 }

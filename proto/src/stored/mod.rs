@@ -46,7 +46,7 @@ macro_rules! stored_as_they_are {
 }
 
 stored_as_they_are! {
-    ClusterRecord, Definition, PurgeRecord, RemovalRecord, RequestRecord, Segment, SegmentRecord, UsageRecord, UserRecord
+    ClusterRecord, Definition, DestinationRecord, DestinationSecrets, PurgeRecord, RemovalRecord, RequestRecord, Segment, SegmentRecord, UsageRecord, UserRecord
 }
 
 const STATES: [(State, store::State); 8] = [

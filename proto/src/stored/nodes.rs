@@ -79,6 +79,9 @@ impl Record for NodeRecord {
             is_draining: self.is_draining,
             drained_gpus: self.drained_gpus.clone(),
             is_removed: self.is_removed,
+            drain_reasons: self.drain_reasons.clone(),
+            is_known_unreachable: self.is_known_unreachable,
+            known_unhealthy_gpus: self.known_unhealthy_gpus.clone(),
             abandoned: self.abandoned.iter().map(|id| id.0).collect(),
         };
         stored.encode_to_vec()
@@ -93,6 +96,9 @@ impl Record for NodeRecord {
             is_draining: stored.is_draining,
             drained_gpus: stored.drained_gpus,
             is_removed: stored.is_removed,
+            drain_reasons: stored.drain_reasons,
+            is_known_unreachable: stored.is_known_unreachable,
+            known_unhealthy_gpus: stored.known_unhealthy_gpus,
             abandoned: stored.abandoned.into_iter().map(AllocationId).collect(),
         })
     }

@@ -133,6 +133,7 @@ fn store_member(member: &Member) -> part::Member {
         are_outputs_shipped: member.outputs.is_shipped,
         outputs_left_out: member.outputs.left_out.clone(),
         has_history: member.has_history,
+        has_checkpoint: member.has_checkpoint,
         server: member.server.clone(),
         is_support: member.is_support,
         endpoint: member.endpoint.as_deref().cloned().map(|Endpoint { host, master_port, port }| part::Endpoint {
@@ -232,6 +233,7 @@ fn read_member(member: part::Member) -> Member {
         node_gpus: member.node_gpus,
         tasks: member.tasks.into_iter().filter_map(task).collect(),
         has_history: member.has_history,
+        has_checkpoint: member.has_checkpoint,
         server: member.server,
         is_support: member.is_support,
         endpoint: member

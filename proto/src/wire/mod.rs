@@ -44,6 +44,13 @@ impl v1::State {
     }
 }
 
+impl v1::destination::Kind {
+    /// JSON and tables spell it so.
+    pub fn word(self) -> String {
+        self.as_str_name().trim_start_matches("KIND_").to_lowercase()
+    }
+}
+
 impl From<Counts> for v1::PointCounts {
     fn from(counts: Counts) -> v1::PointCounts {
         let [pending, running, succeeded, failed, timed_out, cancelled, skipped, lost] =

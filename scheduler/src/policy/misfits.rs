@@ -1,9 +1,9 @@
 //! Words for what a point needs, and for what a node lacks.
 
-use crate::cluster::{GpuSet, Misfit, Need, Node, When, members};
+use crate::cluster::{Cluster, GpuSet, Misfit, Need, Node, When, members};
 use crate::types::Closure;
 use berth_model::text::{plural, short_list, show_mebibytes};
-use berth_model::{Condition, GpuInfo, JobId};
+use berth_model::{Condition, GpuInfo, JobId, Site};
 use berth_spec::Request;
 use std::collections::BTreeSet;
 
@@ -46,7 +46,7 @@ fn watts(milliwatts: u32) -> f64 {
 }
 
 /// The result completes "node a …".
-pub(super) fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
+pub(super) fn describe(cluster: &Cluster, node: &Node, need: &Need, misfit: Misfit, job: JobId) -> String {
     let info = &node.info;
     if let Some(problem) = &info.problem
         && node.may_hide_a_fit(misfit)
@@ -112,11 +112,19 @@ pub(super) fn describe(node: &Node, need: &Need, misfit: Misfit, job: JobId) -> 
             format!("has {} of memory left{kept}", show_mebibytes(info.memory_mib.saturating_sub(claimed.memory_mib)))
         }
         Misfit::SlotsInUse => format!("is at its `--max-jobs` of {}", info.max_jobs),
-        Misfit::GpusInUse => tally_gpus(node, need, job),
+        Misfit::GpusInUse => tally_gpus(cluster, node, need, job),
     }
 }
 
-fn tally_gpus(node: &Node, need: &Need, job: JobId) -> String {
+/// Counts the jobs that hold any of these GPUs.
+fn holders(cluster: &Cluster, node: &Node, gpus: GpuSet) -> usize {
+    let indexes = node.indexes(gpus);
+    let is_there = |site: &Site| site.node == node.name && site.gpus.iter().any(|gpu| indexes.contains(gpu));
+    let holding = cluster.allocations(&node.allocations).filter(|it| it.held().any(|(_, site)| is_there(site)));
+    BTreeSet::from_iter(holding.map(|it| it.point.job)).len()
+}
+
+fn tally_gpus(cluster: &Cluster, node: &Node, need: &Need, job: JobId) -> String {
     let suitable: GpuSet = node.pools(need).unwrap_or_default().iter().fold(0, |all, pool| all | pool);
     let gpus = suitable & !node.shunned_gpus(need);
     let reserved = node.reserved_against(job, need).unwrap_or_default();
@@ -128,7 +136,8 @@ fn tally_gpus(node: &Node, need: &Need, job: JobId) -> String {
         }
     };
     add((idle & node.usable & reserved.usage.gpus).count_ones(), &format!("kept for job {}", reserved.job));
-    add((gpus & node.used.gpus).count_ones(), "running Berth jobs");
+    let held = gpus & node.used.gpus;
+    add(held.count_ones(), &format!("held by {}", plural(holders(cluster, node, held).max(1), "Berth job")));
     add((suitable & !gpus).count_ones(), SHUNNED);
     let mut busy = Vec::new();
     let mut unknown = Vec::new();

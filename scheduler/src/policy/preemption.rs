@@ -1,7 +1,7 @@
 //! Preemptible work gives way to work of a higher priority. Other work is waited for.
 
 use super::Policy;
-use crate::cluster::{Allocation, GpuSet, Need, Node, Seat, Usage, When};
+use crate::cluster::{Allocation, GpuSet, Need, Node, Seat, Usage, When, members};
 use crate::job::Job;
 use berth_model::AllocationId;
 use std::time::Duration;
@@ -65,22 +65,35 @@ impl Policy<'_> {
         }
     }
 
+    /// Gives how long it may yet keep `job` waiting, or `None` if it has no timeout.
+    fn time_left(&self, held: &Allocation, job: &Job) -> Option<Duration> {
+        if held.stopping.is_some() || self.gives_way(held, job) {
+            return Some(Duration::ZERO);
+        }
+        let longest = self.jobs[held.point.job].longest_run(held.point.point, held.is_server_ready)?;
+        let since = if held.is_server_ready { held.since } else { held.began_at };
+        Some(longest.saturating_sub(self.now.saturating_sub(since) + held.earlier_age))
+    }
+
     /// Gives how long, by their timeouts, the holders of what is `wanted` may yet take.
     /// Those without a timeout may end at any time, and so count for nothing.
     pub(super) fn time_until_free(&self, job: &Job, node: &Node, wanted: Usage) -> Duration {
-        let mut longest_left = Duration::ZERO;
+        let is_in_the_way =
+            |held: &&Allocation| wanted.exclusive || held.request.exclusive || wanted.gpus & held.usage(node).gpus != 0;
+        let holders = self.cluster.allocations(&node.allocations).filter(is_in_the_way);
+        holders.filter_map(|held| self.time_left(held, job)).max().unwrap_or_default()
+    }
+
+    /// Gives the time after which the timeouts make sure that so many GPUs are free, or all that the node has.
+    pub(super) fn sure_to_have(&self, job: &Job, node: &Node, gpus: u32) -> Option<Duration> {
+        let mut left = vec![Duration::ZERO; node.gpus().len()];
         for held in self.cluster.allocations(&node.allocations) {
-            let is_in_the_way = wanted.exclusive || held.request.exclusive || wanted.gpus & held.usage(node).gpus != 0;
-            if is_in_the_way
-                && held.stopping.is_none()
-                && !self.gives_way(held, job)
-                && let Some(longest) = self.jobs[held.point.job].longest_run(held.point.point, held.is_server_ready)
-            {
-                let since = if held.is_server_ready { held.since } else { held.began_at };
-                let age = self.now.saturating_sub(since) + held.earlier_age;
-                longest_left = longest_left.max(longest.saturating_sub(age));
+            let time = self.time_left(held, job).unwrap_or(Duration::MAX);
+            for position in members(held.usage(node).gpus) {
+                left[position] = left[position].max(time);
             }
         }
-        longest_left
+        left.sort_unstable();
+        left.into_iter().take(gpus as usize).next_back().filter(|time| *time < Duration::MAX)
     }
 }

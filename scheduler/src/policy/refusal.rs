@@ -129,7 +129,7 @@ impl Policy<'_> {
             let first = plan.params(plan.lane_point(lane, 0)?);
             format!("{count} of this sweep's {} points: the first ({first})", plan.total())
         };
-        let lack = describe(node, &need.of_one_node(), misfit, job.id());
+        let lack = describe(self.cluster, node, &need.of_one_node(), misfit, job.id());
         let cause = if misfit == Misfit::OtherNode {
             format!("the nodes are {}", short_list(self.cluster.nodes().map(|node| &node.name)))
         } else if self.cluster.nodes().len() == 1 {

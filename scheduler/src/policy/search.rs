@@ -9,6 +9,7 @@ use berth_spec::Request;
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// After this many nodes that fit, only one with better links is still looked at.
 const ENOUGH: usize = 16;
@@ -63,11 +64,19 @@ impl Policy<'_> {
     }
 
     /// `nodes` takes the fullest that have room, as any job does. Otherwise the emptiest come first.
-    fn candidates_for_a_group(&self, need: &Need, aim: Aim) -> Box<dyn Iterator<Item = &Node> + '_> {
+    fn candidates_for_a_group(&self, job: &Job, need: &Need, aim: Aim) -> Box<dyn Iterator<Item = &Node> + '_> {
         match aim {
             Aim::Start if need.request.nodes > 1 => Box::new(self.cluster.with_free_gpus(need.request.gpus)),
             Aim::Start => Box::new(self.cluster.with_free_gpus(1).rev()),
-            Aim::Reserve | Aim::Preempt => Box::new(self.cluster.with_free_gpus(0).rev()),
+            Aim::Preempt => Box::new(self.cluster.with_free_gpus(0).rev()),
+            // Backfill can't put off the time by which these are free. It would put off that of the emptiest for ever.
+            Aim::Reserve => {
+                let mut nodes = Vec::from_iter(self.cluster.with_free_gpus(0).rev());
+                nodes.sort_by_cached_key(|node| {
+                    self.sure_to_have(job, node, need.request.gpus).unwrap_or(Duration::MAX)
+                });
+                Box::new(nodes.into_iter())
+            }
         }
     }
 
@@ -124,8 +133,8 @@ impl Policy<'_> {
                 let is_warm = point == WARMUP_POINT && job.warmth(&node.name) == Warmth::Warm;
                 Some(Offer { fit, is_last_resort: fit.avoided > 0 || has_failed_a_server(node) || is_warm })
             };
-            let nodes = self.candidates_for_a_group(&need, aim).filter(is_open).filter(|node| is_allowed(node));
-            let seats = lay_out(&need, nodes, if aim == Aim::Start { 0 } else { ENOUGH }, offer)?;
+            let nodes = self.candidates_for_a_group(job, &need, aim).filter(is_open).filter(|node| is_allowed(node));
+            let seats = lay_out(&need, nodes, if aim == Aim::Preempt { ENOUGH } else { 0 }, offer)?;
             return self.is_within_cap(job, &need.request, &seats).then_some(Found {
                 point,
                 request: need.request,

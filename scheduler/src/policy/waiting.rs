@@ -109,7 +109,7 @@ impl Policy<'_> {
 
         for (misfit, node) in misses.iter().take(NODES_NAMED) {
             let lack = match misfit {
-                Some(misfit) => describe(node, need, *misfit, job.id()),
+                Some(misfit) => describe(self.cluster, node, need, *misfit, job.id()),
                 None => "has room, but an earlier point goes first or needs another kind of GPU".to_owned(),
             };
             parts.push(format!("node {} {lack}", node.name));

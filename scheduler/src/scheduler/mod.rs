@@ -84,6 +84,12 @@ impl Scheduler {
         members
     }
 
+    /// Gives the job that has reserved GPUs there, with their indexes.
+    pub fn reservation_on(&self, node: &str) -> Option<(JobId, Vec<u32>)> {
+        let node = self.cluster.node(node)?;
+        node.reservation.map(|reserved| (reserved.job, node.indexes(reserved.usage.gpus)))
+    }
+
     /// Gives the other job whose reservation waits for this allocation to end.
     pub fn awaited_by(&self, id: AllocationId) -> Option<JobId> {
         let allocation = self.cluster.allocation(id)?;

@@ -31,8 +31,10 @@ impl Scheduler {
         match end.outcome {
             Outcome::Succeeded => self.conclude(point, State::Succeeded, end),
             outcome if is_preempted && outcome != Outcome::Forgotten => self.queue_again(point),
+            Outcome::Cancelled => {
+                self.set_point(point, State::Cancelled, Some(end.reason.map_or(Reason::Cancelled, Reason::Stated)))
+            }
             _ if stopping.is_some() => self.set_point(point, State::Cancelled, Some(Reason::Cancelled)),
-            Outcome::Cancelled => self.set_point(point, State::Cancelled, end.reason.map(Reason::Stated)),
             Outcome::Declined if follows_warmup => self.warmup_was_wasted(point),
             Outcome::Declined | Outcome::Fenced => self.queue_again(point),
             Outcome::NodeLost if self.jobs[point.job].plan().spec.is_sweep => self.queue_again(point),

@@ -215,7 +215,7 @@ impl Sim {
         self.step(Input::AttemptEnded(AttemptEnd {
             attempt: placement.attempt,
             outcome,
-            reason: Some("why".into()),
+            reason: (outcome != Outcome::Cancelled).then(|| "why".into()),
             cutoff,
             blamed: 0,
             keeps_server,

@@ -18,6 +18,7 @@ use crate::syntax::node::{Entry, Kind, YamlNode};
 use crate::syntax::params::Params;
 use crate::syntax::template::Template;
 use crate::syntax::units;
+use berth_model::Notify;
 use std::time::Duration;
 
 /// What few jobs have is boxed, since a controller holds one of these for each that waits.
@@ -44,6 +45,7 @@ pub struct Spec {
     pub mix_gpu_models: bool,
     pub pin: bool,
     pub requeue_after: Option<Duration>,
+    pub notify: Option<Box<Notify>>,
     pub measure: Option<Box<Measure>>,
     pub slurm: Option<Box<Slurm>>,
     pub metrics: Vec<Metric>,
@@ -126,6 +128,7 @@ impl Spec {
             mix_gpu_models: constant(root, "mix_gpu_models", units::boolean)?.unwrap_or(false),
             pin: constant(root, "pin", units::boolean)?.unwrap_or(false),
             requeue_after: constant(root, "requeue_after", requeue_after)?.flatten(),
+            notify: root.get("notify").map(|_| notify(root)).transpose()?.map(Box::new),
             measure: root.get("measure").map(Measure::parse).transpose()?.map(Box::new),
             slurm: root.get("slurm").map(Slurm::parse).transpose()?.map(Box::new),
             metrics: Metric::parse_all(entries(root, "metrics")?)?,
@@ -266,6 +269,24 @@ pub(crate) fn constants<T>(root: &YamlNode, name: &str, parse: impl Fn(&str) -> 
         values.extend(Field::new(name, item)?.value(&Params::default(), parse_each)?);
     }
     Ok(values)
+}
+
+fn notify(root: &YamlNode) -> Result<Notify> {
+    let name = |text: &str| Ok(text.into());
+    let Some(fields) = root.get("notify").filter(|node| matches!(node.kind, Kind::Map(_))) else {
+        return Ok(Notify { to: constant(root, "notify", name)?.unwrap_or_default(), is_only_for_failure: false });
+    };
+    fields.only_keys("`notify`", &names(&[fields::NOTIFY]))?;
+    fields.require("`notify`", "to")?;
+    let is_failure = |text: &str| match text.to_ascii_lowercase().as_str() {
+        "end" => Ok(false),
+        "failure" => Ok(true),
+        _ => Err("`end` or `failure`".to_owned()),
+    };
+    Ok(Notify {
+        to: constant(fields, "to", name)?.unwrap_or_default(),
+        is_only_for_failure: constant(fields, "on", is_failure)?.unwrap_or(false),
+    })
 }
 
 fn point_fields(root: &YamlNode) -> Result<Vec<(&'static str, Field)>> {

@@ -53,6 +53,7 @@ pub fn is_set_by_berth(name: &str) -> bool {
         "NODE_RANK",
         "NODE_COUNT",
         "COPY",
+        "CHECKPOINT_DIR",
         "GPU_IDS",
         "GPU_COUNT",
         "GPU_UUIDS",

@@ -59,6 +59,7 @@ pub(crate) const JOB: &[FieldDef] = &[
     word("pin", SWITCH, "Keep all points on the same node and GPUs"),
     word("requeue_after", Value, "How long its node may be out of contact before it is run elsewhere"),
     word("preemptible", SWITCH, "It may be stopped for a job of higher priority, and is then queued again"),
+    word("notify", ValueOr(NOTIFY), "Send a message to this destination when the job ends"),
     word("sync", SWITCH, "Ship a snapshot of the working directory to the node"),
 ];
 
@@ -136,6 +137,11 @@ pub(crate) const NAMED_SERVER: &[FieldDef] = &[
     word("env", Mapping, "More variables, for this server alone"),
     word("copies", Value, "How many of it run"),
     word("after", Values, "Servers that must be ready before it starts"),
+];
+
+pub(crate) const NOTIFY: &[FieldDef] = &[
+    word("to", Value, "A destination from `ctl notify list`"),
+    word("on", Choice(&["end", "failure"]), "With `failure`, a job that succeeds or is cancelled sends nothing"),
 ];
 
 pub(crate) const MEASURE: &[FieldDef] = &[

@@ -213,7 +213,13 @@ impl TaskEnv {
                 .map(|(name, value)| (name.into(), value.into())),
         );
         let scratch = self.own_scratch();
-        let paths = [("BERTH_OUTPUT_DIR", &self.output_dir), ("BERTH_SCRATCH", &scratch), ("PWD", &self.workdir)];
+        let checkpoint = self.checkpoint_dir();
+        let paths = [
+            ("BERTH_OUTPUT_DIR", &self.output_dir),
+            ("BERTH_CHECKPOINT_DIR", &checkpoint),
+            ("BERTH_SCRATCH", &scratch),
+            ("PWD", &self.workdir),
+        ];
         variables.extend(paths.map(|(name, path)| (name.into(), path.into())));
         let port_names = ["MASTER_PORT".to_owned(), "BERTH_PORT".to_owned()]
             .into_iter()
@@ -257,6 +263,10 @@ impl TaskEnv {
         } else {
             crate::files::workdir::scratch_within(&self.scratch)
         }
+    }
+
+    pub fn checkpoint_dir(&self) -> PathBuf {
+        crate::files::checkpoint::beside(&self.output_dir)
     }
 
     pub fn gpus(&self) -> &[Arc<Gpu>] {

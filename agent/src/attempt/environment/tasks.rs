@@ -128,7 +128,7 @@ impl TaskEnv {
                 is_absolute: self.work.workdir.starts_with('/'),
                 is_incidental: self.work.workdir.is_empty() && self.start.snapshot.is_none(),
             },
-            own_directories: vec![self.output_dir.clone(), self.scratch.clone()],
+            own_directories: vec![self.output_dir.clone(), self.checkpoint_dir(), self.scratch.clone()],
             mounts: self.work.mounts.iter().map(mount).collect(),
             nvidia_gpus: if self.node.gpus.vendor() == Vendor::Nvidia { self.gpu_uuids.clone() } else { Vec::new() },
             device_files: device_files.into_iter().collect(),

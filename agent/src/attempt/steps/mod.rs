@@ -2,6 +2,7 @@
 
 mod baseline;
 mod blame;
+mod checkpoint;
 mod figures;
 mod group;
 mod history;
@@ -232,6 +233,7 @@ impl<'a> Attempt<'a> {
             Outcome::Succeeded | Outcome::Declined => tracing::debug!("ended: {outcome:?}"),
             _ => tracing::info!("ended: {outcome:?}"),
         }
+        self.put_checkpoint_away(outcome == Outcome::Declined).await;
         if outcome == Outcome::Declined {
             let _ = std::fs::remove_dir(&self.report.output_dir);
         }
@@ -265,6 +267,8 @@ impl<'a> Attempt<'a> {
 
     /// It is for the task that the timeout is for, which `ctl update` may change, or may have while no agent was there.
     async fn see_through(&self, task: &Task) -> Exit {
+        let from_ms = time_since_boot().saturating_sub(task.age()).as_millis() as u64;
+        self.node.state.note(self.start.attempt_id(), |progress| progress.timed_from_ms = Some(from_ms));
         let retime = async {
             let mut changes = self.allocation.retimed.clone();
             loop {

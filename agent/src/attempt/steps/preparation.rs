@@ -85,9 +85,8 @@ impl Attempt<'_> {
         let env = self.env()?;
         let node = &self.node;
         let output_dir = &env.output_dir;
-        let make = || {
-            std::fs::DirBuilder::new().recursive(true).mode(if is_root() { 0o700 } else { 0o777 }).create(output_dir)
-        };
+        let mode = if is_root() { 0o700 } else { 0o777 };
+        let make = || std::fs::DirBuilder::new().recursive(true).mode(mode).create(output_dir);
         // A purge may have just removed the empty folder above it.
         make().or_else(|_| make()).map_err(|error| Failure::io("make its output directory", error))?;
         if let Some(account) = &env.account {
@@ -114,6 +113,7 @@ impl Attempt<'_> {
         if is_new && let Some(snapshot) = &self.start.snapshot {
             self.unpack(snapshot, &env).await?;
         }
+        self.prepare_checkpoint(&env, mode, is_new).await?;
         // What is opened beside a member must know the others.
         if self.start.membership.is_none() {
             self.users = Some(self.allocation.sessions.open(env, self.allocation.lease.clone()));

@@ -3,21 +3,28 @@
 use crate::auth::Role;
 use crate::error::{Answer, Error};
 use crate::leader::Leader;
+use crate::leader::policy;
 use crate::leader::users::check_name;
-use berth_model::{Action, JobId, Outcome, Owner, Place, Reason};
+use berth_model::text::shortened;
+use berth_model::{Action, Actor, JobId, Outcome, Owner, Place, Reason};
 use berth_proto::store::v1::UserRecord;
 use berth_proto::v1::{self, change_user_request::Change};
 use berth_proto::wire::present;
 use berth_scheduler::{AllocationInfo, Input};
 use std::sync::Arc;
 
+const REASON_BYTES: usize = 200;
+
 impl Leader {
     pub(in crate::leader) async fn change_user(
         &mut self,
+        by: Owner,
         request: v1::ChangeUserRequest,
     ) -> Answer<v1::ChangeUserResponse> {
+        let by = Actor::Person(by);
         let change = request.change();
-        let v1::User { name, unix_account, max_gpus } = request.user.unwrap_or_default();
+        let v1::User { name, unix_account, max_gpus, is_admin, policy } = request.user.unwrap_or_default();
+        let policy = policy.map(policy::to_store).map(policy::checked).transpose()?;
         let unix_account = present(unix_account);
         check_name("a user's name", &name)?;
         if let Some(account) = &unix_account {
@@ -34,19 +41,30 @@ impl Leader {
             (Change::Add, Some(user)) if user.token_sha256 != token_sha256 => return Err(Error::UserExists(name)),
             (Change::Add, Some(_)) => response.token = token.reveal(),
             (Change::Add, None) => {
-                let user = UserRecord { token_sha256, unix_account, max_gpus, first_job: self.cluster.next_job };
-                let shed = self.users.add(name.clone(), user, self.admins_event(Action::UserAdded(name.clone())));
+                let user = UserRecord {
+                    token_sha256,
+                    unix_account,
+                    max_gpus,
+                    is_admin,
+                    policy,
+                    first_job: self.cluster.next_job,
+                };
+                let shed = self.users.add(name.clone(), user, self.event(by, Action::UserAdded(name.clone())));
                 self.apply(Input::Used(owner.clone(), -shed));
                 response.token = token.reveal();
             }
             (Change::Rotate, Some(user)) => {
-                let rotated = self.admins_event(Action::TokenRotated(owner.clone()));
+                let rotated = self.event(by, Action::TokenRotated(owner.clone()));
                 self.users.replace(name.clone(), UserRecord { token_sha256, ..user }, rotated);
                 response.token = token.reveal();
             }
             (Change::Update, Some(user)) => {
-                let updated = self.admins_event(Action::UserUpdated(name.clone()));
-                self.users.replace(name.clone(), UserRecord { unix_account, max_gpus, ..user }, updated);
+                let updated = self.event(by, Action::UserUpdated(name.clone()));
+                self.users.replace(
+                    name.clone(),
+                    UserRecord { unix_account, max_gpus, is_admin, policy, ..user },
+                    updated,
+                );
             }
             (Change::Remove, _) if let Some(earlier) = self.earlier_answer(&request.key).await? => {
                 response.live_jobs = earlier.count;
@@ -55,7 +73,7 @@ impl Leader {
                 let own = self.jobs.records().filter(|job| job.owner == owner && !self.users.is_orphan(job));
                 let own: Vec<JobId> = own.map(|job| job.id).collect();
                 response.live_jobs = own.len() as u32;
-                self.users.remove(&name, self.admins_event(Action::UserRemoved(name.clone())));
+                self.users.remove(&name, self.event(by, Action::UserRemoved(name.clone())));
                 self.note_answer(request.key, None, response.live_jobs);
                 for job in own {
                     self.apply_settings(job);
@@ -69,7 +87,8 @@ impl Leader {
         Ok(response)
     }
 
-    pub(in crate::leader) async fn rotate_token(&mut self, whose: Role, key: String) -> Answer<String> {
+    pub(in crate::leader) async fn rotate_token(&mut self, by: Owner, whose: Role, key: String) -> Answer<String> {
+        let by = Actor::Person(by);
         if self.earlier_answer(&key).await?.is_none() {
             let action = if whose == Role::Admin {
                 self.cluster.admin_generation += 1;
@@ -78,7 +97,7 @@ impl Leader {
                 self.cluster.join_generation += 1;
                 Action::JoinTokenRotated
             };
-            self.batch.cluster_events.push(self.admins_event(action));
+            self.batch.cluster_events.push(self.event(by, action));
             self.batch.have_tokens_changed = true;
             self.note_answer(key, None, 0);
         }
@@ -91,12 +110,14 @@ impl Leader {
 
     pub(in crate::leader) fn drain(
         &mut self,
-        v1::DrainRequest { node, gpu, undo }: v1::DrainRequest,
+        by: Owner,
+        v1::DrainRequest { node, gpu, undo, reason }: v1::DrainRequest,
     ) -> Answer<v1::Node> {
+        let by = Actor::Person(by);
         let name = self.nodes.find(&node)?;
         let place = Place { node: name.clone(), gpu };
-        let event = self.admins_event(if undo { Action::Undrained(place) } else { Action::Drained(place) });
-        self.nodes.set_drained(&name, gpu, !undo, event)?;
+        let event = self.event(by, if undo { Action::Undrained(place) } else { Action::Drained(place) });
+        self.nodes.set_drained(&name, gpu, (!undo).then(|| shortened(&reason, REASON_BYTES)), event)?;
         self.nodes.tell_drained(&name);
         self.apply_all(self.nodes.availability(&name));
         Ok(self.describe_node(&name))
@@ -104,8 +125,10 @@ impl Leader {
 
     pub(in crate::leader) async fn remove_node(
         &mut self,
+        by: Owner,
         request: v1::RemoveNodeRequest,
     ) -> Answer<v1::RemoveNodeResponse> {
+        let by = Actor::Person(by);
         if let Some(earlier) = self.earlier_answer(&request.key).await? {
             return Ok(v1::RemoveNodeResponse { lost_attempts: earlier.count });
         }
@@ -121,7 +144,7 @@ impl Leader {
             self.declare_gone(held, Outcome::NodeLost, Reason::NodeRemoved(name.clone()));
         }
         self.apply(Input::RemoveNode(name.clone()));
-        let removed = self.admins_event(Action::NodeRemoved(name.clone()));
+        let removed = self.event(by, Action::NodeRemoved(name.clone()));
         self.nodes.remove(&name, allocations.iter().map(|held| held.allocation), removed);
 
         self.note_answer(request.key, None, lost_attempts);

@@ -23,7 +23,10 @@ impl Leader {
         let earlier = self.nodes.connect(&name, &hello, session, self.now.unix_ms);
         tracing::info!(node = %name, "connected");
         self.update_status(&name, hello.status.take().unwrap_or_default());
-        for held in self.scheduler.allocations_on(&name) {
+        // A member that is gone stops its group. An agent that hears that before a member's order never reports its end.
+        let mut allocations = self.scheduler.allocations_on(&name);
+        allocations.sort_by_key(|held| !held.attempt.is_some_and(|attempt| hello.attempts.contains(&attempt.0)));
+        for held in allocations {
             self.reconcile(&held, &hello, &earlier)?;
         }
         for id in hello.allocations.into_iter().map(AllocationId) {

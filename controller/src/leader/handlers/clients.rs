@@ -8,7 +8,7 @@ use crate::leader::{Leader, NewJob, Reply, Retry};
 use crate::storage::Generation;
 use crate::storage::recall::Recalled;
 use crate::storage::records::{CLUSTER, ENDED, REMOVALS, job_key, put};
-use berth_model::{Action, Actor, JobId, JobRecord, Overrides, State, Target, WARMUP_POINT};
+use berth_model::{Action, Actor, JobId, JobRecord, Limit, Overrides, State, Target, WARMUP_POINT};
 use berth_proto::store::v1::{RemovalRecord, RequestRecord};
 use berth_proto::v1::{self, submit_response};
 use berth_scheduler::{Input, Refusal};
@@ -63,14 +63,15 @@ impl Leader {
         } else if let Some((old, _)) = job.reused_from.filter(|(_, old)| old.record().is_none()) {
             return Err(Error::NoSuchJob(old));
         }
-        if let Role::User { name, first_job } = &role {
+        if let Role::User { name, first_job, .. } = &role {
             let user = self.users.get(name).filter(|user| user.first_job == first_job.0).ok_or(Error::Revoked)?;
             record.unix_account = user.unix_account.clone();
         }
         let id = JobId(self.cluster.next_job);
         record.id = id;
         record.submitted_at_ms = self.now.unix_ms;
-        if let Some(refusal) = self.missing_dependency(&plan, &job.earlier) {
+        self.rules_for(&record).impose_on(&mut record);
+        if let Some(refusal) = self.missing_dependency(&plan, &job.earlier).or_else(|| self.breach(&record, &plan)) {
             return Ok(refused(refusal));
         } else if !job.allow_unplaceable
             && let Some(refusal) = self.scheduler.refusal(&plan, self.settings(&record, &plan))
@@ -129,6 +130,7 @@ impl Leader {
 
         // A wrong account may be why it failed.
         let unix_account = self.users.user_of(&record).and_then(|user| user.unix_account.clone());
+        let rules = self.rules_for(&record);
         if self.jobs.get(id).is_some() {
             self.jobs.recall_points(id, stored);
         } else {
@@ -136,6 +138,8 @@ impl Leader {
             self.schedule(id, None);
         }
         self.jobs.change_record(id).unix_account = unix_account;
+        rules.impose_on(self.jobs.change_record(id));
+        self.apply_settings(id);
         let points = self.scheduler.retry(id, target.point, self.now.since_election);
         self.apply_all(self.jobs.get(id).map(|job| job.failures()).unwrap_or_default());
 
@@ -150,16 +154,27 @@ impl Leader {
     pub(in crate::leader) fn update(&mut self, role: &Role, id: JobId, new: Overrides) -> Answer<()> {
         let job = self.jobs.get(id).ok_or(Error::JobHasEnded(id))?;
         role.check_owns(&job.record)?;
+        let rules = self.rules_for(&job.record);
         if new.is_held == Some(false) && self.users.is_orphan(&job.record) {
             return Err(Error::OrphanReleased(id));
-        } else if *role != Role::Admin {
+        } else if !role.is_admin() {
+            // A user may come down from what an admin has granted.
+            if let Some(most) = rules.max_timeout
+                && new.timeout > Some(Limit::AtMost(most))
+                && job.record.admins_overrides.timeout.is_none()
+            {
+                return Err(Error::OverTheLimit { job: id, most });
+            }
             job.check_users_update(new, |allocation| self.scheduler.awaited_by(allocation))?;
         }
         let running =
             Vec::from_iter(job.running_attempts().iter().map(|(point, attempt)| (id.point(*point), attempt.id)));
         let record = self.jobs.change_record(id);
         record.overrides.apply(new);
-        if *role == Role::Admin {
+        if new.timeout.is_some() {
+            record.max_timeout = rules.max_timeout;
+        }
+        if role.is_admin() {
             record.admins_overrides.apply(new);
         }
         self.jobs.note_event(id, self.event(Actor::Person(role.owner()), Action::Updated(id)));

@@ -21,6 +21,7 @@ impl Leader {
         let mut changes = vec![Change { writes: Vec::new(), events: batch.cluster_events }];
         changes.extend(batch.first);
         changes.extend(self.users.take_changes());
+        changes.extend(self.destinations.take_changes());
         changes.extend(self.jobs.changes_to_commit());
         changes.extend(self.users.take_charges());
         changes.extend(self.nodes.take_changes());
@@ -117,8 +118,8 @@ impl Leader {
         let (number, attempt) = job.attempt(point.point, id).context("a running attempt has no record")?;
         let positions = only.map_or(0..attempt.members.len(), |only| only..only + 1);
         let positions = positions.filter(|position| attempt.members[*position].end.is_none());
-        let steps_key = || self.storage.keys.steps_key(id);
-        for (position, start) in job.start_orders(point.point, number, attempt, positions, steps_key)? {
+
+        for (position, start) in job.start_orders(point.point, number, attempt, positions, &self.storage.keys)? {
             self.nodes.order(&attempt.members[position].node, order::Kind::Start(start));
         }
         Ok(())

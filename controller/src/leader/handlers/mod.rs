@@ -5,11 +5,15 @@ mod agents;
 mod clients;
 mod effects;
 mod members;
+mod patrol;
+mod rules;
+
+pub(super) use patrol::Patrol;
 
 use super::Leader;
 use super::jobs::LiveJob;
 use crate::error::Answer;
-use berth_model::{Action, Actor, AllocationId, Attempt, Event, JobId, JobRecord, Owner};
+use berth_model::{Action, Actor, AllocationId, Attempt, Event, JobId, JobRecord};
 use berth_proto::store::v1::RequestRecord;
 use berth_scheduler::{Input, JobSettings};
 use berth_spec::Plan;
@@ -17,10 +21,6 @@ use berth_spec::Plan;
 impl Leader {
     fn event(&self, actor: Actor, action: Action) -> Event {
         Event { time_ms: self.now.unix_ms, actor, action }
-    }
-
-    fn admins_event(&self, action: Action) -> Event {
-        self.event(Actor::Person(Owner::Admin), action)
     }
 
     async fn earlier_answer(&self, key: &str) -> Answer<Option<RequestRecord>> {

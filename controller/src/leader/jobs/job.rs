@@ -50,12 +50,30 @@ impl LiveJob {
             priority,
             is_held: overrides.holds(),
             max_parallel: overrides.max_parallel.map_or(plan.spec.max_parallel, Limit::most),
-            timeout: overrides.timeout,
+            timeout: overrides
+                .timeout
+                .or(record.default_timeout.filter(|_| !plan.spec.has_timeout()).map(Limit::AtMost)),
         }
     }
 
     pub fn settings(&self) -> JobSettings {
         LiveJob::settings_of(&self.record, &self.plan)
+    }
+
+    /// `planned` is what the job file says. Only an admin's change can exceed the user's maximum.
+    pub fn timeout_of(&self, point: u32, planned: Option<Duration>) -> Option<Duration> {
+        let record = &self.record;
+        match record.overrides.timeout.filter(|_| point != WARMUP_POINT) {
+            Some(changed) if record.admins_overrides.timeout.is_some() => changed.most(),
+            changed => {
+                changed.unwrap_or(planned.or(record.default_timeout).into()).min(record.max_timeout.into()).most()
+            }
+        }
+    }
+
+    pub fn timeout(&self, point: u32) -> Option<Duration> {
+        let planned = self.plan.spec.has_timeout().then(|| self.plan.point(point).ok()?.limits.timeout);
+        self.timeout_of(point, planned.flatten())
     }
 
     pub fn point(&self, number: u32) -> Option<&PointRecord> {
@@ -173,8 +191,7 @@ impl LiveJob {
         let gains_rank =
             self.plan.spec.preemptible && new.priority.is_some_and(|new| new.min(0) > self.settings().rank);
         for (point, attempt) in self.running_attempts() {
-            let planned = || Some(Limit::from(self.plan.point(point).ok()?.limits.timeout));
-            let gains_time = exceeds(new.timeout, self.record.overrides.timeout.or_else(planned));
+            let gains_time = exceeds(new.timeout, Some(self.timeout(point).into()));
             if (gains_time || gains_rank) && self.point(point).is_some_and(|record| record.fills_in) {
                 return Err(Error::FillsIn(job));
             } else if gains_time && let Some(by) = awaited_by(attempt.allocation) {

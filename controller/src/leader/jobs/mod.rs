@@ -205,8 +205,8 @@ impl Jobs {
         // A retry that found nothing to run leaves the time as it was.
         if record.finished_at_ms.is_none() {
             record.finished_at_ms = Some(last_end.unwrap_or(now_ms));
-            let ended = Event { time_ms: now_ms, actor: Actor::Controller, action: Action::JobEnded(id, state) };
-            self.changes.entry(id).or_default().ending.push(ended);
+            let ending = record.ending(state, now_ms);
+            self.changes.entry(id).or_default().ending.extend(ending);
         }
         self.note_milestone(id, Reached::JobEnded(state));
     }

@@ -1,6 +1,7 @@
 //! Spells out a point for the agent, which never sees a job file.
 
 use super::{LiveJob, slurm};
+use crate::storage::keys::Keys;
 use berth_model::{Attempt, Metric, WARMUP_POINT};
 use berth_proto::v1::{self, metric_source, server};
 use berth_spec::claim::{Claim, OwnFile};
@@ -127,12 +128,10 @@ pub fn point_of(plan: &Plan, number: u32, attempt: &Attempt) -> anyhow::Result<P
 
 impl LiveJob {
     fn limits(&self, number: u32, point: &Point, position: usize) -> v1::Limits {
-        let timeout = match self.record.overrides.timeout {
-            Some(changed) if number != WARMUP_POINT => changed.most(),
-            _ => point.limits.timeout,
-        };
+        let timeout = self.timeout_of(number, point.limits.timeout);
         let ready_timeout =
             point.servers.get(server_of(point, position)).map_or(slurm::STEPS_TIMEOUT, |it| it.ready_timeout);
+        let ready_timeout = ready_timeout.min(self.record.max_timeout.unwrap_or(ready_timeout));
         let mut stop_grace_ms = point.limits.stop_grace.as_millis() as u64;
         if self.record.owner.user().is_some() {
             stop_grace_ms = stop_grace_ms.min(LONGEST_USERS_GRACE_MS);
@@ -148,6 +147,20 @@ impl LiveJob {
         }
     }
 
+    /// Gives what the member at that position left in the last attempt in which it had a checkpoint directory.
+    fn checkpoint(&self, number: u32, position: usize, keys: &Keys) -> Option<v1::Checkpoint> {
+        let earlier = self.point(number).filter(|_| number != WARMUP_POINT)?.attempts.iter().rev();
+        let mut members = earlier
+            .filter(|it| !it.is_running())
+            .filter_map(|it| Some((it.id.of_member(position), it.members.get(position)?)));
+        let (id, member) = members.find(|(_, member)| member.has_checkpoint.is_some())?;
+        member.has_checkpoint?.then(|| v1::Checkpoint {
+            attempt: id.0,
+            node: member.node.to_string(),
+            key: member.outputs.is_shipped_whole().then(|| keys.checkpoint_key(id)),
+        })
+    }
+
     /// Notes in a new attempt which server each member is a copy of, and which have no run.
     pub fn give_roles(&self, number: u32, attempt: &mut Attempt) -> anyhow::Result<()> {
         let spec = &self.plan.spec;
@@ -160,21 +173,21 @@ impl LiveJob {
         Ok(())
     }
 
-    /// Gives the orders of the members at these positions. `steps_key` is called for a Slurm script of several nodes.
+    /// Gives the orders of the members at these positions.
     pub fn start_orders(
         &self,
         number: u32,
         attempt_number: u32,
         attempt: &Attempt,
         positions: impl Iterator<Item = usize>,
-        steps_key: impl FnOnce() -> String,
+        keys: &Keys,
     ) -> anyhow::Result<Vec<(usize, v1::Start)>> {
         let record = &self.record;
         let spec = &self.plan.spec;
         let point = point_of(&self.plan, number, attempt)?;
         let group = self.group(attempt);
         let cues = attempt.members.is_group().then(|| (group.roster(), group.stages(), attempt.members.ranks()));
-        let steps_key = (spec.slurm.is_some() && attempt.members.len() > 1).then(steps_key);
+        let steps_key = (spec.slurm.is_some() && attempt.members.len() > 1).then(|| keys.steps_key(attempt.id));
 
         let order = |position: usize| {
             let member = &attempt.members[position];
@@ -223,6 +236,7 @@ impl LiveJob {
                 interactive: record.is_interactive && position == 0,
                 traceparent: record.traceparent.clone().unwrap_or_default(),
                 membership,
+                checkpoint: self.checkpoint(number, position, keys),
             };
             (position, start)
         };

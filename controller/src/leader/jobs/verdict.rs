@@ -81,6 +81,7 @@ impl LiveJob {
         let member = &mut attempt.members[known.position];
         member.task_mut(TaskName::Run).log_bytes = Some(report.log_bytes);
         member.has_history = report.has_history;
+        member.has_checkpoint = report.has_checkpoint;
         if report.launched_no_server {
             member.task_mut(TaskName::Server).log_bytes = Some(0);
         }
@@ -121,6 +122,10 @@ impl LiveJob {
         };
         if let (Outcome::Cancelled, Some(Stopping::PreemptedBy(by))) = (outcome, stopping) {
             reason = Some(Reason::Preempted { by }.into());
+        }
+        // The controller says beforehand why it stops an attempt.
+        if outcome == Outcome::Cancelled && attempt.reason.is_some() {
+            reason = attempt.reason.clone();
         }
         // Beside a server, what has an exit status is the job's own run.
         let is_of_the_run = position == 0 && self.plan.spec.has_server() && !self.plan.spec.is_service();

@@ -1,30 +1,60 @@
 //! Nodes and their GPUs, as clients see them.
 
-use super::{Node, Nodes};
-use berth_model::text::{short_list, show_mebibytes};
-use berth_model::{GpuInfo, Inventory, NodeName, Target, WARMUP_POINT};
+use super::{Node, Nodes, is_key_of};
+use crate::leader::Live;
+use crate::leader::activity::GpuActivity;
+use berth_model::text::{short_list, shortened, show_mebibytes};
+use berth_model::{GpuInfo, Inventory, JobId, JobRecord, NodeName, Target, WARMUP_POINT};
+use berth_proto::v1;
 use berth_proto::v1::node::gpu::State;
 use berth_proto::v1::node_status::{Condition, condition::Kind};
-use berth_proto::v1::{self, GpuReading};
+use std::time::Duration;
 
-pub struct Holder {
+/// Thousands of GPUs are in one message.
+const NAME_BYTES: usize = 60;
+
+pub struct Holder<'a> {
+    pub job: &'a JobRecord,
     pub target: Target,
     pub share_mib: Option<u64>,
+    /// A server that waits for its next point has no attempt, and so none of this.
+    pub attempts_age: Option<Duration>,
+}
+
+pub struct Occupants<'a> {
+    pub holders: Vec<Holder<'a>>,
+    pub reserved_for: Option<JobId>,
 }
 
 impl Nodes {
-    /// `holders` gives what has the GPU with that index.
-    pub fn describe(&self, name: &NodeName, readings: &[GpuReading], holders: impl Fn(u32) -> Vec<Holder>) -> v1::Node {
+    /// `occupants` gives what has the GPU with that index.
+    pub fn describe<'a>(&self, name: &NodeName, live: &Live, occupants: impl Fn(u32) -> Occupants<'a>) -> v1::Node {
+        let readings = &live.heartbeat(name).readings;
         let node = &self.by_name[name];
         let reachable = node.session.is_some();
         let gpu = |(position, gpu): (usize, &GpuInfo)| {
-            let holders = holders(gpu.index);
+            let Occupants { holders, reserved_for } = occupants(gpu.index);
             let condition = if reachable { node.conditions.get(position) } else { None };
-            let (state, reason) = state_of(name, node, gpu, condition, in_words(&holders, gpu));
+            let (state, reason) = match (state_of(name, node, gpu, condition, in_words(&holders, gpu)), reserved_for) {
+                ((State::Free, _), Some(job)) => (State::Reserved, format!("kept for job {job}")),
+                (found, _) => found,
+            };
+            let activity = live.activity(name, gpu.index, GpuActivity::clone).filter(|_| reachable).unwrap_or_default();
+            let first = holders.first();
             let reading = readings.iter().find(|reading| reachable && reading.index == gpu.index).copied();
-            let holder = holders.first().map(|holder| holder.target.into());
+
             let shared_mib = holders.iter().filter_map(|holder| holder.share_mib).sum();
-            v1::node::Gpu { state: state.into(), reason, reading, holder, shared_mib }
+            v1::node::Gpu {
+                state: state.into(),
+                reason,
+                reading,
+                holder: first.map(|holder| holder.target.into()),
+                shared_mib,
+                holder_name: first.map(|holder| shortened(&holder.job.name, NAME_BYTES)).unwrap_or_default(),
+                holder_user: first.map(|holder| shortened(&holder.job.submitter, NAME_BYTES)).unwrap_or_default(),
+                idle_ms: first.and_then(|holder| Some(activity.idle_for?.min(holder.attempts_age?).as_millis() as u64)),
+                recent_use: Vec::from(activity.recent_use).into(),
+            }
         };
         v1::Node {
             name: name.to_string(),
@@ -58,14 +88,23 @@ fn state_of(
     condition: Option<&Condition>,
     holder: Option<String>,
 ) -> (State, String) {
+    let because = |is_its: &dyn Fn(&str) -> bool| {
+        let found = node.record.drain_reasons.iter().find(|(key, reason)| is_its(key) && !reason.is_empty());
+        found.map(|(_, reason)| format!("{reason}; ")).unwrap_or_default()
+    };
     match (holder, condition.map(|condition| (condition.kind(), condition.reason.clone()))) {
         (Some(holder), Some((Kind::Unhealthy, why))) => (State::Unhealthy, format!("{why}; held by {holder}")),
         (None, Some((Kind::Unhealthy, why))) => (State::Unhealthy, why),
         (Some(holder), _) if node.is_drained(gpu) => (State::Allocated, format!("{holder}, then drained")),
         (Some(holder), Some((_, why))) if !why.is_empty() => (State::Allocated, format!("{holder}; {why}")),
         (Some(holder), _) => (State::Allocated, holder),
-        _ if node.is_drained(gpu) => (State::Drained, format!("until `ctl undrain {name} --gpu {}`", gpu.index)),
-        _ if node.record.is_draining => (State::Drained, format!("until `ctl undrain {name}`")),
+        _ if node.is_drained(gpu) => (
+            State::Drained,
+            format!("{}until `ctl undrain {name} --gpu {}`", because(&|key| is_key_of(key, gpu)), gpu.index),
+        ),
+        _ if node.record.is_draining => {
+            (State::Drained, format!("{}until `ctl undrain {name}`", because(&str::is_empty)))
+        }
         (None, None) => (State::Unknown, "the node is unreachable".to_owned()),
         (None, Some((Kind::Free, _))) if let Some(obstacle) = &node.obstacle => {
             (State::Unhealthy, format!("the node {obstacle}"))

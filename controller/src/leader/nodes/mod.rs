@@ -1,9 +1,10 @@
 //! The nodes: their records, their agents' sessions, and the orders that wait for the next commit.
 
 mod admission;
+mod faults;
 mod listing;
 
-pub use listing::Holder;
+pub use listing::{Holder, Occupants};
 
 use super::commit::Change;
 use crate::error::{Answer, Error};
@@ -203,8 +204,14 @@ impl Nodes {
         node.obstacle = obstacle;
     }
 
-    /// It is for one GPU, or without one for the whole node.
-    pub fn set_drained(&mut self, name: &NodeName, gpu: Option<u32>, is_drained: bool, event: Event) -> Answer<()> {
+    /// It is for one GPU, or without one for the whole node. Without a reason, be it an empty one, it is undrained.
+    pub fn set_drained(
+        &mut self,
+        name: &NodeName,
+        gpu: Option<u32>,
+        reason: Option<String>,
+        event: Event,
+    ) -> Answer<()> {
         let node = self.by_name.entry(name.clone()).or_default();
         if let Some(index) = gpu {
             let Some(gpu) = node.gpus().iter().find(|gpu| gpu.index == index).cloned() else {
@@ -212,13 +219,17 @@ impl Nodes {
                 return Err(Error::NoSuchGpu { node: name.clone(), gpu: index, known });
             };
             node.record.drained_gpus.retain(|key| !is_key_of(key, &gpu));
-            if is_drained {
-                node.record.drained_gpus.push(gpu.uuid.unwrap_or(index.to_string()));
+            node.record.drain_reasons.retain(|key, _| !is_key_of(key, &gpu));
+            if let Some(reason) = reason {
+                let key = gpu.uuid.unwrap_or(index.to_string());
+                node.record.drained_gpus.push(key.clone());
+                node.record.drain_reasons.insert(key, reason);
             } else {
                 self.order(name, order::Kind::ClearFaults(index));
             }
         } else {
-            node.record.is_draining = is_drained;
+            node.record.is_draining = reason.is_some();
+            node.record.drain_reasons.insert(String::new(), reason.unwrap_or_default());
         }
         self.changed.entry(name.clone()).or_default().push(event);
         Ok(())
@@ -231,6 +242,7 @@ impl Nodes {
         record.inventory = None;
         record.is_draining = false;
         record.drained_gpus.clear();
+        record.drain_reasons.clear();
         self.changed.entry(name.clone()).or_default().push(event);
     }
 
@@ -316,10 +328,10 @@ mod tests {
         let event = || Event { time_ms: 0, actor: Actor::Controller, action: Action::NodeJoined("a".into()) };
         let is_drained = |nodes: &Nodes| nodes.by_name["a"].is_drained(&nodes.by_name["a"].gpus()[0]);
         nodes.set_inventory(&"a".into(), with_uuid(None));
-        nodes.set_drained(&"a".into(), Some(0), true, event()).unwrap();
+        nodes.set_drained(&"a".into(), Some(0), Some(String::new()), event()).unwrap();
         nodes.set_inventory(&"a".into(), with_uuid(Some("GPU-1")));
-        assert!(is_drained(&nodes) && nodes.set_drained(&"a".into(), Some(1), true, event()).is_err());
-        nodes.set_drained(&"a".into(), Some(0), false, event()).unwrap();
+        assert!(is_drained(&nodes) && nodes.set_drained(&"a".into(), Some(1), Some(String::new()), event()).is_err());
+        nodes.set_drained(&"a".into(), Some(0), None, event()).unwrap();
         assert!(!is_drained(&nodes));
     }
 }

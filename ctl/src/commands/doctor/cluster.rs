@@ -55,7 +55,7 @@ pub async fn check() -> Vec<Finding> {
 
 async fn ask(mut api: Api) -> Result<Vec<Finding>, Status> {
     let asked_ms = unix_time_ms();
-    let usage = api.get_usage(v1::GetUsageRequest {}).await?.into_inner();
+    let usage = api.get_usage(v1::GetUsageRequest::default()).await?.into_inner();
     let clocks = clocks(asked_ms, usage.time_ms, unix_time_ms());
     let v1::ListNodesResponse { nodes, warnings } = api.list_nodes(v1::ListNodesRequest {}).await?.into_inner();
     let needs_account = |node: &v1::Node| {

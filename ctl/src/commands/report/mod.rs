@@ -6,6 +6,7 @@ use crate::commands::results::Selection;
 use crate::output::failure::misuse;
 use crate::output::{note, timestamp};
 use anyhow::{Context, Result};
+use berth_client::Client;
 use berth_results::{Column, Results};
 use clap::Args;
 use serde::Serialize;
@@ -16,8 +17,10 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
 const PAGE: &str = include_str!("page.html");
-const STYLE: &str = include_str!("page.css");
-const SCRIPT: &str = concat!(
+pub const SECTIONS: &str = include_str!("sections.html");
+pub const STYLE: &str = include_str!("page.css");
+/// `ctl web` shows results with it too.
+pub const SCRIPT: &str = concat!(
     include_str!("labels.js"),
     include_str!("analysis.js"),
     include_str!("plot.js"),
@@ -26,6 +29,7 @@ const SCRIPT: &str = concat!(
     include_str!("conclusions.js"),
     include_str!("page.js")
 );
+
 /// A browser can't draw many more.
 const MAX_ROWS: usize = 100_000;
 
@@ -38,19 +42,23 @@ pub struct Flags {
     output: PathBuf,
 }
 
-pub async fn report(flags: Flags) -> Result<()> {
-    let mut results = flags.selection.fetch(false).await?;
-    // An answer stands whatever `--where` leaves out.
-    let searches = extras::searches(&results);
-    flags.selection.filter.iter().try_for_each(|filter| results.keep_settings_where(filter))?;
+/// Applies `filter` to the results, and gives what the page has besides them.
+pub async fn prepare(client: &Client, results: &mut Results, filter: Option<&str>) -> Result<Value> {
+    // An answer stands whatever the filter leaves out.
+    let searches = extras::searches(results);
+    filter.iter().try_for_each(|filter| results.keep_settings_where(filter))?;
     if results.rows.len() > MAX_ROWS {
         return Err(misuse(format!(
             "{} rows are more than a report's limit of 100,000: choose fewer with --where",
             results.rows.len()
         )));
     }
-    let extras =
-        json!({"searches": searches, "power": extras::power(&crate::cluster::connect().await?, &results).await?});
+    Ok(json!({"searches": searches, "power": extras::power(client, results).await?}))
+}
+
+pub async fn report(flags: Flags) -> Result<()> {
+    let mut results = flags.selection.fetch(false).await?;
+    let extras = prepare(&crate::cluster::connect().await?, &mut results, flags.selection.filter.as_deref()).await?;
     let written = File::create(&flags.output).and_then(|file| write_page(&mut BufWriter::new(file), &results, extras));
     written.with_context(|| format!("can't write {}", flags.output.display()))?;
     note(format!("wrote {}, with {}", flags.output.display(), berth_model::text::plural(results.rows.len(), "row")));
@@ -79,7 +87,7 @@ struct Data<R> {
     rows: Vec<R>,
 }
 
-fn write_page(out: &mut impl Write, results: &Results, extras: Value) -> io::Result<()> {
+pub fn write_data(out: impl Write, results: &Results, extras: Value) -> io::Result<()> {
     let columns = results.value_columns();
     let metrics = columns
         .iter()
@@ -93,10 +101,15 @@ fn write_page(out: &mut impl Write, results: &Results, extras: Value) -> io::Res
         "metrics": metrics.collect::<Value>(),
     });
     let data = Data { about, extras, rows: results.json_rows(&columns, false).collect() };
-    let page = PAGE.replacen("/*STYLE*/", STYLE, 1).replacen("/*SCRIPT*/", SCRIPT, 1);
+    Ok(data.serialize(&mut serde_json::Serializer::with_formatter(out, WithinScript))?)
+}
+
+fn write_page(out: &mut impl Write, results: &Results, extras: Value) -> io::Result<()> {
+    let page =
+        PAGE.replacen("<!--SECTIONS-->", SECTIONS, 1).replacen("/*STYLE*/", STYLE, 1).replacen("/*SCRIPT*/", SCRIPT, 1);
     let (before, after) = page.split_once("/*DATA*/").expect("the page has a place for the data");
     out.write_all(before.as_bytes())?;
-    data.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, WithinScript))?;
+    write_data(&mut *out, results, extras)?;
     out.write_all(after.as_bytes())?;
     out.flush()
 }

@@ -88,8 +88,7 @@ function hideSection(id) {
   document.querySelector(`nav a[href="#${id}"]`)?.toggleAttribute("hidden", true);
 }
 
-function main() {
-  const data = JSON.parse(byId("report-data").textContent);
+function showReport(data) {
   const report = analyse(data);
   showHeader(report);
   if (report.searches.length > 0) showAnswers(report);
@@ -110,8 +109,7 @@ function main() {
   byId("footer").textContent = [`Made by Berth ${data.version ?? ""}`, formatTime(data.generated_at)]
     .filter(Boolean)
     .join(" · ");
-  addEventListener("scroll", () => showTooltip(null));
   document.body.dataset.ready = "true";
 }
 
-main();
+addEventListener("scroll", () => showTooltip(null));

@@ -178,6 +178,9 @@ pub struct Fields {
     /// It may be stopped for a job of higher priority, and is then queued again
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     preemptible: Option<String>,
+    /// Send a message to this destination when it ends
+    #[arg(long, value_name = "NAME")]
+    notify: Option<String>,
     /// Add an axis, or replace it: rate=1,2,4 or 'rate={from: 1, to: 9}'
     #[arg(long, value_name = "NAME=VALUES")]
     sweep: Vec<String>,
@@ -257,6 +260,7 @@ impl Fields {
             ("sync", &self.sync),
             ("image", &self.image),
             ("preemptible", &self.preemptible),
+            ("notify", &self.notify),
             ("priority", &self.priority),
             ("where", &self.filter),
             ("repeat", &self.repeat),

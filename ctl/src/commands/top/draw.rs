@@ -3,6 +3,7 @@
 use super::model::{GpuRow, Log, Model, Pane};
 use crate::commands::jobs::{elapsed, nodes_of, progress, time_left};
 use crate::commands::nodes::reason;
+use crate::commands::time_limits;
 use crate::output::{has_colour, joined, plain, readable, state_colour};
 use berth_model::text::{plural, show_duration, show_mebibytes};
 use berth_proto::v1::{self, node::gpu::State as GpuState};
@@ -151,6 +152,9 @@ fn job_cells(job: &v1::Job) -> [String; 6] {
         ),
         _ => job.reason.replace('\n', "; "),
     };
+    let last = time_limits::summary(job).map_or(last.clone(), |limits| {
+        if counts.running > 0 { format!("{limits}; {last}") } else { format!("{last}; {limits}") }
+    });
     [
         job.id.to_string(),
         job.name.clone(),

@@ -48,7 +48,7 @@ impl Shared {
 
 async fn watch(client: &Client, shared: &Shared) -> Result<()> {
     let read = async |mut api: Api| {
-        let mut overviews = api.watch_cluster(WatchClusterRequest {}).await?.into_inner();
+        let mut overviews = api.watch_cluster(WatchClusterRequest::default()).await?.into_inner();
         loop {
             let next = timeout(SILENCE_LIMIT, overviews.message()).await;
             let next = next.unwrap_or_else(|_| Err(Status::unavailable("the controller has gone silent")));
