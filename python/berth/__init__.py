@@ -137,8 +137,9 @@ class Job:
         params = pandas.DataFrame([row["params"] for row in rows], index=ids).apply(_as_numbers)
         metrics = pandas.DataFrame([row["metrics"] for row in rows], index=ids, dtype=float)
         others = pandas.DataFrame(list(rows), index=ids).drop(columns=["id", "params", "metrics"], errors="ignore")
-        # A parameter or a metric keeps its name, whatever else is called so.
-        return params.join(metrics, rsuffix="_metric").join(others, rsuffix="_berth")
+        own = params.join(metrics, rsuffix="_metric")
+        # As in a table of `ctl results`, a parameter or a metric keeps its name.
+        return own.join(others.rename(columns=lambda name: f"berth_{name}" if name in own else name))
 
 
 def submit(job: Mapping[str, Any] | str | os.PathLike[str], *, simulate_gpus: int | None = None) -> Job:

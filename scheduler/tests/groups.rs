@@ -40,6 +40,24 @@ fn it_reserves_the_nodes_that_are_sure_to_be_free_first_and_not_the_emptiest() {
 }
 
 #[test]
+fn after_twelve_hours_it_passes_its_users_older_jobs_and_users_who_have_had_over_half_as_much() {
+    for (hours, used_by_bob, first) in
+        [(11, 2000.0, 2), (12, 2000.0, 4), (11, 600.0, 3), (12, 600.0, 4), (999, 400.0, 3)]
+    {
+        let mut sim = Sim::with_nodes(&[("a", 1), ("b", 1)]);
+        sim.submit("nodes: 2");
+        for (user, job) in [("ann", ""), ("bob", ""), ("ann", "nodes: 2")] {
+            sim.submit_as(user, job);
+        }
+        sim.now += std::time::Duration::from_secs(hours * 3600);
+        sim.step(Input::Used(sim::owner("ann"), 1000.0));
+        sim.step(Input::Used(sim::owner("bob"), used_by_bob));
+        sim.finish("1.1");
+        assert_eq!(sim.started[1].0.job, JobId(first), "after {hours} h, with {used_by_bob}");
+    }
+}
+
+#[test]
 fn its_nodes_have_one_model_and_share_a_rack_where_they_can() {
     let mut sim = Sim::default();
     for (name, model, rack) in [("a", "A10", "1"), ("b", "H100", "1"), ("c", "A10", "2"), ("d", "A10", "2")] {

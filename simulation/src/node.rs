@@ -308,7 +308,7 @@ impl Node {
                 }
                 // A timeout is the usual end of a warm-up.
                 (TaskId::Run(attempt), Some(StopCause::Timeout)) if is_warmup => {
-                    common.witness.note_success(*attempt, common.now)
+                    common.witness.note_end_of_warmup(*attempt)
                 }
                 (TaskId::Server(allocation), None) => {
                     common.count("servers that died");

@@ -26,6 +26,8 @@ pub struct Witness {
     /// How many members the points have, by the job's name.
     pub group_sizes: BTreeMap<String, u64>,
     prepared: BTreeSet<u64>,
+    /// The members whose timeout has ended a warm-up, for all of its group.
+    warmed: BTreeSet<AttemptId>,
 }
 
 impl Witness {
@@ -83,6 +85,10 @@ impl Witness {
         self.succeeded.insert(attempt, now);
     }
 
+    pub fn note_end_of_warmup(&mut self, member: AttemptId) {
+        self.warmed.insert(member);
+    }
+
     pub fn note_death(&mut self, server: AllocationId, now: Duration) {
         self.deaths.insert(server, now);
     }
@@ -103,6 +109,9 @@ impl Witness {
 
     /// Every run must have succeeded, and no server that supported the first may have died before its end.
     fn is_true_success(&self, attempt: &Attempt) -> bool {
+        if self.warmed.range(attempt.id..attempt.id.of_member(attempt.members.len())).next().is_some() {
+            return true;
+        }
         let Some(ended_at) = self.succeeded.get(&attempt.id) else { return false };
         attempt.members.iter().enumerate().all(|(position, member)| {
             let death = self.deaths.get(&attempt.allocation.of_member(position));

@@ -64,7 +64,8 @@ fn jobs_are_listed_and_cancelled_by_user_state_and_node() {
     cluster.fails(2, "ctl cancel --user ''");
     cluster.ok("ann cancel --state pending");
     assert_eq!(ids(&cluster, "ctl jobs"), "2 3 4 6");
-    cluster.ok("ctl drain a --reason 'a new fan'; ctl cancel --node a");
+    assert_has(cluster.ok("ctl drain a --reason 'a new fan'; ann nodes"), "job 2, then drained: a new fan");
+    cluster.ok("ctl cancel --node a");
     wait_until("those on the node have ended", || ids(&cluster, "ctl jobs") == "4 6");
     assert_has(cluster.ok("ann nodes"), "a new fan");
 }

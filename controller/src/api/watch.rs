@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::grpc::{Rpc, Sink, store_failed};
 use crate::leader::{Command, Leader};
 use crate::storage::points::PointReader;
-use berth_model::{JobRecord, Member, Target, WARMUP_POINT};
+use berth_model::{JobRecord, Member, State, Target, WARMUP_POINT};
 use berth_proto::v1;
 use prost::Message;
 use std::collections::BTreeSet;
@@ -20,10 +20,11 @@ const JOBS_IN_OVERVIEW: usize = 200;
 
 const POINTS_PER_UPDATE: usize = 500;
 
-/// Gives some of the jobs that run and as many of the oldest, in the order of their ids.
+/// Gives some of the jobs that run and as many of the oldest that wait, in the order of their ids.
 fn foremost_jobs(leader: &Leader) -> Vec<Listed> {
     let running = BTreeSet::from_iter(leader.jobs().running().map(|(job, _)| job.id));
-    let oldest = leader.jobs().records().map(|job| job.id).take(JOBS_IN_OVERVIEW);
+    let waiting = leader.jobs().records().filter(|job| job.progress.counts[State::Pending] > 0);
+    let oldest = waiting.map(|job| job.id).take(JOBS_IN_OVERVIEW);
     let chosen = BTreeSet::from_iter(running.into_iter().take(JOBS_IN_OVERVIEW).chain(oldest));
     chosen.into_iter().filter_map(|id| leader.jobs().get(id)).map(Listed::from).collect()
 }

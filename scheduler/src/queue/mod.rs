@@ -15,6 +15,9 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::Duration;
 
+/// Work of several nodes that has waited this long moves up, since narrower work keeps finding room before it.
+const OVERDUE_AFTER: Duration = Duration::from_secs(12 * 3600);
+
 /// A lane's place in line, held by its first point that can start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
@@ -30,10 +33,32 @@ impl Ticket {
         let class = Class { rank: Reverse(job.settings().rank), priority: Reverse(job.settings().priority) };
         Ticket { class, point: job.id().point(point), lane, lasts: job.longest_run(point, false) }
     }
+}
 
-    /// Orders it among the next tickets of all users. A user's own priorities count for nothing here.
+/// The next ticket of one user.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub ticket: Ticket,
+    is_wide: bool,
+    is_overdue: bool,
+}
+
+impl Turn {
+    /// Orders it among those of all users. A user's own priorities count for nothing here.
+    ///
+    /// No wait counts for more than half, so that a heavy user's backlog can't keep out a light user.
     pub fn among_users(self, share: u64) -> impl Ord {
-        (self.class.rank, share, self.point)
+        (self.ticket.class.rank, if self.is_overdue { share / 2 } else { share }, self.ticket.point)
+    }
+}
+
+/// The last tickets of one user that a pass has found blocked: that of one node, and that of several.
+#[derive(Clone, Copy, Default)]
+pub struct Passed([Option<Ticket>; 2]);
+
+impl Passed {
+    pub fn add(&mut self, turn: Turn) {
+        self.0[usize::from(turn.is_wide)] = Some(turn.ticket);
     }
 }
 
@@ -73,14 +98,15 @@ struct Line {
 struct Entry {
     shape: Arc<Shape>,
     ticket: Ticket,
+    since: Duration,
 }
 
 #[derive(Default)]
 pub struct Queue {
     entries: BTreeMap<(JobId, usize), Entry>,
     lines: BTreeMap<Arc<Shape>, Line>,
-    /// For each user, it holds the first ticket of each shape.
-    fronts: BTreeMap<Owner, BTreeSet<Ticket>>,
+    /// For each user, it holds the first ticket of each shape: those of one node, and those of several.
+    fronts: BTreeMap<Owner, [BTreeSet<Ticket>; 2]>,
     shapes_without_gpus: usize,
     positions: Positions,
 }
@@ -90,8 +116,15 @@ impl Queue {
         self.fronts.keys()
     }
 
-    pub fn next_after(&self, owner: &Owner, last: Option<Ticket>) -> Option<Ticket> {
-        self.fronts.get(owner)?.range((last.map_or(Unbounded, Excluded), Unbounded)).next().copied()
+    pub fn next_turn(&self, owner: &Owner, passed: Passed, now: Duration) -> Option<Turn> {
+        let fronts = self.fronts.get(owner)?;
+        let next = |is_wide: bool| {
+            let after = passed.0[usize::from(is_wide)].map_or(Unbounded, Excluded);
+            let ticket = *fronts[usize::from(is_wide)].range((after, Unbounded)).next()?;
+            let is_overdue = is_wide && now >= self.entries[&(ticket.point.job, ticket.lane)].since + OVERDUE_AFTER;
+            Some(Turn { ticket, is_wide, is_overdue })
+        };
+        [false, true].into_iter().filter_map(next).min_by_key(|turn| (turn.ticket.class, !turn.is_overdue, turn.ticket))
     }
 
     pub fn tickets_of(&self, job: JobId) -> impl Iterator<Item = Ticket> {
@@ -126,24 +159,26 @@ impl Queue {
     }
 
     /// Has the lane stand in line with that point, or not at all.
-    pub fn set(&mut self, job: &Job, lane: usize, front: Option<u32>) {
+    pub fn set(&mut self, job: &Job, lane: usize, front: Option<u32>, now: Duration) {
+        let earlier = self.entries.get(&(job.id(), lane)).filter(|entry| Some(entry.ticket.point.point) == front);
+        let since = earlier.map_or(now, |entry| entry.since);
         self.remove(job.id(), lane);
         if let Some(point) = front {
-            self.insert(Shape::of(job, lane, point), Ticket::new(job, lane, point));
+            self.insert(Shape::of(job, lane, point), Ticket::new(job, lane, point), since);
         }
     }
 
-    fn insert(&mut self, shape: Shape, ticket: Ticket) {
+    fn insert(&mut self, shape: Shape, ticket: Ticket, since: Duration) {
         self.positions.set(&shape.owner, ticket.class, ticket.point.job, true);
         let shape = self.change_line(Arc::new(shape), |line| {
             line.tickets.insert(ticket);
             line.shortest_first.extend(ticket.lasts.map(|lasts| (lasts, ticket)));
         });
-        self.entries.insert((ticket.point.job, ticket.lane), Entry { shape, ticket });
+        self.entries.insert((ticket.point.job, ticket.lane), Entry { shape, ticket, since });
     }
 
     fn remove(&mut self, job: JobId, lane: usize) {
-        let Some(Entry { shape, ticket }) = self.entries.remove(&(job, lane)) else { return };
+        let Some(Entry { shape, ticket, .. }) = self.entries.remove(&(job, lane)) else { return };
         if self.tickets_of(job).next().is_none() {
             self.positions.set(&shape.owner, ticket.class, job, false);
         }
@@ -160,7 +195,8 @@ impl Queue {
         let entry = self.lines.entry(shape);
         let shape = entry.key().clone();
         let line = entry.or_default();
-        let fronts = self.fronts.entry(shape.owner.clone()).or_default();
+        let both = self.fronts.entry(shape.owner.clone()).or_default();
+        let fronts = &mut both[usize::from(shape.need.request.is_wide())];
         if let Some(front) = line.tickets.first() {
             fronts.remove(front);
             self.shapes_without_gpus -= usize::from(shape.may_need_no_gpu);
@@ -172,7 +208,7 @@ impl Queue {
         } else {
             self.lines.remove(&shape);
         }
-        if fronts.is_empty() {
+        if both.iter().all(BTreeSet::is_empty) {
             self.fronts.remove(&shape.owner);
         }
         shape
@@ -188,15 +224,15 @@ fn jobs_of_one_shape_have_one_front_and_leave_nothing_behind() {
     let jobs = [job(1, r#"{"run": "x"}"#), job(2, r#"{"run": "y"}"#), job(3, r#"{"run": "x", "gpus": "0"}"#)];
     let mut queue = Queue::default();
     for job in &jobs {
-        queue.set(job, 0, Some(1));
+        queue.set(job, 0, Some(1), Duration::ZERO);
     }
-    let fronts = std::iter::successors(queue.next_after(&Owner::Admin, None), |last| {
-        queue.next_after(&Owner::Admin, Some(*last))
-    });
-    assert_eq!(Vec::from_iter(fronts.map(|ticket| ticket.point.job.0)), [1, 3]);
+    let mut passed = Passed::default();
+    let turns =
+        std::iter::from_fn(|| queue.next_turn(&Owner::Admin, passed, Duration::ZERO).inspect(|it| passed.add(*it)));
+    assert_eq!(Vec::from_iter(turns.map(|turn| turn.ticket.point.job.0)), [1, 3]);
     assert!(queue.has_work_without_gpus() && queue.position(&jobs[1], |_| 0) == Some(2));
     for job in &jobs {
-        queue.set(job, 0, None);
+        queue.set(job, 0, None, Duration::ZERO);
     }
     assert!(queue.lines.is_empty() && queue.fronts.is_empty() && !queue.has_work_without_gpus());
 }

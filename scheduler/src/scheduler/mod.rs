@@ -147,7 +147,7 @@ impl Scheduler {
         let job = &mut self.jobs[id];
         let has_idle_server = job.is_full() && !job.allocations().is_disjoint(self.cluster.idle());
         for front in job.fronts(lanes, has_idle_server) {
-            self.queue.set(job, front.lane, front.point);
+            self.queue.set(job, front.lane, front.point, self.now);
         }
     }
 
@@ -155,7 +155,7 @@ impl Scheduler {
         let lanes = 0..self.jobs[id].lane_count();
         // Its priority may have changed, and its position is kept under the old one until its last lane has left.
         for lane in lanes.clone() {
-            self.queue.set(&self.jobs[id], lane, None);
+            self.queue.set(&self.jobs[id], lane, None, self.now);
         }
         self.requeue(id, lanes.collect());
     }

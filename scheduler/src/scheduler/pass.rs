@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use crate::policy::Move;
-use crate::queue::Ticket;
+use crate::queue::{Passed, Ticket};
 use crate::types::{Effect, Placement, RunningAttempt};
 use berth_model::{AllocationId, AttemptId, Owner, PointId, Site, State, Stopping, WARMUP_POINT};
 use std::time::Duration;
@@ -14,7 +14,7 @@ const RETRIES_IN_VIEW: usize = 8;
 struct Cursor {
     owner: Owner,
     share: u64,
-    last_blocked: Option<Ticket>,
+    passed: Passed,
 }
 
 impl Scheduler {
@@ -24,21 +24,21 @@ impl Scheduler {
         let cursor = |owner: &Owner| Cursor {
             owner: owner.clone(),
             share: self.accounts.share(owner, self.now),
-            last_blocked: None,
+            passed: Passed::default(),
         };
         let mut cursors = Vec::from_iter(self.queue.owners().map(cursor));
         while self.policy().could_change_anything() {
             let fronts = cursors
                 .iter_mut()
-                .filter_map(|cursor| Some((self.queue.next_after(&cursor.owner, cursor.last_blocked)?, cursor)));
-            let Some((ticket, cursor)) = fronts.min_by_key(|(ticket, cursor)| ticket.among_users(cursor.share)) else {
+                .filter_map(|cursor| Some((self.queue.next_turn(&cursor.owner, cursor.passed, self.now)?, cursor)));
+            let Some((turn, cursor)) = fronts.min_by_key(|(turn, cursor)| turn.among_users(cursor.share)) else {
                 return;
             };
             // Starting a point replaces its ticket with a later one. A warm-up leaves it, to be tried again.
-            if !self.try_start(ticket, true) {
-                self.pass_blocked_retry(ticket);
-                self.fill_in(ticket);
-                cursor.last_blocked = Some(ticket);
+            if !self.try_start(turn.ticket, true) {
+                self.pass_blocked_retry(turn.ticket);
+                self.fill_in(turn.ticket);
+                cursor.passed.add(turn);
             }
         }
     }

@@ -275,6 +275,8 @@ impl Machine {
                 self.holds_resources = true;
                 self.first_step()
             }
+            // A run may have ended before the reboot, but a support has no end of its own that would show that.
+            (Enter { .. }, Seen::Entered { is_same_boot: false, .. }) if order.is_support => fail(Failure::rebooted()),
             (Enter { has_run: true }, _) => AdoptRun,
             (Enter { .. }, Seen::Entered { is_same_boot: false, .. }) => fail(Failure::rebooted()),
             (Enter { .. }, Seen::Entered { can_start: false, .. }) if is_new => fail(Failure::declined()),
@@ -467,6 +469,17 @@ mod tests {
             let told = story(&mut Machine::new(None), Order { is_warmup, ..SHARED }, times_out);
             assert!(told.ends_with(end), "{told}");
         }
+    }
+
+    #[test]
+    fn a_support_whose_node_has_rebooted_never_succeeds() {
+        let support = Order { has_run: false, is_member: true, is_support: true, ..SHARED };
+        let told = story(&mut Machine::new(Some(AttemptId(1))), support, |step| match step {
+            Step::Survey => Some(Seen::Found { has_server: true, has_run: true }),
+            Step::Attempt(AttemptStep::Enter { .. }) => Some(Seen::Entered { is_same_boot: false, can_start: true }),
+            _ => None,
+        });
+        assert_eq!(told, "Survey Enter NodeLost SaveDraft Release Report");
     }
 
     #[test]

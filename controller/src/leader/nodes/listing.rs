@@ -88,23 +88,24 @@ fn state_of(
     condition: Option<&Condition>,
     holder: Option<String>,
 ) -> (State, String) {
-    let because = |is_its: &dyn Fn(&str) -> bool| {
-        let found = node.record.drain_reasons.iter().find(|(key, reason)| is_its(key) && !reason.is_empty());
-        found.map(|(_, reason)| format!("{reason}; ")).unwrap_or_default()
+    let given = |is_its: &dyn Fn(&str) -> bool| {
+        node.record.drain_reasons.iter().find(|(key, reason)| is_its(key) && !reason.is_empty()).map(|it| it.1)
     };
+    let why_drained = given(&|key| is_key_of(key, gpu)).or_else(|| given(&str::is_empty));
+    let because = why_drained.map(|why| format!("{why}; ")).unwrap_or_default();
     match (holder, condition.map(|condition| (condition.kind(), condition.reason.clone()))) {
         (Some(holder), Some((Kind::Unhealthy, why))) => (State::Unhealthy, format!("{why}; held by {holder}")),
         (None, Some((Kind::Unhealthy, why))) => (State::Unhealthy, why),
+        (Some(holder), _) if let Some(why) = why_drained => {
+            (State::Allocated, format!("{holder}, then drained: {why}"))
+        }
         (Some(holder), _) if node.is_drained(gpu) => (State::Allocated, format!("{holder}, then drained")),
         (Some(holder), Some((_, why))) if !why.is_empty() => (State::Allocated, format!("{holder}; {why}")),
         (Some(holder), _) => (State::Allocated, holder),
-        _ if node.is_drained(gpu) => (
-            State::Drained,
-            format!("{}until `ctl undrain {name} --gpu {}`", because(&|key| is_key_of(key, gpu)), gpu.index),
-        ),
-        _ if node.record.is_draining => {
-            (State::Drained, format!("{}until `ctl undrain {name}`", because(&str::is_empty)))
+        _ if node.is_drained(gpu) => {
+            (State::Drained, format!("{because}until `ctl undrain {name} --gpu {}`", gpu.index))
         }
+        _ if node.record.is_draining => (State::Drained, format!("{because}until `ctl undrain {name}`")),
         (None, None) => (State::Unknown, "the node is unreachable".to_owned()),
         (None, Some((Kind::Free, _))) if let Some(obstacle) = &node.obstacle => {
             (State::Unhealthy, format!("the node {obstacle}"))
