@@ -19,6 +19,7 @@ fn nodes_shows_what_each_gpu_is_doing_and_why() {
     let expected = json!({
         "index": 0, "uuid": nvml.get(0, "uuid"), "model": "Fake A100", "state": "free", "reason": null, "memory_used_mib": 4,
         "memory_total_mib": 81920, "shareable_mib": 81020, "shared_mib": 0, "utilization_pct": 37, "power_w": 50, "power_limit_w": 350, "temperature_c": 61,
+        "holder": null, "holder_name": null, "holder_user": null, "idle_s": null,
     });
     assert_eq!(cluster.json("ctl nodes --json")[0]["gpus"][0], expected);
     nvml.set(3, "error", 0);

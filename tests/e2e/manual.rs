@@ -23,7 +23,9 @@ fn the_quickstart_runs_from_the_tarball_and_from_the_deb() {
     if !has_program("dpkg-deb") || !has_program("strip") {
         return;
     }
-    let builder = Shell::default();
+    let mut builder = Shell::default();
+    // At its usual level it takes minutes over a debug build.
+    builder.export("DPKG_DEB_COMPRESSOR_LEVEL", 1);
     builder.ok(&format!("strip -o ctl {} && {}/deploy/package ctl out", binary().display(), repository().display()));
     for unpack in ["mkdir usr; tar -xzf $OUT/*.tar.gz --strip-components 1 -C usr", "dpkg-deb --extract $OUT/*.deb ."] {
         let mut shell = Shell::default();
@@ -89,6 +91,17 @@ fn the_readmes_script_and_its_job_file_give_the_same_numbers() {
     let table =
         cluster.ok("ctl results last --format csv --columns batch,length,tokens_per_s | tail -n +2 | tr -d '\r'");
     assert_eq!((table.lines().count(), table.as_str()), (8, cluster.read("results.csv").trim()));
+}
+
+#[test]
+fn the_tutorial_comes_to_the_answer_that_it_states() {
+    let (shell, page) = (Shell::default(), Path::new("docs/tutorial.md"));
+    shell.write("bench.sh", &blocks(page, "bash")[0]);
+    shell.write("sweep.yaml", &blocks(page, "yaml")[0]);
+    let said = Vec::from_iter(blocks(page, "sh").iter().map(|step| shell.ok(&format!("set -e; exec 2>&1; {step}"))));
+    assert_has(&said[0], "Throughput: 133 tokens/s");
+    assert_eq!(said[2].lines().nth(1).unwrap().split_whitespace().collect::<Vec<_>>(), ["2", "16", "160"]);
+    assert_has(&said[3], "tp=2 batch=16");
 }
 
 #[test]

@@ -127,7 +127,7 @@ fn retain_prunes_logs_and_outputs_everywhere_and_results_stay() {
     assert_eq!(cluster.ok("ctl logs 1 2>&1"), "note: the log isn't kept, since `--retain` is 1s");
     assert_has(cluster.fails(1, "ctl pull 1.1"), "isn't kept");
     assert_eq!(column(&cluster.results("1"), "/metrics/m"), "1 2 3 4 5 6");
-    assert_eq!(cluster.ok("ctl logs 2; ls ../a/outputs/2/*"), "live\nlive");
+    assert_eq!(cluster.ok("ctl logs 2; ls ../a/outputs/2/*[0-9]"), "live\nlive");
 }
 
 #[test]

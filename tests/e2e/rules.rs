@@ -22,6 +22,7 @@ fn users_jobs_keep_to_the_clusters_timeouts_or_their_own_also_after_a_restart() 
     assert_has(cluster.fails(2, "ann submit --timeout 2h -- true"), "at most 1h");
     cluster.ok(&format!("bob submit --timeout 2h --run 'echo > begun; {AWAIT_GO}'; ctl submit --run '{AWAIT_GO}'"));
     cluster.await_line("begun");
+    wait_until("its node has said when it began", || !cluster.show("2")["time_left_s"].is_null());
     assert_has(cluster.run("bob update 2 --timeout 4h").stderr, "3h");
     let (limited, of_admin) = (cluster.show("2"), cluster.show("3"));
     assert_eq!((limited["timeout_s"].as_f64(), of_admin["timeout_s"].as_f64()), (Some(7200.0), None));

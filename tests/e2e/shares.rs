@@ -42,8 +42,10 @@ fn eight_shares_run_on_one_card_and_one_that_goes_over_is_stopped_without_harm_t
         "gpu_share: 1GiB\nstop_grace: 10m\nrun: BERTH_ALLOCATION=$(cat marker) exec sh -c '{stubborn}'"
     ));
     cluster.await_line("begun");
+    cluster.agents[0].kill();
+    cluster.write("grow", "");
     cluster.agents[0].restart();
-    assert_has(cluster.fails(137, "touch grow; ctl wait 3"), "out of memory on the GPU");
+    assert_has(cluster.fails(137, "ctl wait 3"), "out of memory on the GPU");
     cluster.ok("ctl submit --wait --gpu-share 90GiB -- true; touch go; ctl wait 2");
     assert_eq!(cluster.show("4")["gpu_ids"][0], 2);
 }

@@ -66,7 +66,8 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
         assert!(began.elapsed() < TIMEOUT, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20));
+        // Most conditions start a `ctl`, and a long wait would otherwise take a core from the other tests.
+        std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250)));
     }
 }
 

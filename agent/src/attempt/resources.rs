@@ -2,13 +2,14 @@
 
 use crate::failure::Failure;
 use crate::files::file_op::{self, FileOp};
-use crate::gpu::{Gpu, GpuVerdict, Holder, Notices};
+use crate::gpu::{Gpu, GpuVerdict, Holder, Notices, Supervision};
 use crate::host::account::Account;
 use crate::host::directory::{write_json, write_json_durably};
 use crate::host::locks::{Locks, gpu_offset};
 use crate::node::Node;
+use crate::supervisor::Task;
 use berth_model::Outcome;
-use berth_model::{AllocationId, AttemptId, JobId};
+use berth_model::{AllocationId, AttemptId, JobId, LogId};
 use berth_proto::v1::{self};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -54,6 +55,8 @@ pub struct NodeResources {
     pub pids: BTreeSet<u32>,
     pub notices: watch::Sender<Notices>,
     locks: Locks,
+    /// Until its order comes, only these keep an adopted job's processes from passing for another job's.
+    inherited: Vec<Arc<Supervision>>,
 }
 
 impl NodeResources {
@@ -103,7 +106,7 @@ impl NodeResources {
 
     fn new(node: &Node, allocation: AllocationId, record: Record, locks: Locks) -> NodeResources {
         let notices = node.gpus.tenants.add(allocation, record.job, node.directory.marker(allocation));
-        NodeResources { record, pids: BTreeSet::new(), notices, locks }
+        NodeResources { record, pids: BTreeSet::new(), notices, locks, inherited: Vec::new() }
     }
 
     fn holder(&self, allocation: AllocationId) -> Holder {
@@ -133,7 +136,11 @@ impl NodeResources {
     }
 
     pub fn adopt(node: &Node, allocation: AllocationId, record: Record) -> io::Result<NodeResources> {
-        let resources = NodeResources::new(node, allocation, record, Locks::open(&node.config.lock_dir)?);
+        let mut resources = NodeResources::new(node, allocation, record, Locks::open(&node.config.lock_dir)?);
+        for log in [LogId::Server(allocation), LogId::Run(resources.record.attempt)] {
+            let supervisor = Task::recorded_supervisor(&node.directory.task(log));
+            resources.inherited.extend(supervisor.map(|pid| node.gpus.tenants.supervise(pid, allocation)));
+        }
         for uuid in &resources.record.gpu_uuids {
             node.gpus.adopt(uuid, resources.holder(allocation));
         }

@@ -78,6 +78,7 @@ impl Gpus {
     pub async fn look(&self, gpu: &Gpu) -> GpuVerdict {
         let generation = self.change(&gpu.key, |state| state.generation);
         let restored = self.retry_restore(gpu).await;
+        let asked_at = Instant::now();
         let look = gpu.try_call(|device| {
             let reading = device.read();
             // The counter is left alone where power tells as much.
@@ -89,7 +90,7 @@ impl Gpus {
         };
         let (health, reading, counter) = look.await.unwrap_or_else(hangs);
         if let Ok(reading) = &reading {
-            gpu.latest.send_replace(Some((Instant::now(), reading.clone())));
+            gpu.latest.send_replace(Some((asked_at, reading.clone())));
         }
         let fault = self.note_health(gpu, health);
         let reading = restored.and(reading);

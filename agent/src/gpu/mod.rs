@@ -31,7 +31,7 @@ pub use nvml::{DRIVER_COMMAND, serve_driver};
 pub use occupancy::GpuVerdict;
 pub use settings::restore_settings;
 pub use state::Holder;
-pub use tenants::Notices;
+pub use tenants::{Notices, Supervision};
 pub use visibility::View;
 
 use crate::host::locks::{Locks, offer_offset};

@@ -29,6 +29,7 @@ pub struct Tally {
 /// What counts only between the two ends of the window.
 #[derive(Default)]
 pub struct Window {
+    began_at: Duration,
     pub power: PowerLog,
     pub peak_temperature_c: Option<u32>,
     pub too_hot: bool,
@@ -56,7 +57,7 @@ impl Tally {
     pub fn begin_window(&mut self, at: Duration, reading: Option<&Reading>) {
         self.whole_run.add(at, reading.and_then(|reading| reading.watts));
         let power = self.whole_run.restarted_at(at);
-        self.window = Window { power, had_a_stranger: !self.present.is_empty(), ..Window::default() };
+        self.window = Window { began_at: at, power, had_a_stranger: !self.present.is_empty(), ..Window::default() };
         if let Some(reading) = reading {
             self.add_gauges(at, reading);
             self.window.peak_memory_mib = self.peak_memory_mib();
@@ -71,6 +72,10 @@ impl Tally {
     }
 
     pub fn add_gauges(&mut self, at: Duration, reading: &Reading) {
+        // A look that was under way as the window began may show the clock and the limit of the point before.
+        if at < self.window.began_at {
+            return;
+        }
         self.add_sample(at, Sample { watts: reading.watts, memory_used_mib: reading.memory_used_mib });
         self.limit_mw = reading.enforced_limit_mw.or(self.limit_mw);
         let window = &mut self.window;
@@ -144,4 +149,13 @@ impl Tally {
         let unknown = self.others.iter().filter(|(_, is_stranger)| !**is_stranger).map(|(pid, _)| *pid);
         self.own.iter().copied().chain(unknown)
     }
+}
+
+#[test]
+fn a_look_from_before_the_window_counts_for_nothing() {
+    let at_clock = |mhz| Reading { clock_mhz: Some(mhz), enforced_limit_mw: Some(mhz), ..Reading::default() };
+    let mut tally = Tally::default();
+    tally.begin_window(Duration::from_secs(2), Some(&at_clock(900)));
+    tally.add_gauges(Duration::from_secs(1), &at_clock(1965));
+    assert_eq!((tally.window.mean_clock_mhz(), tally.limit_mw), (Some(900.0), Some(900)));
 }

@@ -58,6 +58,13 @@ impl Task {
         read_json(&directory.join("exit.json"))
     }
 
+    /// `None` unless the task may still be running.
+    pub fn recorded_supervisor(directory: &Path) -> Option<u32> {
+        let record: TaskRecord = read_json(&directory.join("task.json"))?;
+        let is_of_this_boot = berth_host::boot_id().is_ok_and(|boot| boot == record.boot_id);
+        (is_of_this_boot && Task::recorded_exit(directory).is_none()).then_some(record.supervisor)
+    }
+
     /// `None` if no such task was launched. Each new `lease` is passed on to the supervisor.
     pub fn attach(directory: &Path, lease: Option<watch::Receiver<Duration>>) -> Option<Task> {
         let directory: Arc<Path> = directory.exists().then(|| directory.into())?;

@@ -10,7 +10,7 @@ use berth_model::{Counts, JobId, JobRecord, Progress, Target};
 use berth_proto::store::v1::Definition;
 use berth_proto::v1;
 use berth_spec::Plan;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// This is more than the kernel lets a process have by default.
 const MAX_ENVIRONMENT_BYTES: usize = 2 << 20;
@@ -91,7 +91,7 @@ pub async fn prepare(storage: &Storage, request: v1::SubmitRequest, role: &Role)
 
 async fn recall_all(storage: &Storage, jobs: Vec<u64>) -> Answer<BTreeMap<JobId, Recalled>> {
     let mut recalled = BTreeMap::new();
-    for job in jobs.into_iter().map(JobId) {
+    for job in BTreeSet::from_iter(jobs.into_iter().map(JobId)) {
         recalled.insert(job, storage.recall(job).await?);
     }
     Ok(recalled)

@@ -1,8 +1,9 @@
 //! `ctl ssh-config`: ssh reaches an sshd that `ctl exec` starts within the job, so the node opens no port for it.
 
+use crate::cluster;
 use crate::commands::attach;
+use crate::login;
 use crate::output::{self, note};
-use crate::{cluster, login};
 use anyhow::{Context, Result, ensure};
 use berth_client::Id;
 use clap::Args;
