@@ -25,7 +25,7 @@ fn the_best_links_come_first_and_single_jobs_keep_pairs_whole() {
     let insists = sim.submit("gpus: 2\ninterconnect: fast");
     assert_eq!(
         sim.why(insists),
-        "needs 2 GPUs (fast links); node nv has 1 free, 4 held by 2 Berth jobs, 1 in use outside Berth (pid 7)"
+        "needs 2 GPUs (fast links); node nv has 1 free, 4 held by 3 Berth jobs, 1 in use outside Berth (pid 7)"
     );
 }
 

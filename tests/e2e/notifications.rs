@@ -88,7 +88,7 @@ fn a_destination_that_hangs_redirects_or_is_gone_holds_up_nothing_and_is_listed(
     for problem in ["can't be reached", "307 Temporary Redirect, which isn't followed", "didn't answer within 15 s"] {
         wait_until(problem, || cluster.ok("ctl notify list").contains(problem));
     }
-    assert_eq!(heard(&cluster, "/elsewhere"), [json!(0); 0]);
+    assert!(heard(&cluster, "/elsewhere").is_empty());
     cluster.ok(&format!("ctl notify add moved {url}/mended"));
     assert_eq!(await_messages(&cluster, "/mended", 1)[0]["data"]["id"], "2");
 }
