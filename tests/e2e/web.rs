@@ -122,6 +122,35 @@ fn every_route_gives_each_caller_only_what_ctl_would() {
 }
 
 #[test]
+fn pages_of_jobs_leave_none_out_whether_they_wait_or_have_ended() {
+    if !has_program("curl") {
+        return;
+    }
+    let mut cluster = Cluster::new(None);
+    cluster
+        .ok("for n in {1..120}; do ctl submit --allow-unplaceable -- true; done; ctl cancel $(seq 1 3 120) {90..120}");
+    let _web = serve_a_lab(&mut cluster);
+    let session = sign_in(&cluster, "$BERTH_TOKEN");
+    let list = |state: &str| {
+        let mut ids = Vec::<u32>::new();
+        loop {
+            let before = ids.last().unwrap_or(&999);
+            let page = cluster.json(&format!("get '/api/jobs?state={state}&before={before}' {session}"));
+            ids.extend(
+                page["jobs"].as_array().unwrap().iter().map(|job| job["id"].as_str().unwrap().parse::<u32>().unwrap()),
+            );
+            if page["has_older"] == false {
+                return ids;
+            }
+        }
+    };
+    let newest_first = |keep: fn(&u32) -> bool| Vec::from_iter((1..=120).rev().filter(keep));
+    assert_eq!(list(""), newest_first(|_| true));
+    assert_eq!(list("pending"), newest_first(|id| id % 3 != 1 && *id < 90));
+    assert_eq!(list("cancelled"), newest_first(|id| id % 3 == 1 || *id >= 90));
+}
+
+#[test]
 fn a_link_works_once_and_a_lab_is_never_served_in_the_clear() {
     let cluster = Cluster::simulated(1);
     if !has_program("curl") {

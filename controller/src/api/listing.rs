@@ -49,20 +49,22 @@ impl JobReader {
         Ok(false)
     }
 
-    /// Gives the first `most` that match among these ids.
+    /// Gives the first `most` that match among these ids, or for the newest the last, in the order of their ids.
     async fn matches(&self, filter: &Arc<Filter>, ids: Range<u64>, most: usize) -> Rpc<Vec<Listed>> {
+        let newest_first = filter.0.newest_first;
         // Live jobs are read first: one that ends meanwhile is then seen twice, and not never.
-        let own = filter.clone();
+        let (own, live_ids) = (filter.clone(), ids.clone());
         let live = self.leader.inspect(move |leader| {
-            let within = leader.jobs().iter_from(JobId(ids.start)).take_while(|job| job.record.id.0 < ids.end);
-            Vec::from_iter(within.filter(|job| own.passes_live(job)).take(most).map(Listed::from))
+            let mut matching = leader.jobs().within(live_ids).filter(|job| own.passes_live(job));
+            let next = || if newest_first { matching.next_back() } else { matching.next() };
+            Vec::from_iter(std::iter::from_fn(next).take(most).map(Listed::from))
         });
         let live = live.await?;
         let mut found = BTreeMap::new();
-        let size = ids.end.saturating_sub(ids.start).clamp(1, most.min(PAGE) as u64) as usize;
+        let size = ids.end.saturating_sub(ids.start).clamp(1, if newest_first { PAGE } else { most } as u64) as usize;
         let mut pages = Pages::new(&self.storage.db, ENDED, ids.start).of(size);
         while filter.wants_ended()
-            && found.len() < most
+            && (newest_first || found.len() < most)
             && let Some(page) = pages.next::<JobRecord>().await.map_err(store_failed)?
         {
             let is_last = page.last().is_some_and(|(id, _)| id + 1 >= ids.end);
@@ -77,7 +79,8 @@ impl JobReader {
             pages = pages.of(PAGE);
         }
         found.extend(live.into_iter().map(|job| (job.record.id.0, job)));
-        Ok(found.into_values().take(most).collect())
+        let older = if newest_first { found.len().saturating_sub(most) } else { 0 };
+        Ok(found.into_values().skip(older).take(most).collect())
     }
 
     pub(super) async fn send_jobs(self, request: v1::ListJobsRequest, role: Role, sink: Sink<v1::JobPage>) -> Rpc<()> {
@@ -96,8 +99,7 @@ impl JobReader {
             let size = left.min(PAGE);
             let listed = if newest_first {
                 let window = ids.end.saturating_sub(width).max(ids.start)..ids.end;
-                let mut listed = self.matches(&filter, window.clone(), usize::MAX).await?;
-                listed.drain(..listed.len().saturating_sub(size));
+                let listed = self.matches(&filter, window.clone(), size).await?;
                 ids.end = listed.first().filter(|_| listed.len() == size).map_or(window.start, |it| it.record.id.0);
                 width = if listed.len() == size { size as u64 } else { width.saturating_mul(2) };
                 listed

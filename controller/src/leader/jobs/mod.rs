@@ -76,8 +76,8 @@ impl Jobs {
     }
 
     /// They come in the order of their ids.
-    pub fn iter_from(&self, first: JobId) -> impl Iterator<Item = &LiveJob> {
-        self.live.range(first..).map(|(_, job)| &**job)
+    pub fn within(&self, ids: std::ops::Range<u64>) -> impl DoubleEndedIterator<Item = &LiveJob> {
+        self.live.range(JobId(ids.start)..JobId(ids.end)).map(|(_, job)| &**job)
     }
 
     pub fn records(&self) -> impl Iterator<Item = &JobRecord> {
