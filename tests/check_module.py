@@ -23,7 +23,9 @@ assert job.wait() == "succeeded"
 assert [berth.job(row["id"]).logs() for row in job.results()[::2]] == texts
 assert list(job.to_pandas()["rate"][:2]) == [1e-5, numpy.inf]
 
-job = berth.submit({"sweep": {"version": ["3.1", "3.10"], "point": "mine"}, "run": "exit 2", "metrics": {"lost": "(x)"}})
+job = berth.submit(
+    {"sweep": {"version": ["3.1", "3.10"], "point": "mine"}, "run": "exit 2", "metrics": {"lost": "(x)"}}
+)
 assert job.wait() == "failed"
 frame = job.to_pandas()
 assert list(frame["version"]) == ["3.1", "3.10"] and frame["lost"].isna().all() and set(frame["state"]) == {"failed"}
