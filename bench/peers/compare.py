@@ -123,8 +123,8 @@ FAULTS: list[Column] = [
 
 def ratios(results: dict[str, Result]) -> str:
     """Berth's figure over each peer's. Below 1 is better, except for jobs/s."""
-    keys = (("start", "median_ms"), ("handover", "median_ms"), ("throughput", "jobs_per_s"), ("idle", "rss_mib"))
-    lines = ["| Berth over | submit to start | hand-over | jobs/s | idle RSS |", "| --- | --- | --- | --- | --- |"]
+    keys = (("start", "median_ms"), ("handover", "median_ms"), ("throughput", "jobs_per_s"), ("idle", "pss_mib"))
+    lines = ["| Berth over | submit to start | hand-over | jobs/s | idle PSS |", "| --- | --- | --- | --- | --- |"]
     for name in filter(lambda name: name != "berth" and "berth" in results, results):
         pairs = [[results[peer].get(test, {}).get(key) for peer in ("berth", name)] for test, key in keys]
         cells = [f"{ours / theirs:.3g}" if ours and theirs else "-" for ours, theirs in pairs]

@@ -1,6 +1,7 @@
 """Berth, the floor, and the list of all schedulers. To add one, subclass Peer and list the class in PEERS."""
 
 import json
+import shutil
 from pathlib import Path
 
 from peer import GPUS, Peer
@@ -19,8 +20,20 @@ class Berth(Peer):
     def configure(self) -> None:
         self.env["BERTH_ADDR"] = "127.0.0.1:7070"
 
+    def gpu_flags(self) -> str:
+        """The fake NVML finds its GPUs in files beside it."""
+        nvml = self.work / "nvml"
+        if not nvml.exists():
+            for gpu in range(GPUS):
+                (nvml / str(gpu)).mkdir(parents=True)
+                (nvml / str(gpu) / "name").write_text("Fake A100")
+                (nvml / str(gpu) / "uuid").write_text(f"GPU-{self.work.name}-{gpu}")
+            (nvml / "count").write_text(str(GPUS))
+            shutil.copy(self.home / "libnvidia-ml.so.1", nvml)
+        return f"--nvml-lib {nvml}/libnvidia-ml.so.1"
+
     def daemons(self) -> dict[str, str]:
-        agent = f"--token-file controller/join.token --data-dir agent --simulate-gpus {GPUS}"
+        agent = f"--token-file controller/join.token --data-dir agent {self.gpu_flags()}"
         return {
             "server": "ctl controller --listen 127.0.0.1:7070 --data-dir controller",
             "agent": f"ctl agent --controller 127.0.0.1:7070 {agent}",
@@ -45,6 +58,16 @@ class Berth(Peer):
         self.run(f"ctl cancel {job}")
 
 
+class BerthSimulated(Berth):
+    """With no driver to ask, it measures nothing, as the other schedulers don't."""
+
+    name = "berth-simulated"
+    skips = ("ack", "server", "agent", "orphan")
+
+    def gpu_flags(self) -> str:
+        return f"--simulate-gpus {GPUS}"
+
+
 class Xargs(Peer):
     """The floor: no server, no record."""
 
@@ -64,5 +87,5 @@ class Xargs(Peer):
 
 
 PEERS: dict[str, type[Peer]] = {
-    peer.name: peer for peer in (Xargs, Berth, HyperQueue, HyperQueuePython, Slurm, RayTasks, RayJobs)
+    peer.name: peer for peer in (Xargs, Berth, BerthSimulated, HyperQueue, HyperQueuePython, Slurm, RayTasks, RayJobs)
 }
