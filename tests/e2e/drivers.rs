@@ -42,6 +42,17 @@ fn a_driver_that_is_slow_to_open_is_waited_for_and_a_gpu_that_is_not_offered_is_
 }
 
 #[test]
+fn quick_jobs_never_have_the_driver_loaded_again() {
+    let nvml = FakeNvml::new(4);
+    let mut cluster = Cluster::new(None);
+    cluster.add_agent("a", &["--nvml-lib", &nvml.library(), "--power-control", "on"]);
+    cluster.await_gpus("free free free free");
+    std::fs::write(nvml.path().join("inits"), "").unwrap();
+    cluster.ok("ctl submit --wait --repeat 100 -- true");
+    assert_eq!(std::fs::read_to_string(nvml.path().join("inits")).unwrap(), "");
+}
+
+#[test]
 fn a_drained_gpu_is_let_go_once_its_job_has_ended_and_described_anew_when_it_is_back() {
     let nvml = FakeNvml::new(2);
     let mut cluster = Cluster::on_nvml(&nvml);

@@ -115,7 +115,12 @@ fn restored_after_a_reboot() {
 fn a_limit_that_the_job_set_itself_is_restored() {
     let nvml = FakeNvml::new(1);
     nvml.set(0, "limit_mw", EARLIER);
-    Cluster::on_nvml(&nvml).ok("ctl submit --wait --run 'echo 123000 > $NVML/0/limit_mw'");
+    let cluster = Cluster::on_nvml(&nvml);
+    // Points follow each other within milliseconds. Some set it as their last act, after their command has exited.
+    let run = format!(
+        "test $(< $NVML/0/limit_mw) = {EARLIER}; (sleep $late; echo 123000 > $NVML/0/limit_mw) & test $waits = no || wait"
+    );
+    cluster.ok(&format!("ctl submit --wait --sweep late=0,0.005 --sweep waits=yes,no --repeat 8 --run '{run}'"));
     assert_eq!(nvml.get(0, "limit_mw"), EARLIER);
 }
 

@@ -15,6 +15,7 @@ use crate::host::masking::Masker;
 use crate::node::Node;
 use crate::outputs;
 use crate::supervisor::{Exit, Task};
+use berth_host::time_since_boot;
 use berth_model::{AllocationId, AttemptId, LogId, Outcome};
 use berth_proto::v1::{self, report};
 use prost::Message;
@@ -34,6 +35,8 @@ pub struct Allocation {
     pub resources: Option<NodeResources>,
     pub server: Option<Task>,
     pub run: Option<Task>,
+    /// When its last run ended, if no `exec` outlasted that.
+    pub quiet_since: Option<Duration>,
 
     pub stop: watch::Receiver<Stop>,
     pub lease: watch::Receiver<Duration>,
@@ -59,6 +62,7 @@ impl Allocation {
             resources,
             server: None,
             run: None,
+            quiet_since: None,
 
             stop: handle.stop.subscribe(),
             lease: handle.lease.subscribe(),
@@ -207,6 +211,10 @@ impl Allocation {
         }
         if let Some(reset) = reset {
             let _ = std::fs::remove_dir_all(reset);
+        }
+        if let Some(resources) = &self.resources {
+            let quiet_since = self.quiet_since.filter(|_| self.server.is_none()).unwrap_or_else(time_since_boot);
+            self.node.gpus.begin_lull(&resources.record.gpu_uuids, quiet_since);
         }
         report.warnings.extend(self.restore_settings().await.into_iter().map(Into::into));
         if let Some(resources) = self.resources.take() {

@@ -11,6 +11,7 @@ use crate::supervisor::Task;
 use berth_model::Outcome;
 use berth_model::{AllocationId, AttemptId, JobId, LogId};
 use berth_proto::v1::{self};
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
@@ -62,15 +63,14 @@ pub struct NodeResources {
 impl NodeResources {
     /// Looks at the GPUs again, and waits if the last job's memory is still draining.
     pub async fn await_free(node: &Node, start: &v1::Start) -> Result<Vec<Arc<Gpu>>, Failure> {
-        let mut gpus = Vec::new();
-        for index in &start.gpu_ids {
+        let await_one = async |index: &u32| {
             let gpu = node.gpus.by_index(*index).ok_or_else(Failure::declined)?;
             let mut pause = DRAIN_POLL.start;
             loop {
                 match node.gpus.look(&gpu).await {
-                    GpuVerdict::Free => break gpus.push(gpu),
+                    GpuVerdict::Free => return Ok(gpu),
                     GpuVerdict::Busy(_) if start.gpu_share_mib.is_some() && node.gpus.takes_shares_while_busy(&gpu) => {
-                        break gpus.push(gpu);
+                        return Ok(gpu);
                     }
                     GpuVerdict::Draining => tokio::time::sleep(pause).await,
                     GpuVerdict::Busy(_) | GpuVerdict::Unknown(_) | GpuVerdict::Unhealthy(_) => {
@@ -79,8 +79,8 @@ impl NodeResources {
                 }
                 pause = (pause * 2).min(DRAIN_POLL.end);
             }
-        }
-        Ok(gpus)
+        };
+        join_all(start.gpu_ids.iter().map(await_one)).await.into_iter().collect()
     }
 
     pub async fn acquire(node: &Node, start: &v1::Start, gpus: &[Arc<Gpu>]) -> Result<NodeResources, Failure> {

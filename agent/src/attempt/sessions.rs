@@ -47,14 +47,15 @@ impl Sessions {
     }
 
     /// Returns once the processes of each `exec` are gone, also those that an earlier agent started.
-    pub async fn close(&self, node: &Node, attempt: AttemptId) {
+    /// It says whether there may have been any.
+    pub async fn close(&self, node: &Node, attempt: AttemptId) -> bool {
         let sessions = self.0.lock().remove(&attempt);
         let mut commands = match sessions {
             Some(sessions) => sessions.commands.lock().await.take().unwrap_or_default(),
             None => BTreeMap::new(),
         };
         let directory = node.directory.exec_tasks(attempt);
-        let Ok(entries) = std::fs::read_dir(&directory) else { return };
+        let Ok(entries) = std::fs::read_dir(&directory) else { return false };
         // A second view of a task could see its end first, and the record would go before its user had the status.
         let task_at = |path: PathBuf| commands.remove(&path).or_else(|| Task::attach(&path, None));
         let tasks: Vec<Task> = entries.flatten().map(|entry| entry.path()).filter_map(task_at).collect();
@@ -65,6 +66,7 @@ impl Sessions {
             task.exit().await;
         }
         remove_tree(&directory);
+        true
     }
 
     pub async fn receive(

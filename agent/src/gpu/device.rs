@@ -4,6 +4,7 @@ use berth_proto::v1::GpuInfo;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// An error is a short phrase for a person.
 pub type DriverResult<T> = Result<T, String>;
@@ -102,7 +103,7 @@ pub struct Reading {
     pub is_braked: bool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Health {
     /// Why it can't be used, for as long as that lasts.
     pub out_of_service: Option<String>,
@@ -112,7 +113,44 @@ pub struct Health {
     pub uncorrected_errors: Option<u64>,
 }
 
+/// All that is needed to judge a GPU, and to put its power limit back.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Look {
+    /// On the clock that counts from boot.
+    pub asked_at: Duration,
+    pub health: Health,
+    pub reading: DriverResult<Reading>,
+    /// The energy counter is left alone where power tells as much.
+    pub counter: Option<f64>,
+    pub power_limit_mw: DriverResult<Option<u32>>,
+}
+
+impl Look {
+    pub fn failed(asked_at: Duration, cause: &str) -> Look {
+        Look {
+            asked_at,
+            health: Health { out_of_service: Some(cause.to_owned()), ..Health::default() },
+            reading: Err(cause.to_owned()),
+            counter: None,
+            power_limit_mw: Err(cause.to_owned()),
+        }
+    }
+}
+
 pub trait Device: Send + Sync {
+    /// This and the next join several calls, so that a driver in another process is asked once.
+    fn look(&self) -> Look {
+        let asked_at = berth_host::time_since_boot();
+        let reading = self.read();
+        let needs_counter = reading.as_ref().is_ok_and(|reading| reading.watts.is_none());
+        let counter = if needs_counter { self.energy_j() } else { None };
+        Look { asked_at, health: self.health(), reading, counter, power_limit_mw: self.power_limit_mw() }
+    }
+
+    fn counter_and_gauges(&self) -> DriverResult<(Option<f64>, Reading)> {
+        Ok((self.energy_j(), self.gauges()?))
+    }
+
     fn health(&self) -> Health;
     /// All but the processes.
     fn gauges(&self) -> DriverResult<Reading>;

@@ -1,8 +1,11 @@
 //! One GPU, with its driver calls kept off the async threads and under a deadline.
 
-use super::device::{Device, DeviceNumber, DriverResult, Found, Reading, Sensor, Vendor};
+use super::device::{Device, DeviceNumber, DriverResult, Found, Look, Reading, Sensor, Vendor};
+use super::lull::Lull;
 use super::settings::Earlier;
+use berth_host::time_since_boot;
 use berth_proto::v1::GpuInfo;
+use parking_lot::Mutex;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
@@ -24,6 +27,7 @@ pub struct Gpu {
     pub(super) sensor: Sensor,
     /// The last reading with its processes, and when that was. Whoever takes one shares it here.
     pub(super) latest: watch::Sender<Option<(Instant, Reading)>>,
+    pub(super) lull: Mutex<Lull>,
     vendor: Vendor,
     device: Arc<dyn Device>,
     /// Held by the thread that is in the driver, so that a GPU which hangs costs one thread and no more.
@@ -43,6 +47,7 @@ impl Gpu {
             device_numbers,
             sensor,
             latest: Default::default(),
+            lull: Default::default(),
             vendor,
             device,
             turn: Arc::default(),
@@ -80,7 +85,35 @@ impl Gpu {
         self.device.let_go();
     }
 
+    /// It shares the reading with the meters.
+    pub(super) async fn take_a_look(&self) -> Look {
+        let asked_at = Instant::now();
+        let look = self.try_call(|device| device.look()).await;
+        let look = look.unwrap_or_else(|| Look::failed(time_since_boot(), &no_answer()));
+        self.lull.lock().note(&look);
+        if let Ok(reading) = &look.reading {
+            self.latest.send_replace(Some((asked_at, reading.clone())));
+        }
+        look
+    }
+
+    pub(super) fn look_of_the_lull(&self) -> Option<Look> {
+        self.lull.lock().look(time_since_boot())
+    }
+
+    pub(super) async fn power_limit_mw(&self) -> DriverResult<Option<u32>> {
+        match self.look_of_the_lull() {
+            Some(look) => look.power_limit_mw,
+            None => self.call(|device| device.power_limit_mw()).await,
+        }
+    }
+
     pub(super) async fn restore(&self, earlier: Earlier) -> DriverResult<()> {
-        self.call(move |device| earlier.restore(device)).await
+        if self.look_of_the_lull().is_some_and(|look| earlier.is_in_force(&look)) {
+            return Ok(());
+        }
+        let restored = self.call(move |device| earlier.restore(device)).await;
+        self.lull.lock().disturb(time_since_boot());
+        restored
     }
 }

@@ -1,10 +1,10 @@
 //! One look at a GPU: its health, who is on it, and whether each of them may be.
 
-use super::device::{DriverResult, GpuProcess, Health, Reading};
+use super::device::{DriverResult, GpuProcess, Look, Reading};
 use super::occupancy::{GpuSample, GpuVerdict, Rules};
 use super::state::{State, trespass};
 use super::tenants::Whose;
-use super::{Gpu, Gpus, handle};
+use super::{Gpu, Gpus};
 use crate::host::locks::gpu_offset;
 use crate::host::processes::{self, Process};
 use berth_model::AllocationId;
@@ -78,20 +78,10 @@ impl Gpus {
     pub async fn look(&self, gpu: &Gpu) -> GpuVerdict {
         let generation = self.change(&gpu.key, |state| state.generation);
         let restored = self.retry_restore(gpu).await;
-        let asked_at = Instant::now();
-        let look = gpu.try_call(|device| {
-            let reading = device.read();
-            // The counter is left alone where power tells as much.
-            let needs_counter = reading.as_ref().is_ok_and(|reading| reading.watts.is_none());
-            (device.health(), reading, if needs_counter { device.energy_j() } else { None })
-        });
-        let hangs = || {
-            (Health { out_of_service: Some(handle::no_answer()), ..Default::default() }, Err(handle::no_answer()), None)
+        let Look { health, reading, counter, .. } = match gpu.look_of_the_lull() {
+            Some(look) => look,
+            None => gpu.take_a_look().await,
         };
-        let (health, reading, counter) = look.await.unwrap_or_else(hangs);
-        if let Ok(reading) = &reading {
-            gpu.latest.send_replace(Some((asked_at, reading.clone())));
-        }
         let fault = self.note_health(gpu, health);
         let reading = restored.and(reading);
         let listed = reading.iter().flat_map(|reading| &reading.processes);

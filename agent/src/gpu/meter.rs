@@ -93,14 +93,17 @@ impl Gauge {
 }
 
 impl Probe {
-    fn add_look(&self, taken: Instant, reading: &Reading) {
-        if self.counted.lock().replace(taken) == Some(taken) {
+    fn add_latest_look(&self) {
+        let Some((taken, reading)) = self.gpu.latest.borrow().clone() else { return };
+        // It is held to the end, so that the meter can't sum up while its sampler is still adding the last look.
+        let mut counted = self.counted.lock();
+        if counted.replace(taken) == Some(taken) {
             return;
         }
         let at = time_since_boot().saturating_sub(taken.elapsed());
         let listed = Vec::from_iter(reading.processes.iter().map(|process| (*process, self.all.whose(process))));
         let mut tally = self.tally.lock();
-        tally.add_gauges(at, reading);
+        tally.add_gauges(at, &reading);
         tally.add_processes(&listed, self.allocation);
     }
 
@@ -109,10 +112,7 @@ impl Probe {
         let mut due = tokio::time::Instant::now() + SAMPLE_INTERVAL;
         loop {
             if tokio::time::timeout_at(due, looks.changed()).await.is_ok() {
-                let look = looks.borrow_and_update().clone();
-                if let Some((at, reading)) = look {
-                    self.add_look(at, &reading);
-                }
+                self.add_latest_look();
                 continue;
             }
             if self.is_share {
@@ -130,7 +130,9 @@ impl Probe {
     async fn read_mark(&self) -> (Mark, Option<Reading>) {
         let is_share = self.is_share;
         let read = self.gpu.call(move |device| {
-            Ok((time_since_boot(), if is_share { None } else { device.energy_j() }, device.gauges()?))
+            let at = time_since_boot();
+            let (counter, reading) = if is_share { (None, device.gauges()?) } else { device.counter_and_gauges()? };
+            Ok((at, counter, reading))
         });
         match read.await {
             Ok((at, counter, reading)) => (Mark { at, counter, watts: None }, Some(reading)),
@@ -159,10 +161,8 @@ impl Probe {
 
     /// Catches a stranger who came in the last second, and the job's own processes that are still going.
     async fn list_processes(&self) {
-        if let Ok(reading) = self.gpu.call(|device| device.read()).await {
-            let taken = Instant::now();
-            self.add_look(taken, &reading);
-            self.gpu.latest.send_replace(Some((taken, reading)));
+        if self.gpu.take_a_look().await.reading.is_ok() {
+            self.add_latest_look();
         }
     }
 }

@@ -8,6 +8,7 @@ mod handle;
 mod health;
 mod inventory;
 mod look;
+mod lull;
 mod mask;
 mod meter;
 mod nvml;

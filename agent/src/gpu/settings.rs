@@ -3,11 +3,12 @@
 //! The earlier values are written down before anything is changed. Whoever finds that file after the attempt puts
 //! them back: the agent, its successor, or the supervisor if there is no agent.
 
-use super::device::{Device, DriverResult};
+use super::device::{Device, DriverResult, Look};
 use super::driver::{Backend, Driver};
 use super::{Gpu, Gpus};
 use crate::host::directory::{read_json, write_json, write_json_durably};
 use anyhow::{Context, anyhow};
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::Arc;
@@ -29,6 +30,10 @@ pub(super) struct Earlier {
 }
 
 impl Earlier {
+    pub(super) fn is_in_force(&self, look: &Look) -> bool {
+        !self.unlock_clock && look.power_limit_mw == Ok(self.power_limit_mw)
+    }
+
     pub(super) fn restore(&self, device: &dyn Device) -> DriverResult<()> {
         let limit = match self.power_limit_mw {
             Some(limit) if device.power_limit_mw()? != Some(limit) => device.set_power_limit_mw(limit),
@@ -60,8 +65,14 @@ impl Gpus {
     ) -> DriverResult<()> {
         let changes = limit_mw.is_some() || clock_mhz.is_some();
         let mut saved = Saved { backend: self.config.backend.clone(), gpus: Vec::new() };
-        for gpu in gpus.iter().filter(|gpu| changes || (gpu.info.controllable && !self.is_simulated())) {
-            let power_limit_mw = match gpu.call(|device| device.power_limit_mw()).await {
+        let noted = gpus.iter().filter(|gpu| changes || (gpu.info.controllable && !self.is_simulated()));
+        let noted = Vec::from_iter(noted);
+        let limits = join_all(noted.iter().map(|gpu| gpu.power_limit_mw())).await;
+        for gpu in gpus {
+            gpu.lull.lock().end();
+        }
+        for (gpu, limit) in noted.into_iter().zip(limits) {
+            let power_limit_mw = match limit {
                 Err(cause) if limit_mw.is_some() => {
                     return Err(format!("can't read the power limit of GPU {}: {cause}", gpu.info.index));
                 }

@@ -9,9 +9,10 @@ use berth_model::text::joined;
 use berth_model::{AllocationId, JobId};
 use berth_proto::v1::node_status::{Condition, condition::Kind};
 use berth_proto::v1::{GpuReading, NodeStatus};
+use futures_util::future::join_all;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy, Default)]
 pub struct Holder {
@@ -160,13 +161,19 @@ impl Gpus {
         drop(locks);
     }
 
+    /// The processes of their holder have all been gone since then, on the clock that counts from boot.
+    pub fn begin_lull(&self, uuids: &[String], at: Duration) {
+        for gpu in uuids.iter().filter_map(|uuid| self.find(uuid)) {
+            gpu.lull.lock().begin(at);
+        }
+    }
+
     /// `pids` are those of the holder's processes that were seen on a GPU.
     pub async fn release(&self, uuids: &[String], allocation: AllocationId, pids: &BTreeSet<u32>, locks: Locks) {
         self.tenants.remove(allocation);
         self.remove_holder(allocation, pids, locks);
-        for gpu in uuids.iter().filter_map(|uuid| self.find(uuid)) {
-            self.look(&gpu).await;
-        }
+        let gpus = Vec::from_iter(uuids.iter().filter_map(|uuid| self.find(uuid)));
+        join_all(gpus.iter().map(|gpu| self.look(gpu))).await;
     }
 
     pub fn status(&self) -> NodeStatus {

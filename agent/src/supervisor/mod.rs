@@ -10,6 +10,7 @@ pub mod fence;
 mod files;
 pub mod in_pod;
 mod launcher;
+mod output;
 mod process;
 mod spawn;
 mod spool;

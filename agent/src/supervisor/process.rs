@@ -5,6 +5,7 @@ use super::watch::{LOOK_AGAIN, Watch};
 use super::*;
 use crate::host::locks::Locks;
 use berth_host::sys;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use std::fs;
 use std::io::{self, BufRead, Write};
@@ -96,7 +97,8 @@ fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Opt
             warning = ending.warning;
         }
     }
-    let has_agent = watch.agents.are_there();
+    // A quick task ends before the agent that launched it has connected to its socket.
+    let has_agent = watch.agents.are_there() || is_open(agent);
     if let Some(settings) = launch.settings.as_ref().filter(|settings| !has_agent && settings.exists()) {
         let _ = Command::new(OWN_BINARY).arg(RESTORE_COMMAND).arg(settings).stdin(Stdio::null()).status();
     }
@@ -108,6 +110,10 @@ fn take_task(launch: Launch, mut agent: &UnixStream, signals: &File, cgroup: Opt
         std::thread::sleep(LOOK_AGAIN);
     }
     Ok(())
+}
+
+fn is_open(socket: &UnixStream) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(0)
 }
 
 fn write_exit(directory: &Path, exit: &Exit) -> io::Result<()> {

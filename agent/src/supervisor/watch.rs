@@ -1,6 +1,7 @@
 //! A supervisor's one thread, which owns a process tree, its timeout, its lease and its log.
 
 use super::agents::Agents;
+use super::output::Output;
 use super::spawn::{OpenStreams, start};
 use super::spool::Spool;
 use super::*;
@@ -8,7 +9,7 @@ use crate::host::processes;
 use crate::supervisor::fence::Phase;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, WaitOptions};
-use std::io::{self, PipeReader, Read};
+use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::time::Instant;
@@ -29,12 +30,14 @@ pub(super) struct Watch<'a> {
     spool: Spool<File>,
     stopped: Option<StopCause>,
     on_signals: Option<Listener>,
+    /// When the last of its processes went.
+    emptied_at: Option<Duration>,
 }
 
 impl<'a> Watch<'a> {
     pub fn new(launch: &'a Launch, socket: UnixListener, log: File, on_signals: Option<Listener>) -> Self {
         let spool = Spool::new(log, launch.secrets.clone(), launch.log_cap_bytes);
-        Watch { launch, agents: Agents::new(socket), spool, stopped: None, on_signals }
+        Watch { launch, agents: Agents::new(socket), spool, stopped: None, on_signals, emptied_at: None }
     }
 
     /// Gives how the command ended, and after how long, once all of its processes are gone.
@@ -44,7 +47,7 @@ impl<'a> Watch<'a> {
             return Ok((End::NotStarted { reason: "its lease ran out".to_owned(), exit_code: None }, None));
         }
         match start(self.launch, streams) {
-            Ok((command, output, began)) => self.until_all_are_gone(command, output, signals, began),
+            Ok((command, output, began)) => self.until_all_are_gone(command, Output::new(output), signals, began),
             Err(end) => Ok((end, None)),
         }
     }
@@ -53,17 +56,19 @@ impl<'a> Watch<'a> {
     pub fn finish(self, end: End, duration: Option<Duration>) -> (Exit, Agents) {
         let stopped = self.stopped;
         let warnings = self.spool.finish();
-        (Exit { end, stopped, duration, ended_at: time_since_boot(), warnings, ran_out_of_memory: false }, self.agents)
+        // A container goes only after those.
+        let ended_at = self.emptied_at.filter(|_| !self.launch.has_container).unwrap_or_else(time_since_boot);
+        (Exit { end, stopped, duration, ended_at, warnings, ran_out_of_memory: false }, self.agents)
     }
 
     fn until_all_are_gone(
         &mut self,
         command: Pid,
-        mut output: Option<PipeReader>,
+        mut output: Output,
         mut exits: &File,
         began: Instant,
     ) -> io::Result<(End, Option<Duration>)> {
-        let mut buffer = vec![0; 64 << 10];
+        let mut buffer = [0; 4096];
         let mut result = None;
         let mut stop_at = self.launch.timeout.map(|timeout| began + timeout);
         let mut kill_at = None;
@@ -74,9 +79,12 @@ impl<'a> Watch<'a> {
             let next_phase = fence.and_then(|fence| fence.until_next_phase(time_since_boot()));
             let is_waiting = fence.is_some() || self.spool.is_behind() || !self.agents.console.is_empty();
             let next_look = is_waiting.then_some(LOOK_AGAIN);
-            let wait =
-                [next_step, next_phase, next_look].into_iter().flatten().min().and_then(|wait| wait.try_into().ok());
-            let sources = [exits.as_fd()].into_iter().chain(output.iter().map(AsFd::as_fd)).chain(self.agents.files());
+            let wait = [next_step, next_phase, next_look, output.pause()]
+                .into_iter()
+                .flatten()
+                .min()
+                .and_then(|wait| wait.try_into().ok());
+            let sources = [exits.as_fd()].into_iter().chain(output.file()).chain(self.agents.files());
             match poll(
                 &mut sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect::<Vec<_>>(),
                 wait.as_ref(),
@@ -84,7 +92,7 @@ impl<'a> Watch<'a> {
                 Err(error) if error != rustix::io::Errno::INTR => return Err(error.into()),
                 _ => {}
             }
-            self.copy_output(&mut output, &mut buffer);
+            self.copy_output(&mut output);
             self.agents.hear();
             let heard = exits.read(&mut buffer).unwrap_or(0);
             if self.launch.has_container {
@@ -99,16 +107,22 @@ impl<'a> Watch<'a> {
                             .map_or(End::Killed(status.terminating_signal().unwrap_or(0)), End::Exited);
                         result = Some((end, Some(began.elapsed())));
                         stop_at = Some(Instant::now() + LINGER);
-                        self.agents.announce(COMMAND_EXITED);
                     }
                     Ok(Some(_)) => {}
                     Ok(None) => break,
                     Err(_) => {
-                        // Bounded, since a daemon that was handed the pipe could write for ever.
-                        (0..64).all(|_| self.copy_output(&mut output, &mut buffer));
-                        return Ok(result.unwrap_or((End::SupervisorDied, None)));
+                        self.emptied_at = Some(time_since_boot());
+                        break;
                     }
                 }
+            }
+            if result.is_some() {
+                self.agents.announce(COMMAND_EXITED);
+            }
+            if self.emptied_at.is_some() {
+                // Bounded, since a daemon that was handed the pipe could write for ever.
+                (0..64).all(|_| self.copy_output(&mut output));
+                return Ok(result.unwrap_or((End::SupervisorDied, None)));
             }
             let now = Instant::now();
             if let Some(timeout) = self.agents.new_timeout.take()
@@ -162,14 +176,12 @@ impl<'a> Watch<'a> {
     }
 
     /// Whether there was any.
-    fn copy_output(&mut self, output: &mut Option<PipeReader>, buffer: &mut [u8]) -> bool {
-        let read = output.as_mut().and_then(|pipe| pipe.read(buffer).ok());
-        output.take_if(|_| read == Some(0));
-        let length = read.unwrap_or(0);
-        if self.spool.write(&buffer[..length]) {
+    fn copy_output(&mut self, output: &mut Output) -> bool {
+        let read = output.read();
+        if self.spool.write(read) {
             self.agents.tell(OUTPUT);
         }
-        length > 0
+        !read.is_empty()
     }
 }
 

@@ -202,6 +202,7 @@ impl<'a> Attempt<'a> {
     }
 
     async fn conclude(&mut self, mut result: Tried) {
+        let ended_at = self.finished.as_ref().map(|run| run.exit.ended_at);
         if let Some(finished) = self.finished.take()
             && let Some(env) = self.env.clone()
         {
@@ -225,7 +226,8 @@ impl<'a> Attempt<'a> {
         self.report.launched_no_server = self.work.server.is_some()
             && self.allocation.server.is_none()
             && self.start.attempt == self.start.allocation;
-        self.allocation.sessions.close(&self.node, self.start.attempt_id()).await;
+        let had_execs = self.allocation.sessions.close(&self.node, self.start.attempt_id()).await;
+        self.allocation.quiet_since = ended_at.filter(|_| !had_execs);
         let Failure { outcome, mut reason, exit_code } =
             result.err().unwrap_or(Failure { outcome: Outcome::Succeeded, reason: None, exit_code: Some(0) });
         self.blame_memory(outcome, &mut reason);

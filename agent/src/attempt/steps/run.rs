@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 pub(super) struct FinishedRun {
     task: Task,
-    exit: Exit,
+    pub exit: Exit,
     window: Window,
     scanner: MetricScanner,
     history: v1::History,

@@ -2,7 +2,7 @@
 
 use crate::gpu::{Conditions, EnergyCheckpoint, Gauge, Measured, Meter};
 use crate::host::directory::{read_json, write_json};
-use crate::supervisor::{Exit, LogReader, Task, head_bytes};
+use crate::supervisor::{Exit, HAND_OVER, LogReader, Task, head_bytes};
 use berth_host::time_since_boot;
 use berth_proto::v1;
 use berth_spec::{MarkScanner, Marks};
@@ -105,7 +105,10 @@ impl Window {
         let launched_at = time_since_boot();
         run.command_started().await;
         self.begin_with_the_run().await;
-        let _ = write_json(&self.file, &self.state);
+        // A run that is over at once needs no file, since a later agent couldn't measure it anyway.
+        if self.lines.is_some() || tokio::time::timeout(HAND_OVER, run.command_exited()).await.is_err() {
+            let _ = write_json(&self.file, &self.state);
+        }
         if self.to().is_some() || (self.from().is_some() && self.state.begin.is_none()) {
             self.follow_lines(run, launched_at).await;
         }

@@ -99,6 +99,23 @@ impl NvmlDevice {
             watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
         })
     }
+
+    fn gauges_of(&self, device: &nvml_wrapper::Device<'_>) -> DriverResult<Reading> {
+        let Sample { watts, memory_used_mib } = self.sample_of(device)?;
+        let newer_reasons = |_| raw::clock_event_reasons(device).map(ThrottleReasons::from_bits_truncate);
+        let reasons = device.current_throttle_reasons().or_else(newer_reasons).unwrap_or(ThrottleReasons::empty());
+        Ok(Reading {
+            memory_used_mib,
+            watts,
+            processes: Vec::new(),
+            utilization_pct: device.utilization_rates().ok().map(|rates| rates.gpu),
+            enforced_limit_mw: device.enforced_power_limit().or_else(|_| device.power_management_limit()).ok(),
+            temperature_c: device.temperature(TemperatureSensor::Gpu).or_else(|_| raw::temperature_c(device)).ok(),
+            clock_mhz: device.clock_info(Clock::SM).ok(),
+            too_hot: reasons.intersects(ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN),
+            is_braked: reasons.contains(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN),
+        })
+    }
 }
 
 impl Device for NvmlDevice {
@@ -115,28 +132,14 @@ impl Device for NvmlDevice {
     }
 
     fn gauges(&self) -> DriverResult<Reading> {
-        let device = self.handle()?;
-        let Sample { watts, memory_used_mib } = self.sample_of(&device)?;
-        let newer_reasons = |_| raw::clock_event_reasons(&device).map(ThrottleReasons::from_bits_truncate);
-        let reasons = device.current_throttle_reasons().or_else(newer_reasons).unwrap_or(ThrottleReasons::empty());
-        Ok(Reading {
-            memory_used_mib,
-            watts,
-            processes: Vec::new(),
-            utilization_pct: device.utilization_rates().ok().map(|rates| rates.gpu),
-            enforced_limit_mw: device.enforced_power_limit().or_else(|_| device.power_management_limit()).ok(),
-            temperature_c: device.temperature(TemperatureSensor::Gpu).or_else(|_| raw::temperature_c(&device)).ok(),
-            clock_mhz: device.clock_info(Clock::SM).ok(),
-            too_hot: reasons.intersects(ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN),
-            is_braked: reasons.contains(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN),
-        })
+        self.gauges_of(&self.handle()?)
     }
 
     fn read(&self) -> DriverResult<Reading> {
         let device = self.handle()?;
         let mut processes = Vec::new();
         add_listed(&mut processes, &device, ProcessList::Compute)?;
-        let mut reading = self.gauges()?;
+        let mut reading = self.gauges_of(&device)?;
         if processes.iter().filter_map(|process| Process::find(process.pid)).any(|it| it.is_named(MPS_SERVER)) {
             add_listed(&mut processes, &device, ProcessList::Mps)?;
         }

@@ -1,7 +1,7 @@
 //! The agent's end of a driver's process, which is started when it is needed and again after it has failed.
 
 use super::server::{Call, DRIVER_COMMAND, Request, Unavailable};
-use crate::gpu::device::{Device, DriverResult, Health, Reading, Sample};
+use crate::gpu::device::{Device, DriverResult, Health, Look, Reading, Sample};
 use berth_host::OWN_BINARY;
 use berth_spec::units::show_signal;
 use parking_lot::Mutex;
@@ -141,6 +141,14 @@ impl RemoteDevice {
 }
 
 impl Device for RemoteDevice {
+    fn look(&self) -> Look {
+        self.call(Call::Look).unwrap_or_else(|cause| Look::failed(berth_host::time_since_boot(), &cause))
+    }
+
+    fn counter_and_gauges(&self) -> DriverResult<(Option<f64>, Reading)> {
+        self.call(Call::CounterAndGauges)
+    }
+
     fn health(&self) -> Health {
         self.call(Call::Health).unwrap_or_else(|cause| Health { out_of_service: Some(cause), ..Health::default() })
     }

@@ -8,7 +8,7 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, to_value};
+use serde_json::to_string;
 use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -33,6 +33,8 @@ pub enum Request {
 /// There is one for each method of [`Device`].
 #[derive(Serialize, Deserialize)]
 pub enum Call {
+    Look,
+    CounterAndGauges,
     Health,
     Gauges,
     Read,
@@ -51,8 +53,8 @@ pub enum Unavailable {
     Because(String),
 }
 
-fn send(mut agent: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    agent.write_all((serde_json::to_string(message)? + "\n").as_bytes())
+fn send(mut agent: &UnixStream, json: String) -> io::Result<()> {
+    agent.write_all((json + "\n").as_bytes())
 }
 
 pub fn serve_driver(library: &Path) -> io::Result<()> {
@@ -69,38 +71,40 @@ pub fn serve_driver(library: &Path) -> io::Result<()> {
         }
         error => Unavailable::Because(explain(error)),
     });
-    send(&agent, &opened.as_ref().map(|_| ()))?;
+    send(&agent, to_string(&opened.as_ref().map(|_| ()))?)?;
     let Ok(nvml) = opened.map(Arc::new) else { return Ok(()) };
     let mut device = None;
     for line in io::BufReader::new(&agent).lines() {
-        send(&agent, &answer(&nvml, &mut device, serde_json::from_str(&line?)?)?)?;
+        send(&agent, answer(&nvml, &mut device, serde_json::from_str(&line?)?)?)?;
     }
     Ok(())
 }
 
 /// Each answer is a [`DriverResult`].
-fn answer(nvml: &Arc<Nvml>, device: &mut Option<NvmlDevice>, request: Request) -> serde_json::Result<Value> {
+fn answer(nvml: &Arc<Nvml>, device: &mut Option<NvmlDevice>, request: Request) -> serde_json::Result<String> {
     let (device, call) = match request {
         Request::Count => {
             let version = nvml.sys_driver_version().unwrap_or_default();
-            return to_value(nvml.device_count().map(|count| (count, version)).map_err(explain));
+            return to_string(&nvml.device_count().map(|count| (count, version)).map_err(explain));
         }
-        Request::Describe(index) => return to_value(describe(nvml, index)),
-        Request::Links(has_answered) => return to_value(DriverResult::Ok(links(nvml, &has_answered))),
+        Request::Describe(index) => return to_string(&describe(nvml, index)),
+        Request::Links(has_answered) => return to_string(&DriverResult::Ok(links(nvml, &has_answered))),
         Request::Call { index, uuid, call } => {
             device.take_if(|device| device.uuid != uuid);
             (device.get_or_insert_with(|| NvmlDevice::open(nvml.clone(), index, uuid)), call)
         }
     };
     match call {
-        Call::Health => to_value(DriverResult::Ok(device.health())),
-        Call::Gauges => to_value(device.gauges()),
-        Call::Read => to_value(device.read()),
-        Call::Sample => to_value(device.sample()),
-        Call::Energy => to_value(DriverResult::Ok(device.energy_j())),
-        Call::PowerLimit => to_value(device.power_limit_mw()),
-        Call::DefaultPowerLimit => to_value(device.default_power_limit_mw()),
-        Call::SetPowerLimit(limit) => to_value(device.set_power_limit_mw(limit)),
-        Call::LockClock(clock) => to_value(device.lock_clock_mhz(clock)),
+        Call::Look => to_string(&DriverResult::Ok(device.look())),
+        Call::CounterAndGauges => to_string(&device.counter_and_gauges()),
+        Call::Health => to_string(&DriverResult::Ok(device.health())),
+        Call::Gauges => to_string(&device.gauges()),
+        Call::Read => to_string(&device.read()),
+        Call::Sample => to_string(&device.sample()),
+        Call::Energy => to_string(&DriverResult::Ok(device.energy_j())),
+        Call::PowerLimit => to_string(&device.power_limit_mw()),
+        Call::DefaultPowerLimit => to_string(&device.default_power_limit_mw()),
+        Call::SetPowerLimit(limit) => to_string(&device.set_power_limit_mw(limit)),
+        Call::LockClock(clock) => to_string(&device.lock_clock_mhz(clock)),
     }
 }
