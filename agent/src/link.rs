@@ -25,6 +25,26 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(4);
 const RIVAL_TIMEOUT: Duration = Duration::from_secs(12);
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
 
+/// Which of the ticks, a second apart, get a heartbeat.
+#[derive(Default)]
+struct Pace {
+    ticks_to_skip: u32,
+    skipped: u32,
+}
+
+impl Pace {
+    /// Says whether a heartbeat is due.
+    fn tick(&mut self) -> bool {
+        self.skipped = if self.skipped < self.ticks_to_skip { self.skipped + 1 } else { 0 };
+        self.skipped == 0
+    }
+
+    /// Renewals of leases are answered every second, at any pace.
+    fn silence_limit(&self, has_leases: bool) -> Duration {
+        if has_leases { SILENCE_LIMIT } else { SILENCE_LIMIT + HEARTBEAT * self.ticks_to_skip }
+    }
+}
+
 /// It grows fast, since a thousand nodes that all dial keep a starting controller from loading its jobs.
 pub fn pause_before_dialling(out_of_contact: Duration) -> Duration {
     (out_of_contact / 4).clamp(RETRY.start, RETRY.end)
@@ -93,6 +113,16 @@ fn status(node: &Node) -> v1::NodeStatus {
     status
 }
 
+fn heartbeat_of(node: &Node) -> v1::Heartbeat {
+    let attempts = node.state.lock().progress.values().cloned().collect();
+    v1::Heartbeat {
+        readings: node.gpus.status().readings,
+        attempts,
+        retain_ms: node.config.retain.map(|period| period.as_millis() as u64),
+        now_ms: time_since_boot().as_millis() as u64,
+    }
+}
+
 async fn attend(
     node: &Arc<Node>,
     allocations: &Allocations,
@@ -100,7 +130,7 @@ async fn attend(
     dialer: &mut Dialer,
     connected: &watch::Sender<bool>,
 ) -> Result<Infallible, Status> {
-    let connection = dialer.dial().await.map_err(|error| match error {
+    let connection = dialer.dial_without_pings().await.map_err(|error| match error {
         ConnectError::OtherCluster(_) => Status::unauthenticated(format!("{error}: use that controller's join.token")),
         ConnectError::Unreachable(_) => Status::unavailable(error.to_string()),
     })?;
@@ -128,6 +158,7 @@ async fn attend(
     let mut heartbeat = tokio::time::interval(HEARTBEAT);
     heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut heard = Instant::now();
+    let mut pace = Pace::default();
     loop {
         // The GPUs' state goes first, so that the controller never acts on a report with an older one.
         let reports = node.state.lock().ledger.take_unsent(time_since_boot());
@@ -146,42 +177,48 @@ async fn attend(
         }
         let renew_in = node.state.lock().ledger.next_deadline().map(|at| at.saturating_sub(time_since_boot()));
         tokio::select! {
-                    biased;
-                    order = orders.message() => {
-                        heard = Instant::now();
-                        let lost = || Status::unavailable(format!("lost the controller at {}", dialer.address()));
-                        let order = order.ok().flatten().ok_or_else(lost)?;
-                        if !*connected.borrow() {
-                            tracing::info!("connected to {} as {}", dialer.address(), node.config.name);
-                            node.shipping.connect(dialer.same_controller());
-        *node.controller.lock() = dialer.address().to_owned();
-                            connected.send_replace(true);
-                        }
-                        match order.kind {
-                            Some(order::Kind::HeartbeatAck(v1::HeartbeatAck { retain_ms })) => {
-                                let period = retain_ms.map(Duration::from_millis);
-                                node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
-                            }
-                            Some(order::Kind::Drained(drained)) => node.gpus.set_drained(drained.gpus.into_iter().collect()),
-                            Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
-                            Some(order::Kind::OpenTunnel(order)) => allocations.open_tunnel(dialer.same_controller(), order),
-                            Some(order::Kind::Purge(purge)) => drop(tokio::spawn(outputs::purge(node.clone(), purge))),
-                            Some(order) => allocations.obey(order),
-                            None => {}
-                        }
-                    }
-                    _ = heartbeat.tick() => {
-                        if heard.elapsed() > SILENCE_LIMIT {
-                            return Err(silent());
-                        }
-                        let attempts = node.state.lock().progress.values().cloned().collect();
-                        let readings = node.gpus.status().readings;
-                        let retain_ms = node.config.retain.map(|period| period.as_millis() as u64);
-                        let now_ms = berth_host::time_since_boot().as_millis() as u64;
-                        send(report::Kind::Heartbeat(v1::Heartbeat { readings, attempts, retain_ms, now_ms })).await?;
-                    }
-                    () = node.state.news.notified() => {}
-                    () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}
+            biased;
+            order = orders.message() => {
+                heard = Instant::now();
+                let lost = || Status::unavailable(format!("lost the controller at {}", dialer.address()));
+                let order = order.ok().flatten().ok_or_else(lost)?;
+                if !*connected.borrow() {
+                    tracing::info!("connected to {} as {}", dialer.address(), node.config.name);
+                    node.shipping.connect(dialer.same_controller());
+                    *node.controller.lock() = dialer.address().to_owned();
+                    connected.send_replace(true);
                 }
+                match order.kind {
+                    Some(order::Kind::HeartbeatAck(v1::HeartbeatAck { retain_ms, interval_s })) => {
+                        pace.ticks_to_skip = interval_s.saturating_sub(1);
+                        let period = retain_ms.map(Duration::from_millis);
+                        node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
+                    }
+                    Some(order::Kind::Drained(drained)) => node.gpus.set_drained(drained.gpus.into_iter().collect()),
+                    Some(order::Kind::ClearFaults(index)) => node.gpus.clear_faults(index),
+                    Some(order::Kind::OpenTunnel(order)) => allocations.open_tunnel(dialer.same_controller(), order),
+                    Some(order::Kind::Purge(purge)) => drop(tokio::spawn(outputs::purge(node.clone(), purge))),
+                    Some(order) => allocations.obey(order),
+                    None => {}
+                }
+            }
+            _ = heartbeat.tick() => {
+                if heard.elapsed() > pace.silence_limit(renew_in.is_some()) {
+                    return Err(silent());
+                } else if pace.tick() {
+                    send(report::Kind::Heartbeat(heartbeat_of(node))).await?;
+                }
+            }
+            () = node.state.news.notified() => {}
+            () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}
+        }
     }
+}
+
+#[test]
+fn a_slower_pace_skips_heartbeats_and_waits_as_much_longer_for_an_answer() {
+    assert!(Pace::default().tick());
+    let mut pace = Pace { ticks_to_skip: 2, skipped: 0 };
+    assert_eq!([(); 6].map(|()| pace.tick()), [false, false, true, false, false, true]);
+    assert_eq!([false, true].map(|has_leases| pace.silence_limit(has_leases).as_secs()), [6, 4]);
 }

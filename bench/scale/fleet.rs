@@ -109,7 +109,7 @@ impl Fleet {
         held: &mut BTreeMap<u64, bool>,
         is_connected: &mut bool,
     ) -> Option<()> {
-        let (connection, (outbox, reports)) = (dialer.dial().await.ok()?, mpsc::unbounded_channel());
+        let (connection, (outbox, reports)) = (dialer.dial_without_pings().await.ok()?, mpsc::unbounded_channel());
         let (send, name, attempts) = (
             |kind| outbox.send(v1::Report { kind: Some(kind), sent_at_ms: 0 }).ok(),
             format!("n{node:04}"),
@@ -131,9 +131,9 @@ impl Fleet {
         send(heartbeat.clone())?;
         held.iter().filter(|(_, has_ended)| **has_ended).try_for_each(|(attempt, _)| send(ended(*attempt)))?;
         // Real nodes' heartbeats aren't in step.
-        let first = tokio::time::Instant::now() + Duration::from_millis(node);
-        let (mut beats, mut more_endings) =
-            (tokio::time::interval_at(first, Duration::from_secs(1)), self.more_endings.subscribe());
+        let mut next_beat = tokio::time::Instant::now() + Duration::from_millis(node);
+        let mut interval = Duration::from_secs(1);
+        let mut more_endings = self.more_endings.subscribe();
         loop {
             for (attempt, has_ended) in held.iter_mut().filter(|(_, has_ended)| !**has_ended) {
                 *has_ended = self.endings.fetch_sub(1, Relaxed) > 0;
@@ -152,11 +152,15 @@ impl Fleet {
                         },
                         order::Kind::Cue(cue) if cue.stage() == Stage::Reach => send(prepared(cue.attempt))?,
                         order::Kind::Cue(cue) if cue.stage() == Stage::Run => self.begin(cue.attempt, held),
+                        order::Kind::HeartbeatAck(ack) => interval = Duration::from_secs(ack.interval_s.max(1).into()),
                         order::Kind::Acknowledged(attempt) => _ = held.remove(&attempt),
                         _ => {}
                     }
                 }
-                _ = beats.tick() => send(heartbeat.clone())?,
+                () = tokio::time::sleep_until(next_beat) => {
+                    next_beat += interval;
+                    send(heartbeat.clone())?;
+                }
                 _ = more_endings.changed() => {}
             }
         }

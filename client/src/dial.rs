@@ -108,17 +108,26 @@ impl Dialer {
         Ok(InterceptedService::new(self.dial_without_token().await?, self.bearer.clone()))
     }
 
+    /// For a caller that has heartbeats of its own.
+    pub async fn dial_without_pings(&mut self) -> Result<Connection, ConnectError> {
+        Ok(InterceptedService::new(self.dial_next(false).await?, self.bearer.clone()))
+    }
+
     /// For calls that bring their own token.
     pub async fn dial_without_token(&mut self) -> Result<Channel, ConnectError> {
-        let (position, channel) = self.first_to_answer().await?;
+        self.dial_next(true).await
+    }
+
+    async fn dial_next(&mut self, pings: bool) -> Result<Channel, ConnectError> {
+        let (position, channel) = self.first_to_answer(pings).await?;
         self.next = (position + 1) % self.addresses.len();
         Ok(channel)
     }
 
-    async fn first_to_answer(&self) -> Result<(usize, Channel), ConnectError> {
+    async fn first_to_answer(&self, pings: bool) -> Result<(usize, Channel), ConnectError> {
         let open = |position: usize| async move {
             let timed_out = |_| Err(io::Error::other(format!("no answer within {} s", CONNECT_TIMEOUT.as_secs())));
-            let opened = tokio::time::timeout(CONNECT_TIMEOUT, self.open(&self.addresses[position])).await;
+            let opened = tokio::time::timeout(CONNECT_TIMEOUT, self.open(&self.addresses[position], pings)).await;
             (position, opened.unwrap_or_else(timed_out))
         };
         let mut untried = (self.next..self.addresses.len()).chain(0..self.next);
@@ -146,7 +155,7 @@ impl Dialer {
         Err(other_cluster.map_or_else(|| ConnectError::Unreachable(causes.join(" or ")), ConnectError::OtherCluster))
     }
 
-    async fn open(&self, address: &str) -> io::Result<Channel> {
+    async fn open(&self, address: &str, pings: bool) -> io::Result<Channel> {
         let tcp = TcpStream::connect(address).await?;
         tcp.set_nodelay(true)?;
         // An ingress chooses its backend by this name. An IP address can't be sent as one.
@@ -162,10 +171,13 @@ impl Dialer {
             std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
         });
         let endpoint = Endpoint::from_static("http://berth")
-            .http2_keep_alive_interval(KEEP_ALIVE)
-            .keep_alive_timeout(2 * KEEP_ALIVE)
             .initial_connection_window_size(16 << 20)
             .max_frame_size(berth_proto::MAX_FRAME_BYTES);
+        let endpoint = if pings {
+            endpoint.http2_keep_alive_interval(KEEP_ALIVE).keep_alive_timeout(2 * KEEP_ALIVE)
+        } else {
+            endpoint
+        };
         endpoint.connect_with_connector(once).await.map_err(io::Error::other)
     }
 }

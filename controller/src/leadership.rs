@@ -43,7 +43,17 @@ pub(crate) async fn lead_forever(candidate: Candidate) -> Result<()> {
     let mut last_complaint = String::new();
     loop {
         let began = Instant::now();
-        let Err(error) = async { lead(&candidate, stand_by(&candidate).await?).await }.await;
+        let Err(error) = async {
+            let term = stand_by(&candidate).await?;
+            // After a failure, callers go on hearing its cause.
+            candidate.leader.route.send_if_modified(|route| {
+                (last_complaint.is_empty() || matches!(route, Route::There(_)))
+                    .then(|| *route = Route::Loading)
+                    .is_some()
+            });
+            lead(&candidate, term).await
+        }
+        .await;
         let complaint = format!("{error:#}");
         candidate.leader.route.send_replace(Route::Nowhere(complaint.clone()));
         candidate.leader.live.end_watches();
@@ -91,11 +101,6 @@ async fn stand_by(candidate: &Candidate) -> Result<Box<dyn Term>> {
 async fn lead(candidate: &Candidate, term: Box<dyn Term>) -> Result<Infallible> {
     let elected = Instant::now();
     let now = || Now { since_election: elected.elapsed(), unix_ms: berth_host::unix_time_ms() };
-    candidate.leader.route.send_if_modified(|route| {
-        matches!(route, Route::There(_))
-            .then(|| *route = Route::Nowhere("this one is taking over".to_owned()))
-            .is_some()
-    });
     let term = candidate.telemetry.begin_term(term);
     let mut leader = Leader::load(candidate.storage.clone(), candidate.leader.live.clone(), term, now()).await?;
     candidate.telemetry.note(&leader, elected.into_std());

@@ -65,7 +65,7 @@ impl Handle {
 
     /// Why it can't serve calls, if it can't.
     pub fn obstacle(&self) -> Option<String> {
-        health::obstacle(&self.leader.route.borrow())
+        self.leader.route.borrow().obstacle()
     }
 
     /// Lets a standby take over at once. The process must exit next.

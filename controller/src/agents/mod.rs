@@ -40,7 +40,7 @@ impl AgentService {
     ) -> AgentService {
         AgentService {
             storage: storage.clone(),
-            sessions: Sessions { leader: leader.clone(), housekeeping: housekeeping.clone() },
+            sessions: Sessions { leader: leader.clone(), housekeeping: housekeeping.clone(), open: Arc::default() },
             uploads: Uploads { logs: logs.clone(), leader: leader.clone() },
             snapshots: Snapshots { keys: storage.keys.clone(), logs: logs.clone(), housekeeping: housekeeping.clone() },
             tunnels: Arc::default(),

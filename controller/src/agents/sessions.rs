@@ -10,14 +10,16 @@ use berth_proto::PROTOCOL_VERSION;
 use berth_proto::v1::{self, order, report};
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Status, Streaming};
 
-/// Agents send a heartbeat every second.
+/// Up to this many nodes each send a heartbeat every second. More of them do so less often.
+const HEARTBEATS_PER_S: u32 = 400;
+const LONGEST_INTERVAL_S: u32 = 3;
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// After a slower first exchange, it takes several heartbeats to know the node's clock.
 const QUICK_ROUND_TRIP: Duration = Duration::from_millis(200);
@@ -29,6 +31,7 @@ static NEXT_SESSION: AtomicU64 = AtomicU64::new(1);
 pub(super) struct Sessions {
     pub leader: LeaderHandle,
     pub housekeeping: Arc<Housekeeping>,
+    pub open: Arc<AtomicU32>,
 }
 
 impl Sessions {
@@ -54,10 +57,12 @@ impl Sessions {
         let hello = leader.inspect(move |leader| leader.admit(&hello, id).map(|()| hello)).await??;
         let service = self.clone();
         tokio::spawn(async move {
+            service.open.fetch_add(1, Ordering::Relaxed);
             tokio::select! {
-                _ = service.relay(&leader, hello, Session { id, orders }, reports) => {}
-                _ = caller.revoked() => {}
-            }
+            _ = service.relay(&leader, hello, Session { id, orders }, reports) => {}
+                           _ = caller.revoked() => {}
+                       }
+            service.open.fetch_sub(1, Ordering::Relaxed);
             let _ = leader.send(Command::Disconnect { node: name, session: id }).await;
         });
         Ok(ReceiverStream::new(to_send))
@@ -100,6 +105,11 @@ impl Sessions {
                     live.set_heartbeat(&name, heartbeat);
                     let ack = v1::HeartbeatAck {
                         retain_ms: self.housekeeping.retain.map(|period| period.as_millis() as u64),
+                        interval_s: self
+                            .open
+                            .load(Ordering::Relaxed)
+                            .div_ceil(HEARTBEATS_PER_S)
+                            .min(LONGEST_INTERVAL_S),
                     };
                     let _ = orders.try_send(Box::new(v1::Order { kind: Some(order::Kind::HeartbeatAck(ack)) }));
                 }

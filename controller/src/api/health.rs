@@ -11,11 +11,6 @@ pub(crate) fn is_standard_call(path: &str) -> bool {
     path.starts_with("/grpc.")
 }
 
-/// A standby has none, since it passes calls on.
-pub(crate) fn obstacle(route: &Route) -> Option<String> {
-    if let Route::Nowhere(why) = route { Some(format!("no controller leads: {why}")) } else { None }
-}
-
 pub(crate) fn reflection() -> Builder<'static> {
     Builder::configure()
         .register_encoded_file_descriptor_set(berth_proto::DESCRIPTORS)
@@ -24,7 +19,7 @@ pub(crate) fn reflection() -> Builder<'static> {
 
 pub(crate) async fn report(reporter: HealthReporter, mut route: watch::Receiver<Route>) -> anyhow::Result<()> {
     loop {
-        let status = obstacle(&route.borrow_and_update()).map_or(ServingStatus::Serving, |_| ServingStatus::NotServing);
+        let status = route.borrow_and_update().obstacle().map_or(ServingStatus::Serving, |_| ServingStatus::NotServing);
         for service in ["", cluster_server::SERVICE_NAME, agents_server::SERVICE_NAME] {
             reporter.set_service_status(service, status).await;
         }

@@ -25,6 +25,10 @@ const FORWARDED: &str = "berth-forwarded";
 /// How long a call waits for there to be a leader, before its caller is sent on to another controller.
 const TIMEOUT: Duration = Duration::from_millis(700);
 
+/// No other controller can help while this one loads, and a thousand nodes that dial again would slow it down.
+/// It is less than an agent waits.
+const TIMEOUT_WHILE_LOADING: Duration = Duration::from_millis(3500);
+
 /// One for each caller's connection, so that one's flood or stalled stream can't hold up another's heartbeat.
 type Connections = SharedValues<(Option<SocketAddr>, String), OnceCell<Channel>>;
 
@@ -93,11 +97,17 @@ async fn replaced(route: &mut watch::Receiver<Route>, address: &str) {
 /// `None` if the call stays here.
 async fn find_leader(finder: &Finder, caller: Option<SocketAddr>, may_forward: bool) -> Option<Upstream> {
     let mut route = finder.route.subscribe();
-    let deadline = Instant::now() + TIMEOUT;
+    let began = Instant::now();
+    let deadline = began + TIMEOUT;
     loop {
         let is_known =
             |route: &Route| matches!(route, Route::Here(_)) || (may_forward && matches!(route, Route::There(_)));
-        let address = match &*timeout_at(deadline, route.wait_for(is_known)).await.ok()?.ok()? {
+        if timeout_at(deadline, route.wait_for(is_known)).await.is_err() {
+            let has_loaded = route.wait_for(|route| !matches!(route, Route::Loading));
+            let _ = timeout_at(began + TIMEOUT_WHILE_LOADING, has_loaded).await;
+            return None;
+        }
+        let address = match &*route.borrow() {
             Route::There(address) => address.clone(),
             _ => return None,
         };

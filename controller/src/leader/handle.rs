@@ -10,8 +10,23 @@ pub enum Route {
     Here(Inbox),
     /// They go to the controller at this address.
     There(String),
+    /// This controller has been elected, and is reading the store.
+    Loading,
     /// They can go nowhere, for this cause.
     Nowhere(String),
+}
+
+const LOADING: &str = "this one is taking over";
+
+impl Route {
+    /// A standby has none, since it passes calls on.
+    pub fn obstacle(&self) -> Option<String> {
+        match self {
+            Route::Here(_) | Route::There(_) => None,
+            Route::Loading => Some(format!("no controller leads: {LOADING}")),
+            Route::Nowhere(why) => Some(format!("no controller leads: {why}")),
+        }
+    }
 }
 
 /// It leads to one term's leader, and fails once that is over.
@@ -53,6 +68,7 @@ impl LeaderHandle {
         match &*self.route.borrow() {
             Route::Here(inbox) => Ok(inbox.clone()),
             Route::There(address) => Err(Error::LeaderOutOfReach(address.clone())),
+            Route::Loading => Err(Error::NoLeader(LOADING.to_owned())),
             Route::Nowhere(why) => Err(Error::NoLeader(why.clone())),
         }
     }

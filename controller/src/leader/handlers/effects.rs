@@ -72,7 +72,7 @@ impl Leader {
                 self.nodes.order_stop(&node, allocation);
             }
             Effect::PointChanged(point, status, reason) => self.jobs.set_status(point, status, reason),
-            Effect::JobChanged(id, progress) => self.jobs.change_record(id).progress = progress,
+            Effect::JobChanged(id, progress) => self.jobs.set_progress(id, progress),
             Effect::JobEnded(id, state, progress) => self.jobs.end_job(id, state, progress, self.now.unix_ms),
         }
         Ok(())

@@ -177,6 +177,17 @@ mod tests {
     }
 
     #[test]
+    fn progress_is_written_only_if_it_has_changed() {
+        let mut jobs = with_a_job();
+        let mut progress = jobs.get(JobId(1)).unwrap().record.progress.clone();
+        jobs.set_progress(JobId(1), progress.clone());
+        assert_eq!(commit(&mut jobs), "");
+        progress.counts[State::Pending] += 1;
+        jobs.set_progress(JobId(1), progress);
+        assert_eq!(commit(&mut jobs), "live/1");
+    }
+
+    #[test]
     fn a_retry_writes_only_the_attempt_before_it_and_that_ones_end_lands_first() {
         let mut jobs = with_a_job();
         let point = JobId(1).point(1);

@@ -168,6 +168,13 @@ impl Jobs {
         &mut self.job_mut(id).record
     }
 
+    /// A new leader is told the progress of every job, and mustn't write them all again.
+    pub fn set_progress(&mut self, id: JobId, progress: Progress) {
+        if self.live[&id].record.progress != progress {
+            self.change_record(id).progress = progress;
+        }
+    }
+
     /// The event lands with the job's own record.
     pub fn note_event(&mut self, id: JobId, event: Event) {
         self.changes.entry(id).or_default().events.push(event);

@@ -131,6 +131,15 @@ impl Store for RedbStore {
         Ok(records.get(key)?.map(|value| Bytes::copy_from_slice(value.value())))
     }
 
+    async fn get_many(&self, keys: &[String]) -> Result<Vec<Option<Bytes>>> {
+        let keys = keys.to_vec();
+        self.blocking(move |file| {
+            let records = file.database()?.begin_read()?.open_table(RECORDS)?;
+            keys.iter().map(|key| Ok(records.get(&**key)?.map(|value| Bytes::copy_from_slice(value.value())))).collect()
+        })
+        .await
+    }
+
     async fn scan(&self, prefix: &str, from: &str, limit: usize) -> Result<Vec<(String, Bytes)>> {
         let (prefix, start) = (prefix.to_owned(), format!("{prefix}{from}"));
         self.blocking(move |file| {
