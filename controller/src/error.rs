@@ -14,6 +14,8 @@ pub enum Error {
     Store(#[from] anyhow::Error),
     #[error("the leader lost its place, or its store, in the middle of the call")]
     Deposed,
+    #[error("the leader lost its place, or its store, in the middle of the call: {0}")]
+    StepFailed(String),
     #[error("no controller leads: {0}")]
     NoLeader(String),
     #[error("this controller can't reach the leader at {0}")]
@@ -121,7 +123,8 @@ impl Error {
     pub fn code(&self) -> Code {
         use Error::*;
         match self {
-            Store(_) | Deposed | NoLeader(_) | LeaderOutOfReach(_) | GenerationPassed | Overtaken => Code::Unavailable,
+            Store(_) | Deposed | StepFailed(_) | NoLeader(_) | LeaderOutOfReach(_) => Code::Unavailable,
+            GenerationPassed | Overtaken => Code::Unavailable,
             Revoked => Code::Unauthenticated,
             AdminOnly | NotYours { .. } | SetByAdmin { .. } | HeldByAdmin(_) => Code::PermissionDenied,
             FillsIn(_) | Awaited { .. } | InventoryTooLarge => Code::PermissionDenied,

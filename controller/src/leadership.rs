@@ -12,7 +12,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -105,26 +105,28 @@ async fn lead(candidate: &Candidate, term: Box<dyn Term>) -> Result<Infallible> 
     let mut leader = Leader::load(candidate.storage.clone(), candidate.leader.live.clone(), term, now()).await?;
     candidate.telemetry.note(&leader, elected.into_std());
     tracing::info!("leading");
-    let (sender, mut inbox) = mpsc::channel(BATCH_COMMANDS);
+    let (commands, mut arrivals) = mpsc::channel(BATCH_COMMANDS);
+    let failure = watch::Sender::new(None);
+    let inbox = Inbox { commands, failure: failure.subscribe() };
     let mut chores = JoinSet::new();
     chores.spawn(housekeeping::keep_house(
         candidate.housekeeping.clone(),
         candidate.storage.clone(),
         candidate.logs.clone(),
-        Inbox(sender.clone()),
+        inbox.clone(),
     ));
-    candidate.leader.route.send_replace(Route::Here(Inbox(sender)));
+    candidate.leader.route.send_replace(Route::Here(inbox));
     loop {
         let mut commands = Vec::new();
         let deadline = leader.next_deadline().map(|deadline| elected + deadline);
         tokio::select! {
             biased;
             () = leader.deposed() => bail!("etcd has no quorum, or can't be reached (its lease there ran out)"),
-            _ = inbox.recv_many(&mut commands, BATCH_COMMANDS) => {}
+            _ = arrivals.recv_many(&mut commands, BATCH_COMMANDS) => {}
             () = sleep_until(deadline.unwrap_or(elected)), if deadline.is_some() => {}
         }
         let began = std::time::Instant::now();
-        leader.step(commands, now()).await?;
+        leader.step(commands, now()).await.inspect_err(|error| _ = failure.send_replace(Some(format!("{error:#}"))))?;
         candidate.telemetry.note(&leader, began);
     }
 }

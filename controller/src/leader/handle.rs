@@ -31,17 +31,26 @@ impl Route {
 
 /// It leads to one term's leader, and fails once that is over.
 #[derive(Clone)]
-pub struct Inbox(pub mpsc::Sender<Command>);
+pub struct Inbox {
+    pub commands: mpsc::Sender<Command>,
+    /// It gets the cause, if a step ends the term.
+    pub failure: watch::Receiver<Option<String>>,
+}
 
 impl Inbox {
     pub async fn send(&self, command: Command) -> Answer<()> {
-        self.0.send(command).await.map_err(|_| Error::Deposed)
+        self.commands.send(command).await.map_err(|_| Error::Deposed)
     }
 
     pub async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
         let (reply, answer) = oneshot::channel();
         self.send(command(reply)).await?;
-        answer.await.map_err(|_| Error::Deposed)?
+        if let Ok(answer) = answer.await {
+            return answer;
+        }
+        // Only the end of the term leaves a command unanswered.
+        let cause = self.failure.clone().wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+        Err(cause.map_or(Error::Deposed, Error::StepFailed))
     }
 
     pub async fn inspect<T: Send + 'static>(&self, look: impl FnOnce(&Leader) -> T + Send + 'static) -> Answer<T> {

@@ -49,7 +49,12 @@ impl View {
     /// It blocks, on the thread of whichever reader collects.
     fn ask(telemetry: &Telemetry, leader: &LeaderHandle) -> Option<View> {
         let (reply, answer) = std::sync::mpsc::channel();
-        leader.inbox().ok()?.0.try_send(Command::Inspect(Box::new(move |it| _ = reply.send(it.census())))).ok()?;
+        leader
+            .inbox()
+            .ok()?
+            .commands
+            .try_send(Command::Inspect(Box::new(move |it| _ = reply.send(it.census()))))
+            .ok()?;
         let census = answer.recv_timeout(TIMEOUT).ok()?;
         let jobs = telemetry.recent_jobs.with_progress(&census.progress);
         let mut jobs_with_results = jobs.clone();
