@@ -1,6 +1,7 @@
 //! The control stream to the controller.
 
 use crate::attempt::Allocations;
+use crate::control::pace::{Pace, TICK};
 use crate::node::Node;
 use crate::outputs;
 use anyhow::{Result, anyhow};
@@ -18,32 +19,11 @@ use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Short, since a frozen leader has been replaced by then, and leases run out meanwhile.
 const SILENCE_LIMIT: Duration = Duration::from_secs(4);
 /// Longer than a controller takes to notice that this agent's predecessor has gone.
 const RIVAL_TIMEOUT: Duration = Duration::from_secs(12);
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
-
-/// Which of the ticks, a second apart, get a heartbeat.
-#[derive(Default)]
-struct Pace {
-    ticks_to_skip: u32,
-    skipped: u32,
-}
-
-impl Pace {
-    /// Says whether a heartbeat is due.
-    fn tick(&mut self) -> bool {
-        self.skipped = if self.skipped < self.ticks_to_skip { self.skipped + 1 } else { 0 };
-        self.skipped == 0
-    }
-
-    /// Renewals of leases are answered every second, at any pace.
-    fn silence_limit(&self, has_leases: bool) -> Duration {
-        if has_leases { SILENCE_LIMIT } else { SILENCE_LIMIT + HEARTBEAT * self.ticks_to_skip }
-    }
-}
 
 /// It grows fast, since a thousand nodes that all dial keep a starting controller from loading its jobs.
 pub fn pause_before_dialling(out_of_contact: Duration) -> Duration {
@@ -113,10 +93,10 @@ fn status(node: &Node) -> v1::NodeStatus {
     status
 }
 
-fn heartbeat_of(node: &Node) -> v1::Heartbeat {
+fn heartbeat_of(node: &Node, readings: Vec<v1::GpuReading>) -> v1::Heartbeat {
     let attempts = node.state.lock().progress.values().cloned().collect();
     v1::Heartbeat {
-        readings: node.gpus.status().readings,
+        readings,
         attempts,
         retain_ms: node.config.retain.map(|period| period.as_millis() as u64),
         now_ms: time_since_boot().as_millis() as u64,
@@ -155,7 +135,7 @@ async fn attend(
     let mut client = AgentsClient::new(connection).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let mut orders =
         timeout(SILENCE_LIMIT, client.attend(ReceiverStream::new(reports))).await.map_err(|_| silent())??.into_inner();
-    let mut heartbeat = tokio::time::interval(HEARTBEAT);
+    let mut heartbeat = tokio::time::interval(TICK);
     heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut heard = Instant::now();
     let mut pace = Pace::default();
@@ -190,7 +170,7 @@ async fn attend(
                 }
                 match order.kind {
                     Some(order::Kind::HeartbeatAck(v1::HeartbeatAck { retain_ms, interval_s })) => {
-                        pace.ticks_to_skip = interval_s.saturating_sub(1);
+                        pace.set_interval(interval_s);
                         let period = retain_ms.map(Duration::from_millis);
                         node.retain.send_if_modified(|known| std::mem::replace(known, period) != period);
                     }
@@ -203,22 +183,16 @@ async fn attend(
                 }
             }
             _ = heartbeat.tick() => {
-                if heard.elapsed() > pace.silence_limit(renew_in.is_some()) {
+                // Renewals of leases are answered every second, at any pace.
+                let pause = if renew_in.is_some() { Duration::ZERO } else { pace.pause() };
+                if heard.elapsed() > SILENCE_LIMIT + pause {
                     return Err(silent());
-                } else if pace.tick() {
-                    send(report::Kind::Heartbeat(heartbeat_of(node))).await?;
+                } else if let Some(readings) = pace.tick(node.gpus.status().readings) {
+                    send(report::Kind::Heartbeat(heartbeat_of(node, readings))).await?;
                 }
             }
             () = node.state.news.notified() => {}
             () = sleep(renew_in.unwrap_or_default()), if renew_in.is_some() => {}
         }
     }
-}
-
-#[test]
-fn a_slower_pace_skips_heartbeats_and_waits_as_much_longer_for_an_answer() {
-    assert!(Pace::default().tick());
-    let mut pace = Pace { ticks_to_skip: 2, skipped: 0 };
-    assert_eq!([(); 6].map(|()| pace.tick()), [false, false, true, false, false, true]);
-    assert_eq!([false, true].map(|has_leases| pace.silence_limit(has_leases).as_secs()), [6, 4]);
 }

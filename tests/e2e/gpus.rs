@@ -94,6 +94,22 @@ fn the_next_job_waits_for_memory_to_drain_and_gives_way_to_a_stranger_without_us
 }
 
 #[test]
+fn a_stranger_who_comes_to_one_gpu_while_another_drains_is_noticed() {
+    let nvml = FakeNvml::new(2);
+    let cluster = Cluster::on_nvml(&nvml);
+    cluster.ok("ctl submit --wait --gpus 2 --run 'echo 70000 > $NVML/1/used_mib'; ctl submit --gpus 2 -- touch ran");
+    assert_eq!(cluster.show("2")["state"], "running");
+    nvml.set(0, "processes", "4121 70000");
+    nvml.set(0, "calls", "");
+    wait_until("the agent has looked", || nvml.get(0, "calls").contains("processes"));
+    nvml.set(1, "used_mib", 3);
+    cluster.await_reason("2", "in use outside Berth (pid 4121");
+    assert!(!cluster.path("ran").exists());
+    nvml.set(0, "processes", "");
+    cluster.ok("ctl wait 2");
+}
+
+#[test]
 fn two_clusters_on_one_machine_never_share_a_gpu_even_while_an_agent_is_down() {
     let nvml = FakeNvml::new(1);
     let (mut first, second) = (Cluster::on_nvml(&nvml), Cluster::on_nvml(&nvml));

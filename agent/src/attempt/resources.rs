@@ -63,24 +63,28 @@ pub struct NodeResources {
 impl NodeResources {
     /// Looks at the GPUs again, and waits if the last job's memory is still draining.
     pub async fn await_free(node: &Node, start: &v1::Start) -> Result<Vec<Arc<Gpu>>, Failure> {
-        let await_one = async |index: &u32| {
-            let gpu = node.gpus.by_index(*index).ok_or_else(Failure::declined)?;
-            let mut pause = DRAIN_POLL.start;
-            loop {
-                match node.gpus.look(&gpu).await {
-                    GpuVerdict::Free => return Ok(gpu),
-                    GpuVerdict::Busy(_) if start.gpu_share_mib.is_some() && node.gpus.takes_shares_while_busy(&gpu) => {
-                        return Ok(gpu);
-                    }
-                    GpuVerdict::Draining => tokio::time::sleep(pause).await,
+        let gpus = start.gpu_ids.iter().map(|index| node.gpus.by_index(*index).ok_or_else(Failure::declined));
+        let gpus = gpus.collect::<Result<Vec<_>, _>>()?;
+        let mut pause = DRAIN_POLL.start;
+        // Each round looks at all, since a stranger may come to one while another drains.
+        loop {
+            let mut is_draining = false;
+            for (gpu, verdict) in gpus.iter().zip(join_all(gpus.iter().map(|gpu| node.gpus.look(gpu))).await) {
+                match verdict {
+                    GpuVerdict::Free => {}
+                    GpuVerdict::Busy(_) if start.gpu_share_mib.is_some() && node.gpus.takes_shares_while_busy(gpu) => {}
+                    GpuVerdict::Draining => is_draining = true,
                     GpuVerdict::Busy(_) | GpuVerdict::Unknown(_) | GpuVerdict::Unhealthy(_) => {
                         return Err(Failure::declined());
                     }
                 }
-                pause = (pause * 2).min(DRAIN_POLL.end);
             }
-        };
-        join_all(start.gpu_ids.iter().map(await_one)).await.into_iter().collect()
+            if !is_draining {
+                return Ok(gpus);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(DRAIN_POLL.end);
+        }
     }
 
     pub async fn acquire(node: &Node, start: &v1::Start, gpus: &[Arc<Gpu>]) -> Result<NodeResources, Failure> {

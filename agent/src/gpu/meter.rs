@@ -94,9 +94,9 @@ impl Gauge {
 
 impl Probe {
     fn add_latest_look(&self) {
-        let Some((taken, reading)) = self.gpu.latest.borrow().clone() else { return };
-        // It is held to the end, so that the meter can't sum up while its sampler is still adding the last look.
+        // It is held throughout, so that looks are added in order, and the meter can't sum up in the middle of one.
         let mut counted = self.counted.lock();
+        let Some((taken, reading)) = self.gpu.latest.borrow().clone() else { return };
         if counted.replace(taken) == Some(taken) {
             return;
         }
