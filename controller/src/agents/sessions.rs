@@ -59,9 +59,9 @@ impl Sessions {
         tokio::spawn(async move {
             service.open.fetch_add(1, Ordering::Relaxed);
             tokio::select! {
-            _ = service.relay(&leader, hello, Session { id, orders }, reports) => {}
-                           _ = caller.revoked() => {}
-                       }
+                _ = service.relay(&leader, hello, Session { id, orders }, reports) => {}
+                _ = caller.revoked() => {}
+            }
             service.open.fetch_sub(1, Ordering::Relaxed);
             let _ = leader.send(Command::Disconnect { node: name, session: id }).await;
         });
