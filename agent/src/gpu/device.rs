@@ -126,6 +126,13 @@ pub struct Look {
 }
 
 impl Look {
+    /// `read` gives the gauges and the processes. The energy counter is left to the caller.
+    pub fn of(device: &dyn Device, read: impl FnOnce() -> DriverResult<Reading>) -> Look {
+        let asked_at = berth_host::time_since_boot();
+        let reading = read();
+        Look { asked_at, health: device.health(), reading, counter: None, power_limit_mw: device.power_limit_mw() }
+    }
+
     pub fn failed(asked_at: Duration, cause: &str) -> Look {
         Look {
             asked_at,
@@ -138,29 +145,16 @@ impl Look {
 }
 
 pub trait Device: Send + Sync {
-    /// This and the next join several calls, so that a driver in another process is asked once.
-    fn look(&self) -> Look {
-        let asked_at = berth_host::time_since_boot();
-        let reading = self.read();
-        let needs_counter = reading.as_ref().is_ok_and(|reading| reading.watts.is_none());
-        let counter = if needs_counter { self.energy_j() } else { None };
-        Look { asked_at, health: self.health(), reading, counter, power_limit_mw: self.power_limit_mw() }
-    }
-
-    fn counter_and_gauges(&self) -> DriverResult<(Option<f64>, Reading)> {
-        Ok((self.energy_j(), self.gauges()?))
-    }
-
+    /// It lists the processes. NVIDIA's driver does that under a lock on all GPUs, which holds up their jobs.
+    fn look(&self) -> Look;
     fn health(&self) -> Health;
     /// All but the processes.
     fn gauges(&self) -> DriverResult<Reading>;
-    /// With the processes. NVIDIA's driver lists those under a lock on all GPUs, which holds up their jobs.
-    fn read(&self) -> DriverResult<Reading>;
-    fn sample(&self) -> DriverResult<Sample>;
-    /// A counter that starts anywhere. On some GPUs each read costs it about 10 ms of energy, for all who read it.
-    fn energy_j(&self) -> Option<f64> {
-        None
+    /// The energy counter starts anywhere. On some GPUs each read costs it about 10 ms of energy, for all who read it.
+    fn counter_and_gauges(&self) -> DriverResult<(Option<f64>, Reading)> {
+        Ok((None, self.gauges()?))
     }
+    fn sample(&self) -> DriverResult<Sample>;
     /// The limit that was set, which may not be the one enforced.
     fn power_limit_mw(&self) -> DriverResult<Option<u32>>;
     /// The card's own.

@@ -51,8 +51,8 @@ impl Device for SimulatedDevice {
         Ok(Reading { enforced_limit_mw: self.power_limit_mw()?, ..Default::default() })
     }
 
-    fn read(&self) -> DriverResult<Reading> {
-        self.gauges()
+    fn look(&self) -> Look {
+        Look::of(self, || self.gauges())
     }
 
     fn sample(&self) -> DriverResult<Sample> {

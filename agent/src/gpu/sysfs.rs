@@ -277,9 +277,9 @@ impl Device for SysfsDevice {
         })
     }
 
-    fn read(&self) -> DriverResult<Reading> {
-        let processes = numbered(&self.processes).into_iter().filter_map(|process| self.process(process)).collect();
-        Ok(Reading { processes, ..self.gauges()? })
+    fn look(&self) -> Look {
+        let processes = || numbered(&self.processes).into_iter().filter_map(|process| self.process(process)).collect();
+        Look::of(self, || Ok(Reading { processes: processes(), ..self.gauges()? }))
     }
 
     /// The energy counter is in a versioned binary file, and wrong on some cards, so power is integrated instead.

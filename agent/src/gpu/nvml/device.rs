@@ -116,24 +116,6 @@ impl NvmlDevice {
             is_braked: reasons.contains(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN),
         })
     }
-}
-
-impl Device for NvmlDevice {
-    fn health(&self) -> Health {
-        let device = self.nvml.device_by_index(self.index);
-        let errors = device.iter().flat_map(|it| it.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile));
-        let uncorrected_errors = errors.last();
-        let out_of_service = match device {
-            Ok(device) => why_out_of_service(&device),
-            Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => Some(explain(error)),
-            Err(_) => None,
-        };
-        Health { out_of_service, last_xid: *self.last_xid.lock(), uncorrected_errors }
-    }
-
-    fn gauges(&self) -> DriverResult<Reading> {
-        self.gauges_of(&self.handle()?)
-    }
 
     fn read(&self) -> DriverResult<Reading> {
         let device = self.handle()?;
@@ -153,12 +135,40 @@ impl Device for NvmlDevice {
         Ok(Reading { processes, ..reading })
     }
 
-    fn sample(&self) -> DriverResult<Sample> {
-        self.sample_of(&self.handle()?)
-    }
-
     fn energy_j(&self) -> Option<f64> {
         self.handle().ok()?.total_energy_consumption().ok().map(|millijoules| millijoules as f64 / 1e3)
+    }
+}
+
+impl Device for NvmlDevice {
+    fn health(&self) -> Health {
+        let device = self.nvml.device_by_index(self.index);
+        let errors = device.iter().flat_map(|it| it.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile));
+        let uncorrected_errors = errors.last();
+        let out_of_service = match device {
+            Ok(device) => why_out_of_service(&device),
+            Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => Some(explain(error)),
+            Err(_) => None,
+        };
+        Health { out_of_service, last_xid: *self.last_xid.lock(), uncorrected_errors }
+    }
+
+    fn gauges(&self) -> DriverResult<Reading> {
+        self.gauges_of(&self.handle()?)
+    }
+
+    fn look(&self) -> Look {
+        let look = Look::of(self, || self.read());
+        let needs_counter = look.reading.as_ref().is_ok_and(|reading| reading.watts.is_none());
+        Look { counter: if needs_counter { self.energy_j() } else { None }, ..look }
+    }
+
+    fn counter_and_gauges(&self) -> DriverResult<(Option<f64>, Reading)> {
+        Ok((self.energy_j(), self.gauges()?))
+    }
+
+    fn sample(&self) -> DriverResult<Sample> {
+        self.sample_of(&self.handle()?)
     }
 
     fn power_limit_mw(&self) -> DriverResult<Option<u32>> {

@@ -157,16 +157,8 @@ impl Device for RemoteDevice {
         self.call(Call::Gauges)
     }
 
-    fn read(&self) -> DriverResult<Reading> {
-        self.call(Call::Read)
-    }
-
     fn sample(&self) -> DriverResult<Sample> {
         self.call(Call::Sample)
-    }
-
-    fn energy_j(&self) -> Option<f64> {
-        self.call(Call::Energy).ok()?
     }
 
     fn power_limit_mw(&self) -> DriverResult<Option<u32>> {
