@@ -98,6 +98,7 @@ impl Agent {
         tokio::spawn(async move {
             tokio::join!(node.runtimes.default.keep_up(&node.directory, &node.gpus), node.snapshots.forget_unused())
         });
+        let dialer = dialer.without_pings();
         link::stay_connected(&self.node, &self.allocations, dialer, token_file.as_deref(), &self.connected).await
     }
 }

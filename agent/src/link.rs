@@ -110,7 +110,7 @@ async fn attend(
     dialer: &mut Dialer,
     connected: &watch::Sender<bool>,
 ) -> Result<Infallible, Status> {
-    let connection = dialer.dial_without_pings().await.map_err(|error| match error {
+    let connection = dialer.dial().await.map_err(|error| match error {
         ConnectError::OtherCluster(_) => Status::unauthenticated(format!("{error}: use that controller's join.token")),
         ConnectError::Unreachable(_) => Status::unavailable(error.to_string()),
     })?;

@@ -72,7 +72,7 @@ fn prepared(attempt: u64) -> report::Kind {
 impl Fleet {
     pub fn start(dialer: &Dialer, nodes: u64) -> Arc<Fleet> {
         let fleet = Arc::new(Fleet::default());
-        (0..nodes).for_each(|node| drop(tokio::spawn(fleet.clone().be_a_node(node, dialer.clone()))));
+        (0..nodes).for_each(|node| drop(tokio::spawn(fleet.clone().be_a_node(node, dialer.clone().without_pings()))));
         fleet
     }
 
@@ -109,7 +109,7 @@ impl Fleet {
         held: &mut BTreeMap<u64, bool>,
         is_connected: &mut bool,
     ) -> Option<()> {
-        let (connection, (outbox, reports)) = (dialer.dial_without_pings().await.ok()?, mpsc::unbounded_channel());
+        let (connection, (outbox, reports)) = (dialer.dial().await.ok()?, mpsc::unbounded_channel());
         let (send, name, attempts) = (
             |kind| outbox.send(v1::Report { kind: Some(kind), sent_at_ms: 0 }).ok(),
             format!("n{node:04}"),

@@ -59,6 +59,7 @@ pub struct Dialer {
     bearer: Bearer,
     /// Where the next dial starts, so that a controller that answers but can't reach the leader is passed over.
     next: usize,
+    pings: bool,
 }
 
 impl Dialer {
@@ -86,11 +87,11 @@ impl Dialer {
         let mut bearer: AsciiMetadataValue =
             format!("Bearer {}", token.reveal()).parse().map_err(|_| "the token isn't text")?;
         bearer.set_sensitive(true);
-        Ok(Dialer { addresses, tls: Arc::new(config).into(), bearer: Bearer(bearer), next: 0 })
+        Ok(Dialer { addresses, tls: Arc::new(config).into(), bearer: Bearer(bearer), next: 0, pings: true })
     }
 
     pub fn with_token(&self, token: &str) -> Result<Dialer, String> {
-        Ok(Dialer { next: self.next, ..Dialer::new(&self.addresses.join(","), token)? })
+        Ok(Dialer { next: self.next, pings: self.pings, ..Dialer::new(&self.addresses.join(","), token)? })
     }
 
     /// The address that was dialled last.
@@ -98,9 +99,14 @@ impl Dialer {
         &self.addresses[(self.next + self.addresses.len() - 1) % self.addresses.len()]
     }
 
-    /// A dialer for that address alone.
+    /// A dialer for that address alone, with pings.
     pub fn same_controller(&self) -> Dialer {
-        Dialer { addresses: vec![self.address().to_owned()], next: 0, ..self.clone() }
+        Dialer { addresses: vec![self.address().to_owned()], next: 0, pings: true, ..self.clone() }
+    }
+
+    /// For a caller that has heartbeats of its own.
+    pub fn without_pings(self) -> Dialer {
+        Dialer { pings: false, ..self }
     }
 
     /// Tries each address once.
@@ -108,26 +114,17 @@ impl Dialer {
         Ok(InterceptedService::new(self.dial_without_token().await?, self.bearer.clone()))
     }
 
-    /// For a caller that has heartbeats of its own.
-    pub async fn dial_without_pings(&mut self) -> Result<Connection, ConnectError> {
-        Ok(InterceptedService::new(self.dial_next(false).await?, self.bearer.clone()))
-    }
-
     /// For calls that bring their own token.
     pub async fn dial_without_token(&mut self) -> Result<Channel, ConnectError> {
-        self.dial_next(true).await
-    }
-
-    async fn dial_next(&mut self, pings: bool) -> Result<Channel, ConnectError> {
-        let (position, channel) = self.first_to_answer(pings).await?;
+        let (position, channel) = self.first_to_answer().await?;
         self.next = (position + 1) % self.addresses.len();
         Ok(channel)
     }
 
-    async fn first_to_answer(&self, pings: bool) -> Result<(usize, Channel), ConnectError> {
+    async fn first_to_answer(&self) -> Result<(usize, Channel), ConnectError> {
         let open = |position: usize| async move {
             let timed_out = |_| Err(io::Error::other(format!("no answer within {} s", CONNECT_TIMEOUT.as_secs())));
-            let opened = tokio::time::timeout(CONNECT_TIMEOUT, self.open(&self.addresses[position], pings)).await;
+            let opened = tokio::time::timeout(CONNECT_TIMEOUT, self.open(&self.addresses[position])).await;
             (position, opened.unwrap_or_else(timed_out))
         };
         let mut untried = (self.next..self.addresses.len()).chain(0..self.next);
@@ -155,7 +152,7 @@ impl Dialer {
         Err(other_cluster.map_or_else(|| ConnectError::Unreachable(causes.join(" or ")), ConnectError::OtherCluster))
     }
 
-    async fn open(&self, address: &str, pings: bool) -> io::Result<Channel> {
+    async fn open(&self, address: &str) -> io::Result<Channel> {
         let tcp = TcpStream::connect(address).await?;
         tcp.set_nodelay(true)?;
         // An ingress chooses its backend by this name. An IP address can't be sent as one.
@@ -173,7 +170,7 @@ impl Dialer {
         let endpoint = Endpoint::from_static("http://berth")
             .initial_connection_window_size(16 << 20)
             .max_frame_size(berth_proto::MAX_FRAME_BYTES);
-        let endpoint = if pings {
+        let endpoint = if self.pings {
             endpoint.http2_keep_alive_interval(KEEP_ALIVE).keep_alive_timeout(2 * KEEP_ALIVE)
         } else {
             endpoint

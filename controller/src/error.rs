@@ -12,10 +12,11 @@ pub type Answer<T> = Result<T, Error>;
 pub enum Error {
     #[error("the controller can't use its store: {0:#}")]
     Store(#[from] anyhow::Error),
-    #[error("the leader lost its place, or its store, in the middle of the call")]
-    Deposed,
-    #[error("the leader lost its place, or its store, in the middle of the call: {0}")]
-    StepFailed(String),
+    #[error(
+        "the leader lost its place, or its store, in the middle of the call{}",
+        .0.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default()
+    )]
+    Deposed(Option<String>),
     #[error("no controller leads: {0}")]
     NoLeader(String),
     #[error("this controller can't reach the leader at {0}")]
@@ -123,7 +124,7 @@ impl Error {
     pub fn code(&self) -> Code {
         use Error::*;
         match self {
-            Store(_) | Deposed | StepFailed(_) | NoLeader(_) | LeaderOutOfReach(_) => Code::Unavailable,
+            Store(_) | Deposed(_) | NoLeader(_) | LeaderOutOfReach(_) => Code::Unavailable,
             GenerationPassed | Overtaken => Code::Unavailable,
             Revoked => Code::Unauthenticated,
             AdminOnly | NotYours { .. } | SetByAdmin { .. } | HeldByAdmin(_) => Code::PermissionDenied,

@@ -47,7 +47,7 @@ impl Tunnels {
             return Err(Status::failed_precondition(format!("node {node} is unreachable")));
         }
         let silent = |_| Status::deadline_exceeded(format!("node {node} doesn't answer"));
-        Ok(tokio::time::timeout(DIAL_BACK_TIMEOUT, arrived).await.map_err(silent)?.map_err(|_| Error::Deposed)?)
+        Ok(tokio::time::timeout(DIAL_BACK_TIMEOUT, arrived).await.map_err(silent)?.map_err(|_| Error::Deposed(None))?)
     }
 
     pub(super) async fn attach_node(&self, mut from_node: Streaming<v1::Frame>, to_node: Sink<v1::Frame>) -> Rpc<()> {

@@ -108,7 +108,7 @@ impl JobReader {
                         }
                     }
                     Ok(Err(RecvError::Lagged(_))) => continue 'snapshot,
-                    Ok(Err(RecvError::Closed)) => return Err(Error::Deposed.into()),
+                    Ok(Err(RecvError::Closed)) => return Err(Error::Deposed(None).into()),
                     Err(_) => drop(self.leader.inbox()?),
                 }
             }

@@ -16,15 +16,18 @@ pub enum Route {
     Nowhere(String),
 }
 
-const LOADING: &str = "this one is taking over";
-
 impl Route {
     /// A standby has none, since it passes calls on.
     pub fn obstacle(&self) -> Option<String> {
+        self.inbox().err().filter(|error| matches!(error, Error::NoLeader(_))).map(|error| error.to_string())
+    }
+
+    fn inbox(&self) -> Answer<&Inbox> {
         match self {
-            Route::Here(_) | Route::There(_) => None,
-            Route::Loading => Some(format!("no controller leads: {LOADING}")),
-            Route::Nowhere(why) => Some(format!("no controller leads: {why}")),
+            Route::Here(inbox) => Ok(inbox),
+            Route::There(address) => Err(Error::LeaderOutOfReach(address.clone())),
+            Route::Loading => Err(Error::NoLeader("this one is taking over".to_owned())),
+            Route::Nowhere(why) => Err(Error::NoLeader(why.clone())),
         }
     }
 }
@@ -39,7 +42,7 @@ pub struct Inbox {
 
 impl Inbox {
     pub async fn send(&self, command: Command) -> Answer<()> {
-        self.commands.send(command).await.map_err(|_| Error::Deposed)
+        self.commands.send(command).await.map_err(|_| Error::Deposed(None))
     }
 
     pub async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
@@ -50,7 +53,7 @@ impl Inbox {
         }
         // Only the end of the term leaves a command unanswered.
         let cause = self.failure.clone().wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
-        Err(cause.map_or(Error::Deposed, Error::StepFailed))
+        Err(Error::Deposed(cause))
     }
 
     pub async fn inspect<T: Send + 'static>(&self, look: impl FnOnce(&Leader) -> T + Send + 'static) -> Answer<T> {
@@ -74,12 +77,7 @@ impl Default for LeaderHandle {
 
 impl LeaderHandle {
     pub fn inbox(&self) -> Answer<Inbox> {
-        match &*self.route.borrow() {
-            Route::Here(inbox) => Ok(inbox.clone()),
-            Route::There(address) => Err(Error::LeaderOutOfReach(address.clone())),
-            Route::Loading => Err(Error::NoLeader(LOADING.to_owned())),
-            Route::Nowhere(why) => Err(Error::NoLeader(why.clone())),
-        }
+        self.route.borrow().inbox().cloned()
     }
 
     /// A client's call also keeps an on-demand cluster from counting as idle.
