@@ -129,10 +129,18 @@ static long double joules_until(Device gpu, long long end) {
   return joules + (long double)(end - since) * watts / SECOND;
 }
 
+// The file grows with each read of the counter, so the lines that are past are summed only once.
 static long long millijoules_lost_until(Device gpu, long long end) {
+  static struct { long bytes; long long millijoules; } summed[MOST_GPUS];
+  int index = index_of(gpu), are_all_past = 1;
+  long long lost = summed[index].millijoules, at, millijoules;
   FILE *file = open_file(gpu, "losses", "re");
-  long long lost = 0, at, millijoules;
-  while (file && fscanf(file, "%lld %lld", &at, &millijoules) == 2) lost += at < end ? millijoules : 0;
+  if (file) fseek(file, summed[index].bytes, SEEK_SET);
+  while (file && fscanf(file, "%lld %lld", &at, &millijoules) == 2) {
+    lost += at < end ? millijoules : 0;
+    are_all_past &= at < end;
+    if (are_all_past) summed[index].bytes = ftell(file), summed[index].millijoules = lost;
+  }
   if (file) fclose(file);
   return lost;
 }
