@@ -10,7 +10,6 @@ pub mod fence;
 mod files;
 pub mod in_pod;
 mod launcher;
-mod output;
 mod process;
 mod spawn;
 mod spool;

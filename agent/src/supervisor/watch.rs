@@ -1,7 +1,6 @@
 //! A supervisor's one thread, which owns a process tree, its timeout, its lease and its log.
 
 use super::agents::Agents;
-use super::output::Output;
 use super::spawn::{OpenStreams, start};
 use super::spool::Spool;
 use super::*;
@@ -9,7 +8,7 @@ use crate::host::processes;
 use crate::supervisor::fence::Phase;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, WaitOptions};
-use std::io::{self, Read};
+use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::time::Instant;
@@ -47,7 +46,7 @@ impl<'a> Watch<'a> {
             return Ok((End::NotStarted { reason: "its lease ran out".to_owned(), exit_code: None }, None));
         }
         match start(self.launch, streams) {
-            Ok((command, output, began)) => self.until_all_are_gone(command, Output::new(output), signals, began),
+            Ok((command, output, began)) => self.until_all_are_gone(command, output, signals, began),
             Err(end) => Ok((end, None)),
         }
     }
@@ -64,11 +63,11 @@ impl<'a> Watch<'a> {
     fn until_all_are_gone(
         &mut self,
         command: Pid,
-        mut output: Output,
+        mut output: Option<PipeReader>,
         mut exits: &File,
         began: Instant,
     ) -> io::Result<(End, Option<Duration>)> {
-        let mut buffer = [0; 4096];
+        let mut buffer = vec![0; 64 << 10];
         let mut result = None;
         let mut stop_at = self.launch.timeout.map(|timeout| began + timeout);
         let mut kill_at = None;
@@ -79,12 +78,9 @@ impl<'a> Watch<'a> {
             let next_phase = fence.and_then(|fence| fence.until_next_phase(time_since_boot()));
             let is_waiting = fence.is_some() || self.spool.is_behind() || !self.agents.console.is_empty();
             let next_look = is_waiting.then_some(LOOK_AGAIN);
-            let wait = [next_step, next_phase, next_look, output.pause()]
-                .into_iter()
-                .flatten()
-                .min()
-                .and_then(|wait| wait.try_into().ok());
-            let sources = [exits.as_fd()].into_iter().chain(output.file()).chain(self.agents.files());
+            let wait =
+                [next_step, next_phase, next_look].into_iter().flatten().min().and_then(|wait| wait.try_into().ok());
+            let sources = [exits.as_fd()].into_iter().chain(output.iter().map(AsFd::as_fd)).chain(self.agents.files());
             match poll(
                 &mut sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect::<Vec<_>>(),
                 wait.as_ref(),
@@ -92,7 +88,7 @@ impl<'a> Watch<'a> {
                 Err(error) if error != rustix::io::Errno::INTR => return Err(error.into()),
                 _ => {}
             }
-            self.copy_output(&mut output);
+            self.copy_output(&mut output, &mut buffer);
             self.agents.hear();
             let heard = exits.read(&mut buffer).unwrap_or(0);
             if self.launch.has_container {
@@ -121,7 +117,7 @@ impl<'a> Watch<'a> {
             }
             if self.emptied_at.is_some() {
                 // Bounded, since a daemon that was handed the pipe could write for ever.
-                (0..64).all(|_| self.copy_output(&mut output));
+                (0..64).all(|_| self.copy_output(&mut output, &mut buffer));
                 return Ok(result.unwrap_or((End::SupervisorDied, None)));
             }
             let now = Instant::now();
@@ -176,12 +172,14 @@ impl<'a> Watch<'a> {
     }
 
     /// Whether there was any.
-    fn copy_output(&mut self, output: &mut Output) -> bool {
-        let read = output.read();
-        if self.spool.write(read) {
+    fn copy_output(&mut self, output: &mut Option<PipeReader>, buffer: &mut [u8]) -> bool {
+        let read = output.as_mut().and_then(|pipe| pipe.read(buffer).ok());
+        output.take_if(|_| read == Some(0));
+        let length = read.unwrap_or(0);
+        if self.spool.write(&buffer[..length]) {
             self.agents.tell(OUTPUT);
         }
-        !read.is_empty()
+        length > 0
     }
 }
 
