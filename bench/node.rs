@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 const IDLE: Duration = Duration::from_secs(30);
 const LOG_MB: f64 = 900.0;
 const ROUNDS: usize = 7;
+const SMALL_LOGS: usize = 2000;
 
 fn seconds(cluster: &Cluster, script: &str) -> f64 {
     let began = Instant::now();
@@ -47,6 +48,17 @@ pub fn run() {
     println!(
         "| MB/s from a job to `ctl logs -f`, beside a pipe and a synced file | {logs:.0} | {pipe:.0} | {:.2} |",
         logs / pipe
+    );
+
+    cluster.ok(&format!("ctl submit --wait --name small --repeat {SMALL_LOGS} -- echo one line"));
+    cluster.ok("ctl logs small | split --lines 1 --suffix-length 3 - small.");
+    let read = |command: &str| {
+        percentile(&[(); 3].map(|()| seconds(&cluster, &format!("test $({command} | wc -l) = {SMALL_LOGS}"))), 0.5)
+    };
+    let (logs, files) = (read("ctl logs small"), read("cat small.*"));
+    println!(
+        "| seconds to print {SMALL_LOGS} points' logs, beside `cat` of as many files | {logs:.2} | {files:.2} | {:.0} |",
+        logs / files
     );
 
     cluster.write("bin/work", "#!/bin/bash\nTIMEFORMAT=%R; time head -c 2G /dev/zero | md5sum >/dev/null");

@@ -48,6 +48,24 @@ fn a_sweeps_lines_name_their_point_and_tail_takes_the_last() {
 }
 
 #[test]
+fn small_and_large_logs_of_many_points_come_in_order_and_give_each_point_its_own_metric() {
+    let cluster = Cluster::simulated(8);
+    let is_large = "(( BERTH_POINT % 16 == 5 ))";
+    cluster
+        .ok(&format!("ctl submit --wait --repeat 70 --run 'if {is_large}; then seq 60000; fi; echo n=$BERTH_POINT'"));
+    let lines_of = |point| {
+        let numbers = (1..=if point % 16 == 5 { 60_000 } else { 0 }).map(|number| number.to_string());
+        numbers.chain([format!("n={point}")]).map(move |line| format!("[1.{point}] {line}"))
+    };
+    assert!(cluster.ok("ctl logs 1").lines().eq((1..=70).flat_map(lines_of)));
+    let rows = cluster.json(r"ctl results 1 --json --metric 'n=n=(\d+)'").as_array().unwrap().clone();
+    assert!(
+        rows.iter().map(|row| row["metrics"]["n"].as_f64()).eq((1..=70).map(|point| Some(point.into()))),
+        "{rows:?}"
+    );
+}
+
+#[test]
 fn a_log_over_the_cap_keeps_its_head_and_tail_and_the_metric_at_its_end() {
     let mut cluster = Cluster::new(None);
     cluster.add_agent("a", &["--simulate-gpus", "1", "--log-cap", "1MiB"]);

@@ -12,7 +12,7 @@ use berth_model::text::joined;
 use berth_proto::v1::{self, LogId, State, Target};
 use berth_spec::Plan;
 use clap::Args;
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use std::collections::HashSet;
 use std::io::{self, Write};
@@ -21,6 +21,10 @@ use tokio::sync::{Mutex, mpsc};
 /// In a sweep, a longer line is broken, so that one without an end can't hold back the other points or fill memory.
 const MAX_HELD_LINE_BYTES: usize = 1 << 20;
 const MAX_STREAMS: usize = 2048;
+/// Each log costs several round trips, to the controller and to its object store, so this many are read together.
+pub const LOGS_AT_ONCE: usize = 32;
+/// A log of at most this size waits in memory for its turn to be printed.
+const SMALL_LOG_BYTES: u64 = 256 << 10;
 
 #[derive(Args)]
 pub struct Flags {
@@ -57,6 +61,7 @@ struct Source {
     /// Its member's name, if other members' logs are printed too.
     member: Option<String>,
     is_running: bool,
+    is_small: bool,
     /// Whether it was there when the command began. Later ones are printed whole, whatever --tail says.
     is_old: bool,
 }
@@ -141,11 +146,14 @@ impl<'a> Printer<'a> {
                 && server.iter().flatten().all(|name| *name == member.server)
         };
         let members = Vec::from_iter(attempt.each_member().iter().enumerate().filter(is_wanted));
+        let is_running = self.shows_server || attempt.state() == State::Running;
         let source = |(position, member): &(usize, &v1::Attempt)| Source {
             point,
             log: if self.shows_server { LogId::server(member.allocation) } else { LogId::run(member.id) },
             member: (members.len() > 1).then(|| attempt.member_name(*position)),
-            is_running: self.shows_server || attempt.state() == State::Running,
+            is_running,
+            // The length of a lost attempt's log was never reported.
+            is_small: !is_running && attempt.state() != State::Lost && member.log_bytes <= SMALL_LOG_BYTES,
             is_old,
         };
         members.iter().map(source).collect()
@@ -194,8 +202,29 @@ impl<'a> Printer<'a> {
             }
             _ => {}
         }
-        for source in sources {
-            self.print(&source).await?;
+        for some in sources.chunks(LOGS_AT_ONCE) {
+            self.print_in_order(some).await?;
+        }
+        Ok(())
+    }
+
+    async fn print_in_order(&self, sources: &[Source]) -> Result<()> {
+        let read_ahead = async |source: &Source| {
+            if !source.is_small {
+                return None;
+            }
+            let mut text = Vec::new();
+            let read = self.print(source, |data| text.write_all(data)).await;
+            Some((text, read))
+        };
+        for (source, ahead) in sources.iter().zip(join_all(sources.iter().map(read_ahead)).await) {
+            match ahead {
+                Some((text, read)) => {
+                    (self.sink)(&text)?;
+                    read?;
+                }
+                None => self.print(source, self.sink).await?,
+            }
         }
         Ok(())
     }
@@ -227,7 +256,7 @@ impl<'a> Printer<'a> {
         let turn = Mutex::new(());
         let print_one = async |source: Source| {
             let _turn = if source.is_running { None } else { Some(turn.lock().await) };
-            self.print(&source).await
+            self.print(&source, self.sink).await
         };
         let print = |members: Vec<Source>| try_join_all(members.into_iter().map(&print_one)).map_ok(drop);
         let at_once = if self.has_prefixes { MAX_STREAMS } else { 1 };
@@ -236,7 +265,7 @@ impl<'a> Printer<'a> {
         Ok(tokio::try_join!(watch, print_all)?.0)
     }
 
-    async fn print(&self, source: &Source) -> Result<()> {
+    async fn print(&self, source: &Source, mut sink: impl FnMut(&[u8]) -> io::Result<()>) -> Result<()> {
         let target = Target { point: Some(source.point), ..self.id };
         let tail_lines = self.options.tail.filter(|_| source.is_old);
         let request = v1::ReadLogRequest {
@@ -250,7 +279,7 @@ impl<'a> Printer<'a> {
         let mut held = Vec::new();
         let mut write = |data: &[u8], is_end: bool| {
             if prefix.is_empty() {
-                return (self.sink)(data);
+                return sink(data);
             }
             let mut out = Vec::new();
             held.extend_from_slice(data);
@@ -262,7 +291,7 @@ impl<'a> Printer<'a> {
                 writeln!(out)?;
             }
             held.drain(..ready);
-            (self.sink)(&out)
+            sink(&out)
         };
         self.client.read_log(request, |data| Ok(write(data, false)?)).await?;
         Ok(write(&[], true)?)

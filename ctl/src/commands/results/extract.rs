@@ -1,5 +1,6 @@
 //! `--metric`: metrics that the job didn't have, from its stored logs and outputs.
 
+use crate::commands::logs::LOGS_AT_ONCE;
 use crate::output::failure::{mistake, misuse};
 use anyhow::{Context, Result};
 use berth_client::Client;
@@ -8,6 +9,7 @@ use berth_proto::v1::{self, Target};
 use berth_results::Results;
 use berth_spec::claim::Variables;
 use berth_spec::{Metric, MetricRegex, MetricScanner, MetricSource, Plan, Sources, check_unit};
+use futures_util::future::try_join_all;
 use std::collections::BTreeMap;
 use std::io::Write;
 
@@ -92,21 +94,24 @@ pub async fn extract(results: &mut Results, client: &Client, metrics: &[Metric])
             plans.insert(job.id, Plan::from_json(&job.job_json)?);
         }
     }
+    let ended = results.rows.iter().enumerate().filter(|(_, row)| row.state.has_ended());
+    let ended = Vec::from_iter(ended.filter_map(|(position, row)| Some((position, row.id, row.attempt.as_ref()?))));
+    let mut by_position = Vec::new();
+    for some in ended.chunks(LOGS_AT_ONCE) {
+        let of_logs =
+            try_join_all(some.iter().map(|(_, id, attempt)| scan_log(client, *id, attempt, &regexes))).await?;
+        // Outputs come one at a time, since each takes its whole size on the disk.
+        for ((position, id, attempt), mut findings) in some.iter().zip(of_logs) {
+            if let Some(plan) = plans.get(&id.job) {
+                findings.extend(read_outputs(client, *id, attempt, plan, metrics).await?);
+            }
+            by_position.extend(findings.into_iter().map(|finding| (*position, finding)));
+        }
+    }
     let mut units = BTreeMap::new();
-    for position in 0..results.rows.len() {
-        let row = &results.rows[position];
-        let Some(attempt) = &row.attempt else { continue };
-        if !row.state.has_ended() {
-            continue;
-        }
-        let mut findings = scan_log(client, row.id, attempt, &regexes).await?;
-        if let Some(plan) = plans.get(&row.id.job) {
-            findings.extend(read_outputs(client, row.id, attempt, plan, metrics).await?);
-        }
-        for (name, found) in findings {
-            let found = found.and_then(|found| check_unit(&mut units, &name, &found.unit).map(|()| found.value));
-            results.replace_metric(position, name, found);
-        }
+    for (position, (name, found)) in by_position {
+        let found = found.and_then(|found| check_unit(&mut units, &name, &found.unit).map(|()| found.value));
+        results.replace_metric(position, name, found);
     }
     Ok(results.compute_again(metrics)?)
 }
