@@ -41,7 +41,7 @@ pub async fn prepare(storage: &Storage, request: v1::SubmitRequest, role: &Role)
             let checked = storage.compute(move || Plan::from_submitted_json(&definition.job_json)).await;
             let plan = checked.map_err(|error| Error::BadJob(error.to_string()))?;
             let plan = plan.map_err(|diagnostic| Error::BadJob(diagnostic.to_string()))?;
-            storage.plans.share(definition_name.clone(), || plan.into())
+            storage.share_plan(definition_name.clone(), plan)
         }
     };
     let spec = &plan.spec;

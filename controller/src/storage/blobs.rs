@@ -6,7 +6,7 @@ use crate::storage::records::{BLOBS, decode};
 use anyhow::Result;
 use berth_proto::store::v1::Definition;
 use berth_proto::stored::Record;
-use berth_spec::Plan;
+use berth_spec::{Plan, Request};
 use bytes::Bytes;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -77,12 +77,20 @@ impl Storage {
             Some((name, Plan::from_json(&job_json).ok()?))
         };
         let parsed = self.compute(move || Vec::from_iter(missing.into_iter().zip(found).filter_map(parse))).await?;
-        let _held = Vec::from_iter(parsed.into_iter().map(|(name, plan)| self.plans.share(name, || Arc::new(plan))));
+        let _held = Vec::from_iter(parsed.into_iter().map(|(name, plan)| self.share_plan(name, plan)));
         let mut plans = Vec::new();
         for name in &definitions {
             plans.push(self.plan(name).await);
         }
         Ok(plans)
+    }
+
+    /// Single jobs mostly ask for the same, and a hundred thousand of them may wait.
+    pub(crate) fn share_plan(&self, definition: String, mut plan: Plan) -> Arc<Plan> {
+        if let Some(request) = plan.only_request_mut() {
+            *request = self.requests.share(Request::clone(request), || request.clone());
+        }
+        self.plans.share(definition, || Arc::new(plan))
     }
 
     pub(crate) fn take_large_blobs(&self) -> Vec<String> {
@@ -102,6 +110,6 @@ impl Storage {
         }
         let Definition { job_json, .. } = self.blob(definition).await?;
         let plan = self.compute(move || Plan::from_json(&job_json)).await?.map_err(unreadable)?;
-        Ok(self.plans.share(name, || Arc::new(plan)))
+        Ok(self.share_plan(name, plan))
     }
 }

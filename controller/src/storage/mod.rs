@@ -50,6 +50,7 @@ pub struct Storage {
     pub(crate) keys: Arc<Keys>,
     /// By their definition's name, so that equal jobs and queries share one.
     pub(crate) plans: SharedValues<String, berth_spec::Plan>,
+    requests: SharedValues<berth_spec::Request, berth_spec::Request>,
     /// The names of large blobs that were just stored, which mustn't wait for the mover to come round.
     pub(crate) large_blobs: parking_lot::Mutex<Vec<String>>,
     /// What [`MARK`] holds; empty for the embedded store's own directory.
@@ -246,6 +247,7 @@ impl Storage {
             db,
             keys,
             plans: SharedValues::default(),
+            requests: SharedValues::default(),
             large_blobs: Default::default(),
             mark: String::new(),
             generation: Default::default(),

@@ -10,7 +10,7 @@ use crate::syntax::units;
 pub const MAX_MEMBERS: u32 = 256;
 
 /// One copy of one of `servers`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ServerCopy {
     /// Its position in [`Spec::servers`].
     pub server: usize,

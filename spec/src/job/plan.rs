@@ -135,6 +135,11 @@ impl Plan {
         &self.lanes
     }
 
+    /// The holder of many plans may put an equal request in its place, so that they share one.
+    pub fn only_request_mut(&mut self) -> Option<&mut Arc<Request>> {
+        if let [only] = &mut self.lanes[..] { Some(&mut only.request) } else { None }
+    }
+
     pub fn lane_of(&self, point: u32) -> usize {
         self.lane_by_position.get(self.position(point)).map_or(0, |lane| usize::from(*lane))
     }

@@ -15,7 +15,7 @@ pub(super) const MAX_PORTS: u32 = 64;
 const READY_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// What a point asks of a node. Points with equal requests wait in one queue.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Request {
     /// With `nodes` it is for each, and with `servers` it is their sum.
     pub gpus: u32,
