@@ -105,8 +105,10 @@ async fn run_client(command: cli::ClientCommand) -> Result<u8> {
         Users(command) => users::users(command).await?,
         Rm { ids } => control::remove(ids).await?,
         Pull(flags) => return pull::pull(flags).await,
-        Nodes { json, command: None } => nodes::list(json).await?,
-        Nodes { command: Some(nodes::Command::Remove { node }), .. } => nodes::remove(node).await?,
+        Nodes(cli::NodesCommand::Nodes { json, command }) => match command {
+            None => nodes::list(json).await?,
+            Some(nodes::Command::Remove { node }) => nodes::remove(node).await?,
+        },
         Drain { place, reason } => nodes::drain(place, false, reason).await?,
         Undrain(place) => nodes::drain(place, true, String::new()).await?,
         Backup(flags) => backup::backup(*flags).await?,

@@ -11,7 +11,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// This machine's own cluster stores these, so a field that is added needs a serde default.
+// This machine's own cluster stores these, so a field that is added needs a serde default.
 #[derive(Args, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NodeFlags {
     /// The node's name [default: the host name]

@@ -23,7 +23,10 @@ pub struct Cli {
     pub command: Command,
 }
 
+// Only the flags of the command that is given are built, which saves each call a millisecond. A doc comment on a struct
+// of flags would then take the place of the command's own.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     #[command(flatten)]
     Client(Box<ClientCommand>),
@@ -36,6 +39,7 @@ pub enum Command {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ClientCommand {
     /// Queue a job or a sweep, and print its id
     Submit(Box<submit::Flags>),
@@ -53,14 +57,8 @@ pub enum ClientCommand {
     Jobs(crate::commands::jobs::ListFlags),
     /// Show a job or a point, and why it waits
     Show(crate::commands::jobs::ShowFlags),
-    /// List the nodes and their GPUs
-    Nodes {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-        #[command(subcommand)]
-        command: Option<nodes::Command>,
-    },
+    #[command(flatten)]
+    Nodes(NodesCommand),
     /// Print a job's output
     Logs(logs::Flags),
     /// Print a job's GPU readings and metrics
@@ -159,4 +157,17 @@ pub enum ClientCommand {
     Schema,
     #[command(subcommand, hide = true)]
     Hook(crate::commands::hooks::Command),
+}
+
+// It isn't deferred, since its own subcommands must be there to be given their examples.
+#[derive(Subcommand)]
+pub enum NodesCommand {
+    /// List the nodes and their GPUs
+    Nodes {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(subcommand)]
+        command: Option<nodes::Command>,
+    },
 }

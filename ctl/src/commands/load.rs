@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 const REQUESTS_FILE: &str = "requests.jsonl";
 const DEFAULT_URL: &str = "http://localhost:${BERTH_PORT:-8000}";
 
-/// Values stay text here, so that a flag and a field are checked by the same code.
+// Values stay text here, so that a flag and a field are checked by the same code.
 #[derive(Args)]
 pub struct Flags {
     /// The server's base URL. Its key is read from OPENAI_API_KEY [default: http://localhost:8000, or $BERTH_PORT]

@@ -20,9 +20,8 @@ pub struct Flags {
     json: bool,
 }
 
-/// Each is a duration or `none`. For one user, `default` goes back to the cluster's
+// Each is a duration or `none`. For one user, `default` goes back to the cluster's.
 #[derive(Args, Clone, Copy)]
-#[command(about = None, long_about = None)]
 pub struct Limits {
     /// For a user's job without a `timeout`; or `none`
     #[arg(long, value_name = "DURATION", value_parser = setting)]

@@ -74,3 +74,14 @@ fn every_command_has_an_example_and_every_example_parses() {
         command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{example}: {error}"));
     }
 }
+
+#[test]
+fn no_comment_on_flags_takes_the_place_of_a_commands_description() {
+    let descriptions = |parent: &Command| {
+        let own = parent.get_subcommands().filter(|command| command.get_name() != "help" && !command.is_hide_set());
+        Vec::from_iter(own.map(|it| [it.get_about(), it.get_long_about()].map(|text| text.map(ToString::to_string))))
+    };
+    let mut built = command();
+    built.build();
+    assert_eq!(descriptions(&built), descriptions(&command()));
+}

@@ -19,7 +19,7 @@ use indexmap::IndexMap;
 
 const MAX_NOTES: usize = 20;
 
-/// The rows to show, for a table or a report.
+// The rows to show, for a table or a report.
 #[derive(Args)]
 pub struct Selection {
     /// Jobs or points

@@ -75,7 +75,7 @@ impl TryFrom<ShellFlags> for Flags {
     }
 }
 
-/// Values stay text here, so that a flag and a field are checked by the same code.
+// Values stay text here, so that a flag and a field are checked by the same code.
 #[derive(Args)]
 #[command(next_help_heading = "Job fields, which override the file")]
 pub struct Fields {
